@@ -1,0 +1,56 @@
+# Every target but `unit` and `lint` needs root. docs/testing.md describes them.
+
+PYTHON ?= python3
+BIN := .venv/bin
+HOST_PACKAGES := mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
+
+.PHONY: demo test unit integration bench lint gpu-check node-up node-down proto host-packages
+
+demo: node-up
+	$(BIN)/python -m integration.demo
+
+test: unit integration
+
+unit: .venv/installed
+	$(BIN)/pytest -q tests
+
+# A node that is already up may run older code, so these two start their own.
+integration: host-packages node-down
+	$(BIN)/pytest -q --durations=5 integration
+
+bench: host-packages node-down
+	$(BIN)/python -m integration.bench
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing: the machine may have no network. PYTHON must have torch.
+gpu-check:
+	$(PYTHON) -m integration.gpu_check
+
+node-up: host-packages .venv/installed
+	$(BIN)/python -m integration.node up
+
+node-down: .venv/installed
+	$(BIN)/python -m integration.node down
+
+proto: .venv/installed
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. cri_proxy/cri.proto
+
+host-packages:
+	@missing=$$(for package in $(HOST_PACKAGES); do \
+	    dpkg-query -W -f='$${Status}' $$package 2>/dev/null | grep -q 'ok installed' || echo $$package; \
+	done); \
+	if [ -n "$$missing" ]; then \
+	    echo "Installing with apt:" $$missing; \
+	    apt-get update -qq; \
+	    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; \
+	fi
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

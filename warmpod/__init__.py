@@ -1,0 +1,1 @@
+"""Settings, errors, the snapshot key, the format and the store."""

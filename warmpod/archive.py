@@ -1,0 +1,65 @@
+"""The archive that the kubelet's checkpoint API yields, laid out as checkpointctl expects."""
+
+import os
+import tarfile
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from warmpod import records, snapshot
+from warmpod.snapshot import GpuState, Layout
+
+_CRIU_REPORTS = ("dump.log", "stats-dump")
+
+
+class Order(msgspec.Struct, frozen=True):
+    """What the proxy knows and the archive must say."""
+
+    location: str
+    config: dict[str, Any]
+    status: dict[str, Any]
+    driver: str = ""
+    timeout: float = 0
+
+
+class Extras(msgspec.Struct, frozen=True):
+    """warmpod.json: what the standard files have no place for."""
+
+    format: int
+    gpu: GpuState
+    driver: str
+    scratch: tuple[str, ...]
+
+
+def write(
+    staged: Layout,
+    order: Order,
+    spec: dict[str, Any],
+    criu_work: str,
+    gpu: GpuState,
+    scratch: tuple[str, ...],
+) -> None:
+    """The archive appears at its location whole or not at all."""
+    documents = {
+        "config.dump": order.config,
+        "spec.dump": spec,
+        "status.dump": order.status,
+        "warmpod.json": Extras(snapshot.FORMAT, gpu, order.driver, scratch),
+    }
+    for name, document in documents.items():
+        records.write(os.path.join(staged.path, name), document)
+    draft = f"{order.location}.draft"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
+                for name in sorted(os.listdir(staged.path)):
+                    tar.add(os.path.join(staged.path, name), name)
+                for name in _CRIU_REPORTS:
+                    tar.add(os.path.join(criu_work, name), name)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, order.location)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)

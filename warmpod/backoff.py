@@ -1,0 +1,54 @@
+"""How long a workload waits for its next capture after failed ones."""
+
+import os
+
+import msgspec
+
+from warmpod import records
+from warmpod.errors import Refusal
+from warmpod.host import Host
+from warmpod.reasons import Reason
+from warmpod.units import format_duration
+
+# The wait after the first, second and third failure in a row. After the fourth there is no retry.
+DELAYS = (0, 300, 3600)
+_FILE = "failures.json"
+
+
+class Failures(msgspec.Struct, frozen=True):
+    count: int
+    last: float
+    why: str
+    # A new kernel, CRIU or driver deserves a fresh try.
+    host: Host
+
+
+def load(folder: str, host: Host) -> Failures | None:
+    failures = records.read_if_sound(os.path.join(folder, _FILE), Failures)
+    return failures if failures and failures.host == host else None
+
+
+def record(folder: str, host: Host, why: str, now: float) -> None:
+    before = load(folder, host)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    failures = Failures(before.count + 1 if before else 1, now, why, host)
+    records.write(os.path.join(folder, _FILE), failures)
+
+
+def clear(folder: str) -> None:
+    records.remove(os.path.join(folder, _FILE))
+
+
+def require_due(failures: Failures | None, now: float) -> None:
+    if failures is None:
+        return
+    if failures.count > len(DELAYS):
+        when = "no more will be made"
+    elif (wait := failures.last + DELAYS[failures.count - 1] - now) > 0:
+        when = f"the next is due in {format_duration(wait)}"
+    else:
+        return
+    raise Refusal(
+        Reason.CAPTURE_BACKOFF,
+        f"{failures.count} attempts in a row failed and {when}; the last: {failures.why}",
+    )

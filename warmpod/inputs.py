@@ -1,0 +1,105 @@
+"""The files on volumes that a snapshot depends on, and whether they are still the same."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum
+
+import msgspec
+
+from warmpod import checksums, records
+from warmpod.errors import quoted
+from warmpod.syscalls import closing, open_beneath, through
+from warmpod.volumes import Volume
+
+Stamp = tuple[int, int, int, int]
+
+
+class Use(Enum):
+    READ = "read"
+    # Written and never read, as a log is. It only has to exist.
+    WRITTEN = "written"
+    LISTED = "listed"
+    LINK = "link"
+
+
+class Input(msgspec.Struct, frozen=True, array_like=True):
+    # Relative to the volume. Bytes, because a file name need not be text.
+    path: bytes
+    use: Use
+    stamp: Stamp = (0, 0, 0, 0)
+    checksum: str = ""
+
+
+class VolumeInputs(msgspec.Struct, frozen=True):
+    inputs: tuple[Input, ...] = ()
+    # On a scratch volume: every path that the donor had.
+    known: tuple[bytes, ...] = ()
+
+
+Inputs = dict[str, VolumeInputs]
+
+
+def save(path: str, inputs: Inputs) -> None:
+    records.write_bytes(path, msgspec.msgpack.encode(inputs))
+
+
+def load(path: str) -> Inputs:
+    return msgspec.msgpack.decode(records.read_bytes(path), type=Inputs)
+
+
+def stamp(status: os.stat_result) -> Stamp:
+    """An equal stamp means an untouched file: no program can set a change time."""
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def opened(volume: Volume) -> Iterator[int]:
+    with closing(os.open(volume.source, os.O_PATH)) as root:
+        yield root
+
+
+def checksum(root: int, path: str, use: Use) -> str:
+    """Raises OSError unless the path is a file, folder or link, as its use implies."""
+    # A volume that is one file has nothing beneath it.
+    place = os.dup(root) if path == "." else open_beneath(root, path, os.O_PATH | os.O_NOFOLLOW)
+    with closing(place):
+        if use is Use.LINK:
+            return checksums.of_bytes(os.readlink(b"", dir_fd=place))
+        if use is Use.LISTED:
+            return checksums.of_bytes(b"/".join(sorted(os.listdir(through(place).encode()))))
+        # Checked before the open: opening a device or a pipe may act, or never return.
+        if not stat.S_ISREG(os.fstat(place).st_mode):
+            raise FileNotFoundError(path)
+        with closing(os.open(through(place), os.O_RDONLY)) as fd:
+            return checksums.of_file(fd)
+
+
+def first_change(inputs: Inputs, volumes: Sequence[Volume]) -> str | None:
+    """Describe an input that is no longer what the donor saw."""
+    for volume in volumes:
+        if volume.destination not in inputs:
+            continue
+        with opened(volume) as root:
+            for item in inputs[volume.destination].inputs:
+                if problem := _change(root, item):
+                    return f"{quoted(volume.inside(os.fsdecode(item.path)))} {problem}"
+    return None
+
+
+def _change(root: int, item: Input) -> str | None:
+    try:
+        whole = item.path == b"."
+        status = os.fstat(root) if whole else os.lstat(item.path, dir_fd=root)
+        if item.use is Use.WRITTEN or stamp(status) == item.stamp:
+            return None
+        resized = item.use is Use.READ and status.st_size != item.stamp[0]
+        # A copy, or a file that fsGroup has touched, has another stamp and may still be equal.
+        if not resized and checksum(root, os.fsdecode(item.path), item.use) == item.checksum:
+            return None
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return "has other entries" if item.use is Use.LISTED else "has changed"

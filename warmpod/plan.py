@@ -1,0 +1,144 @@
+"""What the proxy tells the shim about one container, and what the shim answers.
+
+All of it lives in one root-only folder for each container. The shim takes instructions from
+nowhere else.
+"""
+
+import os
+import re
+from enum import Enum
+
+import msgspec
+
+from warmpod import records
+from warmpod.host import Gpu, Host
+from warmpod.probes import Probe
+from warmpod.reasons import Outcome
+from warmpod.settings import Settings
+from warmpod.volumes import Volume
+
+FORMAT = 1
+PLAN = "plan.json"
+RESTORED = "restored"
+DIRTY = "dirty.msgpack"
+LOG = "shim.log"
+_CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
+
+
+class Runtime(msgspec.Struct, frozen=True):
+    binary: str
+    root: str
+    systemd_cgroup: bool = False
+
+
+class Pod(msgspec.Struct, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+    sandbox: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Container(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    pod: Pod
+    runtime: Runtime
+    attempt: int = 0
+    hostname: str = ""
+    addresses: tuple[str, ...] = ()
+    # The variables that differ between replicas.
+    identity: dict[str, str] = {}
+    volumes: tuple[Volume, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    control_dir: str = ""
+    ready: Probe | None = None
+
+
+class Watch(msgspec.Struct, frozen=True):
+    """The kubelet's probes whose failure would get a container of the pod killed."""
+
+    probes: tuple[Probe, ...] = ()
+    # Without the pod's spec, any kubelet request to a probed port is taken to be one of them.
+    any_path: bool = False
+    declared_ports: tuple[int, ...] = ()
+
+
+class Capture(msgspec.Struct, frozen=True, kw_only=True):
+    image: str
+    warmup: Probe | None = None
+    ignore_paths: tuple[str, ...] = ()
+    # Paths in the container of the files that the kubelet makes anew for each pod.
+    per_pod_files: tuple[str, ...] = ()
+    # Names of the variables that the pod's spec fills with its own name or address.
+    downward_env: tuple[str, ...] = ()
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """With neither `restore` nor `capture`, the container just starts cold."""
+
+    format: int = FORMAT
+    settings: Settings
+    container: Container
+    watch: Watch = Watch()
+    key: dict[str, str] = {}
+    workload: str = ""
+    host: Host | None = None
+    # The snapshot's folder.
+    restore: str | None = None
+    capture: Capture | None = None
+    # On the monotonic clock. A restore gives up then, to leave time for the cold start.
+    deadline: float = 0
+
+
+class Step(Enum):
+    """Lines between the proxy and a capture. An outcome, as JSON, is the capture's last line."""
+
+    LISTENING = b"listening\n"
+    MAY_I_PAUSE = b"may I pause\n"
+    PAUSE = b"pause\n"
+    RESUMED = b"resumed\n"
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.plan = self._at(PLAN)
+        self.outcome = self._at("outcome.json")
+        # Tells the wrapper that `start` has nothing left to do.
+        self.restored = self._at(RESTORED)
+        # Exists while a restore has changed files that a cold start must not see.
+        self.dirty = self._at(DIRTY)
+        self.volume_backups = self._at("backups")
+        self.original_spec = self._at("config.json")
+        self.criu_config = self._at("criu.conf")
+        self.criu_work = self._at("criu")
+        self.images = self._at("images")
+        self.guest = self._at("guest")
+        self.donor_socket = self._at("donor.sock")
+        # Exists while the container may be frozen or its GPU locked.
+        self.paused = self._at("paused")
+        # Held by whichever process is acting on the running container.
+        self.lock = self._at("lock")
+        self.released = self._at("released")
+        self.log = self._at(LOG)
+
+    @classmethod
+    def of(cls, settings: Settings, container_id: str) -> "Folder":
+        if not _CONTAINER_ID.fullmatch(container_id):
+            raise ValueError(f"not a container id: {container_id!r}")
+        return cls(os.path.join(settings.containers_dir, container_id))
+
+    def _at(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def read_plan(self) -> Plan:
+        plan = records.read(self.plan, Plan)
+        if plan.format > FORMAT:
+            raise ValueError(f"{self.plan} is from a newer release of warmpod")
+        return plan
+
+    def read_outcome(self) -> Outcome | None:
+        return records.read_if_sound(self.outcome, Outcome)

@@ -1,0 +1,106 @@
+"""What can happen to a container, and why. Events, `explain` and the manual share these names."""
+
+from enum import Enum
+
+import msgspec
+
+
+class Event(Enum):
+    RESTORED = "SnapshotRestored"
+    MISS = "SnapshotMiss"
+    FALLBACK = "SnapshotFallback"
+    CAPTURED = "SnapshotCaptured"
+    NOT_CAPTURED = "SnapshotNotCaptured"
+    SET_ASIDE = "SnapshotSetAside"
+
+
+class Reason(Enum):
+    NO_SNAPSHOT = "NoSnapshot"
+    CAPTURE_REQUESTED = "CaptureRequested"
+    WORKLOAD_CHANGED = "WorkloadChanged"
+    FILES_CHANGED = "FilesChanged"
+    HOST_DIFFERS = "HostDiffers"
+    SNAPSHOT_UNUSABLE = "SnapshotUnusable"
+    BAD_ANNOTATION = "BadAnnotation"
+    UNSUPPORTED = "Unsupported"
+    NODE_NOT_SET_UP = "NodeNotSetUp"
+    SNAPSHOT_DAMAGED = "SnapshotDamaged"
+    RESTORE_FAILED = "RestoreFailed"
+    REPLICA_FAILED = "ReplicaFailed"
+    GPU_FAILED = "GpuFailed"
+    GPU_STUCK = "GpuStuck"
+    GPU_FULL = "GpuFull"
+    CAPTURE_IN_PROGRESS = "CaptureInProgress"
+    CAPTURE_BACKOFF = "CaptureBackoff"
+    NO_READY_SIGNAL = "NoReadySignal"
+    POD_UNKNOWN = "PodUnknown"
+    NEVER_READY = "NeverReady"
+    START_NEEDS_TRAFFIC = "StartNeedsTraffic"
+    WARMUP_FAILED = "WarmupFailed"
+    DISK_FULL = "DiskFull"
+    MEMORY_LIMIT = "MemoryLimit"
+    DUMP_FAILED = "DumpFailed"
+    FILES_NOT_SAVED = "FilesNotSaved"
+    INTERRUPTED = "Interrupted"
+    INTERNAL_ERROR = "InternalError"
+
+
+_READ_THE_LOG = "The warmpod service log on the node has the details."
+
+ADVICE = {
+    Reason.NO_SNAPSHOT: "",
+    Reason.CAPTURE_REQUESTED: "",
+    Reason.WORKLOAD_CHANGED: "",
+    Reason.FILES_CHANGED: "If that file does not matter, list it in warmpod.io/ignore-paths.",
+    Reason.HOST_DIFFERS: "",
+    Reason.SNAPSHOT_UNUSABLE: "",
+    Reason.BAD_ANNOTATION: "Correct the annotation and create the pod again.",
+    Reason.UNSUPPORTED: "Change that, or set warmpod.io/snapshot to off.",
+    Reason.NODE_NOT_SET_UP: "Follow the install page of the manual on this node.",
+    Reason.SNAPSHOT_DAMAGED: "It will not be used again. Check the node's disk if this recurs.",
+    Reason.RESTORE_FAILED: "The snapshot will not be used again.",
+    Reason.REPLICA_FAILED: "The next start is cold. The container's own log may say what broke.",
+    Reason.GPU_FAILED: "The driver must be 570 or later; MIG, MPS and managed memory do not work.",
+    Reason.GPU_STUCK: "The container was killed so that the kubelet restarts it. Check the GPU.",
+    Reason.GPU_FULL: "Find what else is using that GPU's memory.",
+    Reason.CAPTURE_IN_PROGRESS: "Replicas that start after it will restore.",
+    Reason.CAPTURE_BACKOFF: "To try again at once, change warmpod.io/version.",
+    Reason.NO_READY_SIGNAL: "Add a readiness probe, or set warmpod.io/ready.",
+    Reason.POD_UNKNOWN: "Check kubernetes.kubeconfig in warmpod's config, and the API server.",
+    Reason.NEVER_READY: "Check the readiness probe, or raise capture.ready_timeout on the node.",
+    Reason.START_NEEDS_TRAFFIC: (
+        "If the container does not need that traffic to start, declare the port as a containerPort."
+    ),
+    Reason.WARMUP_FAILED: "Correct warmpod.io/warmup.",
+    Reason.DISK_FULL: "Remove snapshots with `warmpod rm`, or lower store.min_free on the node.",
+    Reason.MEMORY_LIMIT: "Raise the container's memory limit.",
+    Reason.DUMP_FAILED: "The workloads page of the manual lists what cannot be saved.",
+    Reason.FILES_NOT_SAVED: "Move that file to a persistent volume, or into the image.",
+    Reason.INTERRUPTED: "The next replica will try again.",
+    Reason.INTERNAL_ERROR: _READ_THE_LOG,
+}
+
+_OPENING = {
+    Event.MISS: "Started cold",
+    Event.FALLBACK: "Started cold after a failed restore",
+    Event.NOT_CAPTURED: "No snapshot was captured",
+    Event.SET_ASIDE: "Set a snapshot aside",
+}
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    event: Event
+    detail: str
+    reason: Reason | None = None
+    snapshot: str | None = None
+    sequel: str = ""
+
+    @property
+    def is_warning(self) -> bool:
+        return self.reason not in (None, Reason.NO_SNAPSHOT, Reason.CAPTURE_REQUESTED)
+
+    def message(self) -> str:
+        if self.reason is None:
+            return " ".join(filter(None, (f"{self.detail}.", self.sequel)))
+        cause = f"{_OPENING[self.event]} ({self.reason.value}): {self.detail}."
+        return " ".join(filter(None, (cause, ADVICE[self.reason], self.sequel)))

@@ -1,0 +1,47 @@
+"""The node's settings, with their defaults. `warmpod.config` reads them from a file."""
+
+import os
+
+import msgspec
+
+
+class Floor(msgspec.Struct, frozen=True):
+    """Disk space to leave free: a size, or a share of the disk."""
+
+    size: int = 0
+    share: float = 0
+
+    def on(self, capacity: int) -> int:
+        return max(self.size, int(capacity * self.share))
+
+
+class Settings(msgspec.Struct, frozen=True):
+    listen: str = "/run/warmpod/cri.sock"
+    containerd: str = "/run/containerd/containerd.sock"
+    state_dir: str = "/var/lib/warmpod"
+    run_dir: str = "/run/warmpod"
+    runtimes: tuple[str, ...] = ("runc",)
+    log_level: str = "info"
+    # None: look where installers put the kubelet's. "": there is no API server.
+    kubernetes_kubeconfig: str | None = None
+    store_min_free: Floor = Floor(share=0.2)
+    capture_ready_timeout: float = 1800
+    capture_dump_timeout: float = 1800
+    capture_concurrency: int = 2
+    gpu_timeout: float = 300
+    gpu_resident_helper: bool = True
+
+    @property
+    def store_dir(self) -> str:
+        return os.path.join(self.state_dir, "store")
+
+    @property
+    def containers_dir(self) -> str:
+        return os.path.join(self.run_dir, "containers")
+
+    @property
+    def gpu_socket(self) -> str:
+        return os.path.join(self.run_dir, "gpu.sock")
+
+    def wrapper_for(self, runtime: str) -> str:
+        return os.path.join(self.state_dir, "bin", os.path.basename(runtime))

@@ -1,0 +1,75 @@
+"""The Linux calls that Python's standard library lacks."""
+
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_SYS_OPENAT2 = 437
+_RESOLVE_NO_MAGICLINKS = 0x02
+_RESOLVE_NO_SYMLINKS = 0x04
+_RESOLVE_BENEATH = 0x08
+_RESOLVE_IN_ROOT = 0x10
+
+
+def call(name: str, *arguments: object) -> int:
+    """Call a C library function that reports failure with -1 and errno."""
+    result: int = getattr(_libc, name)(*arguments)
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{name}: {os.strerror(code)}")
+    return result
+
+
+@contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def open_beneath(root: int, path: str, flags: int, mode: int = 0) -> int:
+    """Open a path under a folder that a pod can write to. No link is followed."""
+    return _openat2(root, path, flags, mode, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
+
+
+def open_in_root(root: int, path: str, flags: int, mode: int = 0) -> int:
+    """Open a path as a process whose root is `root` would. No link leads out of it."""
+    return _openat2(root, path, flags, mode, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
+
+
+def _openat2(root: int, path: str, flags: int, mode: int, resolve: int) -> int:
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, mode, resolve)
+    name = os.fsencode(path)
+    # The kernel answers EAGAIN if a rename or mount anywhere raced with a ".." in the path.
+    for _ in range(100):
+        fd: int = _libc.syscall(_SYS_OPENAT2, root, name, how, ctypes.c_size_t(len(how)))
+        if fd >= 0:
+            return fd
+        if ctypes.get_errno() != errno.EAGAIN:
+            break
+    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+
+
+def through(fd: int) -> str:
+    """A path to what `fd` refers to, for the calls that take no descriptor."""
+    return f"/proc/self/fd/{fd}"
+
+
+@contextmanager
+def inside(kind: str, namespace: str) -> Iterator[None]:
+    """Move this thread alone into a namespace. Threads and sockets made meanwhile stay there."""
+    with (
+        closing(os.open(f"/proc/thread-self/ns/{kind}", os.O_RDONLY)) as home,
+        closing(os.open(namespace, os.O_RDONLY)) as away,
+    ):
+        call("setns", away, 0)
+        try:
+            yield
+        finally:
+            call("setns", home, 0)
