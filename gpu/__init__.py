@@ -1,0 +1,1 @@
+"""CUDA checkpoint calls, the GPU inventory and device mapping."""

@@ -1,0 +1,49 @@
+"""The one adapter for the CUDA driver. Calls can hang, so only the helper process makes them."""
+
+import ctypes
+import functools
+import uuid
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from gpu.messages import Call, Request, Result
+
+
+@functools.cache
+def init() -> None:
+    """Takes seconds, and a restore needs it. It makes no context, so it uses no GPU memory."""
+    (status,) = cuda.cuInit(0)
+    if status:
+        raise RuntimeError(f"cuInit gave error {int(status)}")
+
+
+def call(request: Request, pid: int) -> Result:
+    function = getattr(cuda, request.call.value)
+    if request.call in (Call.FIND, Call.STATE):
+        status, value = function(pid)
+        return Result(int(status), 0 if status else int(value))
+    (status,) = function(pid, _arguments(request))
+    return Result(int(status))
+
+
+def _arguments(request: Request) -> Any:
+    if request.call is Call.LOCK:
+        arguments = cuda.CUcheckpointLockArgs()
+        arguments.timeoutMs = int(request.lock_timeout * 1000)
+        return arguments
+    if request.call is Call.RESTORE and request.pairs:
+        arguments = cuda.CUcheckpointRestoreArgs()
+        arguments.gpuPairs = [_pair(old, new) for old, new in request.pairs]
+        # The bindings do not derive the count from the list.
+        arguments.gpuPairsCount = len(request.pairs)
+        return arguments
+    return None
+
+
+def _pair(old: str, new: str) -> Any:
+    pair = cuda.CUcheckpointGpuPair()
+    # CUuuid.bytes is read-only.
+    raw = b"".join(uuid.UUID(name.removeprefix("GPU-")).bytes for name in (old, new))
+    ctypes.memmove(pair.getPtr(), raw, len(raw))
+    return pair

@@ -1,0 +1,58 @@
+"""What goes between the helper process and its clients, one JSON line each."""
+
+from enum import Enum, IntEnum
+
+import msgspec
+
+from warmpod.host import Gpu
+
+
+class Call(Enum):
+    INVENTORY = "inventory"
+    INIT = "cuInit"
+    FIND = "cuCheckpointProcessGetRestoreThreadId"
+    STATE = "cuCheckpointProcessGetState"
+    LOCK = "cuCheckpointProcessLock"
+    CHECKPOINT = "cuCheckpointProcessCheckpoint"
+    RESTORE = "cuCheckpointProcessRestore"
+    UNLOCK = "cuCheckpointProcessUnlock"
+
+
+class ProcessState(IntEnum):
+    RUNNING = 0
+    LOCKED = 1
+    CHECKPOINTED = 2
+    FAILED = 3
+
+
+class Device(msgspec.Struct, frozen=True):
+    gpu: Gpu
+    free: int
+    used: int
+    # Bytes by host pid, for the processes that NVML knows of.
+    processes: dict[int, int] = {}
+
+
+class Inventory(msgspec.Struct, frozen=True):
+    driver: str = ""
+    # In NVML's order, which is what an index in NVIDIA_VISIBLE_DEVICES counts.
+    devices: tuple[Device, ...] = ()
+
+
+class Request(msgspec.Struct, frozen=True):
+    call: Call
+    pids: tuple[int, ...] = ()
+    lock_timeout: float = 0
+    # Old and new UUID.
+    pairs: tuple[tuple[str, str], ...] = ()
+
+
+class Result(msgspec.Struct, frozen=True):
+    code: int = 0
+    value: int = 0
+
+
+class Reply(msgspec.Struct, frozen=True):
+    results: dict[int, Result] = {}
+    inventory: Inventory = Inventory()
+    error: str = ""
