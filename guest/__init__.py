@@ -1,0 +1,1 @@
+"""Files that are mounted into containers. They use the standard library alone."""
