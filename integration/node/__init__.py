@@ -1,0 +1,1 @@
+"""A real Kubernetes node made of namespaces. See docs/testing.md."""

@@ -1,0 +1,27 @@
+"""Build a folder once, and again only when its recipe changes."""
+
+import hashlib
+import shutil
+import sys
+
+from integration.node.paths import SOFTWARE
+
+
+def say(message):
+    print(f"node: {message}", file=sys.stderr, flush=True)
+
+
+def cached(name, recipe, build):
+    """Return the folder that `build(folder)` fills. An interrupted build is never returned."""
+    folder = SOFTWARE / name
+    stamp = SOFTWARE / f"{name}.recipe"
+    digest = hashlib.sha256(repr(recipe).encode()).hexdigest()
+    if folder.is_dir() and stamp.exists() and stamp.read_text() == digest:
+        return folder
+    say(f"building {name} (once)")
+    stamp.unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    build(folder)
+    stamp.write_text(digest)
+    return folder

@@ -1,0 +1,26 @@
+"""Where the node keeps its files, on the host and inside."""
+
+import os
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("WARMPOD_NODE_CACHE") or "/var/cache/warmpod-node")
+
+# Built once and kept.
+SOFTWARE = CACHE / "software"
+
+# One running node; removed by `down`.
+STATE = CACHE / "node"
+RECORD = STATE / "node.json"
+LOGS = STATE / "var/log"
+
+# As the node sees them.
+INSIDE_REPO = "/opt/src"
+INSIDE_SOFTWARE = "/opt/software"
+INSIDE_VENV = "/opt/warmpod"
+INSIDE_ENV = {
+    "PATH": f"{INSIDE_VENV}/bin:/usr/local/bin:/usr/sbin:/usr/bin",
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "KUBECONFIG": "/etc/kubernetes/admin.conf",
+}

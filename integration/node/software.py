@@ -1,0 +1,82 @@
+"""The programs that the node runs."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+
+import rattler
+import tomli
+
+from integration.node import debian
+from integration.node.cache import cached
+from integration.node.paths import INSIDE_VENV, REPO, SOFTWARE
+
+PACKAGES = [
+    "busybox-static",
+    "checkpointctl",
+    "containerd",
+    "containernetworking-plugins",
+    "criu",
+    "curl",
+    "etcd-server",
+    "iproute2",
+    "iptables",
+    "mount",
+    "nftables",
+    "openssl",
+    "procps",
+    "python3",
+    "python3-pycriu",
+    "python3-venv",
+    "runc",
+    "util-linux",
+]
+KUBERNETES = [f"kubernetes-{part} 1.34.*" for part in ("node", "server", "client")]
+UPSTREAM_PROTO = "usr/share/gocode/src/k8s.io/cri-api/pkg/apis/runtime/v1/api.proto"
+
+
+def root_filesystem():
+    """Debian forky, with warmpod's dependencies in a virtual environment."""
+    dependencies = tomli.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
+
+    def build(folder):
+        # Only the .proto file of this package is wanted, not its hundred dependencies.
+        fetch_proto = (
+            '--customize-hook=chroot "$1" sh -c "cd /tmp && apt-get download golang-k8s-cri-api-dev'
+            ' && dpkg -x golang-k8s-cri-api-dev*.deb / && rm *.deb"'
+        )
+        debian.bootstrap(folder, "forky", "apt", PACKAGES, debian.current_keyring(), [fetch_proto])
+        version = debian.chroot(folder, "python3", "-V").split()[1]
+        debian.pip("download", version, "--dest", folder / "tmp/wheels", *dependencies)
+        debian.chroot(folder, "python3", "-m", "venv", "--system-site-packages", INSIDE_VENV)
+        install = ["install", "--quiet", "--no-index", "--find-links=/tmp/wheels"]
+        debian.chroot(folder, f"{INSIDE_VENV}/bin/pip", *install, *dependencies)
+        shutil.rmtree(folder / "tmp/wheels")
+
+    return cached("forky", (PACKAGES, dependencies), build)
+
+
+def kubernetes():
+    async def install(folder):
+        downloads = SOFTWARE / "conda-downloads"
+        records = await rattler.solve(
+            ["conda-forge"],
+            KUBERNETES,
+            gateway=rattler.Gateway(cache_dir=downloads),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, folder, cache_dir=downloads, show_progress=False)
+        shutil.rmtree(downloads)
+
+    return cached("kubernetes", KUBERNETES, lambda folder: asyncio.run(install(folder)))
+
+
+def build_wheel(folder):
+    """warmpod as it stands in the working tree."""
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "--target=wheel", "--directory", folder],
+        cwd=REPO,
+        capture_output=True,
+        check=True,
+    )

@@ -1,0 +1,32 @@
+"""An ordinary language model server. It knows nothing of snapshots."""
+
+import socket
+
+import torch
+import uvicorn
+from fastapi import FastAPI
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("/model")
+model = AutoModelForCausalLM.from_pretrained("/model", dtype=torch.float32).eval()
+app = FastAPI()
+
+
+@app.get("/health")
+def health():
+    return {"ok": True}
+
+
+@app.get("/generate")
+def generate(prompt: str, tokens: int = 24):
+    chat = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    with torch.inference_mode():
+        output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    answer = output[0, inputs["input_ids"].shape[1] :]
+    return {"pod": socket.gethostname(), "text": tokenizer.decode(answer, skip_special_tokens=True)}
+
+
+uvicorn.run(app, host="0.0.0.0", port=8000, access_log=False)
