@@ -1,0 +1,1 @@
+"""The OCI runtime wrapper: captures or restores one container."""

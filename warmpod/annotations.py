@@ -1,6 +1,7 @@
 """What a pod asks for through its warmpod.io/ annotations."""
 
 import re
+import shlex
 from collections.abc import Mapping
 from enum import Enum
 
@@ -10,6 +11,7 @@ from warmpod.errors import Refusal, quoted
 from warmpod.probes import Probe, Protocol
 from warmpod.reasons import Reason
 from warmpod.spelling import nearest
+from warmpod.units import parse_duration
 
 PREFIX = "warmpod.io/"
 NAMES = (
@@ -17,6 +19,8 @@ NAMES = (
     "containers",
     "ready",
     "warmup",
+    "before-capture",
+    "after-restore",
     "from",
     "version",
     "ignore-env",
@@ -24,13 +28,17 @@ NAMES = (
 )
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
+# Seconds by default and at most. The kubelet is waiting while after-restore runs.
+_CALL_TIMEOUTS = {"warmup": (600, 3600), "before-capture": (600, 3600), "after-restore": (30, 60)}
 
 _URL = re.compile(
     r"(?P<scheme>https?|tcp|grpc)://(?:localhost|127\.0\.0\.1|0\.0\.0\.0)?:(?P<port>[0-9]{1,5})"
     r"(?P<path>/[!-~]*)?",
     re.IGNORECASE | re.ASCII,
 )
-_WARMUP = re.compile(r"(?:(GET|POST|PUT)\s+)?(http\S+)\s*(.*)", re.IGNORECASE | re.DOTALL)
+_TIMEOUT = re.compile(r"timeout=(\S+)\s+(.*)", re.IGNORECASE | re.DOTALL)
+_EXEC = re.compile(r"exec\s+(.+)", re.IGNORECASE | re.DOTALL)
+_HTTP = re.compile(r"(?:(GET|POST|PUT)\s+)?(http\S+)\s*(.*)", re.IGNORECASE | re.DOTALL)
 
 
 class Mode(Enum):
@@ -52,6 +60,8 @@ class Request(msgspec.Struct, frozen=True):
     containers: tuple[str, ...] = ()
     ready: Probe | None = None
     warmup: Probe | None = None
+    before_capture: Probe | None = None
+    after_restore: Probe | None = None
     source: str = ""
     version: str = ""
     ignore_env: tuple[str, ...] = ()
@@ -79,7 +89,9 @@ def parse(annotations: Mapping[str, str]) -> Request | None:
         mode=_mode(given),
         containers=_items(given, "containers"),
         ready=_ready(given["ready"]) if "ready" in given else None,
-        warmup=_warmup(given["warmup"]) if "warmup" in given else None,
+        warmup=_call(given, "warmup"),
+        before_capture=_call(given, "before-capture"),
+        after_restore=_call(given, "after-restore"),
         source=given.get("from", ""),
         version=given.get("version", ""),
         ignore_env=_items(given, "ignore-env"),
@@ -144,19 +156,36 @@ def _ready(text: str) -> Probe:
     )
 
 
-def _warmup(text: str) -> Probe:
-    match = _WARMUP.fullmatch(text)
+def _call(given: Mapping[str, str], name: str) -> Probe | None:
+    if name not in given:
+        return None
+    text, (timeout, longest) = given[name], _CALL_TIMEOUTS[name]
+    try:
+        limit = _TIMEOUT.fullmatch(text)
+        seconds = parse_duration(limit[1]) if limit else timeout
+        call = _command_or_request(limit[2] if limit else text)
+    except ValueError:
+        raise _bad(
+            f"{PREFIX}{name} takes exec COMMAND, or [METHOD] URL [BODY] with no host in the URL,"
+            ' such as POST http://:8000/v1/completions {"prompt": "Hi"}.'
+            " Either may start with timeout=30s"
+        ) from None
+    if not 0 < seconds <= longest:
+        raise _bad(f"the timeout in {PREFIX}{name} must be above 0 and at most {longest} s")
+    return msgspec.structs.replace(call, timeout=seconds)
+
+
+def _command_or_request(text: str) -> Probe:
+    if (match := _EXEC.fullmatch(text)) and "\0" not in text:
+        return Probe(Protocol.EXEC, command=tuple(shlex.split(match[1])))
+    match = _HTTP.fullmatch(text)
     probe = _url(match[2]) if match else None
     if not match or not probe:
-        raise _bad(
-            f"{PREFIX}warmup takes [METHOD] URL [BODY] with no host in the URL,"
-            ' such as POST http://:8000/v1/completions {"prompt": "Hi"}'
-        )
+        raise ValueError(text)
     method, body = match[1], match[3]
     return msgspec.structs.replace(
         probe,
         method=method.upper() if method else "POST" if body else "GET",
         headers=(("Content-Type", "application/json"),) if body else (),
         body=body,
-        timeout=600,
     )

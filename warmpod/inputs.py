@@ -14,6 +14,8 @@ from warmpod.syscalls import closing, open_beneath, through
 from warmpod.volumes import Volume
 
 Stamp = tuple[int, int, int, int]
+# In place of a checksum: the donor only appends to this file, so any content will do.
+LOG = "log"
 
 
 class Use(Enum):
@@ -36,6 +38,8 @@ class VolumeInputs(msgspec.Struct, frozen=True):
     inputs: tuple[Input, ...] = ()
     # On a scratch volume: every path that the donor had.
     known: tuple[bytes, ...] = ()
+    # On a scratch volume: the checksum of each file that the donor wrote, or LOG.
+    results: dict[bytes, str] = {}
 
 
 Inputs = dict[str, VolumeInputs]

@@ -69,6 +69,7 @@ def build(workload: Workload, secret: bytes) -> Key:
         "version": _short(request.version),
         "ready": hidden(msgspec.to_builtins(request.ready)),
         "warmup": hidden(msgspec.to_builtins(request.warmup)),
+        "before-capture": hidden(msgspec.to_builtins(request.before_capture)),
         "ignore-paths": _short(request.ignore_paths),
         "warmpod guest": workload.guest,
     }

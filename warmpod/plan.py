@@ -25,12 +25,6 @@ LOG = "shim.log"
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 
 
-class Runtime(msgspec.Struct, frozen=True):
-    binary: str
-    root: str
-    systemd_cgroup: bool = False
-
-
 class Pod(msgspec.Struct, frozen=True):
     namespace: str
     name: str
@@ -45,7 +39,6 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     name: str
     pod: Pod
-    runtime: Runtime
     attempt: int = 0
     hostname: str = ""
     addresses: tuple[str, ...] = ()
@@ -55,6 +48,8 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...] = ()
     control_dir: str = ""
     ready: Probe | None = None
+    before_capture: Probe | None = None
+    after_restore: Probe | None = None
 
 
 class Watch(msgspec.Struct, frozen=True):
@@ -69,9 +64,9 @@ class Watch(msgspec.Struct, frozen=True):
 class Capture(msgspec.Struct, frozen=True, kw_only=True):
     image: str
     warmup: Probe | None = None
-    ignore_paths: tuple[str, ...] = ()
     # Paths in the container of the files that the kubelet makes anew for each pod.
     per_pod_files: tuple[str, ...] = ()
+    tokens: tuple[str, ...] = ()
     # Names of the variables that the pod's spec fills with its own name or address.
     downward_env: tuple[str, ...] = ()
 
@@ -83,6 +78,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     settings: Settings
     container: Container
     watch: Watch = Watch()
+    ignore_paths: tuple[str, ...] = ()
     key: dict[str, str] = {}
     workload: str = ""
     host: Host | None = None
@@ -111,8 +107,11 @@ class Folder:
         self.restored = self._at(RESTORED)
         # Exists while a restore has changed files that a cold start must not see.
         self.dirty = self._at(DIRTY)
-        self.volume_backups = self._at("backups")
+        self.volume_backups = self._at("backup")
         self.original_spec = self._at("config.json")
+        # How containerd called the runtime, for the calls that the shim makes later.
+        self.launch = self._at("launch.json")
+        self.runc_log = self._at("runc.log")
         self.criu_config = self._at("criu.conf")
         self.criu_work = self._at("criu")
         self.images = self._at("images")
@@ -122,6 +121,7 @@ class Folder:
         self.paused = self._at("paused")
         # Held by whichever process is acting on the running container.
         self.lock = self._at("lock")
+        # Exists once a workload that uses the control directory has been told to go on.
         self.released = self._at("released")
         self.log = self._at(LOG)
 

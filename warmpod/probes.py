@@ -30,4 +30,4 @@ class Probe(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         if self.port:
             return f"{self.protocol.value}://:{self.port}{self.path.partition('?')[0]}"
-        return "the exec probe" if self.command else self.protocol.value
+        return "the command" if self.command else self.protocol.value

@@ -32,11 +32,12 @@ class Reason(Enum):
     GPU_FULL = "GpuFull"
     CAPTURE_IN_PROGRESS = "CaptureInProgress"
     CAPTURE_BACKOFF = "CaptureBackoff"
+    RESTARTED = "Restarted"
     NO_READY_SIGNAL = "NoReadySignal"
     POD_UNKNOWN = "PodUnknown"
     NEVER_READY = "NeverReady"
     START_NEEDS_TRAFFIC = "StartNeedsTraffic"
-    WARMUP_FAILED = "WarmupFailed"
+    HOOK_FAILED = "HookFailed"
     DISK_FULL = "DiskFull"
     MEMORY_LIMIT = "MemoryLimit"
     DUMP_FAILED = "DumpFailed"
@@ -65,13 +66,14 @@ ADVICE = {
     Reason.GPU_FULL: "Find what else is using that GPU's memory.",
     Reason.CAPTURE_IN_PROGRESS: "Replicas that start after it will restore.",
     Reason.CAPTURE_BACKOFF: "To try again at once, change warmpod.io/version.",
+    Reason.RESTARTED: "The next new pod will be captured.",
     Reason.NO_READY_SIGNAL: "Add a readiness probe, or set warmpod.io/ready.",
     Reason.POD_UNKNOWN: "Check kubernetes.kubeconfig in warmpod's config, and the API server.",
     Reason.NEVER_READY: "Check the readiness probe, or raise capture.ready_timeout on the node.",
     Reason.START_NEEDS_TRAFFIC: (
         "If the container does not need that traffic to start, declare the port as a containerPort."
     ),
-    Reason.WARMUP_FAILED: "Correct warmpod.io/warmup.",
+    Reason.HOOK_FAILED: "Correct that annotation, or see the container's own log.",
     Reason.DISK_FULL: "Remove snapshots with `warmpod rm`, or lower store.min_free on the node.",
     Reason.MEMORY_LIMIT: "Raise the container's memory limit.",
     Reason.DUMP_FAILED: "The workloads page of the manual lists what cannot be saved.",

@@ -56,6 +56,15 @@ def _openat2(root: int, path: str, flags: int, mode: int, resolve: int) -> int:
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
 
 
+def make_node(folder: int, name: str, mode: int, device: int = 0) -> None:
+    """With exactly this mode. A chmod afterwards could be led elsewhere by a link."""
+    umask = os.umask(0)
+    try:
+        os.mknod(name, mode, device, dir_fd=folder)
+    finally:
+        os.umask(umask)
+
+
 def through(fd: int) -> str:
     """A path to what `fd` refers to, for the calls that take no descriptor."""
     return f"/proc/self/fd/{fd}"
@@ -73,3 +82,10 @@ def inside(kind: str, namespace: str) -> Iterator[None]:
             yield
         finally:
             call("setns", home, 0)
+
+
+@contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """Another name for `path`, within the 107 bytes that a socket's address may have."""
+    with closing(os.open(os.path.dirname(path), os.O_PATH)) as folder:
+        yield f"{through(folder)}/{os.path.basename(path)}"

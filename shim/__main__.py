@@ -1,0 +1,25 @@
+"""python -m shim COMMAND FOLDER [ARGUMENT...]. Only the wrapper and the proxy run this."""
+
+import importlib
+import os
+import sys
+
+from warmpod.plan import Folder
+
+# Each is a module, imported alone so that a restore pays for no other.
+COMMANDS = ("create", "undo", "capture", "checkpoint", "settle", "confirm")
+
+
+def main() -> None:
+    if len(sys.argv) < 3 or sys.argv[1] not in COMMANDS:
+        sys.exit(f"usage: {__doc__}")
+    command = importlib.import_module(f"shim.{sys.argv[1]}")
+    status = command.main(Folder(sys.argv[2]), *sys.argv[3:])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # containerd is waiting, and a thread that is stuck in a driver or a volume must not hold it up.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The control directory, through which a workload takes part in its own capture."""
+
+import os
+import stat
+from contextlib import suppress
+
+from shim import processes
+from warmpod import records
+from warmpod.plan import Folder
+from warmpod.syscalls import closing, make_node, open_in_root
+
+READY = "ready-for-snapshot"
+COMPLETE = "restore-complete"
+
+
+def is_ready(init: int, control_dir: str) -> bool:
+    with suppress(OSError), closing(processes.root(init)) as root:
+        os.close(open_in_root(root, f"{control_dir}/{READY}", os.O_PATH | os.O_NOFOLLOW))
+        return True
+    return False
+
+
+def release(folder: Folder, init: int, control_dir: str) -> None:
+    """mknod follows no link and opens nothing, whatever the workload has put in the way."""
+    with (
+        closing(processes.root(init)) as root,
+        closing(open_in_root(root, control_dir, os.O_PATH | os.O_DIRECTORY)) as place,
+        suppress(FileExistsError),
+    ):
+        make_node(place, COMPLETE, stat.S_IFREG | 0o444)
+    records.write_bytes(folder.released, b"")

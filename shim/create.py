@@ -1,0 +1,74 @@
+"""What the wrapper runs in place of `runc create`, for a container that has a plan.
+
+If this fails in any way, the wrapper runs `undo` and then the runtime itself.
+"""
+
+import os
+import signal
+import socket
+import traceback
+
+from shim import agents, criu, restore, spec, undo
+from shim.runc import Launch, Runc
+from warmpod import records, syscalls
+from warmpod.errors import Refusal, as_refusal
+from warmpod.plan import Folder, Plan
+from warmpod.reasons import Event, Reason
+
+_PR_SET_PDEATHSIG = 1
+_CAPTURE_SET_UP = 60
+
+
+def main(folder: Folder, runtime: str, *arguments: str) -> int:
+    parent = os.getppid()
+    # When containerd gives up on a call, it kills the wrapper alone.
+    signal.signal(signal.SIGTERM, _cancelled)
+    syscalls.call("prctl", _PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    launch = Launch(runtime, arguments)
+    records.write(folder.launch, launch)
+    plan, runc = folder.read_plan(), Runc(folder, launch)
+    original = spec.original(folder, launch.bundle)
+    criu.configure_dump(folder)
+    if not plan.restore and not plan.capture:
+        spec.write(launch.bundle, spec.for_cold_start(original, folder, plan))
+        runc.create()
+        return 0
+    try:
+        agents.prepare(folder, plan)
+        spec.write(launch.bundle, spec.for_snapshot(original, folder, plan))
+        if plan.restore:
+            records.write(folder.outcome, restore.run(folder, plan, runc, original))
+            records.write_bytes(folder.restored, b"")
+        else:
+            _hand_to_capture(folder, runc.create())
+        return 0
+    except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        traceback.print_exc()
+        _report(folder, plan, as_refusal(error))
+        if os.getppid() != parent:
+            undo.main(folder)
+        return 1
+
+
+def _cancelled(*_: object) -> None:
+    raise Refusal(Reason.INTERRUPTED, "containerd cancelled the start")
+
+
+def _report(folder: Folder, plan: Plan, refusal: Refusal) -> None:
+    if plan.restore:
+        outcome = refusal.outcome(Event.FALLBACK, os.path.basename(plan.restore))
+    else:
+        outcome = refusal.outcome(Event.NOT_CAPTURED)
+    records.write(folder.outcome, outcome)
+
+
+def _hand_to_capture(folder: Folder, pid: int) -> None:
+    """The container has not run yet. The capture closes the gate and starts watching its files."""
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(_CAPTURE_SET_UP)
+        with syscalls.short_path(folder.donor_socket) as path:
+            line.connect(path)
+        line.sendall(f"{pid}\n".encode())
+        # The capture hangs up when it is ready, or has given up. It reports which.
+        line.recv(1)

@@ -1,0 +1,48 @@
+"""CRIU's options and logs. runc runs CRIU, and reads the options from a file of ours."""
+
+import os
+import re
+from contextlib import suppress
+
+from warmpod import records
+from warmpod.errors import printable
+from warmpod.plan import Folder
+
+_SHARED = (
+    "tcp-established",
+    "file-locks",
+    "ext-unix-sk",
+    # The gate keeps traffic away. CRIU's own lock would also cut off the other containers.
+    "network-lock skip",
+    # runc asks for debug output, which costs a fifth of a restore's time.
+    "verbosity=2",
+)
+_DUMP = ("link-remap", "skip-in-flight", "ghost-limit 512M")
+_ERROR = re.compile(r"Error \([^)]*\): (.+)")
+_VAGUE = ("FAILED", "failed with", "exited, status", "killed by signal", "Dump files (pid")
+
+
+def configure_dump(folder: Folder, watched_paths: tuple[str, ...] = ()) -> None:
+    _configure(folder, *_DUMP, *(f'irmap-scan-path "{path}"' for path in watched_paths))
+
+
+def configure_restore(folder: Folder) -> None:
+    _configure(folder, "leave-stopped")
+
+
+def _configure(folder: Folder, *options: str) -> None:
+    # With no plugins to find, CRIU leaves CUDA to us.
+    no_plugins = os.path.join(folder.criu_work, "no-plugins")
+    os.makedirs(no_plugins, mode=0o700, exist_ok=True)
+    lines = [*_SHARED, *options, f"libdir {no_plugins}", ""]
+    records.write_bytes(folder.criu_config, "\n".join(lines).encode())
+
+
+def explain(folder: Folder, action: str, error: Exception) -> str:
+    """The first error in CRIU's log is the cause. The later ones report its effects."""
+    with suppress(OSError):
+        log = records.read_bytes(os.path.join(folder.criu_work, f"{action}.log"))
+        for message in _ERROR.findall(log.decode(errors="replace")):
+            if not any(words in message for words in _VAGUE):
+                return f"CRIU: {printable(message.rstrip('. '))}"
+    return f"runc: {error}"

@@ -1,0 +1,98 @@
+"""What /proc says of a container's processes."""
+
+import os
+import select
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from warmpod import records
+from warmpod.syscalls import closing
+
+_GONE = (FileNotFoundError, ProcessLookupError)
+DELETED = " (deleted)"
+
+
+class OpenFile(NamedTuple):
+    # As the container sees it.
+    path: str
+    status: os.stat_result
+    writable: bool
+    appends: bool
+
+
+def tree(init: int) -> list[int]:
+    """The processes that CRIU saves. Parents come before their children."""
+    found = [init]
+    for pid in found:
+        with suppress(*_GONE):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(*_GONE):
+                    children = records.read_bytes(f"/proc/{pid}/task/{thread}/children")
+                    found.extend(map(int, children.split()))
+    return found
+
+
+def status(pid: int) -> dict[str, str]:
+    """Empty once the process has gone."""
+    with suppress(*_GONE):
+        lines = records.read_text(f"/proc/{pid}/status").splitlines()
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    return {}
+
+
+def is_alive(pid: int) -> bool:
+    return not status(pid).get("State", "Z").startswith("Z")
+
+
+def by_inner_pid(init: int) -> dict[int, int]:
+    """Map each pid in the container's own namespace to the node's, parents first."""
+    depth = len(status(init)["NSpid"].split()) - 1
+    numbers = {pid: status(pid).get("NSpid", "").split() for pid in tree(init)}
+    return {int(found[depth]): pid for pid, found in numbers.items() if found}
+
+
+def exits_within(pid: int, seconds: float) -> bool:
+    with closing(os.pidfd_open(pid)) as handle:
+        return bool(select.select([handle], [], [], max(0, seconds))[0])
+
+
+def root(pid: int) -> int:
+    return os.open(f"/proc/{pid}/root", os.O_PATH)
+
+
+def namespace(pid: int, kind: str) -> str:
+    return f"/proc/{pid}/ns/{kind}"
+
+
+def open_files(pids: list[int]) -> Iterator[OpenFile]:
+    """Every regular file that is open or mapped."""
+    for pid in pids:
+        for table in ("fd", "map_files"):
+            with suppress(*_GONE):
+                for name in os.listdir(f"/proc/{pid}/{table}"):
+                    with suppress(*_GONE):
+                        link = f"/proc/{pid}/{table}/{name}"
+                        found = os.stat(link)
+                        if stat.S_ISREG(found.st_mode):
+                            writable = bool(os.lstat(link).st_mode & stat.S_IWUSR)
+                            appends = table == "fd" and writable and _appends(pid, name)
+                            yield OpenFile(os.readlink(link), found, writable, appends)
+
+
+def _appends(pid: int, fd: str) -> bool:
+    flags = records.read_text(f"/proc/{pid}/fdinfo/{fd}").partition("flags:")[2].split()[0]
+    return bool(int(flags, 8) & os.O_APPEND)
+
+
+def memory(pid: int) -> int:
+    """What the process's cgroup holds that the kernel cannot drop, and a dump must write."""
+    lines = records.read_text(f"/proc/{pid}/cgroup").splitlines()
+    paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
+    if "memory" in paths:
+        folder, wanted = f"/sys/fs/cgroup/memory{paths['memory']}", ("total_rss", "total_shmem")
+    else:
+        folder, wanted = f"/sys/fs/cgroup{paths['']}", ("anon", "shmem")
+    counters = dict(map(str.split, records.read_text(f"{folder}/memory.stat").splitlines()))
+    return sum(int(counters[name]) for name in wanted)

@@ -1,0 +1,117 @@
+"""Turn a container's `create` into a restore.
+
+The processes come back stopped. None of them runs until every page has been verified and the pod
+has its own name again, and no request reaches them until they have their own variables and seeds.
+"""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from shim import agents, control, criu, gpu_state, journal, nft, processes, spec
+from shim.runc import POD_STDERR, Runc, RuncError
+from shim.spec import Spec
+from warmpod import snapshot, store
+from warmpod.errors import Refusal
+from warmpod.parallel import Background
+from warmpod.plan import Folder, Plan
+from warmpod.reasons import Event, Outcome, Reason
+from warmpod.snapshot import Layout, Manifest, State
+from warmpod.units import format_duration
+
+
+def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
+    started = time.monotonic()
+    layout, container = Layout(plan.restore or ""), plan.container
+    with store.reading(layout), ExitStack() as stack:
+        manifest = _manifest(layout, plan)
+        snapshot.verify_metadata(layout, manifest)
+        pages = Background(lambda: snapshot.verify_pages(layout, manifest))
+        gpus = stack.enter_context(_gpus(plan, manifest))
+        network = spec.namespace(original, "network") or ""
+        stack.enter_context(nft.refusing(network, manifest.network))
+        before = journal.change_files(folder, plan, layout, manifest, original, runc.launch.bundle)
+        try:
+            init = _restore_stopped(folder, plan, runc, original, _images(folder, plan, manifest))
+        finally:
+            # Damage is the better explanation of a failure, too.
+            pages.result()
+        before.pod.put_back_names()
+        pids = processes.by_inner_pid(init)
+        _own_stdio(original)
+        with agents.told(folder, [pids[inner] for inner in manifest.agents], plan.deadline):
+            # Children first, so that no parent sees one of them stopped.
+            for pid in reversed(pids.values()):
+                os.kill(pid, signal.SIGCONT)
+            if gpus:
+                gpus.resume(init, pids)
+        if container.control_dir:
+            control.release(folder, init, container.control_dir)
+        if container.after_restore:
+            _after_restore(plan, runc, network)
+    journal.close(folder)
+    name = os.path.basename(layout.path)
+    detail = (
+        f"Restored from snapshot {name} in {format_duration(time.monotonic() - started)};"
+        f" its cold start took {format_duration(manifest.cold_start_seconds)}"
+    )
+    return Outcome(Event.RESTORED, detail, snapshot=name)
+
+
+def _manifest(layout: Layout, plan: Plan) -> Manifest:
+    found = snapshot.load(layout.path, plan.container.pod.namespace, plan.container.name)
+    if found.state is State.DAMAGED:
+        raise Refusal(Reason.SNAPSHOT_DAMAGED, f"snapshot {found.id} is damaged: {found.problem}")
+    if found.state is not State.READY or found.manifest is None:
+        raise Refusal(Reason.SNAPSHOT_UNUSABLE, f"snapshot {found.id}: {found.problem}")
+    return found.manifest
+
+
+@contextmanager
+def _gpus(plan: Plan, manifest: Manifest) -> Iterator[gpu_state.Return | None]:
+    if not manifest.gpu.gpus:
+        yield None
+        return
+    with gpu_state.driver(plan) as driver:
+        yield gpu_state.Return(driver, manifest.gpu, plan.container.gpus)
+
+
+def _images(folder: Folder, plan: Plan, manifest: Manifest) -> str:
+    source = Layout(plan.restore or "").images
+    if not manifest.network.uses_addresses:
+        return source
+    # pycriu takes longer to import than most of a restore, and most snapshots do not need it.
+    from shim import images
+
+    images.readdress(source, folder.images, manifest.network.addresses, plan.container.addresses)
+    return folder.images
+
+
+def _restore_stopped(folder: Folder, plan: Plan, runc: Runc, original: Spec, images: str) -> int:
+    criu.configure_restore(folder)
+    try:
+        return runc.restore(images, spec.cgroups_mode(original), plan.deadline - time.monotonic())
+    except RuncError as error:
+        raise Refusal(Reason.RESTORE_FAILED, criu.explain(folder, "restore", error)) from None
+    finally:
+        criu.configure_dump(folder)
+
+
+def _own_stdio(original: Spec) -> None:
+    """As runc does on a cold start, so that a user other than root can open /dev/stdout."""
+    if uid := original["process"]["user"]["uid"]:
+        for fd in (1, POD_STDERR):
+            os.fchown(fd, uid, -1)
+
+
+def _after_restore(plan: Plan, runc: Runc, network: str) -> None:
+    # These bring asyncio and an HTTP client with them.
+    from shim.pod_network import PodNetwork
+    from shim.prober import Prober
+
+    with PodNetwork(network) as pod:
+        Prober(pod, runc, plan.container.addresses).hook(
+            "after-restore", plan.container.after_restore
+        )

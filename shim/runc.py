@@ -1,0 +1,170 @@
+"""The one adapter for runc, and for runtimes with its command line."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from shim import processes
+from warmpod import records
+from warmpod.errors import printable
+from warmpod.plan import Folder
+
+# The wrapper keeps the container's own stderr on this descriptor.
+POD_STDERR = 3
+_QUICK = 30
+
+
+class RuncError(Exception):
+    pass
+
+
+class Launch(msgspec.Struct, frozen=True):
+    """The runtime, and the `create` command line that containerd gave it."""
+
+    binary: str
+    arguments: tuple[str, ...]
+
+    def option(self, name: str) -> str:
+        return self.arguments[self.arguments.index(name) + 1]
+
+    def switches(self, *names: str) -> list[str]:
+        return [name for name in names if name in self.arguments]
+
+    @property
+    def bundle(self) -> str:
+        return self.option("--bundle")
+
+
+class _State(msgspec.Struct):
+    pid: int
+    status: str
+
+
+class _LogLine(msgspec.Struct):
+    level: str
+    msg: str
+
+
+class Runc:
+    def __init__(self, folder: Folder, launch: Launch | None = None) -> None:
+        self.launch = launch or records.read(folder.launch, Launch)
+        self._folder = folder
+        self._id = self.launch.arguments[-1]
+
+    def create(self) -> int:
+        """Exactly what containerd asked for."""
+        command = [self.launch.binary, *self.launch.arguments]
+        if status := subprocess.call(command, stderr=POD_STDERR):
+            raise RuncError(f"create exited with status {status}")
+        return self._written_pid()
+
+    def restore(self, images: str, cgroups_mode: str, timeout: float) -> int:
+        """The container gets this process's stdin and stdout, and the pod's stderr."""
+        arguments = ["restore", "--detach", "--bundle", self.launch.bundle]
+        arguments += ["--pid-file", self.launch.option("--pid-file")]
+        arguments += [*self.launch.switches("--no-pivot"), *self._criu(images, cgroups_mode)]
+        self._run([*arguments, self._id], timeout, stdio=(None, None, POD_STDERR))
+        return self._written_pid()
+
+    def dump(self, images: str, cgroups_mode: str, timeout: float, lock: int) -> None:
+        """runc inherits the lock, so nobody thaws the container under CRIU if this process dies."""
+        arguments = ["checkpoint", "--leave-running", *self._criu(images, cgroups_mode), self._id]
+        self._run(arguments, timeout, keep=(lock,))
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        try:
+            self._run(["pause", self._id])
+            yield
+        finally:
+            self.thaw()
+
+    def thaw(self) -> None:
+        try:
+            self._run(["resume", self._id])
+        except RuncError:
+            if self._state().status == "paused":
+                raise
+
+    def execute(self, command: Sequence[str], timeout: float) -> None:
+        """With the container's own user, rights and environment."""
+        self._run(["exec", self._id, *command], timeout)
+
+    def kill(self) -> None:
+        with suppress(RuncError):
+            self._run(["kill", self._id, "KILL"])
+
+    def delete(self) -> None:
+        self._run(["delete", "--force", self._id])
+
+    def pid(self) -> int:
+        """0 once the container has stopped."""
+        state = self._state()
+        return 0 if state.status == "stopped" else state.pid
+
+    def _state(self) -> _State:
+        quiet = subprocess.DEVNULL
+        try:
+            output = self._run(["state", self._id], stdio=(quiet, subprocess.PIPE, quiet))
+        except RuncError:
+            return _State(0, "stopped")
+        return msgspec.json.decode(output, type=_State)
+
+    def _written_pid(self) -> int:
+        return int(records.read_bytes(self.launch.option("--pid-file")))
+
+    def _criu(self, images: str, cgroups_mode: str) -> list[str]:
+        paths = ["--image-path", images, "--work-path", self._folder.criu_work]
+        return [*paths, "--manage-cgroups-mode", cgroups_mode]
+
+    def _run(
+        self,
+        arguments: list[str],
+        timeout: float = _QUICK,
+        stdio: tuple[int | None, ...] = (subprocess.DEVNULL,) * 3,
+        keep: tuple[int, ...] = (),
+    ) -> bytes:
+        # Not containerd's log: it would report a failure that the cold start has made good.
+        log = f"{self._folder.runc_log}.{os.getpid()}"
+        command = [self.launch.binary, "--root", self.launch.option("--root")]
+        command += ["--log", log, "--log-format", "json"]
+        command += [*self.launch.switches("--systemd-cgroup"), *arguments]
+        stdin, stdout, stderr = stdio
+        child = subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=keep,
+            start_new_session=True,
+        )
+        try:
+            output = _wait(child, timeout)
+            if child.returncode:
+                raise RuncError(_last_error(log) or f"exit status {child.returncode}")
+            return output
+        finally:
+            if child.returncode is None:
+                # CRIU is in the same group.
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+            records.remove(log)
+
+
+def _wait(child: "subprocess.Popen[bytes]", timeout: float) -> bytes:
+    # Popen's own timeout polls, and so notices an exit up to 50 ms late.
+    if not processes.exits_within(child.pid, timeout):
+        raise RuncError(f"it did not finish within {timeout:.0f} s")
+    return child.communicate()[0] or b""
+
+
+def _last_error(log: str) -> str:
+    with suppress(OSError, msgspec.DecodeError):
+        lines = msgspec.json.Decoder(_LogLine).decode_lines(records.read_bytes(log))
+        errors = [line.msg for line in lines if line.level in ("error", "fatal")]
+        return printable(errors[-1]) if errors else ""
+    return ""

@@ -1,0 +1,24 @@
+"""After a failed `create`, make the container what containerd asked for, to start cold."""
+
+import os
+
+from shim import journal, spec
+from shim.runc import Runc
+from warmpod import records
+from warmpod.plan import Folder
+
+
+def main(folder: Folder) -> int:
+    runc = Runc(folder)
+    bundle = runc.launch.bundle
+    records.remove(folder.restored)
+    original = spec.original(folder, bundle)
+    spec.write(bundle, original)
+    runc.delete()
+    # runc refuses to write over one.
+    records.remove(runc.launch.option("--pid-file"))
+    if os.path.exists(folder.dirty):
+        journal.take_back(folder)
+    records.remove(folder.released)
+    spec.write(bundle, spec.for_cold_start(original, folder, folder.read_plan()))
+    return 0

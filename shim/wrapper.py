@@ -1,0 +1,60 @@
+"""The script that containerd runs in place of its runtime.
+
+It is a shell script so that the many calls which need no work reach the runtime without starting
+Python, and so that a container still starts if Python cannot.
+"""
+
+import os
+import shlex
+import sys
+
+from warmpod import plan, records
+from warmpod.settings import Settings
+
+_SCRIPT = """\
+#!/bin/sh
+# `warmpod serve` writes this file each time it starts.
+verb= skip= id=
+for id; do
+    if [ -n "$skip" ]; then
+        skip=
+    elif [ -z "$verb" ]; then
+        case $id in
+        --root | --log | --log-format | --criu | --rootless) skip=1 ;;
+        -*) ;;
+        *) verb=$id ;;
+        esac
+    fi
+done
+folder={containers}/$id
+if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
+    {python} -I -m shim create "$folder" {runtime} "$@" 3>&2 2>>"$folder/{log}" && exit 0
+    {python} -I -m shim undo "$folder" </dev/null >>"$folder/{log}" 2>&1
+    if [ -e "$folder/{dirty}" ]; then
+        echo "warmpod: a failed restore could not be undone; the kubelet will try again" >&2
+        exit 1
+    fi
+elif [ "$verb" = start ] && [ -e "$folder/{restored}" ]; then
+    exit 0
+fi
+exec {runtime} "$@"
+"""
+
+
+def script(settings: Settings, runtime: str, python: str = sys.executable) -> str:
+    return _SCRIPT.format(
+        containers=shlex.quote(settings.containers_dir),
+        python=shlex.quote(python),
+        runtime=shlex.quote(runtime),
+        plan=plan.PLAN,
+        log=plan.LOG,
+        dirty=plan.DIRTY,
+        restored=plan.RESTORED,
+    )
+
+
+def install(settings: Settings) -> None:
+    for runtime in settings.runtimes:
+        path = settings.wrapper_for(runtime)
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        records.write_bytes(path, script(settings, runtime).encode(), 0o700, durable=True)
