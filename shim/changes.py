@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from shim import trees
 from warmpod.errors import Refusal, quoted
 from warmpod.reasons import Reason
+from warmpod.settings import Floor
+from warmpod.store import require_room
 from warmpod.syscalls import closing, open_beneath, through
 
 MAX_ENTRIES = 200_000
@@ -35,8 +37,8 @@ Entry = tarfile.TarInfo
 
 
 class Writer:
-    def __init__(self, tar: tarfile.TarFile, root: int, shown_as: str) -> None:
-        self._tar, self._root, self._shown_as = tar, root, shown_as
+    def __init__(self, tar: tarfile.TarFile, root: int, shown_as: str, floor: Floor) -> None:
+        self._tar, self._root, self._shown_as, self._floor = tar, root, shown_as, floor
         self._count = 0
         self.by_inode: dict[int, str] = {}
 
@@ -85,6 +87,7 @@ class Writer:
             entry.size = end - start
             if entry.size != size:
                 entry.pax_headers = {**entry.pax_headers, _SIZE: str(size), _OFFSET: str(start)}
+            require_room(str(self._tar.name), entry.size, self._floor)
             file.seek(start)
             self._tar.addfile(entry, file)
 
@@ -126,9 +129,9 @@ def _own_xattrs(path: str) -> list[str]:
 
 
 @contextmanager
-def writing(archive: str, root: int, shown_as: str) -> Iterator[Writer]:
+def writing(archive: str, root: int, shown_as: str, floor: Floor) -> Iterator[Writer]:
     with _open(archive, "x") as tar:
-        yield Writer(tar, root, shown_as)
+        yield Writer(tar, root, shown_as, floor)
 
 
 def _open(archive: str, mode: str) -> tarfile.TarFile:

@@ -16,6 +16,7 @@ from warmpod.errors import Refusal, quoted
 from warmpod.inputs import VolumeInputs
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Reason
+from warmpod.settings import Floor
 from warmpod.snapshot import Layout, Manifest
 from warmpod.syscalls import closing
 from warmpod.volumes import Kind, Volume, is_ignored
@@ -107,6 +108,9 @@ def _needed(
         status = trees.status_of(root, path)
         if status is None and changes.is_deletion(entry):
             continue
+        # Another container may have the other end of it open.
+        if status and entry.isfifo() and stat.S_ISFIFO(status.st_mode):
+            continue
         if status and stat.S_ISREG(status.st_mode) and path not in replaced and not leftovers:
             wanted = outcomes.get(path)
             if wanted == inputs.LOG or wanted == inputs.checksum(root, path, inputs.Use.READ):
@@ -125,7 +129,7 @@ def _refuse_unless_ignored(
 
 def _back_up(root: int, volume: Volume, entries: list[Entry], backup: str) -> VolumeEdit:
     added = []
-    with changes.writing(backup, root, volume.destination) as writer:
+    with changes.writing(backup, root, volume.destination, Floor()) as writer:
         for entry in entries:
             path = changes.path_of(entry)
             status = trees.status_of(root, path)

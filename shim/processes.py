@@ -20,6 +20,7 @@ class OpenFile(NamedTuple):
     status: os.stat_result
     writable: bool
     appends: bool
+    mapped: bool
 
 
 def tree(init: int) -> list[int]:
@@ -72,13 +73,19 @@ def open_files(pids: list[int]) -> Iterator[OpenFile]:
         for table in ("fd", "map_files"):
             with suppress(*_GONE):
                 for name in os.listdir(f"/proc/{pid}/{table}"):
-                    with suppress(*_GONE):
-                        link = f"/proc/{pid}/{table}/{name}"
-                        found = os.stat(link)
-                        if stat.S_ISREG(found.st_mode):
-                            writable = bool(os.lstat(link).st_mode & stat.S_IWUSR)
-                            appends = table == "fd" and writable and _appends(pid, name)
-                            yield OpenFile(os.readlink(link), found, writable, appends)
+                    if found := _open_file(pid, table, name):
+                        yield found
+
+
+def _open_file(pid: int, table: str, name: str) -> OpenFile | None:
+    link = f"/proc/{pid}/{table}/{name}"
+    with suppress(*_GONE):
+        if stat.S_ISREG((found := os.stat(link)).st_mode):
+            # The link's own mode tells how the file was opened.
+            writable, mapped = bool(os.lstat(link).st_mode & stat.S_IWUSR), table == "map_files"
+            appends = writable and not mapped and _appends(pid, name)
+            return OpenFile(os.readlink(link), found, writable, appends, mapped)
+    return None
 
 
 def _appends(pid: int, fd: str) -> bool:

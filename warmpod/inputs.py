@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 
@@ -64,6 +64,10 @@ def opened(volume: Volume) -> Iterator[int]:
         yield root
 
 
+def checksum_of_names(names: Iterable[str]) -> str:
+    return checksums.of_bytes(b"/".join(sorted(map(os.fsencode, names))))
+
+
 def checksum(root: int, path: str, use: Use) -> str:
     """Raises OSError unless the path is a file, folder or link, as its use implies."""
     # A volume that is one file has nothing beneath it.
@@ -72,7 +76,7 @@ def checksum(root: int, path: str, use: Use) -> str:
         if use is Use.LINK:
             return checksums.of_bytes(os.readlink(b"", dir_fd=place))
         if use is Use.LISTED:
-            return checksums.of_bytes(b"/".join(sorted(os.listdir(through(place).encode()))))
+            return checksum_of_names(os.listdir(through(place)))
         # Checked before the open: opening a device or a pipe may act, or never return.
         if not stat.S_ISREG(os.fstat(place).st_mode):
             raise FileNotFoundError(path)
@@ -80,13 +84,16 @@ def checksum(root: int, path: str, use: Use) -> str:
             return checksums.of_file(fd)
 
 
-def first_change(inputs: Inputs, volumes: Sequence[Volume]) -> str | None:
+def first_change(inputs: Inputs, volumes: Sequence[Volume], restarted: bool = False) -> str | None:
     """Describe an input that is no longer what the donor saw."""
     for volume in volumes:
         if volume.destination not in inputs:
             continue
         with opened(volume) as root:
             for item in inputs[volume.destination].inputs:
+                # These list a new pod's volume. The shim looks at what an earlier run has added.
+                if restarted and volume.is_scratch and item.use is Use.LISTED:
+                    continue
                 if problem := _change(root, item):
                     return f"{quoted(volume.inside(os.fsdecode(item.path)))} {problem}"
     return None

@@ -48,6 +48,8 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...] = ()
     control_dir: str = ""
     ready: Probe | None = None
+    # What a restored container must pass, for its snapshot to stay in use.
+    probation: Probe | None = None
     before_capture: Probe | None = None
     after_restore: Probe | None = None
 
@@ -96,6 +98,8 @@ class Step(Enum):
     MAY_I_PAUSE = b"may I pause\n"
     PAUSE = b"pause\n"
     RESUMED = b"resumed\n"
+    MAY_I_PUBLISH = b"may I publish\n"
+    PUBLISH = b"publish\n"
 
 
 class Folder:

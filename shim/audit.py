@@ -1,0 +1,93 @@
+"""What the replicas of a snapshot will share or lose."""
+
+from collections.abc import Iterator
+
+from shim import processes
+from shim.images import Summary
+from shim.usage import Usage
+from warmpod import guest_files
+from warmpod.errors import printable, quoted
+from warmpod.plan import Capture, Plan
+from warmpod.snapshot import Finding
+from warmpod.volumes import Kind
+
+_MAX_LISTED = 8
+_REFRESH = f"in warmpod.io/after-restore; {guest_files.MOUNT}/identity.json has the new values"
+
+
+def findings(
+    plan: Plan, capture: Capture, dump: Summary, usages: list[Usage], unreached: list[int]
+) -> tuple[Finding, ...]:
+    """`unreached` are the processes without an agent that answers."""
+    return (*_network(dump), *_files(capture, usages), *_processes(plan, capture, unreached))
+
+
+def _some(items: list[str]) -> str:
+    shown = sorted(set(items))
+    more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
+    return ", ".join(shown[:_MAX_LISTED]) + more
+
+
+def _network(dump: Summary) -> Iterator[Finding]:
+    if dump.lost:
+        yield Finding(
+            "outside-connection",
+            f"Connections to {_some(dump.lost)} read as closed in a replica.",
+            "Make sure that the program reconnects. What it had received is in every replica.",
+        )
+    if dump.network.uses_addresses:
+        yield Finding(
+            "own-address",
+            "Sockets on the donor's address move to the replica's; copies of it in memory do not.",
+            f"If the program tells others its address, have it look again {_REFRESH}.",
+        )
+
+
+def _files(capture: Capture, usages: list[Usage]) -> Iterator[Finding]:
+    # The kubelet's files are links into a dated folder.
+    opened = {
+        used.volume.inside(path.partition("/")[2] if path.startswith("..") else path)
+        for used in usages
+        for path in used.touched
+    }
+    if tokens := [quoted(path) for path in capture.tokens if path in opened]:
+        yield Finding(
+            "token-read",
+            f"The donor read {_some(tokens)}. Replicas share that copy, which ends with its pod.",
+            "Read the file again for each use, or in warmpod.io/after-restore.",
+        )
+    if own := [quoted(p) for p in capture.per_pod_files if p in opened and p not in capture.tokens]:
+        yield Finding(
+            "pod-file-read",
+            f"The donor read {_some(own)}. Replicas have their own file but remember the donor's.",
+            "Read the file again for each use, or in warmpod.io/after-restore.",
+        )
+    if shared := [
+        quoted(used.volume.inside(path))
+        for used in usages
+        if used.volume.kind is Kind.PERSISTENT
+        for path in used.held_for_writing
+    ]:
+        yield Finding(
+            "shared-file",
+            f"Every replica has {_some(shared)} open for writing.",
+            "If each needs a file of its own, use an emptyDir or reopen it after the restore.",
+        )
+
+
+def _processes(plan: Plan, capture: Capture, unreached: list[int]) -> Iterator[Finding]:
+    names = [quoted(found["Name"]) for found in map(processes.status, unreached) if found]
+    if not names:
+        return
+    variables = [printable(n) for n in ("HOSTNAME", *capture.downward_env) if n in plan.container.identity]
+    if variables:
+        yield Finding(
+            "stale-environment",
+            f"In {_some(names)}, {_some(variables)} will keep the donor's value.",
+            f"If the program uses it, tell it the new one {_REFRESH}.",
+        )
+    yield Finding(
+        "random-state",
+        f"Random generators that {_some(names)} seeded while starting are equal in all replicas.",
+        "Draw secrets from the kernel (getrandom), or reseed in warmpod.io/after-restore.",
+    )

@@ -1,0 +1,165 @@
+"""Capture a donor, from before its first instruction until the snapshot is published.
+
+The proxy starts this before it starts the container, and `create` hands over the container's pid.
+"""
+
+import errno
+import os
+import socket
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import msgspec
+
+from shim import agents, audit, control, images, processes, readiness
+from shim.files import Files
+from shim.gate import Gate
+from shim.line import Line
+from shim.pause import Pause
+from shim.pod_network import PodNetwork
+from shim.prober import Prober
+from shim.runc import Runc
+from warmpod import records, syscalls
+from warmpod.errors import Refusal, as_refusal
+from warmpod.plan import Folder, Step
+from warmpod.reasons import Event, Outcome, Reason
+from warmpod.snapshot import Layout, Manifest, Snapshot
+from warmpod.store import Store
+from warmpod.units import format_duration, format_size
+
+
+def main(folder: Folder) -> int:
+    line = Line()
+    # The gate outlives the report, for the sake of the connections that it held.
+    with ExitStack() as until_exit:
+        try:
+            outcome = _captured(_capture(folder, line, until_exit))
+        except Exception as error:  # noqa: BLE001 - the container runs on, and the cause is reported
+            if not isinstance(error, Refusal):
+                traceback.print_exc()
+            outcome = _explained(error).outcome(Event.NOT_CAPTURED)
+        line.report(outcome)
+    return 0
+
+
+def _capture(folder: Folder, line: Line, until_exit: ExitStack) -> Snapshot:
+    plan = folder.read_plan()
+    store = Store(plan.settings.store_dir)
+    with store.staging() as staged:
+        with ExitStack() as gated:
+            with _container_held_back(folder, line) as init:
+                donor = Donor(folder, line, init, until_exit)
+                gated.enter_context(donor.files.watcher)
+                gated.enter_context(donor.gate.closed())
+            manifest = donor.take(staged)
+        donor.files.write_inputs(staged)
+        store.require_room(0, plan.settings.store_min_free)
+        line.ask(Step.MAY_I_PUBLISH, Step.PUBLISH)
+        return store.publish(staged, manifest, plan.workload)
+
+
+@contextmanager
+def _container_held_back(folder: Folder, line: Line) -> Iterator[int]:
+    """`create` does not return, and so the container does not start, until this block ends."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        with syscalls.short_path(folder.donor_socket) as path:
+            listener.bind(path)
+        listener.listen()
+        line.say(Step.LISTENING)
+        line.wait(listener.fileno(), None)
+        with listener.accept()[0] as create:
+            yield int(create.recv(100))
+
+
+class Donor:
+    def __init__(self, folder: Folder, line: Line, init: int, until_exit: ExitStack) -> None:
+        self._folder, self._line, self._init = folder, line, init
+        self._plan = plan = folder.read_plan()
+        runc = Runc(folder)
+        self._pause = Pause(folder, plan, runc, init)
+        pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
+        self._prober = Prober(pod, runc, plan.container.addresses)
+        self.gate = until_exit.enter_context(Gate(pod, plan.watch, plan.container.addresses[0]))
+        self.files = Files(plan, init, self._pause.rootfs)
+
+    def take(self, staged: Layout) -> Manifest:
+        plan, container, capture = self._plan, self._plan.container, self._plan.capture
+        assert capture and container.ready and plan.host
+        started, limit = time.monotonic(), plan.settings.capture_ready_timeout
+        readiness.wait(
+            container, container.ready, self._init, self._prober, self._line, limit, self.gate.tend
+        )
+        cold_start = time.monotonic() - started
+        with self._probes_covered():
+            self._prober.hook("warmup", capture.warmup)
+            with self._prepared():
+                reached = agents.rehearse(self._folder, self._init)
+                paused = time.monotonic()
+                with self._pause.held(staged.path) as gpu:
+                    pids = processes.by_inner_pid(self._init)
+                    self.files.settle()
+                    self._pause.dump(staged.images, plan.settings.capture_dump_timeout)
+                    dump = images.generalise(
+                        staged.images, container.addresses, self.files.may_differ
+                    )
+                    self.files.save(staged, dump.second_names)
+                pause = time.monotonic() - paused
+        unreached = [pid for pid in pids.values() if pid not in reached]
+        return Manifest(
+            created=time.time(),
+            donor=container.pod.name,
+            image=capture.image,
+            key=plan.key,
+            host=plan.host,
+            cold_start_seconds=round(cold_start, 3),
+            pause_seconds=round(pause, 3),
+            gpu=gpu,
+            network=dump.network,
+            agents=tuple(inner for inner, pid in pids.items() if pid in reached),
+            scratch=self.files.scratch,
+            audit=audit.findings(plan, capture, dump, self.files.usages, unreached),
+        )
+
+    @contextmanager
+    def _probes_covered(self) -> Iterator[None]:
+        """The gate answers the probes that come by network, and the proxy those that run a command."""
+        self.gate.cover()
+        self._line.ask(Step.MAY_I_PAUSE, Step.PAUSE)
+        try:
+            yield
+        finally:
+            self._line.say(Step.RESUMED)
+
+    @contextmanager
+    def _prepared(self) -> Iterator[None]:
+        """The donor comes out of a capture by the same steps as a replica comes out of a restore."""
+        container = self._plan.container
+        try:
+            self._prober.hook("before-capture", container.before_capture)
+            yield
+        finally:
+            if container.control_dir and processes.is_alive(self._init):
+                control.release(self._folder, self._init, container.control_dir)
+            if container.before_capture:
+                self._prober.hook("after-restore", container.after_restore)
+
+
+def _explained(error: Exception) -> Refusal:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Refusal(Reason.DISK_FULL, "the disk filled up while the snapshot was written")
+    return as_refusal(error)
+
+
+def _captured(published: Snapshot) -> Outcome:
+    manifest = published.manifest
+    assert manifest
+    size = format_size(sum(file.size for file in manifest.files.values()))
+    detail = (
+        f"Captured snapshot {published.id} ({size});"
+        f" the container was paused for {format_duration(manifest.pause_seconds)}"
+    )
+    kinds = ", ".join(finding.kind for finding in manifest.audit)
+    sequel = f"For what its replicas share ({kinds}), see: warmpod inspect {published.id}"
+    return Outcome(Event.CAPTURED, detail, snapshot=published.id, sequel=sequel if kinds else "")

@@ -1,0 +1,23 @@
+"""Find out whether a restored container gets ready. Reports an outcome only if it does not."""
+
+from shim import processes, readiness
+from shim.line import Line
+from shim.pod_network import PodNetwork
+from shim.prober import Prober
+from shim.runc import Runc
+from warmpod.errors import Refusal
+from warmpod.plan import Folder
+from warmpod.reasons import Event
+
+
+def main(folder: Folder, pid: str, seconds: str) -> int:
+    plan, line, init = folder.read_plan(), Line(), int(pid)
+    container = plan.container
+    assert container.probation
+    try:
+        with PodNetwork(processes.namespace(init, "net")) as pod:
+            prober = Prober(pod, Runc(folder), container.addresses)
+            readiness.wait(container, container.probation, init, prober, line, float(seconds))
+    except Refusal as refusal:
+        line.report(refusal.outcome(Event.SET_ASIDE))
+    return 0

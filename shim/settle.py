@@ -1,0 +1,39 @@
+"""Leave a container as it would be without warmpod: thawed, on its GPU, and not waiting for us.
+
+The proxy runs this after a capture or a checkpoint, however that ended, and for each container
+when it starts.
+"""
+
+import os
+
+from shim import control, gpu_state, pause, processes
+from shim.runc import Runc
+from warmpod import records
+from warmpod.errors import Refusal
+from warmpod.plan import Folder
+
+_POLL = 0.1
+
+
+def main(folder: Folder) -> int:
+    plan, runc = folder.read_plan(), Runc(folder)
+    if not (init := runc.pid()):
+        return 0
+    with pause.acting(folder):
+        if os.path.exists(folder.paused):
+            runc.thaw()
+            try:
+                gpu_state.unwind(plan, init)
+            except Refusal:
+                runc.kill()
+                raise
+            finally:
+                records.remove(folder.paused)
+    control_dir = plan.container.control_dir
+    if control_dir and not os.path.exists(folder.released):
+        # A workload may clear the folder when it starts, so an early answer would be lost.
+        while not control.is_ready(init, control_dir):
+            if processes.exits_within(init, _POLL):
+                return 0
+        control.release(folder, init, control_dir)
+    return 0
