@@ -79,7 +79,9 @@ def _processes(plan: Plan, capture: Capture, unreached: list[int]) -> Iterator[F
     names = [quoted(found["Name"]) for found in map(processes.status, unreached) if found]
     if not names:
         return
-    variables = [printable(n) for n in ("HOSTNAME", *capture.downward_env) if n in plan.container.identity]
+    variables = [
+        printable(n) for n in ("HOSTNAME", *capture.downward_env) if n in plan.container.identity
+    ]
     if variables:
         yield Finding(
             "stale-environment",

@@ -4,14 +4,11 @@ The proxy starts this before it starts the container, and `create` hands over th
 """
 
 import errno
-import os
 import socket
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-
-import msgspec
 
 from shim import agents, audit, control, images, processes, readiness
 from shim.files import Files
@@ -21,7 +18,7 @@ from shim.pause import Pause
 from shim.pod_network import PodNetwork
 from shim.prober import Prober
 from shim.runc import Runc
-from warmpod import records, syscalls
+from warmpod import syscalls
 from warmpod.errors import Refusal, as_refusal
 from warmpod.plan import Folder, Step
 from warmpod.reasons import Event, Outcome, Reason

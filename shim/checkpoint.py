@@ -1,9 +1,6 @@
 """Write the archive that the kubelet's checkpoint API asks for. The container runs on."""
 
 import os
-import sys
-
-import msgspec
 
 from shim import changes, files, spec, trees
 from shim.line import Line
@@ -57,7 +54,9 @@ def _save_files(plan: Plan, rootfs: str, staged: Layout) -> tuple[str, ...]:
     for index, volume in enumerate(shared):
         with (
             inputs.opened(volume) as root,
-            changes.writing(staged.volume_changes(index), root, volume.destination, floor) as writer,
+            changes.writing(
+                staged.volume_changes(index), root, volume.destination, floor
+            ) as writer,
         ):
             for path, _ in trees.walk(root, ".", changes.MAX_ENTRIES + 1):
                 writer.add(path)

@@ -18,6 +18,8 @@ def main(folder: Folder, pid: str, seconds: str) -> int:
         with PodNetwork(processes.namespace(init, "net")) as pod:
             prober = Prober(pod, Runc(folder), container.addresses)
             readiness.wait(container, container.probation, init, prober, line, float(seconds))
+    except (FileNotFoundError, ProcessLookupError):
+        line.report(readiness.exited().outcome(Event.SET_ASIDE))
     except Refusal as refusal:
         line.report(refusal.outcome(Event.SET_ASIDE))
     return 0

@@ -20,7 +20,9 @@ from warmpod.volumes import Volume, is_ignored
 MAX_SEARCH = 200_000
 
 
-def of_files(root: int, usage: Usage, ignored: tuple[str, ...], skip: Container[str]) -> list[Input]:
+def of_files(
+    root: int, usage: Usage, ignored: tuple[str, ...], skip: Container[str]
+) -> list[Input]:
     found = []
     for path, touch in usage.touched.items():
         if touch.is_folder or path in skip or is_ignored(usage.volume.inside(path), ignored):
@@ -39,7 +41,9 @@ def of_listings(root: int, usage: Usage, ignored: tuple[str, ...]) -> Iterator[I
     """Not a folder that the donor writes into: the other replicas will write there too."""
     outputs = [path for path, touch in usage.touched.items() if touch.first[1] in usage.written]
     written_in = {os.path.dirname(path) or "." for path in outputs}
-    written_below = {".", *(up for path in outputs for up in trees.ancestors(path))} if outputs else ()
+    written_below = (
+        {".", *(up for path in outputs for up in trees.ancestors(path))} if outputs else ()
+    )
     for path in listed(usage, ignored):
         if path in written_in or not (status := trees.status_of(root, path)):
             continue

@@ -35,7 +35,9 @@ class Files:
         self._overlay = Overlay.at(rootfs)
         volumes = plan.container.volumes
         self._scratch = [
-            Scratch(volume) for volume in volumes if volume.is_scratch and os.path.isdir(volume.source)
+            Scratch(volume)
+            for volume in volumes
+            if volume.is_scratch and os.path.isdir(volume.source)
         ]
         self.watcher = Watcher(init, volumes)
         self._open: list[processes.OpenFile] = []
@@ -94,10 +96,11 @@ class Files:
         if not (found := usage.locate(self.usages, path)):
             return False
         used, relative = found
-        is_output = used.volume.kind is Kind.PERSISTENT and used.is_output(relative)
-        is_log = relative in used.appended
-        return used.volume.kind is Kind.PER_POD or is_output or is_log or (
-            is_ignored(used.volume.inside(relative), self._plan.ignore_paths)
+        return (
+            used.volume.kind in (Kind.PER_POD, Kind.CONFIG)
+            or (used.volume.kind is Kind.PERSISTENT and used.is_output(relative))
+            or relative in used.appended
+            or is_ignored(used.volume.inside(relative), self._plan.ignore_paths)
         )
 
     def write_inputs(self, staged: Layout) -> None:

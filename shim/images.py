@@ -58,7 +58,9 @@ class _Image:
         records.write_bytes(path, self._header + b"".join(framed))
 
 
-def generalise(folder: str, addresses: tuple[str, ...], may_differ: Callable[[str], bool]) -> Summary:
+def generalise(
+    folder: str, addresses: tuple[str, ...], may_differ: Callable[[str], bool]
+) -> Summary:
     """Take out of a fresh dump what ties it to the donor's pod, other than its addresses."""
     path = os.path.join(folder, _FILES)
     image = _Image(path, pb.file_entry)

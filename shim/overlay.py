@@ -16,7 +16,9 @@ from warmpod.reasons import Reason
 _FLAGS = {"ro": 1, "nosuid": 2, "nodev": 4, "noexec": 8, "noatime": 1024, "relatime": 1 << 21}
 _MNT_DETACH = 2
 # A folder with either of these does not show what the image has under the same name.
-_REPLACES = [f"{ns}.overlay.{name}" for ns in ("trusted", "user") for name in ("opaque", "redirect")]
+_REPLACES = [
+    f"{ns}.overlay.{name}" for ns in ("trusted", "user") for name in ("opaque", "redirect")
+]
 
 
 class Overlay(msgspec.Struct, frozen=True):

@@ -25,14 +25,18 @@ def wait(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     deadline = time.monotonic() + limit
-    with closing(os.pidfd_open(init)) as exited:
+    with closing(os.pidfd_open(init)) as handle:
         while failure := _check(container, probe, init, prober):
-            if line.wait(exited, 0.02 if failure.unheard else 0.25):
-                raise Refusal(Reason.NEVER_READY, "the container exited before it was ready")
+            if line.wait(handle, 0.02 if failure.unheard else 0.25):
+                raise exited()
             if time.monotonic() > deadline:
                 detail = f"{probe} did not pass in {format_duration(limit)}: {failure.why}"
                 raise Refusal(Reason.NEVER_READY, detail)
             meanwhile()
+
+
+def exited() -> Refusal:
+    return Refusal(Reason.NEVER_READY, "the container exited before it was ready")
 
 
 def _check(container: Container, probe: Probe, init: int, prober: Prober) -> Failure | None:

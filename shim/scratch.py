@@ -83,7 +83,9 @@ class Scratch:
             elif old and inputs.stamp(old) == inputs.stamp(status):
                 is_own = False
             elif stat.S_ISREG(status.st_mode):
-                moved = status.st_ino in inherited and (not old or _content(old) == _content(status))
+                moved = status.st_ino in inherited and (
+                    not old or _content(old) == _content(status)
+                )
                 is_own = status.st_ino in usage.written or moved
             else:
                 is_own = True

@@ -44,7 +44,9 @@ def locate(usages: list[Usage], path: str) -> tuple[Usage, str] | None:
     return None
 
 
-def of(volumes: tuple[Volume, ...], watcher: Watcher, files: list[processes.OpenFile]) -> list[Usage]:
+def of(
+    volumes: tuple[Volume, ...], watcher: Watcher, files: list[processes.OpenFile]
+) -> list[Usage]:
     usages = [Usage(volume, watcher.places[volume.destination]) for volume in volumes]
     usages.sort(key=lambda usage: len(usage.place), reverse=True)
     written = watcher.written | {(f.status.st_dev, f.status.st_ino) for f in files if f.writable}

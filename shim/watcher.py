@@ -16,7 +16,7 @@ from warmpod import inputs, syscalls
 from warmpod.errors import Refusal, quoted
 from warmpod.parallel import Background
 from warmpod.reasons import Reason
-from warmpod.volumes import Kind, Volume
+from warmpod.volumes import Volume
 
 MAX_FILES = 200_000
 
@@ -66,14 +66,12 @@ class Watcher:
             syscalls.closing(syscalls.open_in_root(root, volume.destination, os.O_PATH)) as fd,
         ):
             path = syscalls.through(fd)
-            if volume.kind is not Kind.CONFIG:
-                mask = ctypes.c_uint64(_EVENTS)
-                try:
-                    arguments = (self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path.encode())
-                    syscalls.call("fanotify_mark", *arguments)
-                except OSError as error:
-                    detail = f"reads of {quoted(volume.destination)} cannot be followed: {error}"
-                    raise Refusal(Reason.UNSUPPORTED, detail) from None
+            mask = ctypes.c_uint64(_EVENTS)
+            try:
+                syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path.encode())
+            except OSError as error:
+                detail = f"reads of {quoted(volume.destination)} cannot be followed: {error}"
+                raise Refusal(Reason.UNSUPPORTED, detail) from None
             return os.readlink(path)
 
     def __enter__(self) -> "Watcher":

@@ -68,6 +68,10 @@ class Request(msgspec.Struct, frozen=True):
     ignore_paths: tuple[str, ...] = ()
 
 
+def are_present(annotations: Mapping[str, str]) -> bool:
+    return any(key.lower().startswith(PREFIX) for key in annotations)
+
+
 def parse(annotations: Mapping[str, str]) -> Request | None:
     """None means that the pod wants nothing of warmpod."""
     given = {

@@ -106,6 +106,9 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = path
         self.plan = self._at(PLAN)
+        # The proxy's own note, from when the container was created.
+        self.origin = self._at("origin.json")
+        self.checkpoint_order = self._at("checkpoint.json")
         self.outcome = self._at("outcome.json")
         # Tells the wrapper that `start` has nothing left to do.
         self.restored = self._at(RESTORED)

@@ -96,10 +96,13 @@ class Outcome(msgspec.Struct, frozen=True):
     reason: Reason | None = None
     snapshot: str | None = None
     sequel: str = ""
+    # For a miss: the fields of the key that differ from those of `snapshot`.
+    differences: tuple[str, ...] = ()
 
     @property
     def is_warning(self) -> bool:
-        return self.reason not in (None, Reason.NO_SNAPSHOT, Reason.CAPTURE_REQUESTED)
+        expected = (Reason.NO_SNAPSHOT, Reason.CAPTURE_REQUESTED, Reason.CAPTURE_IN_PROGRESS)
+        return self.reason not in (None, *expected)
 
     def message(self) -> str:
         if self.reason is None:

@@ -108,9 +108,13 @@ class Store:
                     shutil.rmtree(path, ignore_errors=True)
 
 
-def set_aside(layout: Layout, why: str) -> None:
-    with suppress(FileNotFoundError):
-        records.write(layout.set_aside, SetAside(why))
+def set_aside(layout: Layout, why: str) -> bool:
+    """False if it already was, or is gone."""
+    with suppress(FileNotFoundError), _locked(os.path.dirname(layout.path), fcntl.LOCK_EX):
+        if not os.path.exists(layout.set_aside):
+            records.write(layout.set_aside, SetAside(why))
+            return True
+    return False
 
 
 @contextmanager

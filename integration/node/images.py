@@ -84,7 +84,9 @@ def model_server():
     server = REPO / "integration/workloads/model_server.py"
 
     def install(folder):
-        shutil.copytree(debian.bookworm(), folder, symlinks=True, dirs_exist_ok=True, ignore=_no_dev)
+        shutil.copytree(
+            debian.bookworm(), folder, symlinks=True, dirs_exist_ok=True, ignore=_no_dev
+        )
         debian.pip("install", "3.11", "--no-compile", "--target", folder / site, *MODEL_PACKAGES)
         # A cold start that compiles its imports would flatter every ratio. The status is ignored
         # because some packages ship files in a newer syntax, which they never import here.
@@ -110,7 +112,10 @@ def model():
     def download(folder):
         for name in MODEL_FILES:
             url = f"{hub}/{MODEL}/resolve/main/{name}"
-            with urllib.request.urlopen(url, timeout=300) as reply, open(folder / name, "wb") as out:
+            with (
+                urllib.request.urlopen(url, timeout=300) as reply,
+                open(folder / name, "wb") as out,
+            ):
                 shutil.copyfileobj(reply, out)
                 if reply.length:
                     raise SystemExit(f"The download of {url} was cut short. Run the command again.")

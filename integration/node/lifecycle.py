@@ -46,7 +46,9 @@ def up():
         for archive in archives:
             load_image(archive)
         _wait_for("kube-controller-manager", "kubectl", "get", "serviceaccount/default")
-        _wait_for("kubelet", "kubectl", "wait", "--for=condition=Ready", "node/node", "--timeout=5s")
+        _wait_for(
+            "kubelet", "kubectl", "wait", "--for=condition=Ready", "node/node", "--timeout=5s"
+        )
         untainted = 'taints=$(kubectl get node -o jsonpath={..taints}) && [ -z "$taints" ]'
         _wait_for("kube-controller-manager", "sh", "-c", untainted)
     except BaseException:

@@ -1,0 +1,34 @@
+"""Print reports. Text from pods is never taken as markup."""
+
+import datetime
+import sys
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def json(document: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(document)).decode())
+
+
+def table(rows: Iterable[Sequence[str]], headings: Sequence[str] = (), whole: int = 1) -> None:
+    """The first `whole` columns are never wrapped."""
+    grid = Table(box=None, show_header=bool(headings), pad_edge=False)
+    rows = list(rows)
+    for index in range(len(headings or rows[0])):
+        grid.add_column(headings[index] if headings else "", no_wrap=index < whole, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    # A pipe has no width, and grep wants each row on one line.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def timestamp(seconds: float) -> str:
+    moment = datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,62 @@
+"""The store as the proxy uses it: find a snapshot, and keep score of the ones that fail."""
+
+import time
+
+from cri_proxy import choice
+from warmpod import backoff, inputs, snapshot, store
+from warmpod.annotations import Request
+from warmpod.errors import Refusal
+from warmpod.plan import Plan
+from warmpod.reasons import Outcome
+from warmpod.settings import Settings
+from warmpod.snapshot import Layout, Snapshot
+from warmpod.store import Store
+
+
+class Catalog:
+    """Every method may wait for a disk."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.store = Store(settings.store_dir)
+
+    def choose(self, request: Request, plan: Plan) -> Snapshot | Outcome:
+        assert plan.host
+        names = (plan.container.pod.namespace, plan.container.name)
+        # The others are read only to say what differs.
+        found = self.store.find(*names, "" if request.source else plan.workload) or [
+            other for other in self.store.find(*names) if other.manifest
+        ]
+        return choice.choose(request, plan.key, plan.host, found, lambda s: _changed_file(s, plan))
+
+    def require_capture_due(self, plan: Plan) -> None:
+        assert plan.host
+        backoff.require_due(backoff.load(self._folder(plan), plan.host), time.time())
+        self.store.require_room(0, self._settings.store_min_free)
+
+    def record_failure(self, plan: Plan, why: str) -> None:
+        assert plan.host
+        backoff.record(self._folder(plan), plan.host, why, time.time())
+
+    def record_success(self, plan: Plan) -> None:
+        backoff.clear(self._folder(plan))
+
+    def set_aside(self, plan: Plan, why: str) -> None:
+        """Many replicas may fail on one snapshot. It counts once."""
+        if plan.restore and store.set_aside(Layout(plan.restore), why):
+            self.record_failure(plan, why)
+
+    def _folder(self, plan: Plan) -> str:
+        container = plan.container
+        return self.store.workload_folder(container.pod.namespace, container.name, plan.workload)
+
+
+def _changed_file(found: Snapshot, plan: Plan) -> str | None:
+    assert found.manifest
+    try:
+        snapshot.verify_file(found.layout, found.manifest, found.layout.inputs)
+    except Refusal as refusal:
+        store.set_aside(found.layout, refusal.detail)
+        raise
+    saved, container = inputs.load(found.layout.inputs), plan.container
+    return inputs.first_change(saved, container.volumes, restarted=container.attempt > 0)

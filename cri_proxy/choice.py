@@ -1,0 +1,65 @@
+"""Restore or cold, and why."""
+
+from collections.abc import Callable, Sequence
+
+from warmpod import key
+from warmpod.annotations import Mode, Request
+from warmpod.errors import Refusal, printable, quoted
+from warmpod.host import Host, misfits
+from warmpod.reasons import Event, Outcome, Reason
+from warmpod.snapshot import Snapshot, State
+
+_MAX_NAMED = 4
+
+
+def choose(
+    request: Request,
+    fields: key.Key,
+    host: Host,
+    snapshots: Sequence[Snapshot],
+    changed_file: Callable[[Snapshot], str | None],
+) -> Snapshot | Outcome:
+    """`snapshots` are of the same namespace and container name, newest first."""
+    if request.mode is Mode.CAPTURE:
+        return _miss(Reason.CAPTURE_REQUESTED, "the pod asks for a fresh capture")
+    if request.source:
+        snapshots = [s for s in snapshots if s.id.startswith(request.source.lower())]
+        if not snapshots:
+            where = "for this container in this namespace on this node"
+            return _miss(
+                Reason.NO_SNAPSHOT, f"there is no snapshot {quoted(request.source)} {where}"
+            )
+    misses = []
+    for snapshot in snapshots:
+        if (miss := _objection(snapshot, fields, host, changed_file)) is None:
+            return snapshot
+        misses.append(miss)
+    nothing = _miss(Reason.NO_SNAPSHOT, "this node has no snapshot of the container yet")
+    return min(misses, key=lambda miss: len(miss.differences), default=nothing)
+
+
+def _objection(
+    snapshot: Snapshot, fields: key.Key, host: Host, changed_file: Callable[[Snapshot], str | None]
+) -> Outcome | None:
+    name, manifest = f"snapshot {snapshot.id}", snapshot.manifest
+    if manifest and (differences := key.differences(fields, manifest.key)):
+        shown = tuple(printable(field, 120) for field in differences)
+        named = ", ".join(shown[:_MAX_NAMED])
+        more = f" and {len(shown) - _MAX_NAMED} more" if len(shown) > _MAX_NAMED else ""
+        detail = f"{named}{more} {'differs' if len(shown) == 1 else 'differ'} from {name}"
+        return Outcome(Event.MISS, detail, Reason.WORKLOAD_CHANGED, snapshot.id, differences=shown)
+    if snapshot.state is State.DAMAGED:
+        return _miss(Reason.SNAPSHOT_DAMAGED, f"{name} is damaged: {snapshot.problem}", snapshot)
+    if snapshot.state is not State.READY or manifest is None:
+        return _miss(Reason.SNAPSHOT_UNUSABLE, f"{name} is not used: {snapshot.problem}", snapshot)
+    if problems := misfits(manifest.host, host):
+        return _miss(Reason.HOST_DIFFERS, f"{name} does not fit: {'; '.join(problems)}", snapshot)
+    try:
+        change = changed_file(snapshot)
+    except Refusal as refusal:
+        return refusal.outcome(Event.MISS, snapshot.id)
+    return _miss(Reason.FILES_CHANGED, f"{change} since {name}", snapshot) if change else None
+
+
+def _miss(reason: Reason, detail: str, snapshot: Snapshot | None = None) -> Outcome:
+    return Outcome(Event.MISS, detail, reason, snapshot.id if snapshot else None)

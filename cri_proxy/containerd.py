@@ -1,0 +1,68 @@
+"""The calls that the proxy makes on its own behalf. None of them changes anything."""
+
+from typing import Any, NamedTuple
+
+import grpc
+import msgspec
+
+from cri_proxy import cri_pb2 as cri
+from cri_proxy.forward import LIMITS, RUNTIME
+
+_TIMEOUT = 10
+
+
+class Inspected(NamedTuple):
+    status: cri.ContainerStatus
+    spec: dict[str, Any]
+    pid: int
+
+
+def connect(path: str) -> grpc.aio.Channel:
+    options = [
+        *LIMITS,
+        ("grpc.enable_retries", 0),
+        ("grpc.default_authority", "localhost"),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 200),
+    ]
+    return grpc.aio.insecure_channel(f"unix:{path}", options)
+
+
+class Containerd:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._channel = channel
+
+    async def _ask(self, method: str, request: Any, *, patient: bool = False) -> bytes:
+        stub: Any = self._channel.unary_unary(RUNTIME + method)
+        timeout = None if patient else _TIMEOUT
+        reply: bytes = await stub(
+            request.SerializeToString(), timeout=timeout, wait_for_ready=patient
+        )
+        return reply
+
+    async def config(self) -> dict[str, Any]:
+        reply = await self._ask("Status", cri.StatusRequest(verbose=True))
+        document = msgspec.json.decode(
+            cri.StatusResponse.FromString(reply).info.get("config", "{}")
+        )
+        return dict(document.get("containerd", {}))
+
+    async def sandbox(self, sandbox_id: str) -> cri.PodSandboxStatus:
+        request = cri.PodSandboxStatusRequest(pod_sandbox_id=sandbox_id)
+        reply = await self._ask("PodSandboxStatus", request)
+        return cri.PodSandboxStatusResponse.FromString(reply).status
+
+    async def container(self, container_id: str) -> Inspected:
+        request = cri.ContainerStatusRequest(container_id=container_id, verbose=True)
+        reply = cri.ContainerStatusResponse.FromString(await self._ask("ContainerStatus", request))
+        info = msgspec.json.decode(reply.info["info"])
+        return Inspected(reply.status, info["runtimeSpec"], info["pid"])
+
+    async def has_container(self, container_id: str) -> bool:
+        """Waits for containerd to be up."""
+        request = cri.ContainerStatusRequest(container_id=container_id)
+        try:
+            await self._ask("ContainerStatus", request, patient=True)
+        except grpc.aio.AioRpcError as error:
+            return error.code() is not grpc.StatusCode.NOT_FOUND
+        return True

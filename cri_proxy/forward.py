@@ -1,0 +1,130 @@
+"""Pass every gRPC call on as bytes, with its deadline, metadata, cancellation and status."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+
+log = logging.getLogger(__name__)
+
+RUNTIME = "/runtime.v1.RuntimeService/"
+IMAGES = "/runtime.v1.ImageService/"
+# containerd's own limit is 16 MiB. With room above it, its error is the one that callers see.
+LIMITS = [("grpc.max_receive_message_length", 64 << 20), ("grpc.max_send_message_length", -1)]
+
+# Any call can travel as a two-way stream, and unknown ones do. These take a cheaper path.
+UNARY = {
+    *(
+        RUNTIME + name
+        for name in """Version Status RuntimeConfig UpdateRuntimeConfig RunPodSandbox StopPodSandbox
+        RemovePodSandbox PodSandboxStatus ListPodSandbox PodSandboxStats ListPodSandboxStats
+        CreateContainer StartContainer StopContainer RemoveContainer ListContainers ContainerStatus
+        UpdateContainerResources ReopenContainerLog ExecSync Exec Attach PortForward ContainerStats
+        ListContainerStats CheckpointContainer""".split()  # noqa: SIM905
+    ),
+    *(IMAGES + name for name in ("ListImages", "ImageStatus", "ImageFsInfo")),
+}
+
+
+class CallError(Exception):
+    """The answer to a call that warmpod serves itself."""
+
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.code = code
+
+
+class Call:
+    """One unary call on its way to containerd. It is sent at most once."""
+
+    def __init__(self, request: bytes, stub: Any, context: Any) -> None:
+        self.request, self._stub, self._context = request, stub, context
+
+    @property
+    def seconds_left(self) -> float | None:
+        left: float | None = self._context.time_remaining()
+        return left
+
+    async def send(self, request: bytes | None = None) -> bytes:
+        context = self._context
+        call = self._stub(self.request if request is None else request, **_passed_on(context))
+        reply: bytes = await call
+        if first := await call.initial_metadata():
+            await context.send_initial_metadata(tuple(first))
+        if last := await call.trailing_metadata():
+            context.set_trailing_metadata(tuple(last))
+        return reply
+
+
+Hook = Callable[[Call], Awaitable[bytes]]
+Rewrite = Callable[[bytes], bytes]
+
+
+@contextmanager
+def failing_open(what: str) -> Iterator[None]:
+    """Around our own part in a call: whatever goes wrong there, the call itself goes on."""
+    try:
+        yield
+    except Exception:
+        log.exception("%s failed; carrying on without it", what)
+
+
+class Forwarder(grpc.GenericRpcHandler):
+    def __init__(
+        self, channel: grpc.aio.Channel, hooks: Mapping[str, Hook], rewrites: Mapping[str, Rewrite]
+    ) -> None:
+        self._channel, self._rewrites = channel, rewrites
+        self._unary = {method: self._for_unary(method, hooks.get(method)) for method in UNARY}
+
+    def service(self, details: Any) -> Any:
+        return self._unary.get(details.method) or self._for_stream(details.method)
+
+    def _rewritten(self, method: str, reply: bytes) -> bytes:
+        if rewrite := self._rewrites.get(method):
+            with failing_open(f"rewriting a reply to {method}"):
+                return rewrite(reply)
+        return reply
+
+    def _for_unary(self, method: str, hook: Hook | None) -> Any:
+        stub: Any = self._channel.unary_unary(method)
+
+        async def handle(request: bytes, context: Any) -> bytes:
+            call = Call(request, stub, context)
+            try:
+                return self._rewritten(method, await (hook(call) if hook else call.send()))
+            except grpc.aio.AioRpcError as error:
+                await _fail(context, error)
+            except CallError as error:
+                await context.abort(error.code, str(error))
+            raise AssertionError("abort returned")
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _for_stream(self, method: str) -> Any:
+        async def handle(requests: AsyncIterator[bytes], context: Any) -> None:
+            call: Any = self._channel.stream_stream(method)(requests, **_passed_on(context))
+            try:
+                if first := await call.initial_metadata():
+                    await context.send_initial_metadata(tuple(first))
+                async for reply in call:
+                    await context.write(self._rewritten(method, reply))
+                context.set_trailing_metadata(tuple(await call.trailing_metadata()))
+            except grpc.aio.AioRpcError as error:
+                await _fail(context, error)
+            finally:
+                call.cancel()
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+
+def _passed_on(context: Any) -> dict[str, Any]:
+    metadata = tuple(item for item in context.invocation_metadata() if item[0] != "user-agent")
+    left = context.time_remaining()
+    # gRPC takes a timeout of zero to mean none.
+    return {"metadata": metadata, "timeout": None if left is None else max(left, 1e-6)}
+
+
+async def _fail(context: Any, error: grpc.aio.AioRpcError) -> None:
+    await context.abort(error.code(), error.details() or "", tuple(error.trailing_metadata() or ()))

@@ -1,0 +1,80 @@
+"""containerd's runtime handlers. An annotated pod gets the twin of the one that it asked for."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from cri_proxy import cri_pb2 as cri
+from cri_proxy.forward import RUNTIME, Rewrite
+from warmpod import annotations
+from warmpod.errors import Refusal, quoted
+from warmpod.reasons import Reason
+from warmpod.settings import Settings
+
+OURS = "warmpod"
+
+
+def is_ours(handler: str) -> bool:
+    return handler == OURS or handler.startswith(f"{OURS}-")
+
+
+def twin(asked: str, config: Mapping[str, Any], settings: Settings) -> str:
+    """Raises unless the twin runs our wrapper around the same runtime, and is otherwise equal."""
+    if is_ours(asked):
+        return asked
+    name = f"{OURS}-{asked}" if asked else OURS
+    runtimes = config.get("runtimes") or {}
+    original = runtimes.get(asked or config.get("defaultRuntimeName"))
+    if name not in runtimes or original is None:
+        raise _not_set_up(f"containerd has no runtime handler {quoted(name)}")
+    ours, theirs = (runtime.get("options") or {} for runtime in (runtimes[name], original))
+    runtime = theirs.get("BinaryName") or "runc"
+    wrapper = settings.wrapper_for(runtime)
+    if wrapper not in map(settings.wrapper_for, settings.runtimes):
+        raise _not_set_up(f"{quoted(runtime)} is not among the runtimes in warmpod's config")
+    if ours.get("BinaryName") != wrapper:
+        raise _not_set_up(f"containerd's handler {quoted(name)} needs BinaryName = {wrapper}")
+    for setting, one, other in (
+        ("SystemdCgroup", ours.get("SystemdCgroup"), theirs.get("SystemdCgroup")),
+        ("runtime_type", runtimes[name].get("runtimeType"), original.get("runtimeType")),
+    ):
+        if (one or None) != (other or None):
+            raise _not_set_up(f"containerd's handler {quoted(name)} has another {setting}")
+    return name
+
+
+def _not_set_up(detail: str) -> Refusal:
+    return Refusal(Reason.NODE_NOT_SET_UP, detail)
+
+
+def _reporting_originals(kind: Any, sandboxes: Any) -> Rewrite:
+    def rewrite(data: bytes) -> bytes:
+        if OURS.encode() not in data:
+            return data
+        reply = kind.FromString(data)
+        return reply.SerializeToString() if _rename(sandboxes(reply)) else data
+
+    return rewrite
+
+
+def _rename(sandboxes: Iterable[Any]) -> bool:
+    routed = [
+        sandbox
+        for sandbox in sandboxes
+        if is_ours(sandbox.runtime_handler) and annotations.are_present(sandbox.annotations)
+    ]
+    for sandbox in routed:
+        sandbox.runtime_handler = sandbox.runtime_handler[len(OURS) + 1 :]
+    return bool(routed)
+
+
+_IN_LIST = _reporting_originals(cri.ListPodSandboxResponse, lambda reply: reply.items)
+REWRITES = {
+    f"{RUNTIME}PodSandboxStatus": _reporting_originals(
+        cri.PodSandboxStatusResponse, lambda reply: [reply.status]
+    ),
+    f"{RUNTIME}ListPodSandbox": _IN_LIST,
+    f"{RUNTIME}StreamPodSandboxes": _IN_LIST,
+    f"{RUNTIME}GetContainerEvents": _reporting_originals(
+        cri.ContainerEventResponse, lambda reply: [reply.pod_sandbox_status]
+    ),
+}

@@ -1,0 +1,165 @@
+"""The calls in which warmpod takes part. For any other pod they are passed on as they came."""
+
+import asyncio
+import os
+import shutil
+from dataclasses import dataclass
+
+from cri_proxy import checkpoints, handlers, origin, tasks
+from cri_proxy import cri_pb2 as cri
+from cri_proxy.forward import RUNTIME, Call, Hook, failing_open
+from cri_proxy.starts import Starts
+from warmpod import annotations, records
+from warmpod.errors import Refusal
+from warmpod.plan import Folder
+from warmpod.reasons import Event
+
+# The kubelet's default for runtimeRequestTimeout, for callers that set no deadline.
+_USUAL_DEADLINE = 120
+
+
+@dataclass
+class Interceptor:
+    starts: Starts
+
+    def hooks(self) -> dict[str, Hook]:
+        return {
+            f"{RUNTIME}RunPodSandbox": self._run_sandbox,
+            f"{RUNTIME}RemovePodSandbox": self._remove_sandbox,
+            f"{RUNTIME}CreateContainer": self._create,
+            f"{RUNTIME}StartContainer": self._start,
+            f"{RUNTIME}StopContainer": self._stop,
+            f"{RUNTIME}RemoveContainer": self._remove,
+            f"{RUNTIME}ExecSync": self._exec_sync,
+            f"{RUNTIME}CheckpointContainer": self._checkpoint,
+        }
+
+    async def recover(self) -> None:
+        """Clear up after the last proxy, whose captures ended when it did."""
+        for folder in self._folders():
+            if not await self.starts.containerd.has_container(os.path.basename(folder.path)):
+                self._forget(folder)
+            else:
+                tasks.spawn("settling a container", tasks.settle(folder))
+        await asyncio.to_thread(self.starts.catalog.store.sweep)
+
+    async def _run_sandbox(self, call: Call) -> bytes:
+        request = call.request
+        if _may_be_annotated(request):
+            with failing_open("routing a pod"):
+                request = await self._routed(request)
+        return await call.send(request)
+
+    async def _routed(self, data: bytes) -> bytes:
+        request = cri.RunPodSandboxRequest.FromString(data)
+        pod, starts = origin.pod_of(request.config), self.starts
+        try:
+            if annotations.parse(request.config.annotations) is None:
+                return data
+            starts.pods.prefetch(pod)
+            config = await starts.containerd.config()
+            request.runtime_handler = handlers.twin(
+                request.runtime_handler, config, starts.settings
+            )
+        except Refusal as refusal:
+            starts.reporter.report(pod, "", refusal.outcome(Event.MISS))
+            return data
+        return request.SerializeToString()
+
+    async def _create(self, call: Call) -> bytes:
+        """containerd only takes notes now. The runtime is not called until the start."""
+        reply = await call.send()
+        if _may_be_annotated(call.request):
+            with failing_open("noting a container"):
+                request = cri.CreateContainerRequest.FromString(call.request)
+                if annotations.are_present(request.sandbox_config.annotations):
+                    created = cri.CreateContainerResponse.FromString(reply).container_id
+                    folder = Folder.of(self.starts.settings, created)
+                    os.makedirs(folder.path, mode=0o700)
+                    records.write(folder.origin, origin.of(request))
+        return reply
+
+    async def _start(self, call: Call) -> bytes:
+        start = None
+        with failing_open("planning a start"):
+            if (folder := self._folder(call)) and not os.path.exists(folder.plan):
+                start = await self.starts.prepare(folder, call.seconds_left or _USUAL_DEADLINE)
+        if start is None:
+            return await call.send()
+        try:
+            reply = await call.send()
+        except BaseException:
+            self.starts.abandon(start)
+            raise
+        with failing_open("following up a start"):
+            await self.starts.follow_up(start)
+        return reply
+
+    async def _stop(self, call: Call) -> bytes:
+        with failing_open("noting a stop"):
+            if folder := self._folder(call):
+                self._stopping(os.path.basename(folder.path))
+        return await call.send()
+
+    async def _remove(self, call: Call) -> bytes:
+        reply = await self._stop(call)
+        with failing_open("forgetting a container"):
+            if folder := self._folder(call):
+                self._forget(folder)
+        return reply
+
+    async def _remove_sandbox(self, call: Call) -> bytes:
+        reply = await call.send()
+        with failing_open("forgetting a pod"):
+            sandbox = cri.RemovePodSandboxRequest.FromString(call.request).pod_sandbox_id
+            for folder in self._folders():
+                noted = records.read_if_sound(folder.origin, origin.Origin)
+                if noted and noted.pod.sandbox == sandbox:
+                    self._forget(folder)
+        return reply
+
+    async def _exec_sync(self, call: Call) -> bytes:
+        capture, command = None, ()
+        if self.starts.captures.by_container:
+            with failing_open("reading an exec request"):
+                request = cri.ExecSyncRequest.FromString(call.request)
+                capture = self.starts.captures.by_container.get(request.container_id)
+                command = tuple(request.cmd)
+        return await (capture.exec_sync(call, command) if capture else call.send())
+
+    async def _checkpoint(self, call: Call) -> bytes:
+        folder = None
+        with failing_open("reading a checkpoint request"):
+            folder = self._folder(call)
+        if folder is None or not os.path.exists(folder.launch):
+            return await call.send()
+        request = cri.CheckpointContainerRequest.FromString(call.request)
+        await checkpoints.write(self.starts.containerd, folder, request)
+        return b""
+
+    def _folder(self, call: Call) -> Folder | None:
+        """Of the container that the request begins by naming, if it is in an annotated pod."""
+        named = cri.StartContainerRequest.FromString(call.request).container_id
+        try:
+            folder = Folder.of(self.starts.settings, named)
+        except ValueError:
+            return None
+        return folder if os.path.exists(folder.origin) else None
+
+    def _folders(self) -> list[Folder]:
+        parent = self.starts.settings.containers_dir
+        return [Folder(os.path.join(parent, name)) for name in os.listdir(parent)]
+
+    def _stopping(self, container_id: str) -> None:
+        self.starts.probation.stopping(container_id)
+        if capture := self.starts.captures.by_container.get(container_id):
+            capture.abandon()
+
+    def _forget(self, folder: Folder) -> None:
+        self._stopping(os.path.basename(folder.path))
+        self.starts.probation.forget(os.path.basename(folder.path))
+        shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def _may_be_annotated(request: bytes) -> bool:
+    return annotations.PREFIX.encode() in request.lower()

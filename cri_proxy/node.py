@@ -1,0 +1,51 @@
+"""Facts about this node: what a snapshot must fit, and the secret that hides values in keys."""
+
+import functools
+import os
+import shutil
+import subprocess
+
+from warmpod import records
+from warmpod.errors import Refusal
+from warmpod.host import Gpu, Host
+from warmpod.reasons import Reason
+from warmpod.settings import Settings
+
+_SECRET_BYTES = 32
+
+
+def host(gpus: tuple[Gpu, ...], driver: str) -> Host:
+    if not (criu := shutil.which("criu")):
+        raise Refusal(Reason.NODE_NOT_SET_UP, "criu is not installed")
+    machine = os.uname()
+    return Host(
+        architecture=machine.machine,
+        cpu_features=_cpu_features(),
+        kernel=machine.release,
+        criu=_criu_version(criu, os.stat(criu).st_ctime_ns),
+        gpu_models=tuple(gpu.model for gpu in gpus),
+        driver=driver,
+    )
+
+
+@functools.cache
+def _cpu_features() -> tuple[str, ...]:
+    with open("/proc/cpuinfo") as lines:
+        line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return tuple(sorted(line.partition(":")[2].split()))
+
+
+@functools.cache
+def _criu_version(path: str, _changed: int) -> str:
+    done = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=10)
+    if done.returncode or len(words := done.stdout.split()) < 2:
+        raise Refusal(Reason.NODE_NOT_SET_UP, f"{path} --version failed")
+    return words[1]
+
+
+def secret(settings: Settings) -> bytes:
+    """If it is lost, every key changes, so every workload is captured again."""
+    path = os.path.join(settings.state_dir, "secret")
+    if not os.path.exists(path) or os.path.getsize(path) < _SECRET_BYTES:
+        records.write_bytes(path, os.urandom(_SECRET_BYTES), durable=True)
+    return records.read_bytes(path)

@@ -1,0 +1,98 @@
+"""What warmpod needs of a pod's spec that CRI does not carry."""
+
+from typing import Any
+
+from warmpod.annotations import PREFIX, Request
+from warmpod.errors import Refusal, quoted
+from warmpod.plan import Watch
+from warmpod.probes import Probe, Protocol
+from warmpod.reasons import Reason
+from warmpod.spelling import nearest
+
+Json = dict[str, Any]
+
+
+class PodSpec:
+    def __init__(self, pod: Json) -> None:
+        self._spec: Json = pod["spec"]
+        self.names = [container["name"] for container in self._spec["containers"]]
+        self._all: list[Json] = [*self._spec["containers"], *self._spec.get("initContainers", [])]
+        self.service_account: str = self._spec.get("serviceAccountName", "")
+        self.volumes: dict[str, Json] = {v["name"]: v for v in self._spec.get("volumes", [])}
+
+    def container(self, name: str) -> Json:
+        return next(container for container in self._all if container["name"] == name)
+
+    @property
+    def has_company(self) -> bool:
+        """Whether more than one container runs at a time."""
+        return len(self.names) > 1 or any(c.get("restartPolicy") == "Always" for c in self._all)
+
+    def chosen(self, request: Request) -> list[str]:
+        for name in request.containers:
+            if name not in self.names:
+                raise Refusal(
+                    Reason.BAD_ANNOTATION,
+                    f"{PREFIX}containers names {quoted(name)}, which is not one of the pod's"
+                    f" ordinary containers; the nearest is {nearest(name, self.names)}",
+                )
+        with_gpu = [c["name"] for c in self._spec["containers"] if _wants_gpu(c)]
+        return list(request.containers) or with_gpu or self.names[:1]
+
+    def readiness(self, name: str) -> Probe | None:
+        container = self.container(name)
+        return _probe(container, "readinessProbe") or _probe(container, "startupProbe")
+
+    def watch(self, ready: Probe | None) -> Watch:
+        probes = (_probe(c, kind) for c in self._all for kind in ("livenessProbe", "startupProbe"))
+        expected = [ready, *(_probe(container, "readinessProbe") for container in self._all)]
+        ports = {port["containerPort"] for c in self._all for port in c.get("ports", [])}
+        ports |= {probe.port for probe in expected if probe}
+        return Watch(tuple(p for p in probes if p and p.port), declared_ports=tuple(sorted(ports)))
+
+    def vital_commands(self, name: str) -> tuple[tuple[str, ...], ...]:
+        """The exec probes whose failure gets the container killed."""
+        probes = (_probe(self.container(name), kind) for kind in ("livenessProbe", "startupProbe"))
+        return tuple(probe.command for probe in probes if probe and probe.command)
+
+    def obstacle(self, name: str) -> str:
+        if "postStart" in self.container(name).get("lifecycle", {}):
+            return "a postStart hook, which would run a second time in a replica"
+        if any("httpGet" in c.get("lifecycle", {}).get("postStart", {}) for c in self._all):
+            return "an HTTP postStart hook, which could not reach a donor"
+        return ""
+
+
+def _wants_gpu(container: Json) -> bool:
+    resources = container.get("resources", {})
+    limits = resources.get("limits", {})
+    asked = any(name.startswith("nvidia.com/") and limits[name] != "0" for name in limits)
+    return asked or bool(resources.get("claims"))
+
+
+def _probe(container: Json, kind: str) -> Probe | None:
+    probe = container.get(kind, {})
+    timeout = probe.get("timeoutSeconds", 1)
+    if "exec" in probe:
+        # runc needs part of a second that the kubelet would not count.
+        return Probe(Protocol.EXEC, command=tuple(probe["exec"]["command"]), timeout=timeout + 1)
+    action = probe.get("httpGet") or probe.get("tcpSocket") or probe.get("grpc")
+    # A probe with a host of its own does not go to the pod, and warmpod goes nowhere else.
+    if not action or action.get("host"):
+        return None
+    named = {port.get("name"): port["containerPort"] for port in container.get("ports", [])}
+    port = named.get(action["port"], action["port"])
+    if not isinstance(port, int):
+        return None
+    if "httpGet" not in probe:
+        protocol = Protocol.GRPC if "grpc" in probe else Protocol.TCP
+        return Probe(protocol, port, action.get("service") or "", timeout=timeout)
+    return Probe(
+        Protocol(action.get("scheme", "HTTP").lower()),
+        port,
+        "/" + action.get("path", "").removeprefix("/"),
+        headers=tuple(
+            (header["name"], header["value"]) for header in action.get("httpHeaders", [])
+        ),
+        timeout=timeout,
+    )

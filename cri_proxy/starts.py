@@ -1,0 +1,197 @@
+"""Plan a container's start before containerd makes it, and follow it up afterwards."""
+
+import asyncio
+import logging
+import os
+import time
+from dataclasses import dataclass
+
+import msgspec
+
+from cri_proxy import describe, handlers, tasks
+from cri_proxy.captures import Capture, Captures
+from cri_proxy.catalog import Catalog
+from cri_proxy.containerd import Containerd
+from cri_proxy.describe import Subject
+from cri_proxy.origin import Origin
+from cri_proxy.pods import Pods
+from cri_proxy.probation import Probation
+from cri_proxy.reporter import Reporter
+from cri_proxy.resident import Resident
+from warmpod import annotations, records
+from warmpod.annotations import Mode
+from warmpod.errors import Refusal, as_refusal, printable
+from warmpod.plan import Folder, Plan
+from warmpod.reasons import Event, Outcome, Reason
+from warmpod.settings import Settings
+from warmpod.snapshot import Snapshot
+from warmpod.volumes import Kind
+
+log = logging.getLogger(__name__)
+
+# Of the time that the kubelet allows a call: for planning, and kept back for a cold start.
+_PLANNING_SHARE = 0.4
+_COLD_SHARE = 0.125
+# A failed restore that is not the snapshot's fault.
+_CIRCUMSTANCES = (
+    Reason.FILES_CHANGED,
+    Reason.GPU_FULL,
+    Reason.HOST_DIFFERS,
+    Reason.INTERRUPTED,
+    Reason.NODE_NOT_SET_UP,
+    Reason.NO_SNAPSHOT,
+    Reason.SNAPSHOT_UNUSABLE,
+)
+_MAX_LOG = 8000
+
+replace = msgspec.structs.replace
+
+
+@dataclass
+class Start:
+    folder: Folder
+    plan: Plan
+    snapshot: Snapshot | None = None
+    capture: Capture | None = None
+
+
+@dataclass
+class Starts:
+    settings: Settings
+    secret: bytes
+    containerd: Containerd
+    pods: Pods
+    catalog: Catalog
+    captures: Captures
+    probation: Probation
+    reporter: Reporter
+    resident: Resident
+
+    async def prepare(self, folder: Folder, seconds: float) -> Start | None:
+        """None for a container that warmpod has nothing to do with."""
+        deadline = time.monotonic() + seconds * (1 - _COLD_SHARE)
+        origin = records.read(folder.origin, Origin)
+        try:
+            subject = await self._subject(os.path.basename(folder.path), origin)
+        except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
+            self._report_miss(origin, _logged(error).outcome(Event.MISS))
+            return None
+        if subject is None:
+            return None
+        start = Start(folder, replace(describe.cold(subject, self.settings), deadline=deadline))
+        try:
+            await asyncio.wait_for(self._plan(subject, start), seconds * _PLANNING_SHARE)
+        except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
+            self.abandon(start)
+            start = Start(folder, replace(start.plan, restore=None, capture=None))
+            self._report_miss(origin, _logged(error).outcome(Event.MISS))
+        records.write(folder.plan, start.plan)
+        return start
+
+    def abandon(self, start: Start) -> None:
+        if start.capture:
+            start.capture.abandon()
+
+    async def follow_up(self, start: Start) -> None:
+        """Once containerd has started the container."""
+        folder, plan, container = start.folder, start.plan, start.plan.container
+        if os.path.exists(folder.log) and (text := records.read_text(folder.log)[-_MAX_LOG:]):
+            lines = "\n".join(map(printable, text.splitlines()))
+            log.warning("%s: the shim said:\n%s", printable(str(container.pod)), lines)
+        outcome = folder.read_outcome()
+        if start.capture:
+            if outcome or not os.path.exists(folder.launch):
+                self.abandon(start)
+            return
+        tasks.spawn("settling a container", tasks.settle(folder))
+        if not start.snapshot or not start.snapshot.manifest:
+            return
+        is_restored = os.path.exists(folder.restored)
+        if outcome is None or is_restored != (outcome.event is Event.RESTORED):
+            detail = "the shim ended without a word"
+            outcome = Outcome(Event.FALLBACK, detail, Reason.INTERRUPTED, start.snapshot.id)
+        if is_restored:
+            self.probation.begin(folder, plan, start.snapshot.manifest.cold_start_seconds)
+        elif outcome.reason not in _CIRCUMSTANCES:
+            await asyncio.to_thread(self.catalog.set_aside, plan, outcome.detail)
+        self.reporter.report(container.pod, container.name, outcome)
+
+    async def _subject(self, container_id: str, origin: Origin) -> Subject | None:
+        sandbox, inspected = await asyncio.gather(
+            self.containerd.sandbox(origin.pod.sandbox), self.containerd.container(container_id)
+        )
+        # Why a pod was not routed to the wrapper has been reported when its sandbox was made.
+        if not handlers.is_ours(sandbox.runtime_handler):
+            return None
+        if (request := annotations.parse(sandbox.annotations)) is None:
+            return None
+        is_chosen, pod = await self.pods.is_chosen(origin, request)
+        if not is_chosen:
+            return None
+        addresses = (sandbox.network.ip, *(extra.ip for extra in sandbox.network.additional_ips))
+        image = inspected.status.image.image
+        known = tuple(filter(None, addresses))
+        return Subject(container_id, origin, request, inspected.spec, known, image, pod)
+
+    async def _plan(self, subject: Subject, start: Start) -> None:
+        origin = subject.origin
+        if origin.attempt:
+            await self.probation.restarting(origin.pod.uid, origin.name)
+        # Kept at once: a checkpoint must know the GPUs even if all else is refused.
+        start.plan = await asyncio.to_thread(describe.with_gpus, subject, start.plan)
+        if start.plan.container.gpus:
+            self.resident.ensure()
+        plan = await asyncio.to_thread(describe.with_key, subject, start.plan, self.secret)
+        # Asked before the search too: a capture that ends during it has published its snapshot.
+        rival = self.captures.rival(plan)
+        chosen = await asyncio.to_thread(self.catalog.choose, subject.request, plan)
+        if isinstance(chosen, Snapshot):
+            start.snapshot = chosen
+            start.plan = replace(plan, restore=chosen.layout.path, capture=None)
+        elif subject.request.mode is Mode.RESTORE:
+            self._report_miss(origin, chosen)
+        elif refusal := rival or await self._objection(subject, plan) or self.captures.rival(plan):
+            self._report_miss(origin, chosen)
+            self.reporter.report(origin.pod, origin.name, refusal.outcome(Event.NOT_CAPTURED))
+        else:
+            await self._begin_capture(subject, start, plan)
+            self._report_miss(origin, replace(chosen, sequel="A snapshot will be captured."))
+
+    async def _objection(self, subject: Subject, plan: Plan) -> Refusal | None:
+        container = plan.container
+        if container.ready is None:
+            return Refusal(Reason.NO_READY_SIGNAL, "nothing tells when the container is ready")
+        shares = subject.pod is not None and subject.pod.has_company
+        if container.attempt and (
+            shares or any(v.kind is Kind.EMPTY_DIR for v in container.volumes)
+        ):
+            detail = "after a restart, the pod's emptyDir or its other containers may hold requests"
+            return Refusal(Reason.RESTARTED, detail)
+        try:
+            await asyncio.to_thread(self.catalog.require_capture_due, plan)
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    async def _begin_capture(self, subject: Subject, start: Start, plan: Plan) -> None:
+        async def is_current() -> bool:
+            again = await asyncio.to_thread(describe.with_key, subject, plan, self.secret)
+            return again.workload == plan.workload
+
+        vital = subject.pod.vital_commands(plan.container.name) if subject.pod else None
+        start.plan, start.capture = plan, Capture(plan, vital)
+        records.write(start.folder.plan, plan)
+        await self.captures.begin(start.folder, start.capture, is_current)
+
+    def _report_miss(self, origin: Origin, miss: Outcome) -> None:
+        pointer = f"See: warmpod explain {origin.pod}" if miss.differences else ""
+        sequel = f"{miss.sequel} {pointer}".strip()
+        self.reporter.report(origin.pod, origin.name, replace(miss, sequel=sequel))
+
+
+def _logged(error: Exception) -> Refusal:
+    if isinstance(error, asyncio.TimeoutError):
+        return Refusal(Reason.INTERRUPTED, "checking the snapshot and its files took too long")
+    if not isinstance(error, Refusal):
+        log.error("planning a start failed", exc_info=error)
+    return as_refusal(error)

@@ -1,0 +1,42 @@
+"""Work that goes on after the call that began it."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+from cri_proxy.forward import failing_open
+from warmpod.plan import Folder
+
+# The event loop itself keeps only weak references.
+_running: set[asyncio.Task[None]] = set()
+
+
+def spawn(what: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    async def logged() -> None:
+        with failing_open(what):
+            await work
+
+    task = asyncio.create_task(logged())
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task
+
+
+async def shim(command: str, folder: Folder, *arguments: str) -> asyncio.subprocess.Process:
+    """In a session of its own: a signal meant for the proxy must not stop a dump half-way."""
+    pipe = asyncio.subprocess.PIPE
+    argv = [sys.executable, "-I", "-m", "shim", command, folder.path, *arguments]
+    return await asyncio.create_subprocess_exec(
+        *argv, stdin=pipe, stdout=pipe, start_new_session=True
+    )
+
+
+async def settle(folder: Folder) -> None:
+    """Needed only if something was cut short, or a workload waits on its control directory."""
+    if not os.path.exists(folder.launch):
+        return
+    waits = folder.read_plan().container.control_dir and not os.path.exists(folder.released)
+    if waits or os.path.exists(folder.paused):
+        await (await shim("settle", folder)).wait()
