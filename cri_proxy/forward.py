@@ -104,7 +104,8 @@ class Forwarder(grpc.GenericRpcHandler):
 
     def _for_stream(self, method: str) -> Any:
         async def handle(requests: AsyncIterator[bytes], context: Any) -> None:
-            call: Any = self._channel.stream_stream(method)(requests, **_passed_on(context))
+            stub: Any = self._channel.stream_stream(method)
+            call = stub(requests, **_passed_on(context))
             try:
                 if first := await call.initial_metadata():
                     await context.send_initial_metadata(tuple(first))

@@ -119,13 +119,12 @@ class Interceptor:
         return reply
 
     async def _exec_sync(self, call: Call) -> bytes:
-        capture, command = None, ()
+        capture, request = None, cri.ExecSyncRequest()
         if self.starts.captures.by_container:
             with failing_open("reading an exec request"):
                 request = cri.ExecSyncRequest.FromString(call.request)
                 capture = self.starts.captures.by_container.get(request.container_id)
-                command = tuple(request.cmd)
-        return await (capture.exec_sync(call, command) if capture else call.send())
+        return await (capture.exec_sync(call, tuple(request.cmd)) if capture else call.send())
 
     async def _checkpoint(self, call: Call) -> bytes:
         folder = None

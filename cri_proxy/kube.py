@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import functools
 import os
 import threading
 import time
@@ -91,6 +92,8 @@ class Kube:
                 import lightkube
 
                 config = lightkube.KubeConfig.from_file(path)
+                # Under the lock, because the library refuses to make one twice.
+                _resource("Pod"), _resource("Event")
                 client = lightkube.Client(config, timeout=TIMEOUT, trust_env=False)
                 connection = self._connection = client, time.monotonic() + _CLIENT_LIFE
             return connection[0]
@@ -102,6 +105,7 @@ class Kube:
         self._client().create(_resource("Event").from_dict(event))
 
 
+@functools.cache
 def _resource(kind: str) -> Any:
     """Plain dictionaries: the library's typed models cost memory, and drop fields that are new."""
     from lightkube.generic_resource import create_namespaced_resource

@@ -1,4 +1,4 @@
-"""Tells of each outcome three times: in the log, to `warmpod explain`, and as an event on the pod."""
+"""Tells of each outcome in the log, to `warmpod explain`, and as an event on the pod."""
 
 import asyncio
 import logging

@@ -88,7 +88,7 @@ class Driver:
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
-                helper_command(), stdin=theirs, stdout=subprocess.DEVNULL
+                helper_command(), stdin=theirs.fileno(), stdout=subprocess.DEVNULL
             )
         ours.settimeout(_START_WAIT)
         return self._greeted(ours)

@@ -121,7 +121,7 @@ class Donor:
 
     @contextmanager
     def _probes_covered(self) -> Iterator[None]:
-        """The gate answers the probes that come by network, and the proxy those that run a command."""
+        """The gate answers network probes, and the proxy those that run a command."""
         self.gate.cover()
         self._line.ask(Step.MAY_I_PAUSE, Step.PAUSE)
         try:
@@ -131,7 +131,7 @@ class Donor:
 
     @contextmanager
     def _prepared(self) -> Iterator[None]:
-        """The donor comes out of a capture by the same steps as a replica comes out of a restore."""
+        """The donor leaves a capture by the same steps as a replica leaves a restore."""
         container = self._plan.container
         try:
             self._prober.hook("before-capture", container.before_capture)

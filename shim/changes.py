@@ -81,7 +81,7 @@ class Writer:
         self._tar.addfile(entry)
 
     def _add_content(self, entry: Entry, place: int, size: int) -> None:
-        """Shared memory is often a huge file with little in it, so holes at its ends are left out."""
+        """Shared memory is often a huge file with little in it. Holes at its ends are left out."""
         with open(through(place), "rb") as file:
             start, end = _data_span(file.fileno(), size)
             entry.size = end - start

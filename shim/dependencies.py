@@ -60,7 +60,7 @@ def listed(usage: Usage, ignored: tuple[str, ...]) -> list[str]:
 def of_links(
     root: int, container: int, usages: list[Usage], usage: Usage, started: int
 ) -> Iterator[Input]:
-    """The kernel reports where a path led. A link that leads to something read was probably used."""
+    """The kernel reports only where a path led. Any link to something read may have been used."""
     used = {
         os.path.normpath(os.path.join(other.place, step))
         for other in usages
@@ -70,12 +70,12 @@ def of_links(
     near = {".", *(up for path in usage.touched for up in trees.ancestors(path))}
     for path, status in _links(root, near):
         target = _resolve(container, os.path.join(usage.place, path))
+        is_near = bool(usage.touched) and (os.path.dirname(path) or ".") in near
         if target and target[0] in used:
             yield Input(os.fsencode(path), Use.LINK, inputs.stamp(status))
-        elif target and target[1] and status.st_ctime_ns > started:
+        elif target and target[1] and is_near and status.st_ctime_ns > started:
             # It may have led to the files that were read, before it was turned elsewhere.
-            if (os.path.dirname(path) or ".") in near and usage.touched:
-                raise moved(usage.volume, path)
+            raise moved(usage.volume, path)
 
 
 def _links(root: int, near: set[str]) -> Iterator[tuple[str, os.stat_result]]:

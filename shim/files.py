@@ -72,9 +72,9 @@ class Files:
                 writer = writers.get(found[0].volume.destination) if found else layer
                 self._add_second_name(writer, found[1] if found else name.lstrip("/"), original)
         for used in self.usages:
-            if used.volume.kind not in (Kind.CONFIG, Kind.PER_POD):
-                if used.volume.destination not in self._inputs:
-                    self._inputs[used.volume.destination] = self._dependencies(used)
+            is_kubelets = used.volume.kind in (Kind.CONFIG, Kind.PER_POD)
+            if not is_kubelets and used.volume.destination not in self._inputs:
+                self._inputs[used.volume.destination] = self._dependencies(used)
 
     def _add_second_name(self, writer: Writer | None, name: str, original: str) -> None:
         """CRIU reopens a file whose name is gone through a hard link, which must be there."""

@@ -94,5 +94,5 @@ class Gate:
             if time.monotonic() - self._knocked_since.setdefault(port, time.monotonic()) > PATIENCE:
                 raise Refusal(
                     Reason.START_NEEDS_TRAFFIC,
-                    f"a peer has waited {PATIENCE} s for port {port}, and the container is not ready",
+                    f"a peer has waited {PATIENCE} s for port {port} of the unready container",
                 )

@@ -98,7 +98,7 @@ def _require_no_strangers(
 def _needed(
     root: int, volume: Volume, entries: list[Entry], saved: VolumeInputs, plan: Plan
 ) -> list[Entry]:
-    """An entry may replace only what the donor replaced too. Anything else may be someone's data."""
+    """An entry may replace only what the donor replaced. Anything else may be someone's data."""
     outcomes = {os.fsdecode(path): checksum for path, checksum in saved.results.items()}
     replaced = {os.fsdecode(item.path) for item in saved.inputs}
     leftovers = plan.container.attempt and volume.kind is Kind.SHM

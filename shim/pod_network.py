@@ -1,4 +1,4 @@
-"""An event loop inside a pod's network namespace. What runs on it can reach only what the pod can."""
+"""An event loop inside a pod's network namespace. It can reach only what the pod can."""
 
 import asyncio
 import threading

@@ -25,7 +25,8 @@ _MAX_HELD = 512
 _LINGER = 600
 _SERVING, _NOT_SERVING = 1, 2
 
-Reader, Writer = asyncio.StreamReader, asyncio.StreamWriter
+Reader = asyncio.StreamReader
+Writer = asyncio.StreamWriter
 
 
 class Responder:

@@ -48,7 +48,8 @@ class Scratch:
         own = self._own(now, usage)
         gone = [path for path in self._before if path not in now]
         folders = {".", *(path for path, status in now.items() if stat.S_ISDIR(status.st_mode))}
-        for path in sorted(own | {up for path in own for up in trees.ancestors(path)}):
+        parents = {up for path in own for up in trees.ancestors(path)}
+        for path in sorted(own | parents):
             writer.add(path)
         for path in gone:
             if (os.path.dirname(path) or ".") in folders:

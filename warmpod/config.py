@@ -33,7 +33,7 @@ def _require(condition: object) -> None:
 def _path(value: Any, limit: int = 1024) -> str:
     _require(isinstance(value, str) and value.startswith("/") and value.isprintable())
     _require(len(value.encode()) <= limit)
-    return os.path.normpath(value)
+    return os.path.normpath(str(value))
 
 
 def _folder(value: Any, limit: int = 1024) -> str:

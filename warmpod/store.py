@@ -88,7 +88,7 @@ class Store:
         return snapshot.load(path, namespace, container)
 
     def remove(self, unwanted: Snapshot) -> None:
-        """Waits for restores that are reading it. A running container needs its snapshot no more."""
+        """Waits for restores that are reading it. A running container no longer needs it."""
         with (
             suppress(FileNotFoundError),
             _locked(unwanted.layout.path, fcntl.LOCK_EX),

@@ -24,7 +24,7 @@ SERVICES = {
         --tls-cert-file={K}/server.crt --tls-private-key-file={K}/server.key
         --client-ca-file={K}/ca.crt --authorization-mode=Node,RBAC
         --enable-admission-plugins=NodeRestriction --allow-privileged
-        --service-account-issuer=https://node --service-account-key-file={K}/server.key
+        --service-account-issuer=https://node --service-account-key-file={K}/server.crt
         --service-account-signing-key-file={K}/server.key
         --kubelet-client-certificate={K}/admin.crt --kubelet-client-key={K}/admin.key
         --kubelet-preferred-address-types=InternalIP""",

@@ -45,6 +45,7 @@ def up():
         _wait_for("containerd", "ctr", "--connect-timeout=1s", "version")
         for archive in archives:
             load_image(archive)
+        _wait_for("kube-apiserver", "kubectl", "get", "--raw=/readyz")
         _wait_for("kube-controller-manager", "kubectl", "get", "serviceaccount/default")
         _wait_for(
             "kubelet", "kubectl", "wait", "--for=condition=Ready", "node/node", "--timeout=5s"

@@ -1,0 +1,233 @@
+"""Drive the running node from the host: for the tests, the demo and the benchmarks."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from integration.node import images, paths
+from integration.node.enter import read_record
+from integration.node.lifecycle import NODE_EXEC
+from warmpod import syscalls
+
+WORKLOADS = f"{paths.INSIDE_REPO}/integration/workloads"
+PORT = 8000
+AUTO = {"warmpod.io/snapshot": "auto"}
+
+
+def run(*command, stdin=None, check=True):
+    done = subprocess.run(
+        [NODE_EXEC, *map(str, command)], input=stdin, capture_output=True, text=True, timeout=300
+    )
+    if check and done.returncode:
+        raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done
+
+
+def kubectl(*arguments, stdin=None):
+    return run("kubectl", *arguments, stdin=stdin).stdout
+
+
+def warmpod_json(*arguments):
+    return json.loads(run("warmpod", *arguments, "--json").stdout)
+
+
+def path(inside):
+    """A file of the node, as the host can reach it."""
+    return Path(f"/proc/{read_record()['pid']}/root{inside}")
+
+
+def in_network():
+    return syscalls.inside("net", f"/proc/{read_record()['pid']}/ns/net")
+
+
+def connect(address, port, timeout=10):
+    with in_network():
+        return socket.create_connection((address, port), timeout)
+
+
+def get(address, url, port=PORT, timeout=60, headers=None):
+    client = http.client.HTTPConnection(address, port)
+    client.sock = connect(address, port, timeout)
+    try:
+        client.request("GET", url, headers=headers or {})
+        reply = client.getresponse()
+        body = reply.read()
+    finally:
+        client.close()
+    if reply.status != 200:
+        raise RuntimeError(f"{url} gave {reply.status}: {body.decode()}")
+    return json.loads(body) if "json" in reply.headers.get("Content-Type", "") else body.decode()
+
+
+def wait_for(condition, what, timeout=60, pause=0.1):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {timeout} s for {what() if callable(what) else what}")
+        time.sleep(pause)
+    return result
+
+
+def service_pid(name):
+    return int(path(f"/run/services/{name}.pid").read_text())
+
+
+def restart(name, how=signal.SIGTERM):
+    """The node's init starts it again."""
+    before = service_pid(name)
+    run("kill", f"-{int(how)}", before)
+    wait_for(lambda: service_pid(name) != before, f"{name} to start again")
+
+
+class Pod:
+    def __init__(self, namespace, name):
+        self.namespace, self.name = namespace, name
+
+    def __str__(self):
+        return f"{self.namespace}/{self.name}"
+
+    def kubectl(self, *arguments):
+        return kubectl("-n", self.namespace, *arguments)
+
+    def read(self):
+        return json.loads(self.kubectl("get", "pod", self.name, "-o", "json"))
+
+    @property
+    def addresses(self):
+        found = wait_for(lambda: self.read()["status"].get("podIPs"), f"an address for {self}")
+        return [entry["ip"] for entry in found]
+
+    def container(self, name=None):
+        statuses = self.read()["status"].get("containerStatuses", [])
+        return next((status for status in statuses if name in (None, status["name"])), {})
+
+    @property
+    def container_id(self):
+        return self.container()["containerID"].partition("://")[2]
+
+    @property
+    def restarts(self):
+        return self.container()["restartCount"]
+
+    def ready(self, restarts=0, timeout=60):
+        def is_ready():
+            statuses = self.read()["status"].get("containerStatuses")
+            return (
+                statuses
+                and all(status["ready"] for status in statuses)
+                and sum(status["restartCount"] for status in statuses) >= restarts
+            )
+
+        wait_for(is_ready, lambda: f"{self} to be ready\n{self.story()}", timeout)
+        return self
+
+    def events(self, source="warmpod"):
+        selector = f"involvedObject.name={self.name}"
+        items = json.loads(self.kubectl("get", "events", "--field-selector", selector, "-o", "json"))
+        found = [e for e in items["items"] if source in (None, e["source"].get("component"))]
+        return sorted(found, key=lambda event: event["metadata"]["name"])
+
+    def event(self, *reasons, nth=0, timeout=60):
+        """The first of warmpod's events that has one of these reasons."""
+
+        def matching():
+            return [event for event in self.events() if event["reason"] in reasons][nth:]
+
+        return wait_for(matching, lambda: f"{reasons} on {self}\n{self.story()}", timeout)[0]
+
+    def story(self):
+        logs = run("kubectl", "-n", self.namespace, "logs", self.name, "--tail=30", check=False)
+        events = (f"{event['reason']}: {event['message']}" for event in self.events(None))
+        return "\n".join([*events, logs.stdout, logs.stderr])
+
+    def get(self, url, **options):
+        return get(self.addresses[0], url, **options)
+
+    def execute(self, *command):
+        return self.kubectl("exec", self.name, "--", *command)
+
+    def logs(self):
+        return self.kubectl("logs", self.name)
+
+    def delete(self):
+        self.kubectl("delete", "pod", self.name)
+
+
+class Namespace:
+    def __init__(self, name=None):
+        self.name = name or f"test-{os.urandom(4).hex()}"
+        self._count = 0
+        self.apply(
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name}},
+            # The controller manager would make it too, but not at once.
+            {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}},
+            retry=True,
+        )
+
+    def apply(self, *objects, retry=False):
+        document = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        command = ["kubectl", "-n", self.name, "apply", "--server-side", "--validate=false", "-f", "-"]
+        if run(*command, stdin=document, check=not retry).returncode:
+            run(*command, stdin=document)
+
+    def start(self, template):
+        return self.start_many(template, 1)[0]
+
+    def start_many(self, template, count):
+        names = [f"pod-{self._count + number}" for number in range(count)]
+        self._count += count
+        named = ({**template, "metadata": {**template["metadata"], "name": name}} for name in names)
+        self.apply(*({"apiVersion": "v1", "kind": "Pod", **pod} for pod in named))
+        return [Pod(self.name, name) for name in names]
+
+    def snapshots(self):
+        return warmpod_json("ls", "--namespace", self.name)
+
+    def delete(self):
+        kubectl("-n", self.name, "delete", "deployments,pods", "--all", "--wait=false")
+        if ids := [snapshot["id"] for snapshot in self.snapshots()]:
+            run("warmpod", "rm", *ids)
+
+
+def template(program, *arguments, annotations=AUTO, env=(), volumes=(), pod=None, **container):
+    """A pod that runs one of integration/workloads.
+
+    `volumes` are pairs of a mount (or its path) and a source. `env` maps names to values or to
+    a valueFrom.
+    """
+    volumes = [({"mountPath": "/app", "readOnly": True}, host_path(WORKLOADS)), *volumes]
+    mounts = [{"mountPath": mount} if isinstance(mount, str) else mount for mount, _ in volumes]
+    main = {
+        "name": "main",
+        "image": images.PYTHON,
+        "imagePullPolicy": "Never",
+        "command": ["python3", "-uB", f"/app/{program}.py", *arguments],
+        "env": [
+            {"name": name, "value" if isinstance(value, str) else "valueFrom": value}
+            for name, value in dict(env).items()
+        ],
+        "volumeMounts": [{"name": f"v{index}", **mount} for index, mount in enumerate(mounts)],
+        "readinessProbe": {"httpGet": {"path": "/health", "port": PORT}, "periodSeconds": 1},
+        **container,
+    }
+    spec = {
+        "terminationGracePeriodSeconds": 1,
+        "dnsPolicy": "Default",
+        "containers": [{name: value for name, value in main.items() if value is not None}],
+        "volumes": [{"name": f"v{index}", **source} for index, (_, source) in enumerate(volumes)],
+        **(pod or {}),
+    }
+    return {"metadata": {"annotations": dict(annotations)}, "spec": spec}
+
+
+def host_path(inside):
+    return {"hostPath": {"path": inside}}
+
+
+def field(name):
+    return {"fieldRef": {"fieldPath": name}}

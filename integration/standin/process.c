@@ -1,0 +1,162 @@
+/* The half of libcuda that runs in a CUDA process: its device memory, and the thread that moves it. */
+#include "mailbox.h"
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+static pthread_mutex_t api = PTHREAD_MUTEX_INITIALIZER;
+static int attached, undumpable, current;
+/* Device memory is in no mapping of the process until a checkpoint copies it into one. */
+static int device[GPUS];
+static char *copy[GPUS];
+
+/* The nodes have no driver behind them: ENXIO means that the node is there and the cgroup allows it. */
+static int open_error(int minor) {
+    char path[32];
+    snprintf(path, sizeof path, "/dev/nvidia%d", minor);
+    return open(path, O_RDWR) < 0 ? errno : 0;
+}
+
+static void hold_devices(void) {
+    undumpable = syscall(SYS_userfaultfd, O_CLOEXEC | 1);
+    if (undumpable < 0)
+        _exit(70);
+    for (int i = 0; i < MAILBOX->count; i++)
+        device[i] = memfd_create("device memory", MFD_CLOEXEC);
+}
+
+static int checkpoint(void) {
+    for (int i = 0; i < MAILBOX->count; i++) {
+        size_t size = MAILBOX->held[i];
+        copy[i] = mmap(0, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (copy[i] == MAP_FAILED || pread(device[i], copy[i], size, 0) != (ssize_t)size)
+            return 2;
+        close(device[i]);
+    }
+    close(undumpable);
+    return 0;
+}
+
+static int restore(const struct order *order) {
+    int next[GPUS];
+    for (int i = 0; i < MAILBOX->count; i++) {
+        next[i] = order->pairs ? -1 : MAILBOX->gpu[i];
+        for (int pair = 0; pair < order->pairs; pair++)
+            if (order->old_gpu[pair] == MAILBOX->gpu[i])
+                next[i] = order->new_gpu[pair];
+        if (next[i] < 0)
+            return 1;
+        if (open_error(MAILBOX->gpu[i]) == ENOENT || open_error(next[i]) != ENXIO)
+            return 801;
+    }
+    hold_devices();
+    for (int i = 0; i < MAILBOX->count; i++) {
+        size_t size = MAILBOX->held[i];
+        if (pwrite(device[i], copy[i], size, 0) != (ssize_t)size)
+            return 2;
+        munmap(copy[i], size + 1);
+        MAILBOX->gpu[i] = next[i];
+    }
+    return 0;
+}
+
+static int carry_out(const struct order *order) {
+    static const int from[] = {[LOCK] = RUNNING, LOCKED, CHECKPOINTED, LOCKED};
+    static const int to[] = {[LOCK] = LOCKED, CHECKPOINTED, LOCKED, RUNNING};
+    int step = order->step, result = 0;
+    if (step == STATE)
+        return 0;
+    if (MAILBOX->state != from[step])
+        return MAILBOX->state == FAILED ? 304 : 401;
+    while (order->fault == HANGS)
+        pause();
+    if (order->fault == FAILS)
+        result = step == RESTORE ? 2 : 801;
+    else if (step == LOCK)
+        pthread_mutex_lock(&api);
+    else if (step == UNLOCK)
+        pthread_mutex_unlock(&api);
+    else
+        result = step == CHECKPOINT ? checkpoint() : restore(order);
+    if (!result)
+        MAILBOX->state = to[step];
+    else if (step == RESTORE)
+        MAILBOX->state = FAILED;
+    return result;
+}
+
+static void *answer(void *unused) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, 0);
+    MAILBOX->thread = syscall(SYS_gettid);
+    __atomic_store_n(&MAILBOX->magic, MAGIC, __ATOMIC_SEQ_CST);
+    for (;; usleep(3000)) {
+        unsigned asked = __atomic_load_n(&MAILBOX->asked, __ATOMIC_SEQ_CST);
+        if (asked != MAILBOX->answered) {
+            struct order order = MAILBOX->order;
+            MAILBOX->result = carry_out(&order);
+            __atomic_store_n(&MAILBOX->answered, asked, __ATOMIC_SEQ_CST);
+        }
+    }
+    return unused;
+}
+
+/* The first call that needs a GPU makes this a CUDA process. While it is locked, calls wait. */
+static int enter(void) {
+    pthread_mutex_lock(&api);
+    if (!attached) {
+        pthread_t thread;
+        int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+        if (mmap(MAILBOX, sizeof *MAILBOX, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED)
+            _exit(70);
+        for (int minor = 0; minor < GPUS; minor++)
+            if (open_error(minor) == ENXIO)
+                MAILBOX->gpu[MAILBOX->count++] = minor;
+        hold_devices();
+        attached = !pthread_create(&thread, 0, answer, 0);
+    }
+    return MAILBOX->count > 0;
+}
+
+static int leave(int is_done) {
+    pthread_mutex_unlock(&api);
+    return is_done ? 0 : 1;
+}
+
+int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {
+    *context = ordinal + 1;
+    return leave(enter() && ordinal < MAILBOX->count);
+}
+
+int cuCtxSetCurrent(intptr_t context) {
+    current = context - 1;
+    return 0;
+}
+
+int cuDeviceGetUuid_v2(unsigned char *uuid, int ordinal) {
+    int is_known = enter() && ordinal < MAILBOX->count;
+    memset(uuid, 0, 16);
+    uuid[15] = is_known ? MAILBOX->gpu[ordinal] : 0;
+    return leave(is_known);
+}
+
+/* A device pointer is the GPU's ordinal above an offset. */
+int cuMemAlloc_v2(uint64_t *pointer, size_t size) {
+    if (!enter() || MAILBOX->held[current] + size > GPU_BYTES)
+        return leave(0);
+    *pointer = (uint64_t)current << 40 | MAILBOX->held[current];
+    MAILBOX->held[current] += size;
+    return leave(!ftruncate(device[current], MAILBOX->held[current]));
+}
+
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t size) {
+    return leave(enter() && pwrite(device[to >> 40], from, size, (uint32_t)to) == (ssize_t)size);
+}
+
+int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) {
+    return leave(enter() && pread(device[from >> 40], to, size, (uint32_t)from) == (ssize_t)size);
+}

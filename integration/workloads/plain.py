@@ -1,0 +1,27 @@
+"""A server that holds nothing unusual. It takes START_SECONDS to start."""
+
+import os
+import sys
+import time
+
+from serve import serve
+
+time.sleep(float(os.environ.get("START_SECONDS", "0")))
+print("started")
+
+
+def say(text):
+    print(text)
+    with open("/dev/stderr", "w") as stderr:
+        print(text.upper(), file=stderr)
+
+
+def variable(name):
+    return os.environ.get(name)
+
+
+def arguments():
+    return sys.argv[1:]
+
+
+serve(say, variable, arguments)
