@@ -1,0 +1,1 @@
+"""make bench. docs/performance.md gives the method."""

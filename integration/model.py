@@ -1,0 +1,26 @@
+"""The language model server that the demo and the benchmark run."""
+
+from integration import cluster
+from integration.node import images, lifecycle, paths
+
+
+def load():
+    """Build the image and fetch the weights if they are not cached, and give them to the node."""
+    images.model()
+    archive = images.model_server()
+    if images.MODEL_SERVER not in cluster.run("ctr", "-n", "k8s.io", "images", "ls", "-q").stdout:
+        lifecycle.load_image(archive)
+
+
+def template(annotations):
+    container = {
+        "name": "server",
+        "image": images.MODEL_SERVER,
+        "imagePullPolicy": "Never",
+        "ports": [{"containerPort": cluster.PORT}],
+        "readinessProbe": {"httpGet": {"path": "/health", "port": cluster.PORT}, "periodSeconds": 1},
+        "volumeMounts": [{"name": "model", "mountPath": "/model", "readOnly": True}],
+    }
+    weights = {"name": "model", **cluster.host_path(f"{paths.INSIDE_SOFTWARE}/model")}
+    spec = {"terminationGracePeriodSeconds": 1, "containers": [container], "volumes": [weights]}
+    return {"metadata": {"labels": {"app": "llm"}, "annotations": annotations}, "spec": spec}

@@ -1,0 +1,20 @@
+"""Reads the file, or every file of the folder, that its first argument names, as a model loader does."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from serve import serve
+
+source = Path(sys.argv[1])
+files = sorted(source.iterdir()) if source.is_dir() else [source]
+content = b"".join(file.read_bytes() for file in files)
+loaded = content.decode() if len(content) < 100 else hashlib.sha256(content).hexdigest()
+del files, content
+
+
+def weights():
+    return loaded
+
+
+serve(weights)
