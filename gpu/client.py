@@ -16,12 +16,11 @@ from warmpod.reasons import Reason
 # The resident helper greets at once, unless it is serving someone else.
 _GREETING_WAIT = 0.2
 _START_WAIT = 30
-_PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def helper_command(*arguments: str) -> list[str]:
-    # The path is given because `make gpu-check` runs from a checkout that is not installed.
-    start = f"import sys, runpy; sys.path.append({_PACKAGES!r}); runpy.run_module"
+    # Our own search path: `make gpu-check` runs from a checkout that is not installed.
+    start = f"import sys, runpy; sys.path[:] = {sys.path!r}; runpy.run_module"
     return [sys.executable, "-I", "-c", f"{start}('gpu.helper', run_name='__main__')", *arguments]
 
 

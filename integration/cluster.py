@@ -11,7 +11,7 @@ from pathlib import Path
 
 from integration.node import images, paths
 from integration.node.enter import read_record
-from integration.node.lifecycle import NODE_EXEC
+from integration.node.lifecycle import NODE_EXEC, load_image
 from warmpod import syscalls
 
 WORKLOADS = f"{paths.INSIDE_REPO}/integration/workloads"
@@ -34,6 +34,11 @@ def kubectl(*arguments, stdin=None):
 
 def warmpod_json(*arguments):
     return json.loads(run("warmpod", *arguments, "--json").stdout)
+
+
+def ensure_image(tag, archive):
+    if tag not in run("ctr", "-n", "k8s.io", "images", "ls", "-q").stdout.split():
+        load_image(archive)
 
 
 def path(inside):
@@ -128,7 +133,9 @@ class Pod:
 
     def events(self, source="warmpod"):
         selector = f"involvedObject.name={self.name}"
-        items = json.loads(self.kubectl("get", "events", "--field-selector", selector, "-o", "json"))
+        items = json.loads(
+            self.kubectl("get", "events", "--field-selector", selector, "-o", "json")
+        )
         found = [e for e in items["items"] if source in (None, e["source"].get("component"))]
         return sorted(found, key=lambda event: event["metadata"]["name"])
 
@@ -171,7 +178,16 @@ class Namespace:
 
     def apply(self, *objects, retry=False):
         document = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        command = ["kubectl", "-n", self.name, "apply", "--server-side", "--validate=false", "-f", "-"]
+        command = [
+            "kubectl",
+            "-n",
+            self.name,
+            "apply",
+            "--server-side",
+            "--validate=false",
+            "-f",
+            "-",
+        ]
         if run(*command, stdin=document, check=not retry).returncode:
             run(*command, stdin=document)
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from integration import cluster
+from integration import cluster, host
 from integration.node import enter, paths
 from integration.standin import build
 
@@ -17,14 +17,19 @@ pytest.register_assert_rewrite("integration.expect")
 def node(request):
     """A node that was up already stays up. One that cannot start fails every test."""
     was_running = enter.is_running(enter.read_record())
+    untouched = host.state()
     _node("up")
+    record = enter.read_record()
     yield
+    assert host.state() == untouched, "the running node has changed its host"
     if request.session.testsfailed:
         kept = paths.REPO / "build/node-logs"
         shutil.rmtree(kept, ignore_errors=True)
         shutil.copytree(paths.LOGS, kept, ignore=shutil.ignore_patterns("pods", "containers"))
     if not was_running:
         _node("down")
+        assert host.state() == untouched
+        assert host.leftovers(record) == []
 
 
 def _node(action):
@@ -66,3 +71,17 @@ def driver_faults(stand_in_driver):
     folder.mkdir(exist_ok=True)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def slow_dumps():
+    """The real CRIU, but a dump begins only after five seconds with the container frozen."""
+    script = cluster.path("/usr/local/bin/runc")
+    script.write_text(
+        '#!/bin/sh\ncase " $* " in *" checkpoint "*) touch /run/dumping; sleep 5;; esac\n'
+        'exec /usr/sbin/runc "$@"\n'
+    )
+    script.chmod(0o755)
+    yield cluster.path("/run/dumping")
+    script.unlink()
+    cluster.path("/run/dumping").unlink(missing_ok=True)

@@ -34,12 +34,16 @@ def main():
     print("Scaling it to two replicas", flush=True)
     scale = ["-n", namespace.name, "scale", "deployment/llm", "--replicas=2"]
     second_time, second_address = timing.timed(lambda: cluster.kubectl(*scale))
-    second = _replica(namespace, second_address, "SnapshotRestored", "SnapshotMiss", "SnapshotFallback")
+    second = _replica(
+        namespace, second_address, "SnapshotRestored", "SnapshotMiss", "SnapshotFallback"
+    )
 
     table = Table("Start", "Healthy after", f"Answer to: {PROMPT}")
     table.add_row("Cold, without warmpod", f"{cold:.2f} s", "")
     table.add_row("First replica: cold, then captured", f"{first_time:.2f} s", Text(first["text"]))
-    table.add_row(f"Second replica: {second['event']}", f"{second_time:.2f} s", Text(second["text"]))
+    table.add_row(
+        f"Second replica: {second['event']}", f"{second_time:.2f} s", Text(second["text"])
+    )
     Console().print(table)
     if second["event"] != "SnapshotRestored" or first["text"] != second["text"]:
         sys.exit("The second replica was not restored, or gave another answer.")

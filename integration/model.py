@@ -1,15 +1,13 @@
 """The language model server that the demo and the benchmark run."""
 
 from integration import cluster
-from integration.node import images, lifecycle, paths
+from integration.node import images, paths
 
 
 def load():
     """Build the image and fetch the weights if they are not cached, and give them to the node."""
     images.model()
-    archive = images.model_server()
-    if images.MODEL_SERVER not in cluster.run("ctr", "-n", "k8s.io", "images", "ls", "-q").stdout:
-        lifecycle.load_image(archive)
+    cluster.ensure_image(images.MODEL_SERVER, images.model_server())
 
 
 def template(annotations):
@@ -18,7 +16,10 @@ def template(annotations):
         "image": images.MODEL_SERVER,
         "imagePullPolicy": "Never",
         "ports": [{"containerPort": cluster.PORT}],
-        "readinessProbe": {"httpGet": {"path": "/health", "port": cluster.PORT}, "periodSeconds": 1},
+        "readinessProbe": {
+            "httpGet": {"path": "/health", "port": cluster.PORT},
+            "periodSeconds": 1,
+        },
         "volumeMounts": [{"name": "model", "mountPath": "/model", "readOnly": True}],
     }
     weights = {"name": "model", **cluster.host_path(f"{paths.INSIDE_SOFTWARE}/model")}

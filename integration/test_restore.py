@@ -1,5 +1,7 @@
 """The main job: the second replica starts from the first one's snapshot."""
 
+import json
+
 from integration import cluster, expect
 from integration.cluster import template
 
@@ -14,3 +16,110 @@ def test_replica_is_an_ordinary_container_with_the_donors_memory(namespace):
     assert donor.logs().split() == ["started"]
     assert "paused for" in donor.event("SnapshotCaptured")["message"]
     assert "SnapshotRestored" in replica.kubectl("describe", "pod", replica.name)
+
+
+def test_replicas_that_start_together_cause_one_capture(namespace):
+    slow = template("plain", env={"START_SECONDS": "3"})
+    pods = namespace.start_many(slow, 3)
+
+    endings = [pod.event(*expect.CAPTURE_ENDED) for pod in pods]
+
+    assert [event["reason"] for event in endings].count("SnapshotCaptured") == 1
+    assert sum("CaptureInProgress" in event["message"] for event in endings) == 2
+    assert len(namespace.snapshots()) == 1
+    for pod in namespace.start_many(slow, 3):
+        expect.restored(pod)
+
+
+def test_modes_say_whether_to_restore_and_whether_to_capture(namespace):
+    def start(mode, **more):
+        annotations = {f"warmpod.io/{name}": value for name, value in more.items()}
+        return namespace.start(
+            template("plain", annotations={"warmpod.io/snapshot": mode, **annotations})
+        )
+
+    never_captured = expect.missed(start("restore"), "NoSnapshot")
+    first = expect.captured(start(" Enabled "))
+    second = expect.captured(start("capture"))
+    (snapshot,) = namespace.snapshots()
+    replica = expect.restored(start("restore", **{"from": snapshot["id"][:6]}))
+    expect.missed(start("auto", **{"from": "ffffff"}), "no snapshot 'ffffff'")
+    off = start("off").ready()
+
+    assert replica.get("/birth") == second.get("/birth") != first.get("/birth")
+    assert len(never_captured.events()) == 1
+    assert off.events() == []
+
+
+def test_snapshot_stays_in_its_namespace(namespace):
+    expect.captured(namespace.start(template("plain")))
+    (snapshot,) = namespace.snapshots()
+    other = cluster.Namespace()
+
+    named = other.start(template("plain", annotations={"warmpod.io/from": snapshot["id"]}))
+
+    expect.missed(named, "NoSnapshot")
+    other.delete()
+
+
+def test_init_container_and_sidecars_start_as_usual(namespace):
+    pod = template("plain", volumes=[("/scratch", {"emptyDir": {}})])
+    main = pod["spec"]["containers"][0]
+
+    def companion(name, then, **more):
+        script = f"echo {name} $HOSTNAME >> /scratch/order; {then}"
+        shared = {key: main[key] for key in ("image", "imagePullPolicy", "volumeMounts")}
+        return {"name": name, "command": ["sh", "-c", script], **shared, **more}
+
+    started = {"exec": {"command": ["grep", "early", "/scratch/order"]}, "periodSeconds": 1}
+    pod["spec"]["containers"].append(companion("late", "exec sleep 1d"))
+    pod["spec"]["initContainers"] = [
+        companion("init", "true"),
+        companion("early", "exec sleep 1d", restartPolicy="Always", startupProbe=started),
+    ]
+
+    _, replica = expect.cloned(namespace, pod)
+
+    order = replica.get("/read?path=/scratch/order").splitlines()
+    assert order == [f"{name} {replica.name}" for name in ("init", "early", "late")]
+    assert [event["involvedObject"]["fieldPath"] for event in replica.events()] == [
+        "spec.containers{main}"
+    ]
+
+
+def test_static_pod_restores_given_a_ready_annotation(namespace):
+    annotations = {**cluster.AUTO, "warmpod.io/ready": "http://:8000/health"}
+    pod = {"apiVersion": "v1", "kind": "Pod", **template("plain", annotations=annotations)}
+    # The API server refuses a mirror of a pod that names a service account, so warmpod has no spec.
+    pod["spec"]["serviceAccountName"] = "default"
+    manifests = cluster.path("/etc/kubernetes/manifests")
+
+    def ending(name):
+        pod["metadata"] |= {"name": name, "namespace": namespace.name}
+        (manifests / f"{name}.json").write_text(json.dumps(pod))
+        return cluster.Pod(namespace.name, f"{name}-node")
+
+    try:
+        assert ending("first").event(*expect.CAPTURE_ENDED)["reason"] == "SnapshotCaptured"
+        assert ending("second").event(*expect.STARTED)["reason"] == "SnapshotRestored"
+    finally:
+        for manifest in manifests.iterdir():
+            manifest.unlink()
+
+
+def test_commands_list_inspect_and_remove_a_snapshot(namespace):
+    donor, replica = expect.cloned(namespace, template("plain"))
+
+    (listed,) = namespace.snapshots()
+    folder = cluster.path(listed["path"])
+    assert (listed["container"], listed["state"]) == ("main", "ready")
+    assert listed["bytes"] > (folder / "checkpoint/pages-1.img").stat().st_size > 0
+    assert folder.stat().st_mode & 0o077 == 0
+    assert listed["id"] in cluster.run("warmpod", "ls").stdout
+    assert donor.name in cluster.run("warmpod", "inspect", listed["id"][:8]).stdout
+
+    cluster.run("warmpod", "rm", listed["id"])
+
+    assert not folder.exists()
+    assert replica.get("/health")
+    expect.missed(namespace.start(template("plain")), "NoSnapshot")

@@ -8,7 +8,9 @@ from integration import cluster
 from integration.node import paths
 
 _LEASES = "/var/lib/cni/networks/pods"
-_CREATE = re.compile(r'time="([^"]+)" level=info msg="CreateContainer within sandbox [^ ]+ for cont')
+_CREATE = re.compile(
+    r'time="([^"]+)" level=info msg="CreateContainer within sandbox [^ ]+ for cont'
+)
 
 
 def _addresses():
@@ -30,9 +32,16 @@ def timed(begin):
     begin()
     # The API server learns the address only after the container has started.
     (address,) = cluster.wait_for(lambda: _addresses() - before, "an address", pause=0.01)
+    # A packet sent before the pod's network is up would be retried only a second later.
+    created = cluster.wait_for(lambda: _created(log, offset), "CreateContainer", pause=0.01)
     cluster.wait_for(lambda: is_healthy(address), "a healthy answer", timeout=300, pause=0.005)
-    healthy = time.time()
-    created = _CREATE.search(log.read_bytes()[offset:].decode(errors="replace"))[1]
-    whole, _, fraction = created.rstrip("Z").partition(".")
-    second = datetime.datetime.fromisoformat(f"{whole}+00:00").timestamp()
-    return healthy - second - float(f"0.{fraction}"), address
+    return time.time() - created, address
+
+
+def _created(log, offset):
+    with log.open(errors="replace") as lines:
+        lines.seek(offset)
+        if not (found := _CREATE.search(lines.read())):
+            return None
+    whole, _, fraction = found[1].rstrip("Z").partition(".")
+    return datetime.datetime.fromisoformat(f"{whole}+00:00").timestamp() + float(f"0.{fraction}")

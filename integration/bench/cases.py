@@ -13,7 +13,9 @@ FILE_COUNT = 10_000
 
 
 def _inside(script, *arguments):
-    return cluster.run("python3", f"{paths.INSIDE_REPO}/integration/bench/{script}", *arguments).stdout
+    return cluster.run(
+        "python3", f"{paths.INSIDE_REPO}/integration/bench/{script}", *arguments
+    ).stdout
 
 
 def _start(namespace, template, event=None):

@@ -8,8 +8,9 @@ import sys
 from integration.node.cache import cached, say
 
 HOST_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+# Java's package needs the folders under man.
 SLIM = [
-    f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "man", "locale", "info")
+    f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "man/*", "locale", "info")
 ]
 
 

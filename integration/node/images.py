@@ -17,6 +17,7 @@ from integration.node.paths import REPO
 PAUSE = "warmpod.test/pause:latest"
 PYTHON = "warmpod.test/python:latest"
 MODEL_SERVER = "warmpod.test/model-server:latest"
+SERVERS = "warmpod.test/servers:latest"
 ARCHIVE = "image.tar"
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,6 +29,16 @@ MODEL_FILES = [
     "tokenizer_config.json",
 ]
 MODEL_PACKAGES = ["torch==2.13.0", "transformers>=5,<6", "fastapi", "uvicorn"]
+SERVER_PACKAGES = [
+    "caddy",
+    "etcd-server",
+    "gunicorn",
+    "nginx-light",
+    "nodejs",
+    "python3-grpcio",
+    "redis-server",
+    "tomcat10",
+]
 
 
 def write(archive, tag, roots, command, env=()):
@@ -77,6 +88,17 @@ def python():
         write(folder / ARCHIVE, PYTHON, [debian.bookworm()], ["python3"])
 
     return cached("image-python", PYTHON, build) / ARCHIVE
+
+
+def servers():
+    """Servers that nobody here wrote, as Debian ships them."""
+
+    def build(folder):
+        debian.bootstrap(folder / "root", "bookworm", "apt", SERVER_PACKAGES)
+        write(folder / ARCHIVE, SERVERS, [folder / "root"], ["sh"])
+        shutil.rmtree(folder / "root")
+
+    return cached("image-servers", SERVER_PACKAGES, build) / ARCHIVE
 
 
 def model_server():

@@ -1,0 +1,107 @@
+"""A replica has its own name, variables, credentials and random numbers."""
+
+import base64
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from integration import cluster, expect, model
+from integration.cluster import field, template
+from integration.node import images
+
+TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+
+
+@pytest.fixture(scope="module")
+def pods():
+    namespace = cluster.Namespace()
+    env = {
+        "POD_NAME": field("metadata.name"),
+        "POD_IP": field("status.podIP"),
+        "URL": "http://$(POD_IP):8000",
+        "PYTHONPATH": "/app",
+    }
+    items = [{"path": "name", **field("metadata.name")}]
+    pod = template("identity", env=env, volumes=[("/pod", {"downwardAPI": {"items": items}})])
+    donor = expect.captured(namespace.start(pod))
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "newcomer"}}
+    namespace.apply({**service, "spec": {"ports": [{"name": "web", "port": 80}]}})
+    pod["spec"]["dnsConfig"] = {"searches": ["replica.test"]}
+    replica, twin = map(expect.restored, namespace.start_many(pod, 2))
+    yield SimpleNamespace(namespace=namespace, donor=donor, replica=replica, twin=twin)
+    namespace.delete()
+
+
+@pytest.mark.parametrize("url", ["/variables", "/in_worker?name=variables"])
+def test_python_process_has_the_new_pods_variables(pods, url):
+    variables, address = pods.replica.get(url), pods.replica.addresses[0]
+
+    assert variables["HOSTNAME"] == variables["POD_NAME"] == pods.replica.name
+    assert (variables["POD_IP"], variables["URL"]) == (address, f"http://{address}:8000")
+    assert variables["NEWCOMER_SERVICE_PORT_WEB"] == "80"
+    assert variables["SET_BY_PROGRAM"] == "mine"
+
+
+def test_hostname_and_the_kubelets_files_are_the_new_pods(pods):
+    replica = pods.replica
+    claims = replica.get(f"/read?path={TOKEN}").split(".")[1]
+
+    assert replica.get("/hostname") == replica.get("/node") == replica.name
+    assert replica.get("/read?path=/pod/name") == replica.name
+    assert "replica.test" in replica.get("/read?path=/etc/resolv.conf")
+    claimed = json.loads(base64.urlsafe_b64decode(claims + "=="))["kubernetes.io"]["pod"]["name"]
+    assert claimed == replica.name
+
+
+def test_other_runtimes_find_the_values_in_a_file(pods):
+    identity = json.loads(pods.replica.execute("cat", "/.warmpod/identity.json"))
+
+    assert identity["restored"] is True
+    assert identity["environment"]["POD_NAME"] == pods.replica.name
+
+
+@pytest.mark.parametrize("url", ["/draw", "/in_worker?name=draw"])
+def test_replicas_draw_different_random_numbers(pods, url):
+    draws = [pod.get(url) for pod in (pods.donor, pods.replica, pods.twin)]
+
+    for source in draws[0]:
+        assert len({draw[source] for draw in draws}) == 3, source
+
+
+def test_seed_that_the_program_chose_is_kept(pods):
+    assert pods.replica.get("/draw_chosen") == pods.donor.get("/draw_chosen")
+
+
+def test_images_own_sitecustomize_still_runs(pods):
+    assert pods.replica.get("/customised") == "/usr/lib/python3.11/sitecustomize.py"
+
+
+def test_audit_names_the_token_that_was_read(pods):
+    (snapshot,) = pods.namespace.snapshots()
+
+    (finding,) = cluster.warmpod_json("inspect", snapshot["id"])["audit"]
+
+    assert finding["kind"] == "token-read"
+    assert TOKEN in finding["what"]
+    assert finding["advice"] in cluster.run("warmpod", "inspect", snapshot["id"]).stdout
+
+
+@pytest.mark.parametrize("seed", [[], ["7"]])
+def test_numpy_and_pytorch_differ_unless_the_program_chose_their_seed(namespace, seed):
+    model.load()
+    donor, replica = expect.cloned(namespace, template("seeds", *seed, image=images.MODEL_SERVER))
+
+    first, second = donor.get("/draw"), replica.get("/draw")
+
+    assert {name for name in first if first[name] == second[name]} == (
+        set(first) if seed else set()
+    )
+
+
+def test_pod_name_on_the_command_line_starts_cold_unless_waved_through(namespace):
+    env = {"POD_NAME": field("metadata.name")}
+    allowed = {**cluster.AUTO, "warmpod.io/ignore-env": "POD_NAME"}
+
+    expect.missed(namespace.start(template("plain", "$(POD_NAME)", env=env)), "$(POD_NAME)")
+    expect.cloned(namespace, template("plain", "$(POD_NAME)", env=env, annotations=allowed))

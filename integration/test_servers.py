@@ -1,0 +1,85 @@
+"""Servers that nobody here wrote restore, and go on working."""
+
+import pytest
+
+from integration import cluster, expect, model
+from integration.cluster import template
+from integration.node import images
+
+NODE_SERVER = """
+const born = String(Math.random());
+require("http").createServer(async (_, reply) =>
+    reply.end(born + await require("fs/promises").readFile("/etc/hostname"))).listen(8000)
+"""
+GRPC_SERVER = """
+import concurrent.futures, grpc
+serving = grpc.unary_unary_rpc_method_handler(lambda *_: b"\\x08\\x01")
+health = grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": serving})
+server = grpc.server(concurrent.futures.ThreadPoolExecutor(), [health])
+server.add_insecure_port("[::]:8000")
+server.start()
+server.wait_for_termination()
+"""
+TOMCAT = "CATALINA_BASE=/var/lib/tomcat10 CATALINA_TMPDIR=/tmp exec /usr/share/tomcat10/bin/catalina.sh run"
+ETCD = "etcd --listen-client-urls=http://0.0.0.0:8000 --advertise-client-urls=http://localhost:8000"
+HTTP_SERVERS = {
+    "nginx": (["nginx", "-g", "daemon off;"], 80, "/", "Welcome to nginx"),
+    "gunicorn": (["gunicorn", "-w3", "-b:8000", "wsgiref.simple_server:demo_app"], 8000, "/", "Hello"),
+    "node": (["node", "-e", NODE_SERVER], 8000, "/", "pod-1"),
+    "tomcat": (["sh", "-c", TOMCAT], 8080, "/", "It works"),
+    "caddy": (["caddy", "file-server", "--listen=:8000", "--root=/etc"], 8000, "/hostname", "pod-1"),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def image():
+    cluster.ensure_image(images.SERVERS, images.servers())
+
+
+def replica_of(namespace, command, probe, **more):
+    probe = {**probe, "periodSeconds": 1}
+    pod = template("", image=images.SERVERS, command=command, readinessProbe=probe, **more)
+    expect.captured(namespace.start(pod))
+    return expect.restored(namespace.start(pod))
+
+
+@pytest.mark.parametrize("name", HTTP_SERVERS)
+def test_http_server_answers(namespace, name):
+    command, port, url, words = HTTP_SERVERS[name]
+
+    replica = replica_of(namespace, command, {"httpGet": {"path": url, "port": port}})
+
+    address = replica.addresses[0]
+    assert all(words in cluster.get(address, url, port) for _ in range(20))
+    assert replica.restarts == 0
+
+
+def test_redis_stores_and_forks_to_save(namespace):
+    replica = replica_of(namespace, ["redis-server"], {"exec": {"command": ["redis-cli", "ping"]}})
+
+    replica.execute("sh", "-c", "redis-cli set key value && redis-cli bgsave")
+
+    assert replica.execute("redis-cli", "get", "key") == "value\n"
+    cluster.wait_for(lambda: "saving terminated with success" in replica.logs(), "the save")
+
+
+@pytest.mark.parametrize("command", [["python3", "-c", GRPC_SERVER], ETCD.split()], ids=["python", "etcd"])
+def test_grpc_server_passes_its_probes_through_a_slow_capture(namespace, command, slow_dumps):
+    probe = {"grpc": {"port": 8000}}
+    tight = {**probe, "periodSeconds": 1, "failureThreshold": 1, "initialDelaySeconds": 4}
+
+    replica = replica_of(namespace, command, probe, livenessProbe=tight)
+
+    assert replica.restarts == cluster.Pod(namespace.name, "pod-0").restarts == 0
+
+
+def test_language_model_answers_as_its_donor_does(namespace):
+    model.load()
+    donor = expect.captured(namespace.start(model.template(cluster.AUTO)))
+
+    replica = expect.restored(namespace.start(model.template(cluster.AUTO)))
+
+    answers = [pod.get("/generate?prompt=What+is+the+capital+of+France") for pod in (donor, replica)]
+    assert [answer["pod"] for answer in answers] == [donor.name, replica.name]
+    assert answers[0]["text"] == answers[1]["text"]
+    assert "Paris" in answers[1]["text"]

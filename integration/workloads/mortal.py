@@ -1,0 +1,41 @@
+"""Exits when asked. With an argument, it fails in that way wherever its hostname has changed."""
+
+import os
+import socket
+import sys
+import threading
+import time
+
+from serve import serve
+
+born_in = socket.gethostname()
+fault = sys.argv[1] if sys.argv[1:] else None
+hoard = []
+
+
+def health():
+    assert fault != "unready" or socket.gethostname() == born_in
+
+
+def die_when_moved():
+    while socket.gethostname() == born_in:
+        time.sleep(0.001)
+    os._exit(1)
+
+
+def crash():
+    threading.Timer(0.1, os._exit, [3]).start()
+
+
+def allocate(mebibytes):
+    hoard.append(b"x" * (int(mebibytes) << 20))
+
+
+if fault == "dies":
+    threading.Thread(target=die_when_moved, daemon=True).start()
+if os.path.isdir("/scratch"):
+    with open("/scratch/cache", "w") as cache:
+        cache.write("built at start-up")
+    log = open("/scratch/log", "a", buffering=1)  # noqa: SIM115
+    log.write("started\n")
+serve(health, crash, allocate)

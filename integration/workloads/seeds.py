@@ -1,0 +1,28 @@
+"""Draws from NumPy and PyTorch, with seeds of its own choosing if it is given one."""
+
+import random
+import sys
+
+import numpy
+import torch
+from serve import serve
+
+seed = int(sys.argv[1]) if sys.argv[1:] else None
+generator = numpy.random.default_rng(seed)
+if seed:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def draw():
+    return {
+        "random": random.random(),
+        "numpy": numpy.random.random(),
+        "numpy generator": generator.random(),
+        "torch": torch.rand(2).tolist(),
+    }
+
+
+draw()
+serve(draw)
