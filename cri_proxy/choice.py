@@ -50,8 +50,10 @@ def _objection(
         return Outcome(Event.MISS, detail, Reason.WORKLOAD_CHANGED, snapshot.id, differences=shown)
     if snapshot.state is State.DAMAGED:
         return _miss(Reason.SNAPSHOT_DAMAGED, f"{name} is damaged: {snapshot.problem}", snapshot)
-    if snapshot.state is not State.READY or manifest is None:
+    if snapshot.state is State.NEWER:
         return _miss(Reason.SNAPSHOT_UNUSABLE, f"{name} is not used: {snapshot.problem}", snapshot)
+    if snapshot.state is not State.READY or manifest is None:
+        return _miss(Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot)
     if problems := misfits(manifest.host, host):
         return _miss(Reason.HOST_DIFFERS, f"{name} does not fit: {'; '.join(problems)}", snapshot)
     try:

@@ -40,12 +40,9 @@ class Containerd:
         )
         return reply
 
-    async def config(self) -> dict[str, Any]:
+    async def status(self) -> cri.StatusResponse:
         reply = await self._ask("Status", cri.StatusRequest(verbose=True))
-        document = msgspec.json.decode(
-            cri.StatusResponse.FromString(reply).info.get("config", "{}")
-        )
-        return dict(document.get("containerd", {}))
+        return cri.StatusResponse.FromString(reply)
 
     async def sandbox(self, sandbox_id: str) -> cri.PodSandboxStatus:
         request = cri.PodSandboxStatusRequest(pod_sandbox_id=sandbox_id)

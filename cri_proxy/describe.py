@@ -7,17 +7,15 @@ from typing import Any
 import msgspec
 
 from cri_proxy import environment, mounts, node
-from cri_proxy.origin import Origin
+from cri_proxy.origin import Origin, require_support
 from cri_proxy.podspec import PodSpec
 from gpu import devices
 from gpu.client import Driver
 from warmpod import guest_files, key
 from warmpod.annotations import Request
-from warmpod.errors import Refusal
 from warmpod.host import Gpu
 from warmpod.plan import Capture, Container, Plan, Watch
 from warmpod.probes import Protocol
-from warmpod.reasons import Reason
 from warmpod.settings import Settings
 
 DEFAULT_CONTROL_DIR = "/snapshot-control"
@@ -58,7 +56,6 @@ def cold(subject: Subject, settings: Settings) -> Plan:
         name=origin.name,
         pod=origin.pod,
         attempt=origin.attempt,
-        hostname=origin.hostname,
         addresses=subject.addresses,
         control_dir=_control_dir(subject.variables) if uses_control_dir else "",
         ready=ready,
@@ -84,7 +81,7 @@ def with_gpus(subject: Subject, plan: Plan) -> Plan:
 def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
     """A plan that could capture. It reads the container's ConfigMaps and Secrets."""
     origin, request, pod, container = subject.origin, subject.request, subject.pod, plan.container
-    _require_support(subject)
+    require_support(_obstacle(subject))
     written = pod.container(origin.name) if pod else {}
     hints = {origin.pod.name: "metadata.name", origin.pod.uid: "metadata.uid"}
     parts = environment.split(
@@ -144,9 +141,8 @@ def _gpus(subject: Subject, settings: Settings) -> tuple[tuple[Gpu, ...], str]:
     return gpus, inventory.driver if gpus else ""
 
 
-def _require_support(subject: Subject) -> None:
-    obstacle = subject.origin.unsupported
+def _obstacle(subject: Subject) -> str:
     if subject.spec["process"].get("selinuxLabel"):
-        obstacle = "SELinux labels, which differ from pod to pod"
-    if obstacle := obstacle or (subject.pod.obstacle(subject.origin.name) if subject.pod else ""):
-        raise Refusal(Reason.UNSUPPORTED, f"the pod uses {obstacle}")
+        return "SELinux labels, which differ from pod to pod"
+    in_spec = subject.pod.obstacle(subject.origin.name) if subject.pod else ""
+    return subject.origin.unsupported or in_spec

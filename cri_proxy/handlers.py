@@ -1,7 +1,10 @@
 """containerd's runtime handlers. An annotated pod gets the twin of the one that it asked for."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable
 from typing import Any
+
+import msgspec
 
 from cri_proxy import cri_pb2 as cri
 from cri_proxy.forward import RUNTIME, Rewrite
@@ -17,11 +20,12 @@ def is_ours(handler: str) -> bool:
     return handler == OURS or handler.startswith(f"{OURS}-")
 
 
-def twin(asked: str, config: Mapping[str, Any], settings: Settings) -> str:
+def twin(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
     """Raises unless the twin runs our wrapper around the same runtime, and is otherwise equal."""
     if is_ours(asked):
         return asked
     name = f"{OURS}-{asked}" if asked else OURS
+    config = msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {})
     runtimes = config.get("runtimes") or {}
     original = runtimes.get(asked or config.get("defaultRuntimeName"))
     if name not in runtimes or original is None:
@@ -39,6 +43,12 @@ def twin(asked: str, config: Mapping[str, Any], settings: Settings) -> str:
     ):
         if (one or None) != (other or None):
             raise _not_set_up(f"containerd's handler {quoted(name)} has another {setting}")
+    if not os.access(wrapper, os.X_OK):
+        raise _not_set_up(f"{wrapper} is missing, or on a filesystem mounted noexec")
+    # containerd asks a runtime what it can do only once, and refuses pods that need more.
+    features = {handler.name: handler.features for handler in status.runtime_handlers}
+    if features.get(name) != features.get(asked):
+        raise _not_set_up(f"containerd was started before {wrapper} existed, and needs a restart")
     return name
 
 

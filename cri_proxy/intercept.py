@@ -12,6 +12,7 @@ from cri_proxy.starts import Starts
 from warmpod import annotations, records
 from warmpod.errors import Refusal
 from warmpod.plan import Folder
+from warmpod.probes import Protocol
 from warmpod.reasons import Event
 
 # The kubelet's default for runtimeRequestTimeout, for callers that set no deadline.
@@ -54,13 +55,14 @@ class Interceptor:
         request = cri.RunPodSandboxRequest.FromString(data)
         pod, starts = origin.pod_of(request.config), self.starts
         try:
-            if annotations.parse(request.config.annotations) is None:
+            if (wanted := annotations.parse(request.config.annotations)) is None:
                 return data
+            # A workload that waits on its control directory needs the shim even for a cold start.
+            if not wanted.ready or wanted.ready.protocol is not Protocol.CONTROL_DIR:
+                origin.require_support(origin.obstacle(request.config))
             starts.pods.prefetch(pod)
-            config = await starts.containerd.config()
-            request.runtime_handler = handlers.twin(
-                request.runtime_handler, config, starts.settings
-            )
+            status, asked = await starts.containerd.status(), request.runtime_handler
+            request.runtime_handler = handlers.twin(asked, status, starts.settings)
         except Refusal as refusal:
             starts.reporter.report(pod, "", refusal.outcome(Event.MISS))
             return data
@@ -90,6 +92,8 @@ class Interceptor:
             reply = await call.send()
         except BaseException:
             self.starts.abandon(start)
+            # Without this, a snapshot that makes the start fail would do so on every retry.
+            tasks.spawn("following up a failed start", self.starts.follow_up(start))
             raise
         with failing_open("following up a start"):
             await self.starts.follow_up(start)

@@ -3,7 +3,9 @@
 import msgspec
 
 from cri_proxy import cri_pb2 as cri
+from warmpod.errors import Refusal
 from warmpod.plan import Pod
+from warmpod.reasons import Reason
 
 _POD, _NODE = 0, 2
 
@@ -14,7 +16,6 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     attempt: int = 0
     # The digest of the image's config, which the kubelet has already resolved.
     image: str = ""
-    hostname: str = ""
     sysctls: dict[str, str] = {}
     # The first thing in the request that a restore cannot honour.
     unsupported: str = ""
@@ -24,8 +25,7 @@ def pod_of(config: cri.PodSandboxConfig, sandbox: str = "") -> Pod:
     return Pod(config.metadata.namespace, config.metadata.name, config.metadata.uid, sandbox)
 
 
-def of(request: cri.CreateContainerRequest) -> Origin:
-    sandbox, container = request.sandbox_config, request.config
+def obstacle(sandbox: cri.PodSandboxConfig) -> str:
     shared = sandbox.linux.security_context.namespace_options
     has_users = shared.HasField("userns_options") and shared.userns_options.mode == _POD
     obstacles = {
@@ -34,15 +34,23 @@ def of(request: cri.CreateContainerRequest) -> Origin:
         "hostIPC": shared.ipc == _NODE,
         "shareProcessNamespace": shared.pid == _POD,
         "hostUsers: false": has_users,
-        "tty": container.tty,
-        "stdin": container.stdin,
     }
+    return next((name for name, applies in obstacles.items() if applies), "")
+
+
+def require_support(unsupported: str) -> None:
+    if unsupported:
+        raise Refusal(Reason.UNSUPPORTED, f"the pod uses {unsupported}")
+
+
+def of(request: cri.CreateContainerRequest) -> Origin:
+    sandbox, container = request.sandbox_config, request.config
+    is_interactive = container.tty or container.stdin
     return Origin(
         pod=pod_of(sandbox, request.pod_sandbox_id),
         name=container.metadata.name,
         attempt=container.metadata.attempt,
         image=container.image.image,
-        hostname=sandbox.hostname,
         sysctls=dict(sandbox.linux.sysctls),
-        unsupported=next((name for name, applies in obstacles.items() if applies), ""),
+        unsupported=obstacle(sandbox) or ("stdin or tty" if is_interactive else ""),
     )

@@ -93,7 +93,7 @@ class Starts:
             start.capture.abandon()
 
     async def follow_up(self, start: Start) -> None:
-        """Once containerd has started the container."""
+        """Once containerd has answered, even with an error."""
         folder, plan, container = start.folder, start.plan, start.plan.container
         if os.path.exists(folder.log) and (text := records.read_text(folder.log)[-_MAX_LOG:]):
             lines = "\n".join(map(printable, text.splitlines()))
@@ -104,7 +104,7 @@ class Starts:
                 self.abandon(start)
             return
         tasks.spawn("settling a container", tasks.settle(folder))
-        if not start.snapshot or not start.snapshot.manifest:
+        if not start.snapshot or not start.snapshot.manifest or not os.path.exists(folder.launch):
             return
         is_restored = os.path.exists(folder.restored)
         if outcome is None or is_restored != (outcome.event is Event.RESTORED):

@@ -36,6 +36,7 @@ _LARGEST_CHOSEN_SEED = 2**32 - 1
 class Agent:
     def __init__(self, folder: str) -> None:
         self._folder = folder
+        self._is_busy = self._is_renewed = False
         self._given: dict[str, str] = self._orders()["environment"]
         self._unseeded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._numpy_generators: list[Any] = []
@@ -69,21 +70,27 @@ class Agent:
         os.register_at_fork(after_in_child=lambda: unseeded.update({id(shared): shared}))
 
     def _on_signal(self, *_: object) -> None:
+        # The shim repeats the signal until it has an answer.
+        if self._is_busy:
+            return
+        self._is_busy = True
         try:
             orders = self._orders()
-            if orders["restored"]:
+            if not orders["restored"]:
+                self._find_numpy_generators()
+            elif not self._is_renewed:
                 self._refresh_environment(orders["environment"])
                 self._reseed()
-            else:
-                self._find_numpy_generators()
+                self._is_renewed = True
             answer = b"ok"
         except Exception as error:  # noqa: BLE001 - the shim falls back, with this cause
             answer = f"{type(error).__name__}: {error}".encode(errors="replace")[:200]
         # The C module, because gevent and eventlet replace the Python one.
         line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         with suppress(OSError):
-            line.sendto(answer, os.path.join(self._folder, ANSWERS))
+            line.sendto(answer, _socket.MSG_DONTWAIT, os.path.join(self._folder, ANSWERS))
         line.close()
+        self._is_busy = False
 
     def _refresh_environment(self, new: dict[str, str]) -> None:
         for name in {*self._given, *new}:

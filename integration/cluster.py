@@ -55,7 +55,7 @@ def connect(address, port, timeout=10):
         return socket.create_connection((address, port), timeout)
 
 
-def get(address, url, port=PORT, timeout=60, headers=None):
+def get(address, url, port=PORT, timeout=40, headers=None):
     client = http.client.HTTPConnection(address, port)
     client.sock = connect(address, port, timeout)
     try:
@@ -69,7 +69,7 @@ def get(address, url, port=PORT, timeout=60, headers=None):
     return json.loads(body) if "json" in reply.headers.get("Content-Type", "") else body.decode()
 
 
-def wait_for(condition, what, timeout=60, pause=0.1):
+def wait_for(condition, what, timeout=40, pause=0.1):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -119,7 +119,7 @@ class Pod:
     def restarts(self):
         return self.container()["restartCount"]
 
-    def ready(self, restarts=0, timeout=60):
+    def ready(self, restarts=0, timeout=40):
         def is_ready():
             statuses = self.read()["status"].get("containerStatuses")
             return (
@@ -139,7 +139,7 @@ class Pod:
         found = [e for e in items["items"] if source in (None, e["source"].get("component"))]
         return sorted(found, key=lambda event: event["metadata"]["name"])
 
-    def event(self, *reasons, nth=0, timeout=60):
+    def event(self, *reasons, nth=0, timeout=40):
         """The first of warmpod's events that has one of these reasons."""
 
         def matching():

@@ -49,7 +49,7 @@ def test_pod_that_cannot_be_restored_starts_cold(namespace, setting, word):
     expect.missed(namespace.start(template("plain", pod=setting)), "Unsupported", word)
 
 
-def test_pod_with_a_user_namespace_is_refused_before_it_starts(namespace):
+def test_pod_with_a_user_namespace_starts_cold(namespace):
     pod = namespace.start(template("plain", pod={"hostUsers": False}))
 
     expect.missed(pod, "Unsupported", "hostUsers")

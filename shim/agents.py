@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -49,9 +49,7 @@ def rehearse(folder: Folder, init: int) -> list[int]:
     """The processes whose agent answers. One whose main thread never returns to Python cannot."""
     candidates = [pid for pid in processes.tree(init) if _has_agent(pid)]
     with _listening(folder) as line:
-        for pid in candidates:
-            with suppress(ProcessLookupError):
-                _signal_main_thread(pid)
+        _signal_main_threads(candidates)
         answers = _collect(line, candidates, time.monotonic() + _REHEARSAL_WAIT)
     return [pid for pid in candidates if answers.get(pid) == b"ok"]
 
@@ -60,12 +58,13 @@ def rehearse(folder: Folder, init: int) -> list[int]:
 def told(folder: Folder, pids: list[int], deadline: float) -> Iterator[None]:
     """Signal the stopped processes. The block lets them run, and their answers are then awaited."""
     with _listening(folder) as line:
-        for pid in pids:
-            _signal_main_thread(pid)
+        _signal_main_threads(pids)
         yield
         answers = _collect(line, pids, min(deadline, time.monotonic() + _RESTORE_WAIT))
     for pid in pids:
-        if (answer := answers.get(pid, b"it did not answer")) != b"ok":
+        # A helper that has since exited, or become another program, needs no identity of ours.
+        silence = b"it did not answer" if _has_agent(pid) else b"ok"
+        if (answer := answers.get(pid, silence)) != b"ok":
             cause = printable(answer.decode(errors="replace"))
             raise Refusal(
                 Reason.RESTORE_FAILED, f"a Python process did not take its new identity: {cause}"
@@ -81,9 +80,11 @@ def _has_agent(pid: int) -> bool:
     return False
 
 
-def _signal_main_thread(pid: int) -> None:
+def _signal_main_threads(pids: Iterable[int]) -> None:
     """Python runs handlers there alone, and only a signal to that thread interrupts its wait."""
-    syscalls.call("tgkill", pid, pid, SIGNAL)
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            syscalls.call("tgkill", pid, pid, SIGNAL)
 
 
 @contextmanager
@@ -103,12 +104,17 @@ def _listening(folder: Folder) -> Iterator[socket.socket]:
 def _collect(line: socket.socket, pids: list[int], deadline: float) -> dict[int, bytes]:
     answers: dict[int, bytes] = {}
     waiting = set(pids)
+    patience = 0.002
     while waiting and time.monotonic() < deadline:
-        line.settimeout(0.1)
+        line.settimeout(patience)
         try:
             answer, extras, _, _ = line.recvmsg(256, socket.CMSG_SPACE(12))
         except TimeoutError:
-            waiting = {pid for pid in waiting if processes.is_alive(pid)}
+            # A restored thread takes the first signal and only then goes back into the system
+            # call that it was waiting in. It takes another one to interrupt that.
+            waiting = set(filter(_has_agent, waiting))
+            _signal_main_threads(waiting)
+            patience = min(2 * patience, 0.25)
             continue
         # The kernel names the sender, in our own numbering.
         (sender,) = struct.unpack_from("i", extras[0][2])

@@ -51,6 +51,8 @@ def _capture(folder: Folder, line: Line, until_exit: ExitStack) -> Snapshot:
                 gated.enter_context(donor.files.watcher)
                 gated.enter_context(donor.gate.closed())
             manifest = donor.take(staged)
+        if not processes.is_alive(init):
+            raise Refusal(Reason.INTERRUPTED, "the container has exited")
         donor.files.write_inputs(staged)
         store.require_room(0, plan.settings.store_min_free)
         line.ask(Step.MAY_I_PUBLISH, Step.PUBLISH)

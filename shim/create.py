@@ -44,7 +44,8 @@ def main(folder: Folder, runtime: str, *arguments: str) -> int:
         return 0
     except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        traceback.print_exc()
+        if not isinstance(error, Refusal):
+            traceback.print_exc()
         _report(folder, plan, as_refusal(error))
         if os.getppid() != parent:
             undo.main(folder)

@@ -14,12 +14,11 @@ _SHARED = (
     "ext-unix-sk",
     # The gate keeps traffic away. CRIU's own lock would also cut off the other containers.
     "network-lock skip",
-    # runc asks for debug output, which costs a fifth of a restore's time.
-    "verbosity=2",
 )
 _DUMP = ("link-remap", "skip-in-flight", "ghost-limit 512M")
 _ERROR = re.compile(r"Error \([^)]*\): (.+)")
-_VAGUE = ("FAILED", "failed with", "exited, status", "killed by signal", "Dump files (pid")
+# CRIU goes on after the first, and the others only say that something before them failed.
+_VAGUE = ("RLIMIT_NOFILE for self", "FAILED", "failed with", "exited, status", "killed by signal", "Dump files (pid")
 
 
 def configure_dump(folder: Folder, watched_paths: tuple[str, ...] = ()) -> None:

@@ -75,6 +75,10 @@ def generalise(
         if not watch.f_handle.path:
             raise Refusal(Reason.DUMP_FAILED, "inotify watches a file that has no name any more")
         watch.f_handle.path = _DATED.sub("/..data", watch.f_handle.path)
+    for timer in image.each("tfd"):
+        # A periodic timer that has fired shows no time left until it is read. CRIU would disarm it.
+        if timer.ticks and not (timer.vsec or timer.vnsec):
+            timer.vsec, timer.vnsec = timer.isec, timer.insec
     own = set(map(ipaddress.ip_address, addresses))
     sockets = image.each("isk")
     lost = [

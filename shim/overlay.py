@@ -72,7 +72,8 @@ class Overlay(msgspec.Struct, frozen=True):
         for folder, kept in ((self.upper, keep), (self._option("workdir"), [])):
             for entry in os.scandir(os.fsencode(folder)):
                 if entry.name not in kept:
-                    (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry)
+                    remove = shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink
+                    remove(entry.path)
         # With many layers, containerd names them relative to the folder that holds them all.
         os.chdir(os.path.dirname(os.path.dirname(self.upper)))
         data = os.fsencode(",".join(o for o in self.options if o not in ("rw", "seclabel")))

@@ -40,7 +40,6 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     pod: Pod
     attempt: int = 0
-    hostname: str = ""
     addresses: tuple[str, ...] = ()
     # The variables that differ between replicas.
     identity: dict[str, str] = {}

@@ -49,6 +49,9 @@ def mount_root():
     mount(paths.REPO, paths.INSIDE_REPO, "--bind", "-o", "ro")
     mount(paths.SOFTWARE, paths.INSIDE_SOFTWARE, "--bind", "-o", "ro")
     mount("proc", "/proc", "-t", "proc")
+    # A user namespace may mount proc and sysfs only where each is visible with nothing on top.
+    mount("proc", "/opt/whole/proc", "-t", "proc")
+    mount("sysfs", "/opt/whole/sys", "-t", "sysfs", "-o", "ro")
     mount("sysfs", "/sys", "-t", "sysfs", "-o", "ro")
     mount("tmpfs", "/run", "-t", "tmpfs", "-o", "mode=755")
     for name, value in KUBELET_SYSCTLS.items():

@@ -38,6 +38,8 @@ SERVICES = {
 }
 # These back off for many seconds if they start before the API server answers.
 AFTER_API = {"kube-controller-manager", "kube-scheduler", "kubelet"}
+# `warmpod serve` writes it, and containerd asks it what it can do when it starts.
+WRAPPER = Path("/var/lib/warmpod/bin/runc")
 
 
 def set_up():
@@ -80,8 +82,11 @@ def main():
     api_was_ready = False
     while True:
         api_was_ready = api_was_ready or (bool(running) and api_is_ready())
-        for name in SERVICES.keys() - running.values():
-            if (api_was_ready or name not in AFTER_API) and not (RUN / f"{name}.hold").exists():
+        waiting = set() if api_was_ready else set(AFTER_API)
+        if not WRAPPER.exists():
+            waiting.add("containerd")
+        for name in SERVICES.keys() - running.values() - waiting:
+            if not (RUN / f"{name}.hold").exists():
                 running[start(name)] = name
         # With every service up there is nothing to do until a child exits.
         pid, _ = os.waitpid(-1, 0 if len(running) == len(SERVICES) else os.WNOHANG)
