@@ -1,0 +1,82 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmpod import annotations
+from warmpod.annotations import Mode
+from warmpod.errors import Refusal
+from warmpod.probes import Probe, Protocol
+from warmpod.reasons import Reason
+
+
+def parse(snapshot="auto", **more):
+    given = {"snapshot": snapshot, **{name.replace("_", "-"): v for name, v in more.items()}}
+    return annotations.parse({f"warmpod.io/{name}": value for name, value in given.items()})
+
+
+@pytest.mark.parametrize("word", ["auto", " AUTO\n", "true", "On", "enabled"])
+def test_words_for_auto(word):
+    assert parse(word).mode is Mode.AUTO
+
+
+def test_off_or_absent_asks_for_nothing():
+    assert parse("off", ready="nonsense") is None
+    assert annotations.parse({"example.com/note": "warmpod.io/snapshot"}) is None
+
+
+def test_from_never_captures():
+    assert parse(**{"from": "3f9a"}).mode is Mode.RESTORE
+
+
+@pytest.mark.parametrize(
+    ("text", "probe"),
+    [
+        ("http://:8000/health?deep=1", Probe(Protocol.HTTP, 8000, "/health?deep=1")),
+        ("HTTPS://localhost:8443", Probe(Protocol.HTTPS, 8443, "/")),
+        ("tcp://:6379", Probe(Protocol.TCP, 6379)),
+        ("grpc://:8001/llm", Probe(Protocol.GRPC, 8001, "llm")),
+        (" Control-Dir ", Probe(Protocol.CONTROL_DIR)),
+    ],
+)
+def test_ready(text, probe):
+    assert parse(ready=text).ready == probe
+
+
+def test_hooks_are_requests_or_commands_with_a_timeout():
+    request = parse(warmup='http://:80/v1 {"a": 1}', after_restore="timeout=5s exec sh -c 'a  b'")
+
+    assert (request.warmup.method, request.warmup.body) == ("POST", '{"a": 1}')
+    assert request.after_restore == Probe(Protocol.EXEC, command=("sh", "-c", "a  b"), timeout=5)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"snapshot": "restor"}, "the nearest is restore"),
+        ({"raedy": "tcp://:1"}, "the nearest is warmpod.io/ready"),
+        ({"ready": "http://example.test:80/"}, "with no host"),
+        ({"ready": "http://:80@example.test/"}, "with no host"),
+        ({"ready": "tcp://:65536"}, "tcp://:8000"),
+        ({"warmup": "GET http://example.test:80/"}, "no host"),
+        ({"warmup": "exec 'unclosed"}, "exec COMMAND"),
+        ({"after_restore": "timeout=10m exec true"}, "at most 60 s"),
+        ({"ignore_paths": "logs"}, "absolute paths"),
+        ({"ignore_env": ",".join(f"V{n}" for n in range(200))}, "more than 128"),
+        ({"version": "v" * 20000}, "longer than 16384"),
+        ({"snapshot": "capture", "from": "3f9a"}, "asks for a restore"),
+    ],
+)
+def test_bad_annotation_says_what_is_allowed(given, words):
+    with pytest.raises(Refusal) as caught:
+        parse(**given)
+
+    assert caught.value.reason is Reason.BAD_ANNOTATION
+    assert words in caught.value.detail
+
+
+@given(st.dictionaries(st.sampled_from(annotations.NAMES) | st.text(max_size=8), st.text()))
+def test_any_text_is_taken_or_refused_in_one_printable_line(given):
+    try:
+        annotations.parse({f"warmpod.io/{name}": value for name, value in given.items()})
+    except Refusal as refusal:
+        assert refusal.detail.isprintable()

@@ -1,0 +1,81 @@
+import codecs
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmpod import config
+from warmpod.errors import WarmpodError
+from warmpod.settings import Floor, Settings
+
+EXAMPLE = Path(__file__).parents[1] / "configs/config.toml"
+
+
+def refusal(text):
+    with pytest.raises(WarmpodError) as caught:
+        config.parse(text.encode() if isinstance(text, str) else text, "my.toml")
+    return str(caught.value)
+
+
+def test_example_holds_every_key_at_its_default():
+    text = EXAMPLE.read_text()
+
+    assert config.load(str(EXAMPLE)) == Settings()
+    for key in config.KEYS:
+        assert re.search(rf"^(# )?{key.rpartition('.')[2]} = ", text, re.MULTILINE), key
+
+
+@pytest.mark.parametrize("saved", [codecs.BOM_UTF8 + b"%s", b"%s\r\n", b"\n\n%s  # note"])
+def test_file_is_read_as_editors_save_it(saved):
+    assert config.parse(saved % b'log_level = "DEBUG"', "f").log_level == "debug"
+
+
+@pytest.mark.parametrize(
+    ("line", "field", "value"),
+    [
+        ('store.min_free = "200Gi"', "store_min_free", Floor(size=200 << 30)),
+        ('store.min_free = "200 GB"', "store_min_free", Floor(size=200 * 10**9)),
+        ('store.min_free = "15%"', "store_min_free", Floor(share=0.15)),
+        ('capture.ready_timeout = "7d"', "capture_ready_timeout", 7 * 86400),
+        ("gpu.timeout = 90", "gpu_timeout", 90),
+        ('listen = "unix:///run/x.sock"', "listen", "/run/x.sock"),
+    ],
+)
+def test_values_are_read_as_people_write_them(line, field, value):
+    assert getattr(config.parse(line.encode(), "f"), field) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[store]\nmin_fre = 1", ["'store.min_fre'", "nearest valid one is store.min_free"]),
+        ('log_level = "loud"', ["log_level", "'loud'", "debug, info, warning, error"]),
+        ("[capture]\nconcurrency = true", ["capture.concurrency", "from 1 to 64"]),
+        ('listen = "cri.sock"', ["listen", "absolute path"]),
+        ('listen = "/run/containerd/containerd.sock"', ["the same socket"]),
+        ('state_dir = "/"', ["state_dir"]),
+        ("listen = ?", ["not valid TOML", "line 1"]),
+        ("a = " + "[" * 5000, ["not valid TOML"]),
+        (b"\n# caf\xe9", ["line 2 is not UTF-8"]),
+        (b"#" * (2 << 20), ["larger than 1 MiB"]),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_wrong_config_names_the_file_the_key_and_what_is_allowed(text, words):
+    message = refusal(text)
+
+    assert message.startswith("my.toml: ")
+    assert [word for word in words if word not in message] == []
+
+
+@given(
+    st.sampled_from(sorted(config.KEYS)),
+    st.sampled_from(["1", "-1", "nan", "inf", "true", '""', '"x"', "[]", "[1]", "{}", "1979-05-27"]),
+)
+def test_any_value_is_taken_or_refused_by_name(key, value):
+    try:
+        config.parse(f"{key} = {value}".encode(), "f")
+    except WarmpodError as error:
+        assert key in str(error)

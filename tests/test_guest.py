@@ -1,0 +1,48 @@
+"""The guest code in a real Python, which must never be the worse for it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shim import agents
+from warmpod.plan import Container, Folder, Plan, Pod
+
+
+@pytest.fixture
+def python(node, tmp_path):
+    folder = Folder(str(tmp_path))
+    agents.prepare(folder, Plan(settings=node, container=Container(id="", name="", pod=Pod("", "", ""))))
+    (tmp_path / "image").mkdir()
+    (tmp_path / "image/sitecustomize.py").write_text("print('own sitecustomize')")
+
+    def run(code):
+        environment = {"PYTHONPATH": f"{folder.guest}/python:{tmp_path}/image"}
+        done = subprocess.run([sys.executable, "-Bc", code], env=environment, capture_output=True, text=True)
+        return (done.stdout + done.stderr).splitlines()
+
+    run.guest = Path(folder.guest)
+    return run
+
+
+HAS_AGENT = f"import signal; print(callable(signal.getsignal({agents.SIGNAL})))"
+
+
+def test_agent_starts_and_the_images_sitecustomize_runs_once(python):
+    assert python(HAS_AGENT) == ["own sitecustomize", "True"]
+
+
+def test_python_that_cannot_run_the_agent_starts_without_a_word(python):
+    agent = python.guest / "python/warmpod_agent.py"
+    agent.unlink()
+    agent.write_text("syntax of another Python")
+
+    assert python(HAS_AGENT) == ["own sitecustomize", "False"]
+
+
+def test_seeded_and_pickled_generators_behave_as_without_the_agent(python):
+    code = "import pickle, random; random.seed(1); print(random.random(), pickle.loads(pickle.dumps(random.Random('x'))).random())"
+    plain = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+
+    assert python(code)[1:] == plain.splitlines()

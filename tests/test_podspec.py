@@ -1,0 +1,95 @@
+import json
+import os
+
+import pytest
+
+from cri_proxy import cri_pb2 as cri
+from cri_proxy import handlers
+from cri_proxy.podspec import PodSpec
+from gpu import devices
+from gpu.messages import Device, Inventory
+from shim import wrapper
+from warmpod.annotations import Mode, Request
+from warmpod.errors import Refusal
+from warmpod.host import Gpu
+from warmpod.probes import Probe, Protocol
+
+GPUS = [Gpu(f"GPU-{index}", minor, "H100") for index, minor in enumerate((2, 0, 10))]
+INVENTORY = Inventory("580", tuple(Device(gpu, 0, 0) for gpu in GPUS))
+
+
+def pod(*containers, **more):
+    return PodSpec({"spec": {"containers": list(containers), **more}})
+
+
+def test_gpu_containers_are_chosen_else_the_first_and_never_an_init_container():
+    gpu = {"name": "gpu", "resources": {"limits": {"nvidia.com/gpu": "1"}}}
+    auto = Request(Mode.AUTO)
+
+    assert pod({"name": "first"}, gpu).chosen(auto) == ["gpu"]
+    assert pod({"name": "first"}, {"name": "second"}, initContainers=[gpu]).chosen(auto) == ["first"]
+    with pytest.raises(Refusal, match="not one of the pod's ordinary containers"):
+        pod({"name": "first"}, initContainers=[gpu]).chosen(Request(Mode.AUTO, containers=("gpu",)))
+
+
+def test_readiness_probe_is_used_else_the_startup_probe_and_never_another_host():
+    ports = [{"name": "web", "containerPort": 81}]
+    startup = {"name": "c", "ports": ports, "startupProbe": {"tcpSocket": {"port": "web"}}}
+    here = {"readinessProbe": {"httpGet": {"path": "up", "port": 80}}}
+    elsewhere = {"readinessProbe": {"httpGet": {"host": "example.test", "port": 80}}}
+
+    assert pod(startup | here).readiness("c") == Probe(Protocol.HTTP, 80, "/up", timeout=1)
+    assert pod(startup | elsewhere).readiness("c") == Probe(Protocol.TCP, 81, timeout=1)
+
+
+@pytest.mark.parametrize(
+    ("paths", "variable", "expected"),
+    [
+        (["/dev/nvidia10", "/dev/nvidia2", "/dev/nvidiactl"], "all", [0, 2]),
+        (["/var/run/nvidia-container-devices/GPU-1"], "void", [1]),
+        ([], "GPU-2, 0", [2, 0]),
+        ([], "all", [0, 1, 2]),
+        ([], "none", []),
+    ],
+)
+def test_gpus_are_found_however_they_were_given(paths, variable, expected):
+    found = devices.assigned(paths, {"NVIDIA_VISIBLE_DEVICES": variable}, INVENTORY)
+
+    assert found == tuple(GPUS[index] for index in expected)
+
+
+def test_mig_device_is_refused():
+    with pytest.raises(Refusal, match="no whole GPU"):
+        devices.assigned([], {"NVIDIA_VISIBLE_DEVICES": "MIG-1"}, INVENTORY)
+
+
+def test_remap_is_empty_unless_a_gpu_moves_and_then_covers_all():
+    assert devices.remap(GPUS[:2], GPUS[:2]) == ()
+    assert devices.remap(GPUS[:2], GPUS[::2]) == (("GPU-0", "GPU-0"), ("GPU-1", "GPU-2"))
+
+
+def test_pod_is_routed_only_to_a_true_twin(node):
+    wrapper.install(node)
+    ours = {"BinaryName": node.wrapper_for("runc"), "SystemdCgroup": True}
+
+    def twin(options, default="runc", features=None):
+        runtimes = {
+            "runc": {"options": {"SystemdCgroup": True}},
+            "nvidia": {"options": {"BinaryName": "/usr/bin/nvidia-container-runtime"}},
+            "warmpod": {"options": options},
+        }
+        config = {"containerd": {"defaultRuntimeName": default, "runtimes": runtimes}}
+        known = [{"name": "", "features": features}, {"name": "warmpod"}]
+        status = cri.StatusResponse(info={"config": json.dumps(config)}, runtime_handlers=known)
+        try:
+            return handlers.twin("", status, node)
+        except Refusal as refusal:
+            return refusal.detail
+
+    assert twin(ours) == "warmpod"
+    assert "SystemdCgroup" in twin(ours | {"SystemdCgroup": False})
+    assert "needs BinaryName" in twin(ours | {"BinaryName": "runc"})
+    assert "nvidia-container-runtime" in twin(ours, default="nvidia")
+    assert "needs a restart" in twin(ours, features={"user_namespaces": True})
+    os.unlink(node.wrapper_for("runc"))
+    assert "is missing" in twin(ours)

@@ -1,0 +1,74 @@
+"""The script that containerd runs, with programs that only record their calls."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from shim import wrapper
+from warmpod.plan import Folder
+
+ID = "a" * 64
+OPTIONS = ["--root", "/run/runc", "--log", "create", "--log-format", "json"]
+
+
+@pytest.fixture
+def run(tmp_path, node):
+    def program(name, body):
+        path = tmp_path / name
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o700)
+        return str(path)
+
+    def run(*arguments, python="exit 0"):
+        runtime = program("it's runc", 'printf "runc"; printf " [%s]" "$@"; echo; exit 7')
+        interpreter = program("python", f'echo "python $4" >> {tmp_path}/calls; {python}')
+        (tmp_path / "calls").write_text("")
+        script = wrapper.script(node, runtime, interpreter)
+        command = ["sh", "-c", script, "runc", *OPTIONS, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True)
+        return done.returncode, (tmp_path / "calls").read_text().splitlines(), done.stdout
+
+    return run
+
+
+@pytest.fixture
+def folder(node):
+    planned = Folder.of(node, ID)
+    os.makedirs(planned.path)
+    Path(planned.plan).touch()
+    return planned
+
+
+@pytest.mark.parametrize(
+    "arguments", [["start", ID], ["exec", "--process", "$(a b)", ID], ["delete", ID], ["create", "other"], ["features"]]
+)
+def test_calls_that_need_no_work_reach_the_runtime_unchanged_without_python(run, folder, arguments):
+    shown = "".join(f" [{word}]" for word in (*OPTIONS, *arguments))
+
+    assert run(*arguments) == (7, [], f"runc{shown}\n")
+
+
+def test_create_with_a_plan_is_the_shims(run, folder):
+    assert run("create", ID) == (0, ["python create"], "")
+
+
+def test_start_of_a_restored_container_does_nothing(run, folder):
+    Path(folder.restored).touch()
+
+    assert run("start", ID) == (0, [], "")
+
+
+@pytest.mark.parametrize("failure", ["exit 1", "kill -9 $$"])
+def test_broken_shim_still_gives_a_cold_start(run, folder, failure):
+    status, calls, output = run("create", ID, python=failure)
+
+    assert (status, calls) == (7, ["python create", "python undo"])
+    assert output.startswith("runc ")
+
+
+def test_container_never_starts_on_files_that_could_not_be_put_back(run, folder):
+    Path(folder.dirty).touch()
+
+    assert run("create", ID, python="exit 1") == (1, ["python create", "python undo"], "")
