@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOST_PACKAGES := mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
 
-.PHONY: demo test unit integration bench lint gpu-check node-up node-down proto host-packages
+.PHONY: demo test unit integration test-vm bench lint gpu-check node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -20,6 +20,11 @@ integration: host-packages node-down
 
 bench: host-packages node-down
 	$(BIN)/python -m integration.bench
+
+# The integration tests again, on cgroup v2 under systemd. TESTS are arguments for pytest.
+test-vm: HOST_PACKAGES += qemu-system-x86 e2fsprogs
+test-vm: host-packages node-down
+	$(BIN)/python -m integration.vm $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -53,7 +53,9 @@ def _objection(
     if snapshot.state is State.NEWER:
         return _miss(Reason.SNAPSHOT_UNUSABLE, f"{name} is not used: {snapshot.problem}", snapshot)
     if snapshot.state is not State.READY or manifest is None:
-        return _miss(Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot)
+        return _miss(
+            Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot
+        )
     if problems := misfits(manifest.host, host):
         return _miss(Reason.HOST_DIFFERS, f"{name} does not fit: {'; '.join(problems)}", snapshot)
     try:

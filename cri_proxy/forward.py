@@ -1,5 +1,6 @@
 """Pass every gRPC call on as bytes, with its deadline, metadata, cancellation and status."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ UNARY = {
     ),
     *(IMAGES + name for name in ("ListImages", "ImageStatus", "ImageFsInfo")),
 }
+_HALF_CLOSE_WAIT = 0.25
 
 
 class CallError(Exception):
@@ -104,8 +106,7 @@ class Forwarder(grpc.GenericRpcHandler):
 
     def _for_stream(self, method: str) -> Any:
         async def handle(requests: AsyncIterator[bytes], context: Any) -> None:
-            stub: Any = self._channel.stream_stream(method)
-            call = stub(requests, **_passed_on(context))
+            call = await self._begin(method, requests, context)
             try:
                 if first := await call.initial_metadata():
                     await context.send_initial_metadata(tuple(first))
@@ -118,6 +119,33 @@ class Forwarder(grpc.GenericRpcHandler):
                 call.cancel()
 
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def _begin(self, method: str, requests: AsyncIterator[bytes], context: Any) -> Any:
+        """If the other side ends a call while a stream is being written, gRPC loses the status.
+
+        So a call that has only one request, as every CRI call so far does, is sent in one piece.
+        """
+        early: list[bytes] = []
+        coming = asyncio.ensure_future(anext(requests, None))
+        while len(early) < 2 and (await asyncio.wait([coming], timeout=_HALF_CLOSE_WAIT))[0]:
+            if (request := coming.result()) is None:
+                break
+            early.append(request)
+            coming = asyncio.ensure_future(anext(requests, None))
+
+        async def every_request() -> AsyncIterator[bytes]:
+            for request in early:
+                yield request
+            following = await coming
+            while following is not None:
+                yield following
+                following = await anext(requests, None)
+
+        if len(early) == 1 and coming.done() and coming.result() is None:
+            stub: Any = self._channel.unary_stream(method)
+            return stub(early[0], **_passed_on(context))
+        stub = self._channel.stream_stream(method)
+        return stub(every_request(), **_passed_on(context))
 
 
 def _passed_on(context: Any) -> dict[str, Any]:

@@ -85,3 +85,15 @@ def slow_dumps():
     yield cluster.path("/run/dumping")
     script.unlink()
     cluster.path("/run/dumping").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def no_api_server():
+    """As far as warmpod knows."""
+    config = cluster.path("/etc/warmpod/config.toml")
+    usual = config.read_text()
+    config.write_text(f'{usual}\n[kubernetes]\nkubeconfig = ""\n')
+    cluster.restart("warmpod")
+    yield
+    config.write_text(usual)
+    cluster.restart("warmpod")

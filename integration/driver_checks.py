@@ -12,6 +12,7 @@ from gpu import devices, passes
 from gpu.client import Driver
 from gpu.messages import Call, ProcessState, Request
 from warmpod.errors import Refusal
+from warmpod.reasons import Reason
 from warmpod.units import format_size
 
 # For each line that it reads, it prints the digest of a result that depends on its GPU memory.
@@ -41,7 +42,9 @@ class Subject:
     def __init__(self, command, gpu_count):
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpu_count)))}
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, env=environment)
+        self.process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, bufsize=0, env=environment
+        )
         self.pids = (self.process.pid,)
 
     def ask(self):
@@ -57,7 +60,10 @@ class Subject:
 
     def memory(self):
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return sum(int(status.partition(name)[2].split()[0]) for name in ("RssAnon:", "RssShmem:")) << 10
+        return (
+            sum(int(status.partition(name)[2].split()[0]) for name in ("RssAnon:", "RssShmem:"))
+            << 10
+        )
 
     def device_files(self):
         links = []
@@ -73,7 +79,10 @@ class Report:
 
     def check(self, claim, holds, seen=""):
         self.failures += not holds
-        print(f"{'ok  ' if holds else 'FAIL'}  {claim}{f' ({seen})' if seen != '' else ''}", flush=True)
+        print(
+            f"{'ok  ' if holds else 'FAIL'}  {claim}{f' ({seen})' if seen != '' else ''}",
+            flush=True,
+        )
 
     @contextmanager
     def timed(self, what):
@@ -95,7 +104,9 @@ def run(command):
         if not inventory.devices:
             return "gpu-check: NVML finds no GPU."
         gpus = tuple(device.gpu for device in inventory.devices)
-        print(f"{len(gpus)} x {gpus[0].model}, driver {inventory.driver}, kernel {os.uname().release}")
+        print(
+            f"{len(gpus)} x {gpus[0].model}, driver {inventory.driver}, kernel {os.uname().release}"
+        )
         subject = Subject(command, len(gpus))
         try:
             with report.timed("cuInit in the helper"):
@@ -136,8 +147,10 @@ def _check_each_step(report, driver, subject, gpus, expected):
     def step(call, state):
         with report.timed(call.value):
             code = _call(driver, subject, call, lock_timeout=10).code
+        if code:
+            raise Refusal(Reason.GPU_FAILED, f"{call.value} gave error {code}")
         now = _call(driver, subject, Call.STATE).value
-        report.check(f"it leaves the process {state.name.lower()}", (code, now) == (0, state), f"error {code}, state {now}")
+        report.check(f"it leaves the process {state.name.lower()}", now == state)
 
     for call in (Call.CHECKPOINT, Call.RESTORE, Call.UNLOCK):
         code = _call(driver, subject, call).code
@@ -150,14 +163,22 @@ def _check_each_step(report, driver, subject, gpus, expected):
     step(Call.CHECKPOINT, ProcessState.CHECKPOINTED)
     grown = subject.memory() - before
     seen = f"{format_size(max(0, grown))}, estimated {format_size(estimate)}"
-    report.check("GPU memory moves into its RAM, within our estimate", 0 < grown <= estimate + (64 << 20), seen)
-    report.check("it holds no device file now", not subject.device_files(), " ".join(subject.device_files()))
+    report.check(
+        "GPU memory moves into its RAM, within our estimate",
+        0 < grown <= estimate + (64 << 20),
+        seen,
+    )
+    report.check(
+        "it holds no device file now", not subject.device_files(), " ".join(subject.device_files())
+    )
     listed = any(subject.process.pid in device.processes for device in driver.inventory().devices)
     report.check("NVML no longer lists it", not listed)
     report.check("it is still found", passes.find(driver, subject.pids) == subject.pids)
     step(Call.RESTORE, ProcessState.LOCKED)
     step(Call.UNLOCK, ProcessState.RUNNING)
-    report.check("the call that waited gives the same result", subject.answer(CALL_LIMIT) == expected)
+    report.check(
+        "the call that waited gives the same result", subject.answer(CALL_LIMIT) == expected
+    )
 
 
 def _check_remaps(report, driver, subject, gpus, expected):
@@ -170,7 +191,9 @@ def _check_remaps(report, driver, subject, gpus, expected):
         for call in (Call.LOCK, Call.CHECKPOINT):
             _call(driver, subject, call, lock_timeout=10)
         passes.resume(driver, subject.pids, pairs)
-        report.check(f"the result is the same with each GPU mapped to {target}", subject.result() == expected)
+        report.check(
+            f"the result is the same with each GPU mapped to {target}", subject.result() == expected
+        )
 
 
 def _check_stopped_process(report, driver, subject, expected):
@@ -184,6 +207,8 @@ def _check_stopped_process(report, driver, subject, expected):
         except Refusal:
             has_worked = False
     subject.process.send_signal(signal.SIGCONT)
-    report.check("the process's own thread does the work, so a stopped one cannot be locked", not has_worked)
+    report.check(
+        "the process's own thread does the work, so a stopped one cannot be locked", not has_worked
+    )
     passes.unwind(driver, subject.pids)
     report.check("it runs on after a call was abandoned", subject.result() == expected)

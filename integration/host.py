@@ -1,4 +1,4 @@
-"""What a node must leave as it found it. The node fixture compares this before, during and after."""
+"""What a node must leave as it found it. The node fixture compares it before and after."""
 
 import os
 import socket
@@ -6,7 +6,12 @@ from pathlib import Path
 
 from integration.node import boot, cgroups
 
-SYSCTLS = [*boot.KUBELET_SYSCTLS, "net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding", "kernel/core_pattern"]
+SYSCTLS = [
+    *boot.KUBELET_SYSCTLS,
+    "net/ipv4/ip_forward",
+    "net/ipv6/conf/all/forwarding",
+    "kernel/core_pattern",
+]
 OURS = ("warmpod", "kubepods", "containerd", "k8s.io", "cni")
 
 
@@ -22,11 +27,17 @@ def state():
         "interfaces": socket.if_nameindex(),
         "routes": Path("/proc/net/route").read_text(),
         "mounts": ours(Path("/proc/self/mounts").read_text().splitlines()),
-        "files": ours(f"{top}/{name}" for top in ("/run", "/var/lib", "/etc") for name in os.listdir(top)),
+        "files": ours(
+            f"{top}/{name}" for top in ("/run", "/var/lib", "/etc") for name in os.listdir(top)
+        ),
         "cgroups": ours(str(top) for top in tops if cgroups.NAME not in str(top)),
     }
 
 
 def leftovers(record):
     """Of a node that has been taken down."""
-    return [path for path in (*record["cgroups"], f"/proc/{record['pid']}/ns/net") if os.path.exists(path)]
+    return [
+        path
+        for path in (*record["cgroups"], f"/proc/{record['pid']}/ns/net")
+        if os.path.exists(path)
+    ]

@@ -11,9 +11,8 @@ from integration.test_gpu import on_gpus
 STORE = "/var/lib/warmpod/store"
 
 
-def capture_pid(pod):
-    """Only one capture runs in these tests, and its folder is named after the container."""
-    return cluster.run("pgrep", "-f", f"shim capture .*/{pod.container_id}").stdout.split()[0]
+def shim_pid(command, container_id):
+    return int(cluster.run("pgrep", "-f", f"shim {command} .*/{container_id}").stdout)
 
 
 def nothing_is_left(namespace):
@@ -33,7 +32,7 @@ def test_kill_while_the_donor_starts_opens_the_gate(namespace, victim):
     if victim == "proxy":
         cluster.restart("warmpod", signal.SIGKILL)
     else:
-        cluster.run("kill", "-9", capture_pid(pod))
+        cluster.run("kill", "-9", shim_pid("capture", pod.container_id))
 
     assert pod.get("/alive", timeout=20)
     assert pod.restarts == 0
@@ -41,10 +40,15 @@ def test_kill_while_the_donor_starts_opens_the_gate(namespace, victim):
 
 
 @pytest.mark.parametrize("victims", [["capture"], ["proxy"], ["proxy", "capture"]], ids="+".join)
-def test_kill_during_the_dump_leaves_the_donor_running(namespace, driver_faults, slow_dumps, victims):
+def test_kill_during_the_dump_leaves_the_donor_running(
+    namespace, driver_faults, slow_dumps, victims
+):
     pod = started(namespace.start(on_gpus()))
     cluster.wait_for(slow_dumps.exists, "the dump")
-    pids = {"capture": capture_pid(pod), "proxy": cluster.service_pid("warmpod")}
+    pids = {
+        "capture": shim_pid("capture", pod.container_id),
+        "proxy": cluster.service_pid("warmpod"),
+    }
 
     cluster.run("kill", "-9", *(pids[victim] for victim in victims))
 
@@ -69,9 +73,11 @@ def test_shim_killed_in_the_middle_of_a_restore_gives_a_cold_start(namespace, dr
     (driver_faults / "restore-is-slow").touch()
     pod = namespace.start(on_gpus())
     containers = cluster.path("/run/warmpod/containers")
-    (answers,) = cluster.wait_for(lambda: list(containers.glob("*/guest/agent.sock")), "the restore")
+    (answers,) = cluster.wait_for(
+        lambda: list(containers.glob("*/guest/agent.sock")), "the restore"
+    )
 
-    cluster.run("pkill", "-9", "-f", f"shim create .*/{answers.parents[1].name}")
+    cluster.run("kill", "-9", shim_pid("create", answers.parents[1].name))
 
     (driver_faults / "restore-is-slow").unlink()
     assert expect.fell_back(pod, "Interrupted").get("/birth") != donor.get("/birth")

@@ -121,7 +121,9 @@ def test_stand_in_passes_the_checks_that_a_real_gpu_must(driver_faults):
     subject = ["python3", f"{cluster.WORKLOADS}/gpu_digest.py"]
 
     def check():
-        return cluster.run("env", "-C", paths.INSIDE_REPO, "python3", "-Bc", code, *subject, check=False)
+        return cluster.run(
+            "env", "-C", paths.INSIDE_REPO, "python3", "-Bc", code, *subject, check=False
+        )
 
     assert "All checks passed" in (done := check()).stdout, done.stdout + done.stderr
     (driver_faults / "restore-fails").touch()

@@ -29,14 +29,20 @@ def test_every_process_is_in_the_nodes_namespaces_and_under_its_memory_cap(names
     (top,) = (Path(f) for f in record["cgroups"] if any(Path(f).glob("memory.*max*")))
     cap = top / ("memory.max" if cgroups.is_v2() else "memory.limit_in_bytes")
     capped = {pid for file in top.rglob("cgroup.procs") for pid in file.read_text().split()}
-    commands = " ".join(Path(f"/proc/{pid}/comm").read_text() for pid in capped if enter.start_time(pid))
+    commands = " ".join(
+        Path(f"/proc/{pid}/comm").read_text() for pid in capped if enter.start_time(pid)
+    )
 
     assert int(cap.read_text()) == cgroups.MEMORY_CAP
     assert {"kubelet", "containerd", "warmpod", "busybox", "etcd"} <= set(commands.split())
     for kind in ("mnt", "net", "pid", "uts", "ipc", "cgroup"):
-        assert os.readlink(f"/proc/{record['pid']}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
+        assert os.readlink(f"/proc/{record['pid']}/ns/{kind}") != os.readlink(
+            f"/proc/self/ns/{kind}"
+        )
 
 
 def test_kubelets_settings_go_to_private_files():
     for name in boot.KUBELET_SYSCTLS:
-        assert cluster.path(f"/proc/sys/{name}").samefile(paths.STATE / f"sysctl.{name.replace('/', '.')}")
+        assert cluster.path(f"/proc/sys/{name}").samefile(
+            paths.STATE / f"sysctl.{name.replace('/', '.')}"
+        )

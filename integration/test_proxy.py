@@ -17,7 +17,9 @@ from integration.node import paths, software
 SOCKETS = {"direct": "/run/containerd/containerd.sock", "proxy": "/run/warmpod/cri.sock"}
 # These would change something, or their answers move from one moment to the next.
 NOT_COMPARED = {"UpdateRuntimeConfig", "ImageFsInfo", "ListContainerStats", "ListPodSandboxStats"}
-WIRE_TYPES = {descriptor_pb2.FieldDescriptorProto.TYPE_ENUM: descriptor_pb2.FieldDescriptorProto.TYPE_INT32}
+WIRE_TYPES = {
+    descriptor_pb2.FieldDescriptorProto.TYPE_ENUM: descriptor_pb2.FieldDescriptorProto.TYPE_INT32
+}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,9 @@ def upstream(tmp_path_factory):
 def call(upstream):
     """Returns the status, the details and the replies of a call, on either socket."""
     options = [("grpc.default_authority", "localhost")]
-    channels = {way: grpc.insecure_channel(f"unix:{cluster.path(p)}", options) for way, p in SOCKETS.items()}
+    channels = {
+        way: grpc.insecure_channel(f"unix:{cluster.path(p)}", options) for way, p in SOCKETS.items()
+    }
 
     def send(way, path, request=b"", timeout=20):
         try:
@@ -67,9 +71,14 @@ def test_every_field_of_ours_is_upstreams(upstream):
 
     for name, ours in cri_pb2.DESCRIPTOR.message_types_by_name.items():
         theirs = upstream.message_types_by_name[name].fields_by_name
-        assert {f.name: shape(f) for f in ours.fields} == {f.name: shape(theirs[f.name]) for f in ours.fields}
+        assert {f.name: shape(f) for f in ours.fields} == {
+            f.name: shape(theirs[f.name]) for f in ours.fields
+        }
     for name in ("StopContainer", "RemoveContainer", "CheckpointContainer"):
-        assert upstream.message_types_by_name[f"{name}Request"].fields_by_number[1].name == "container_id"
+        assert (
+            upstream.message_types_by_name[f"{name}Request"].fields_by_number[1].name
+            == "container_id"
+        )
 
 
 def test_calls_taken_to_be_unary_are(upstream):
@@ -79,10 +88,13 @@ def test_calls_taken_to_be_unary_are(upstream):
 
 
 def test_every_method_answers_as_containerd_does(upstream, call):
-    cluster.wait_for(lambda: not json.loads(cluster.kubectl("get", "pods", "-A", "-o=json"))["items"], "earlier pods to go")
+    cluster.wait_for(
+        lambda: not json.loads(cluster.kubectl("get", "pods", "-A", "-o=json"))["items"],
+        "earlier pods to go",
+    )
     unknown_field = b"\xfa\x3f\x03new"
     for path, method in methods(upstream):
-        # An empty id is a prefix of every id, and an empty sandbox crashes some containerd versions.
+        # An empty id would be the start of every id.
         first = method.input_type.fields[0] if method.input_type.fields else None
         names_one = first and first.name.endswith("_id")
         if method.name in NOT_COMPARED or method.name in ("RunPodSandbox", "GetContainerEvents"):
@@ -110,7 +122,9 @@ def test_kubelet_sees_the_handler_that_it_asked_for(namespace, call):
 
     def handlers(way):
         (reply,) = call(way, f"{forward.RUNTIME}ListPodSandbox")[2]
-        return {item.runtime_handler for item in cri_pb2.ListPodSandboxResponse.FromString(reply).items}
+        return {
+            item.runtime_handler for item in cri_pb2.ListPodSandboxResponse.FromString(reply).items
+        }
 
     assert handlers("direct") == {"", "warmpod"}
     assert handlers("proxy") == {""}
@@ -120,6 +134,11 @@ def test_kubelet_sees_the_handler_that_it_asked_for(namespace, call):
 
 
 def test_socket_and_state_are_roots_alone():
-    for name in (SOCKETS["proxy"], "/run/warmpod", "/var/lib/warmpod/bin", "/var/lib/warmpod/secret"):
+    for name in (
+        SOCKETS["proxy"],
+        "/run/warmpod",
+        "/var/lib/warmpod/bin",
+        "/var/lib/warmpod/secret",
+    ):
         found = cluster.path(name).stat()
         assert (found.st_uid, stat.S_IMODE(found.st_mode) & 0o077) == (0, 0), name

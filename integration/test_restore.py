@@ -87,24 +87,38 @@ def test_init_container_and_sidecars_start_as_usual(namespace):
     ]
 
 
-def test_static_pod_restores_given_a_ready_annotation(namespace):
-    annotations = {**cluster.AUTO, "warmpod.io/ready": "http://:8000/health"}
-    pod = {"apiVersion": "v1", "kind": "Pod", **template("plain", annotations=annotations)}
-    # The API server refuses a mirror of a pod that names a service account, so warmpod has no spec.
-    pod["spec"]["serviceAccountName"] = "default"
+def test_static_pod_restores(namespace):
+    pod = {"apiVersion": "v1", "kind": "Pod", **template("plain")}
     manifests = cluster.path("/etc/kubernetes/manifests")
 
-    def ending(name):
+    def start(name):
         pod["metadata"] |= {"name": name, "namespace": namespace.name}
         (manifests / f"{name}.json").write_text(json.dumps(pod))
         return cluster.Pod(namespace.name, f"{name}-node")
 
     try:
-        assert ending("first").event(*expect.CAPTURE_ENDED)["reason"] == "SnapshotCaptured"
-        assert ending("second").event(*expect.STARTED)["reason"] == "SnapshotRestored"
+        expect.captured(start("first"))
+        expect.restored(start("second"))
     finally:
         for manifest in manifests.iterdir():
             manifest.unlink()
+
+
+def test_without_an_api_server_the_ready_annotation_is_enough(namespace, no_api_server):
+    ready = {**cluster.AUTO, "warmpod.io/ready": "http://:8000/health"}
+    alive = {"httpGet": {"path": "/birth", "port": 8000}, "periodSeconds": 1, "failureThreshold": 2}
+    env = {"POD_IP": cluster.field("status.podIP")}
+    pod = template("plain", annotations=ready, env=env, livenessProbe=alive)
+    unaided = namespace.start(template("plain")).ready()
+    donor = namespace.start(pod).ready()
+    cluster.wait_for(namespace.snapshots, "the capture")
+
+    replica = namespace.start(pod).ready()
+
+    assert replica.get("/birth") == donor.get("/birth")
+    assert replica.get("/variable?name=POD_IP") == replica.addresses[0]
+    assert replica.events() == []
+    assert "PodUnknown" in cluster.run("warmpod", "explain", unaided).stdout
 
 
 def test_commands_list_inspect_and_remove_a_snapshot(namespace):

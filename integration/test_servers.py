@@ -20,14 +20,26 @@ server.add_insecure_port("[::]:8000")
 server.start()
 server.wait_for_termination()
 """
-TOMCAT = "CATALINA_BASE=/var/lib/tomcat10 CATALINA_TMPDIR=/tmp exec /usr/share/tomcat10/bin/catalina.sh run"
+TOMCAT = (
+    "CATALINA_BASE=/var/lib/tomcat10 CATALINA_TMPDIR=/tmp /usr/share/tomcat10/bin/catalina.sh run"
+)
 ETCD = "etcd --listen-client-urls=http://0.0.0.0:8000 --advertise-client-urls=http://localhost:8000"
 HTTP_SERVERS = {
     "nginx": (["nginx", "-g", "daemon off;"], 80, "/", "Welcome to nginx"),
-    "gunicorn": (["gunicorn", "-w3", "-b:8000", "wsgiref.simple_server:demo_app"], 8000, "/", "Hello"),
+    "gunicorn": (
+        ["gunicorn", "-w3", "-b:8000", "wsgiref.simple_server:demo_app"],
+        8000,
+        "/",
+        "Hello",
+    ),
     "node": (["node", "-e", NODE_SERVER], 8000, "/", "pod-1"),
     "tomcat": (["sh", "-c", TOMCAT], 8080, "/", "It works"),
-    "caddy": (["caddy", "file-server", "--listen=:8000", "--root=/etc"], 8000, "/hostname", "pod-1"),
+    "caddy": (
+        ["caddy", "file-server", "--listen=:8000", "--root=/etc"],
+        8000,
+        "/hostname",
+        "pod-1",
+    ),
 }
 
 
@@ -63,7 +75,9 @@ def test_redis_stores_and_forks_to_save(namespace):
     cluster.wait_for(lambda: "saving terminated with success" in replica.logs(), "the save")
 
 
-@pytest.mark.parametrize("command", [["python3", "-c", GRPC_SERVER], ETCD.split()], ids=["python", "etcd"])
+@pytest.mark.parametrize(
+    "command", [["python3", "-c", GRPC_SERVER], ETCD.split()], ids=["python", "etcd"]
+)
 def test_grpc_server_passes_its_probes_through_a_slow_capture(namespace, command, slow_dumps):
     probe = {"grpc": {"port": 8000}}
     tight = {**probe, "periodSeconds": 1, "failureThreshold": 1, "initialDelaySeconds": 4}
@@ -79,7 +93,9 @@ def test_language_model_answers_as_its_donor_does(namespace):
 
     replica = expect.restored(namespace.start(model.template(cluster.AUTO)))
 
-    answers = [pod.get("/generate?prompt=What+is+the+capital+of+France") for pod in (donor, replica)]
+    answers = [
+        pod.get("/generate?prompt=What+is+the+capital+of+France") for pod in (donor, replica)
+    ]
     assert [answer["pod"] for answer in answers] == [donor.name, replica.name]
     assert answers[0]["text"] == answers[1]["text"]
     assert "Paris" in answers[1]["text"]

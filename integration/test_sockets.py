@@ -47,7 +47,7 @@ def test_connection_between_two_processes_goes_on(pair, name):
         v4, v6 = pod.addresses
         answer, address = pod.get(f"/between?name={name}")
         assert answer == "ping"
-        assert address == {"pod-v4": v4, "pod-v6": v6, "mapped": v4}.get(name, address)
+        assert address == {"pod-v4": [v4], "pod-v6": [v6], "mapped": [v4]}.get(name, address)
 
 
 def test_outside_connection_reads_as_closed_and_can_be_made_again(pair):

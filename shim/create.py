@@ -8,7 +8,7 @@ import signal
 import socket
 import traceback
 
-from shim import agents, criu, restore, spec, undo
+from shim import agents, cgroups, criu, restore, spec, undo
 from shim.runc import Launch, Runc
 from warmpod import records, syscalls
 from warmpod.errors import Refusal, as_refusal
@@ -35,7 +35,8 @@ def main(folder: Folder, runtime: str, *arguments: str) -> int:
         return 0
     try:
         agents.prepare(folder, plan)
-        spec.write(launch.bundle, spec.for_snapshot(original, folder, plan))
+        edited = spec.for_snapshot(original, folder, plan)
+        spec.write(launch.bundle, cgroups.with_own_mounts(edited) if plan.restore else edited)
         if plan.restore:
             records.write(folder.outcome, restore.run(folder, plan, runc, original))
             records.write_bytes(folder.restored, b"")

@@ -17,8 +17,16 @@ _SHARED = (
 )
 _DUMP = ("link-remap", "skip-in-flight", "ghost-limit 512M")
 _ERROR = re.compile(r"Error \([^)]*\): (.+)")
-# CRIU goes on after the first, and the others only say that something before them failed.
-_VAGUE = ("RLIMIT_NOFILE for self", "FAILED", "failed with", "exited, status", "killed by signal", "Dump files (pid")
+# These are harmless, or only say that something else has failed.
+_VAGUE = (
+    "RLIMIT_NOFILE for self",
+    "cgroupd: recv req",
+    "FAILED",
+    "failed with",
+    "exited, status",
+    "killed by signal",
+    "Dump files (pid",
+)
 
 
 def configure_dump(folder: Folder, watched_paths: tuple[str, ...] = ()) -> None:

@@ -106,7 +106,8 @@ def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ..
     os.mkdir(target, 0o700)
     image.write(os.path.join(target, _FILES))
     for name in set(os.listdir(source)) - {_FILES}:
-        os.symlink(os.path.join(source, name), os.path.join(target, name))
+        # CRIU opens some after it has changed its root, where a symbolic link would lead nowhere.
+        os.link(os.path.join(source, name), os.path.join(target, name))
 
 
 def _second_names(folder: str, files: _Image) -> dict[str, str]:

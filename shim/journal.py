@@ -1,7 +1,6 @@
 """Put the donor's files in place, so that all of it can be taken back for a cold start."""
 
 import os
-import shutil
 import stat
 
 import msgspec
@@ -67,7 +66,6 @@ def close(folder: Folder) -> None:
     for name in os.listdir(folder.path):
         if (path := os.path.join(folder.path, name)).startswith(folder.volume_backups):
             os.unlink(path)
-    shutil.rmtree(folder.images, ignore_errors=True)
 
 
 def take_back(folder: Folder) -> None:

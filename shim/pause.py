@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpu import passes
-from shim import criu, gpu_state, processes, spec
+from shim import cgroups, criu, gpu_state, spec
 from shim.runc import Runc, RuncError
 from warmpod import records, store
 from warmpod.errors import Refusal
@@ -70,7 +70,7 @@ class Pause:
         return tuple(sorted(paths))
 
     def _require_room(self, disk: str, gpu_memory: int) -> None:
-        used = processes.memory(self._init)
+        used = cgroups.memory(self._init)
         store.require_room(disk, used + gpu_memory, self._plan.settings.store_min_free)
         if not gpu_memory:
             return

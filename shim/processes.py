@@ -91,15 +91,3 @@ def _open_file(pid: int, table: str, name: str) -> OpenFile | None:
 def _appends(pid: int, fd: str) -> bool:
     flags = records.read_text(f"/proc/{pid}/fdinfo/{fd}").partition("flags:")[2].split()[0]
     return bool(int(flags, 8) & os.O_APPEND)
-
-
-def memory(pid: int) -> int:
-    """What the process's cgroup holds that the kernel cannot drop, and a dump must write."""
-    lines = records.read_text(f"/proc/{pid}/cgroup").splitlines()
-    paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
-    if "memory" in paths:
-        folder, wanted = f"/sys/fs/cgroup/memory{paths['memory']}", ("total_rss", "total_shmem")
-    else:
-        folder, wanted = f"/sys/fs/cgroup{paths['']}", ("anon", "shmem")
-    counters = dict(map(str.split, records.read_text(f"{folder}/memory.stat").splitlines()))
-    return sum(int(counters[name]) for name in wanted)

@@ -18,7 +18,7 @@ from warmpod.errors import Refusal
 from warmpod.parallel import Background
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Outcome, Reason
-from warmpod.snapshot import Layout, Manifest, State
+from warmpod.snapshot import Layout, Manifest, Network, State
 from warmpod.units import format_duration
 
 
@@ -34,7 +34,8 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         stack.enter_context(nft.refusing(network, manifest.network))
         before = journal.change_files(folder, plan, layout, manifest, original, runc.launch.bundle)
         try:
-            init = _restore_stopped(folder, plan, runc, original, _images(folder, plan, manifest))
+            with _images(plan, layout, manifest.network) as images:
+                init = _restore_stopped(folder, plan, runc, original, images)
         finally:
             # Damage is the better explanation of a failure, too.
             pages.result()
@@ -78,15 +79,17 @@ def _gpus(plan: Plan, manifest: Manifest) -> Iterator[gpu_state.Return | None]:
         yield gpu_state.Return(driver, manifest.gpu, plan.container.gpus)
 
 
-def _images(folder: Folder, plan: Plan, manifest: Manifest) -> str:
-    source = Layout(plan.restore or "").images
-    if not manifest.network.uses_addresses:
-        return source
-    # pycriu takes longer to import than most of a restore, and most snapshots do not need it.
+@contextmanager
+def _images(plan: Plan, layout: Layout, network: Network) -> Iterator[str]:
+    if not network.uses_addresses:
+        yield layout.images
+        return
+    # pycriu is slow to import, and most snapshots do not need it.
     from shim import images
 
-    images.readdress(source, folder.images, manifest.network.addresses, plan.container.addresses)
-    return folder.images
+    with store.Store(plan.settings.store_dir).staging() as fitted:
+        images.readdress(layout.images, fitted.images, network.addresses, plan.container.addresses)
+        yield fitted.images
 
 
 def _restore_stopped(folder: Folder, plan: Plan, runc: Runc, original: Spec, images: str) -> int:

@@ -11,6 +11,7 @@ from shim.runc import Runc
 from warmpod import records
 from warmpod.errors import Refusal
 from warmpod.plan import Folder
+from warmpod.store import Store
 
 _POLL = 0.1
 
@@ -22,6 +23,8 @@ def main(folder: Folder) -> int:
     with pause.acting(folder):
         if os.path.exists(folder.paused):
             runc.thaw()
+            # A dump that outlived its capture may have made the staging folder anew.
+            Store(plan.settings.store_dir).sweep()
             try:
                 gpu_state.unwind(plan, init)
             except Refusal:

@@ -40,7 +40,11 @@ def publish(store):
         )
         with store.staging() as staged:
             os.mkdir(staged.images)
-            for path in (f"{staged.images}/pages-1.img", f"{staged.images}/files.img", staged.inputs):
+            for path in (
+                f"{staged.images}/pages-1.img",
+                f"{staged.images}/files.img",
+                staged.inputs,
+            ):
                 with open(path, "wb") as file:
                     file.write(os.urandom(1000))
             return store.publish(staged, manifest, workload)

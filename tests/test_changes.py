@@ -19,7 +19,9 @@ from warmpod.volumes import Kind, Volume
 
 names = st.sampled_from(["a", "b", ".wh.a", "é \n", "\udcff", "x" * 200])
 leaves = st.binary(max_size=50) | st.sampled_from(["/etc", "../outside", "a"])
-folders = st.dictionaries(names, st.recursive(leaves, lambda inner: st.dictionaries(names, inner), max_leaves=6))
+folders = st.dictionaries(
+    names, st.recursive(leaves, lambda inner: st.dictionaries(names, inner), max_leaves=6)
+)
 
 
 def make(path, tree):

@@ -27,12 +27,23 @@ def test_miss_names_the_fields_of_the_nearest_snapshot(store, publish):
 
     miss = choose(store, image="a", command="z")
 
-    assert (miss.reason, miss.snapshot, miss.differences) == (Reason.WORKLOAD_CHANGED, nearest.id, ("command",))
+    assert (miss.reason, miss.snapshot, miss.differences) == (
+        Reason.WORKLOAD_CHANGED,
+        nearest.id,
+        ("command",),
+    )
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"architecture": "aarch64"}, {"kernel": "7"}, {"criu": "5"}, {"driver": "600"}, {"gpu_models": ("B200",)}, {"cpu_features": ("sse2",)}],
+    [
+        {"architecture": "aarch64"},
+        {"kernel": "7"},
+        {"criu": "5"},
+        {"driver": "600"},
+        {"gpu_models": ("B200",)},
+        {"cpu_features": ("sse2",)},
+    ],
     ids=lambda change: next(iter(change)),
 )
 def test_other_host_is_a_miss(store, publish, change):

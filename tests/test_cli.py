@@ -68,8 +68,14 @@ def test_text_from_a_pod_stays_text(warmpod, publish):
 
 
 def test_explain_tells_of_the_latest_pod_of_that_name(warmpod, node):
-    miss = Outcome(Event.MISS, "it differs", Reason.WORKLOAD_CHANGED, "3f9a", differences=("env A",))
-    history.add(node, Pod("prod", "llm", "old"), history.Entry(0, "server", Outcome(Event.RESTORED, "Restored")))
+    miss = Outcome(
+        Event.MISS, "it differs", Reason.WORKLOAD_CHANGED, "3f9a", differences=("env A",)
+    )
+    history.add(
+        node,
+        Pod("prod", "llm", "old"),
+        history.Entry(0, "server", Outcome(Event.RESTORED, "Restored")),
+    )
     history.add(node, Pod("prod", "llm", "new"), history.Entry(0, "server", miss))
 
     (outcome,) = json.loads(warmpod("explain", "prod/llm", "--json")[1])["outcomes"]
@@ -81,4 +87,7 @@ def test_explain_tells_of_the_latest_pod_of_that_name(warmpod, node):
 def test_wrong_config_is_refused_at_start(warmpod):
     warmpod.config.write_text("lisen = 1")
 
-    assert f"{warmpod.config}: unknown key 'lisen'. The nearest valid one is listen" in warmpod("serve")[0]
+    assert (
+        f"{warmpod.config}: unknown key 'lisen'. The nearest valid one is listen"
+        in warmpod("serve")[0]
+    )

@@ -72,7 +72,9 @@ def test_wrong_config_names_the_file_the_key_and_what_is_allowed(text, words):
 
 @given(
     st.sampled_from(sorted(config.KEYS)),
-    st.sampled_from(["1", "-1", "nan", "inf", "true", '""', '"x"', "[]", "[1]", "{}", "1979-05-27"]),
+    st.sampled_from(
+        ["1", "-1", "nan", "inf", "true", '""', '"x"', "[]", "[1]", "{}", "1979-05-27"]
+    ),
 )
 def test_any_value_is_taken_or_refused_by_name(key, value):
     try:

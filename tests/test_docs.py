@@ -44,13 +44,21 @@ def test_example_manifest_asks_for_snapshots(file):
 
 
 def test_generated_code_matches_the_proto_file(tmp_path):
-    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={tmp_path}/set"]
+    command = [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        "-I.",
+        f"--descriptor_set_out={tmp_path}/set",
+    ]
     subprocess.run([*command, "cri_proxy/cri.proto"], cwd=TOP, check=True)
 
     (fresh,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     ours = descriptor_pb2.FileDescriptorProto.FromString(cri_pb2.DESCRIPTOR.serialized_pb)
 
     def fields(file):
-        return [(m.name, f.name, f.number, f.type, f.label) for m in file.message_type for f in m.field]
+        return [
+            (m.name, f.name, f.number, f.type, f.label) for m in file.message_type for f in m.field
+        ]
 
     assert fields(ours) == fields(fresh), "run: make proto"

@@ -13,13 +13,17 @@ from warmpod.plan import Container, Folder, Plan, Pod
 @pytest.fixture
 def python(node, tmp_path):
     folder = Folder(str(tmp_path))
-    agents.prepare(folder, Plan(settings=node, container=Container(id="", name="", pod=Pod("", "", ""))))
+    agents.prepare(
+        folder, Plan(settings=node, container=Container(id="", name="", pod=Pod("", "", "")))
+    )
     (tmp_path / "image").mkdir()
     (tmp_path / "image/sitecustomize.py").write_text("print('own sitecustomize')")
 
     def run(code):
         environment = {"PYTHONPATH": f"{folder.guest}/python:{tmp_path}/image"}
-        done = subprocess.run([sys.executable, "-Bc", code], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-Bc", code], env=environment, capture_output=True, text=True
+        )
         return (done.stdout + done.stderr).splitlines()
 
     run.guest = Path(folder.guest)
@@ -42,7 +46,8 @@ def test_python_that_cannot_run_the_agent_starts_without_a_word(python):
 
 
 def test_seeded_and_pickled_generators_behave_as_without_the_agent(python):
-    code = "import pickle, random; random.seed(1); print(random.random(), pickle.loads(pickle.dumps(random.Random('x'))).random())"
+    copied = "pickle.loads(pickle.dumps(random.Random('x')))"
+    code = f"import pickle, random; random.seed(1); print(random.random(), {copied}.random())"
     plain = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
     assert python(code)[1:] == plain.splitlines()

@@ -51,14 +51,24 @@ WORKLOAD = {
     "mount /data": "rw",
     "version": "1",
 }
-REPLICA = {"name": "a", "uid": "u", "address": "10.0.0.1", "services": (), "attempt": 0, "token": "t"}
+REPLICA = {
+    "name": "a",
+    "uid": "u",
+    "address": "10.0.0.1",
+    "services": (),
+    "attempt": 0,
+    "token": "t",
+}
 
 
 def plan_of(w, r, **more_annotations):
     """As the kubelet and containerd would lay out replica `r` of workload `w`."""
     with tempfile.TemporaryDirectory() as top:
         pod_dir, token_name = f"{top}/pods/{r['uid']}", f"kube-api-access-{r['token']}"
-        secret, token = f"{pod_dir}/volumes/kubernetes.io~secret/s", f"{pod_dir}/volumes/kubernetes.io~projected/{token_name}"
+        secret, token = (
+            f"{pod_dir}/volumes/kubernetes.io~secret/s",
+            f"{pod_dir}/volumes/kubernetes.io~projected/{token_name}",
+        )
         for path, text in (
             (f"{secret}/key", w["file /secret/key"]),
             (f"{token}/ca.crt", w["file /token/ca.crt"]),
@@ -108,7 +118,12 @@ def oci_spec(w, r, sources):
             "someFutureSetting": w["security someFutureSetting"],
         },
         "mounts": [
-            {"destination": place, "type": "bind", "source": source, "options": [w.get(f"mount {place}", "ro")]}
+            {
+                "destination": place,
+                "type": "bind",
+                "source": source,
+                "options": [w.get(f"mount {place}", "ro")],
+            }
             for place, source in sources.items()
         ],
         "linux": {
@@ -127,9 +142,16 @@ def pod_spec(w, token_name):
         {"name": "URL", "value": "http://$(POD_IP)"},
         {"name": "MY_PORT", "value": "x"},
     ]
-    token = {"name": token_name, "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}}
+    token = {
+        "name": token_name,
+        "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]},
+    }
     container = {"name": w["container"], "env": env, "args": w.get("args", [])}
-    spec = {"containers": [container], "volumes": [token], "serviceAccountName": w["service account"]}
+    spec = {
+        "containers": [container],
+        "volumes": [token],
+        "serviceAccountName": w["service account"],
+    }
     return PodSpec({"spec": spec})
 
 

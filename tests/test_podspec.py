@@ -27,7 +27,9 @@ def test_gpu_containers_are_chosen_else_the_first_and_never_an_init_container():
     auto = Request(Mode.AUTO)
 
     assert pod({"name": "first"}, gpu).chosen(auto) == ["gpu"]
-    assert pod({"name": "first"}, {"name": "second"}, initContainers=[gpu]).chosen(auto) == ["first"]
+    assert pod({"name": "first"}, {"name": "second"}, initContainers=[gpu]).chosen(auto) == [
+        "first"
+    ]
     with pytest.raises(Refusal, match="not one of the pod's ordinary containers"):
         pod({"name": "first"}, initContainers=[gpu]).chosen(Request(Mode.AUTO, containers=("gpu",)))
 

@@ -81,14 +81,24 @@ def sandbox(**annotations):
 
 
 @pytest.mark.parametrize("method", [*sorted(UNARY), f"{RUNTIME}RestorePod", "/other.Service/Call"])
-@pytest.mark.parametrize("request_", [UNKNOWN, b"\xff not protobuf, but warmpod.io/"], ids=["new", "broken"])
+@pytest.mark.parametrize(
+    "request_", [UNKNOWN, b"\xff not protobuf, but warmpod.io/"], ids=["new", "broken"]
+)
 def test_every_call_arrives_and_returns_byte_for_byte(proxy, calls, method, request_):
     assert proxy.channel.unary_unary(method)(request_, timeout=20) == request_
     assert calls.get_nowait()[:2] == (method, request_)
     assert calls.empty()
 
 
-@pytest.mark.parametrize("annotations", [{}, {"note": "warmpod.io/snapshot"}, {"warmpod.io/snapshot": "off"}, {"warmpod.io/snapshot": "typo"}])
+@pytest.mark.parametrize(
+    "annotations",
+    [
+        {},
+        {"note": "warmpod.io/snapshot"},
+        {"warmpod.io/snapshot": "off"},
+        {"warmpod.io/snapshot": "typo"},
+    ],
+)
 def test_pod_that_warmpod_does_not_take_gets_the_very_bytes(proxy, calls, annotations):
     config = sandbox(**annotations)
     requests = {
@@ -124,7 +134,10 @@ class TestBothPaths:
         _, _, metadata, seconds_left = calls.get_nowait()
         assert metadata["trace"] == "7"
         assert 400 < seconds_left < 520
-        assert (dict(call.initial_metadata()), dict(call.trailing_metadata())) == ({"first": "1"}, {"last-bin": b"\xff"})
+        assert (dict(call.initial_metadata()), dict(call.trailing_metadata())) == (
+            {"first": "1"},
+            {"last-bin": b"\xff"},
+        )
 
     def test_error_keeps_its_code_and_details(self, proxy, method):
         with pytest.raises(grpc.RpcError) as caught:

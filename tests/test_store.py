@@ -53,7 +53,9 @@ def test_new_snapshot_supersedes_only_one_that_fits_the_same_host(store, publish
     assert store.find() == [newest, other_workload, other_kernel]
 
 
-@pytest.mark.parametrize("name", ["checkpoint/pages-1.img", "checkpoint/files.img", "inputs.msgpack"])
+@pytest.mark.parametrize(
+    "name", ["checkpoint/pages-1.img", "checkpoint/files.img", "inputs.msgpack"]
+)
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
 def test_damage_to_any_file_is_found(publish, name, damage):
     found = publish()
@@ -76,7 +78,10 @@ def test_checksum_covers_every_chunk_in_order(tmp_path, monkeypatch):
         with open(tmp_path / "file", "rb") as file:
             return checksums.of_file(file.fileno())
 
-    assert len({checksum(data) for data in (b"aaaabbbbc", b"bbbbaaaac", b"aaaabbbbd", b"aaaabbbb")}) == 4
+    assert (
+        len({checksum(data) for data in (b"aaaabbbbc", b"bbbbaaaac", b"aaaabbbbd", b"aaaabbbb")})
+        == 4
+    )
 
 
 def test_snapshot_from_a_newer_release_is_named_and_left_alone(store, publish):
@@ -97,7 +102,11 @@ def test_format_1_opens(tmp_path):
     (found,) = stores.Store(str(tmp_path / "store")).find()
 
     verify(found)
-    assert (found.state, found.manifest.format, found.manifest.key["container"]) == (State.READY, 1, "main")
+    assert (found.state, found.manifest.format, found.manifest.key["container"]) == (
+        State.READY,
+        1,
+        "main",
+    )
     assert inputs.load(found.layout.inputs)["/app"].inputs
     assert backoff.load(os.path.dirname(found.layout.path), found.manifest.host).count == 1
 

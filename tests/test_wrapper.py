@@ -42,7 +42,14 @@ def folder(node):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["start", ID], ["exec", "--process", "$(a b)", ID], ["delete", ID], ["create", "other"], ["features"]]
+    "arguments",
+    [
+        ["start", ID],
+        ["exec", "--process", "$(a b)", ID],
+        ["delete", ID],
+        ["create", "other"],
+        ["features"],
+    ],
 )
 def test_calls_that_need_no_work_reach_the_runtime_unchanged_without_python(run, folder, arguments):
     shown = "".join(f" [{word}]" for word in (*OPTIONS, *arguments))

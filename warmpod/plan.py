@@ -120,7 +120,6 @@ class Folder:
         self.runc_log = self._at("runc.log")
         self.criu_config = self._at("criu.conf")
         self.criu_work = self._at("criu")
-        self.images = self._at("images")
         self.guest = self._at("guest")
         self.donor_socket = self._at("donor.sock")
         # Exists while the container may be frozen or its GPU locked.

@@ -134,10 +134,10 @@ def require_room(path: str, size: int, floor: Floor) -> None:
     disk = os.statvfs(path)
     free, keep = disk.f_bavail * disk.f_frsize, floor.on(disk.f_blocks * disk.f_frsize)
     if free - size < keep:
+        needs = f"it needs about {format_size(size)}, " if size else ""
         raise Refusal(
             Reason.DISK_FULL,
-            f"it needs about {format_size(size)}, the disk has {format_size(free)} free,"
-            f" and {format_size(keep)} must stay free",
+            f"{needs}the disk has {format_size(free)} free, and {format_size(keep)} must stay free",
         )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from integration.node import cgroups, paths
 
 ROOT = paths.STATE / "root"
+CAP_SYS_RESOURCE = 24
 DEVICES = {
     "null": (1, 3),
     "zero": (1, 5),
@@ -91,8 +92,21 @@ def mount_cgroups(folders):
                 (ROOT / "sys/fs/cgroup" / alias).symlink_to(name)
 
 
+def let_criu_read_limits():
+    """See limits.c."""
+    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    if int(effective, 16) >> CAP_SYS_RESOURCE & 1:
+        return
+    library, source = "usr/local/lib/limits.so", Path(__file__).with_name("limits.c")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", ROOT / library, source, "-ldl"], check=True)
+    script = ROOT / "usr/local/bin/criu"
+    script.write_text(f'#!/bin/sh\nLD_PRELOAD=/{library} exec /usr/sbin/criu "$@"\n')
+    script.chmod(0o755)
+
+
 def main():
     mount_root()
+    let_criu_read_limits()
     mount_devices()
     mount_cgroups(json.loads(sys.argv[1]))
     socket.sethostname("node")

@@ -1,4 +1,4 @@
-"""Reads the file, or every file of the folder, that its first argument names, as a model loader does."""
+"""Reads the file that its first argument names, or every file of that folder."""
 
 import hashlib
 import sys

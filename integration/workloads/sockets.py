@@ -67,7 +67,7 @@ def answer_datagrams():
 
 def between(name):
     pairs[name].sendall(b"ping")
-    return [pairs[name].recv(100).decode(), pairs[name].getsockname()[0]]
+    return [pairs[name].recv(100).decode(), pairs[name].getsockname()[:1]]
 
 
 def new_unix_connections():

@@ -1,0 +1,94 @@
+"""make test-vm: run the integration tests in a Debian 12 guest, on cgroup v2 under systemd.
+
+The guest has no network. It gets the node's software as the host has built it.
+"""
+
+import shlex
+import shutil
+import subprocess
+import sys
+
+import tomli
+
+from integration.node import debian, images, lifecycle, paths, software
+from integration.node.cache import cached
+
+PACKAGES = ["dbus", "gcc", "libc6-dev", "linux-image-amd64", "python3", "systemd-sysv"]
+TOOLS = ["grpcio-tools", "hatchling", "py-rattler", "pytest"]
+WORK = paths.CACHE / "vm"
+VERDICT = "pytest exited with status"
+SERVICE = """[Unit]
+SuccessAction=poweroff-force
+FailureAction=poweroff-force
+[Service]
+Type=oneshot
+WorkingDirectory=/src
+ExecStart=/bin/sh /src/run
+StandardOutput=tty
+StandardError=tty
+TTYPath=/dev/ttyS0
+"""
+
+
+def system():
+    project = tomli.loads((paths.REPO / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *TOOLS]
+
+    def build(folder):
+        debian.bootstrap(folder, "bookworm", "apt", PACKAGES)
+        site = folder / "usr/local/lib/python3.11/dist-packages"
+        debian.pip("install", "3.11", "--target", site, *wanted)
+
+    return cached("vm", (PACKAGES, wanted), build)
+
+
+def disk(arguments):
+    built = [debian.bookworm(), software.root_filesystem(), software.kubernetes(), images.model()]
+    archives = (images.pause(), images.python(), images.servers(), images.model_server())
+    root = WORK / "root"
+    # Hard links, so nothing that exists may be written to.
+    subprocess.run(["cp", "-al", system(), root], check=True)
+    (inside := root / "var/cache/warmpod-node/software").mkdir(parents=True)
+    for folder in (*built, *(archive.parent for archive in archives)):
+        subprocess.run(["cp", "-al", folder, f"{folder}.recipe", inside], check=True)
+    shutil.copytree(paths.REPO, root / "src", ignore=shutil.ignore_patterns(".*", "build"))
+    pytest = shlex.join(["python3", "-m", "pytest", "--color=no", "-v", "--tb=short", *arguments])
+    script = f"uname -r; stat -fc %T /sys/fs/cgroup; {pytest}; echo {VERDICT} $?; sleep 1\n"
+    (root / "src/run").write_text(script)
+    (root / "etc/systemd/system/tests.service").write_text(SERVICE)
+    subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, WORK / "disk", "20G"], check=True)
+    return root
+
+
+def boot(root):
+    (kernel,), (initrd,) = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")
+    line = "root=/dev/vda rw console=ttyS0 quiet panic=-1 systemd.wants=tests.service"
+    line += " systemd.mask=serial-getty@ttyS0.service"
+    command = ["qemu-system-x86_64", "-accel", "kvm", "-accel", "tcg", "-cpu", "max"]
+    command += ["-smp", "2", "-m", "6G", "-nic", "none", "-no-reboot"]
+    command += ["-display", "none", "-serial", "stdio"]
+    command += ["-drive", f"file={WORK}/disk,format=raw,if=virtio,cache=unsafe"]
+    command += ["-kernel", kernel, "-initrd", initrd, "-append", line]
+    status = 1
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as guest:
+        try:
+            for raw in guest.stdout:
+                print(text := raw.decode(errors="replace").rstrip(), flush=True)
+                status = int(text.split()[-1]) if text.startswith(VERDICT) else status
+        finally:
+            guest.kill()
+    return status
+
+
+def main():
+    with lifecycle.exclusive():
+        shutil.rmtree(WORK, ignore_errors=True)
+        WORK.mkdir()
+        try:
+            sys.exit(boot(disk(sys.argv[1:] or ["integration"])))
+        finally:
+            shutil.rmtree(WORK)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""A container's cgroup."""
+
+import os
+
+from shim.spec import Spec, namespace
+from warmpod import records
+
+_ROOT = "/sys/fs/cgroup"
+
+
+def memory(pid: int) -> int:
+    """What the process's cgroup holds that the kernel cannot drop, and a dump must write."""
+    lines = records.read_text(f"/proc/{pid}/cgroup").splitlines()
+    paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
+    if "memory" in paths:
+        folder, wanted = f"{_ROOT}/memory{paths['memory']}", ("total_rss", "total_shmem")
+    else:
+        folder, wanted = f"{_ROOT}{paths['']}", ("anon", "shmem")
+    counters = dict(map(str.split, records.read_text(f"{folder}/memory.stat").splitlines()))
+    return sum(int(counters[name]) for name in wanted)
+
+
+def with_own_mounts(spec: Spec) -> Spec:
+    """On cgroup v1, `runc restore` would show a container runc's cgroups in place of its own."""
+    if namespace(spec, "cgroup") is not None or os.path.exists(f"{_ROOT}/cgroup.controllers"):
+        return spec
+    table = map(str.split, records.read_text("/proc/self/mounts").splitlines())
+    hierarchies = [row[1] for row in table if row[2] == "cgroup" and row[1].startswith(_ROOT)]
+    own = folder(spec["linux"]["cgroupsPath"])
+    mounts = []
+    for mount in spec["mounts"]:
+        if mount.get("type") != "cgroup":
+            mounts.append(mount)
+            continue
+        mounts.append({**mount, "type": "tmpfs", "source": "tmpfs"})
+        for top in hierarchies:
+            place = os.path.join(mount["destination"], os.path.basename(top))
+            options = ["rbind", *mount.get("options", [])]
+            mounts.append(
+                {"destination": place, "type": "bind", "source": top + own, "options": options}
+            )
+    return {**spec, "mounts": mounts}
+
+
+def folder(cgroups_path: str) -> str:
+    """systemd's form is SLICE:PREFIX:NAME, and a slice named a-b lies in one named a."""
+    if cgroups_path.startswith("/"):
+        return cgroups_path
+    parent, prefix, name = cgroups_path.split(":")
+    words = parent.removesuffix(".slice").split("-")
+    slices = ("-".join(words[: index + 1]) + ".slice" for index in range(len(words)))
+    return f"/{'/'.join(slices)}/{prefix}-{name}.scope"
