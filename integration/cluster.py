@@ -11,7 +11,7 @@ from pathlib import Path
 
 from integration.node import images, paths
 from integration.node.enter import read_record
-from integration.node.lifecycle import NODE_EXEC, load_image
+from integration.node.lifecycle import NODE_EXEC, PATIENCE, load_image
 from warmpod import syscalls
 
 WORKLOADS = f"{paths.INSIDE_REPO}/integration/workloads"
@@ -70,7 +70,7 @@ def get(address, url, port=PORT, timeout=40, headers=None):
 
 
 def wait_for(condition, what, timeout=40, pause=0.1):
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + timeout * PATIENCE
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what() if callable(what) else what}")

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import tomli
 
@@ -28,6 +29,12 @@ StandardOutput=tty
 StandardError=tty
 TTYPath=/dev/ttyS0
 """
+
+
+def has_kvm():
+    """Some virtual machines have the device, but no hardware behind it."""
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    return Path("/dev/kvm").exists() and bool(features & {"vmx", "svm"})
 
 
 def system():
@@ -53,7 +60,8 @@ def disk(arguments):
         subprocess.run(["cp", "-al", folder, f"{folder}.recipe", inside], check=True)
     shutil.copytree(paths.REPO, root / "src", ignore=shutil.ignore_patterns(".*", "build"))
     pytest = shlex.join(["python3", "-m", "pytest", "--color=no", "-v", "--tb=short", *arguments])
-    script = f"uname -r; stat -fc %T /sys/fs/cgroup; {pytest}; echo {VERDICT} $?; sleep 1\n"
+    patience = f"export WARMPOD_TEST_PATIENCE={1 if has_kvm() else 10}"
+    script = f"{patience}; uname -r; stat -fc %T /sys/fs/cgroup; {pytest}; echo {VERDICT} $?; sleep 1\n"
     (root / "src/run").write_text(script)
     (root / "etc/systemd/system/tests.service").write_text(SERVICE)
     subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, WORK / "disk", "20G"], check=True)
@@ -64,7 +72,8 @@ def boot(root):
     (kernel,), (initrd,) = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")
     line = "root=/dev/vda rw console=ttyS0 quiet panic=-1 systemd.wants=tests.service"
     line += " systemd.mask=serial-getty@ttyS0.service"
-    command = ["qemu-system-x86_64", "-accel", "kvm", "-accel", "tcg", "-cpu", "max"]
+    machine = ["-accel", "kvm", "-cpu", "host"] if has_kvm() else ["-accel", "tcg", "-cpu", "Nehalem"]
+    command = ["qemu-system-x86_64", *machine]
     command += ["-smp", "2", "-m", "6G", "-nic", "none", "-no-reboot"]
     command += ["-display", "none", "-serial", "stdio"]
     command += ["-drive", f"file={WORK}/disk,format=raw,if=virtio,cache=unsafe"]

@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 from integration.node import cgroups, paths
+from warmpod import syscalls
 
 ROOT = paths.STATE / "root"
 CAP_SYS_RESOURCE = 24
+CLONE_NEWCGROUP = 0x02000000
 DEVICES = {
     "null": (1, 3),
     "zero": (1, 5),
@@ -105,10 +107,14 @@ def let_criu_read_limits():
 
 
 def main():
+    # Here and not in `unshare`, which stays behind: on v2 the top cgroup must end up empty.
+    folders = json.loads(sys.argv[1])
+    cgroups.join(folders.values())
+    syscalls.call("unshare", CLONE_NEWCGROUP)
     mount_root()
     let_criu_read_limits()
     mount_devices()
-    mount_cgroups(json.loads(sys.argv[1]))
+    mount_cgroups(folders)
     socket.sethostname("node")
     os.chdir(ROOT)
     os.mkdir("old-root")

@@ -16,7 +16,9 @@ from integration.node.cache import say
 from integration.node.enter import is_running, read_record, start_time
 
 NODE_EXEC = paths.REPO / "integration/node-exec"
-START_TIMEOUT = float(os.environ.get("WARMPOD_NODE_START_TIMEOUT", "180"))
+# Multiplies every wait of the node and the tests, for slow machines.
+PATIENCE = float(os.environ.get("WARMPOD_TEST_PATIENCE", "1"))
+START_TIMEOUT = 180 * PATIENCE
 
 
 @contextlib.contextmanager
@@ -70,7 +72,7 @@ def _launch():
     record = {"cgroups": list(folders.values())}
     paths.RECORD.write_text(json.dumps(record))
     paths.LOGS.mkdir(parents=True)
-    unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--ipc", "--cgroup", "--fork"]
+    unshare = ["unshare", "--mount", "--net", "--pid", "--uts", "--ipc", "--fork"]
     boot = [sys.executable, "-m", "integration.node.boot", json.dumps(folders)]
     with open(paths.LOGS / "init.log", "w") as log:
         parent = subprocess.Popen(
@@ -80,7 +82,6 @@ def _launch():
             stdout=log,
             stderr=log,
             start_new_session=True,
-            preexec_fn=lambda: cgroups.join(record["cgroups"]),
         )
     while parent.poll() is None:
         if children := Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text():
