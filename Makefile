@@ -9,7 +9,7 @@ HOST_PACKAGES := mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3
 demo: node-up
 	$(BIN)/python -m integration.demo
 
-test: unit integration
+test: host-packages unit integration
 
 unit: .venv/installed
 	$(BIN)/pytest -q tests

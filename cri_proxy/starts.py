@@ -113,7 +113,9 @@ class Starts:
         if is_restored:
             self.probation.begin(folder, plan, start.snapshot.manifest.cold_start_seconds)
         elif outcome.reason not in _CIRCUMSTANCES:
-            await asyncio.to_thread(self.catalog.set_aside, plan, outcome.detail)
+            # The kubelet is waiting, and the threads may all be stuck on a volume.
+            marking = asyncio.to_thread(self.catalog.set_aside, plan, outcome.detail)
+            await asyncio.wait([asyncio.ensure_future(marking)], timeout=2)
         self.reporter.report(container.pod, container.name, outcome)
 
     async def _subject(self, container_id: str, origin: Origin) -> Subject | None:

@@ -5,11 +5,13 @@ import json
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 
-from integration.node import images, paths
+from integration.node import images, paths, pki
 from integration.node.enter import read_record
 from integration.node.lifecycle import NODE_EXEC, PATIENCE, load_image
 from warmpod import syscalls
@@ -58,15 +60,25 @@ def connect(address, port, timeout=10):
 def get(address, url, port=PORT, timeout=40, headers=None):
     client = http.client.HTTPConnection(address, port)
     client.sock = connect(address, port, timeout)
-    try:
+    with closing(client):
         client.request("GET", url, headers=headers or {})
         reply = client.getresponse()
         body = reply.read()
-    finally:
-        client.close()
     if reply.status != 200:
         raise RuntimeError(f"{url} gave {reply.status}: {body.decode()}")
     return json.loads(body) if "json" in reply.headers.get("Content-Type", "") else body.decode()
+
+
+def api(url):
+    """Read from the API server. Starting kubectl for each poll would take the pods' CPU."""
+    keys = path(pki.FOLDER)
+    context = ssl.create_default_context(cafile=keys / "ca.crt")
+    context.load_cert_chain(keys / "admin.crt", keys / "admin.key")
+    client = http.client.HTTPConnection("node")
+    client.sock = context.wrap_socket(connect(pki.ADDRESS, 6443, 60), server_hostname="node")
+    with closing(client):
+        client.request("GET", f"/api/v1/{url}")
+        return json.load(client.getresponse())
 
 
 def wait_for(condition, what, timeout=40, pause=0.1):
@@ -100,7 +112,9 @@ class Pod:
         return kubectl("-n", self.namespace, *arguments)
 
     def read(self):
-        return json.loads(self.kubectl("get", "pod", self.name, "-o", "json"))
+        found = api(f"namespaces/{self.namespace}/pods/{self.name}")
+        # A static pod has no mirror at first.
+        return found if found["kind"] == "Pod" else {"status": {}}
 
     @property
     def addresses(self):
@@ -132,10 +146,8 @@ class Pod:
         return self
 
     def events(self, source="warmpod"):
-        selector = f"involvedObject.name={self.name}"
-        items = json.loads(
-            self.kubectl("get", "events", "--field-selector", selector, "-o", "json")
-        )
+        selector = f"fieldSelector=involvedObject.name={self.name}"
+        items = api(f"namespaces/{self.namespace}/events?{selector}")
         found = [e for e in items["items"] if source in (None, e["source"].get("component"))]
         return sorted(found, key=lambda event: event["metadata"]["name"])
 

@@ -1,6 +1,5 @@
 """The proxy against the real containerd, and our .proto against the real one."""
 
-import json
 import stat
 import subprocess
 import sys
@@ -89,7 +88,7 @@ def test_calls_taken_to_be_unary_are(upstream):
 
 def test_every_method_answers_as_containerd_does(upstream, call):
     cluster.wait_for(
-        lambda: not json.loads(cluster.kubectl("get", "pods", "-A", "-o=json"))["items"],
+        lambda: not cluster.api("pods")["items"],
         "earlier pods to go",
     )
     unknown_field = b"\xfa\x3f\x03new"
