@@ -107,13 +107,15 @@ class Agent:
 
     def _find_numpy_generators(self) -> None:
         """A walk of the whole heap, so the donor does it once for all replicas."""
-        numpy_random = sys.modules.get("numpy.random")
-        kind = getattr(numpy_random, "BitGenerator", None)
-        if kind is not None:
-            found = [item for item in gc.get_objects() if issubclass(type(item), kind)]
-            # gc.freeze() hides objects from that walk, and servers often call it.
-            found.append(numpy_random.mtrand._rand._bit_generator)  # type: ignore[union-attr]
-            self._numpy_generators = found
+        kind = getattr(sys.modules.get("numpy.random"), "BitGenerator", None)
+        if kind is None:
+            return
+        # gc.freeze() hides objects from the walk, and servers often call it.
+        was_frozen = gc.get_freeze_count() > 0
+        gc.unfreeze()
+        self._numpy_generators = [item for item in gc.get_objects() if issubclass(type(item), kind)]
+        if was_frozen:
+            gc.freeze()
 
     def _reseed(self) -> None:
         for generator in list(self._unseeded.values()):

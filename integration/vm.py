@@ -61,7 +61,9 @@ def disk(arguments):
     shutil.copytree(paths.REPO, root / "src", ignore=shutil.ignore_patterns(".*", "build"))
     pytest = shlex.join(["python3", "-m", "pytest", "--color=no", "-v", "--tb=short", *arguments])
     patience = f"export WARMPOD_TEST_PATIENCE={1 if has_kvm() else 10}"
-    script = f"{patience}; uname -r; stat -fc %T /sys/fs/cgroup; {pytest}; echo {VERDICT} $?; sleep 1\n"
+    script = (
+        f"{patience}; uname -r; stat -fc %T /sys/fs/cgroup; {pytest}; echo {VERDICT} $?; sleep 1\n"
+    )
     (root / "src/run").write_text(script)
     (root / "etc/systemd/system/tests.service").write_text(SERVICE)
     subprocess.run(["mke2fs", "-q", "-t", "ext4", "-d", root, WORK / "disk", "20G"], check=True)
@@ -72,7 +74,9 @@ def boot(root):
     (kernel,), (initrd,) = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")
     line = "root=/dev/vda rw console=ttyS0 quiet panic=-1 systemd.wants=tests.service"
     line += " systemd.mask=serial-getty@ttyS0.service"
-    machine = ["-accel", "kvm", "-cpu", "host"] if has_kvm() else ["-accel", "tcg", "-cpu", "Nehalem"]
+    machine = (
+        ["-accel", "kvm", "-cpu", "host"] if has_kvm() else ["-accel", "tcg", "-cpu", "Nehalem"]
+    )
     command = ["qemu-system-x86_64", *machine]
     command += ["-smp", "2", "-m", "6G", "-nic", "none", "-no-reboot"]
     command += ["-display", "none", "-serial", "stdio"]

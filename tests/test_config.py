@@ -39,6 +39,8 @@ def test_file_is_read_as_editors_save_it(saved):
         ('store.min_free = "200 GB"', "store_min_free", Floor(size=200 * 10**9)),
         ('store.min_free = "15%"', "store_min_free", Floor(share=0.15)),
         ('capture.ready_timeout = "7d"', "capture_ready_timeout", 7 * 86400),
+        ('capture.concurrency = "3"', "capture_concurrency", 3),
+        ('gpu.resident_helper = "False"', "gpu_resident_helper", False),
         ("gpu.timeout = 90", "gpu_timeout", 90),
         ('listen = "unix:///run/x.sock"', "listen", "/run/x.sock"),
     ],

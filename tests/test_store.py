@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from shim import changes
 from tests.conftest import HOST
-from warmpod import backoff, checksums, inputs, snapshot
+from warmpod import backoff, checksums, history, inputs, snapshot
 from warmpod import store as stores
 from warmpod.errors import Refusal, WarmpodError
-from warmpod.settings import Floor
+from warmpod.plan import Folder
+from warmpod.settings import Floor, Settings
 from warmpod.snapshot import State
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -107,8 +109,21 @@ def test_format_1_opens(tmp_path):
         1,
         "main",
     )
+    assert list(map(changes.path_of, changes.listing(found.layout.rootfs_changes))) == [
+        "made",
+        "gone",
+    ]
     assert inputs.load(found.layout.inputs)["/app"].inputs
     assert backoff.load(os.path.dirname(found.layout.path), found.manifest.host).count == 1
+
+
+def test_node_state_of_format_1_opens():
+    settings = Settings(run_dir=str(SAMPLES / "run-1"))
+
+    plan = Folder.of(settings, "c" * 64).read_plan()
+
+    assert (plan.format, plan.container.ready.port) == (1, 8000)
+    assert history.read(settings, "prod/llm-0").entries[0].outcome.differences == ("env A",)
 
 
 def test_removal_waits_for_a_restore_that_is_reading(store, publish):

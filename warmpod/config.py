@@ -84,13 +84,15 @@ def _log_level(value: Any) -> str:
 
 
 def _count(value: Any) -> int:
-    _require(type(value) is int and 1 <= value <= 64)
-    return int(value)
+    count = int(_number_text(value))
+    _require(1 <= count <= 64)
+    return count
 
 
 def _flag(value: Any) -> bool:
-    _require(isinstance(value, bool))
-    return bool(value)
+    word = str(value).strip().lower()
+    _require(word in ("true", "false"))
+    return word == "true"
 
 
 _SOCKET = Kind(f"an absolute path of at most {_MAX_SOCKET_PATH} bytes, or unix://PATH", _socket)

@@ -1,5 +1,6 @@
 """Draws from NumPy and PyTorch, with seeds of its own choosing if it is given one."""
 
+import gc
 import random
 import sys
 
@@ -25,4 +26,5 @@ def draw():
 
 
 draw()
+gc.freeze()
 serve(draw)
