@@ -18,10 +18,10 @@ from cri_proxy.pods import Pods
 from cri_proxy.probation import Probation
 from cri_proxy.reporter import Reporter
 from cri_proxy.resident import Resident
-from warmpod import annotations, records
+from warmpod import annotations, history, records
 from warmpod.annotations import Mode
 from warmpod.errors import Refusal, as_refusal, printable
-from warmpod.plan import Folder, Plan
+from warmpod.plan import Container, Folder, Plan
 from warmpod.reasons import Event, Outcome, Reason
 from warmpod.settings import Settings
 from warmpod.snapshot import Snapshot
@@ -169,11 +169,20 @@ class Starts:
         ):
             detail = "after a restart, the pod's emptyDir or its other containers may hold requests"
             return Refusal(Reason.RESTARTED, detail)
+        if container.attempt and self._was_not_captured(container):
+            # The gate itself may be why it restarted, and must not do that again.
+            return Refusal(Reason.RESTARTED, "its last run in this pod was not captured either")
         try:
             await asyncio.to_thread(self.catalog.require_capture_due, plan)
         except Refusal as refusal:
             return refusal
         return None
+
+    def _was_not_captured(self, container: Container) -> bool:
+        past = history.read(self.settings, str(container.pod))
+        entries = past.entries if past and past.uid == container.pod.uid else ()
+        own = [entry.outcome.event for entry in entries if entry.container == container.name]
+        return Event.NOT_CAPTURED in own
 
     async def _begin_capture(self, subject: Subject, start: Start, plan: Plan) -> None:
         async def is_current() -> bool:

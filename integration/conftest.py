@@ -3,12 +3,13 @@
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
 from integration import cluster, host
 from integration.node import enter, paths
-from integration.standin import build
+from integration.standin import build, device_plugin
 
 pytest.register_assert_rewrite("integration.expect")
 
@@ -55,11 +56,14 @@ def shared(namespace):
     return inside, cluster.path(inside)
 
 
-@pytest.fixture(scope="session")
-def stand_in_driver(node):
-    build.build(cluster.path("/usr/lib"))
-    plugin = f"{paths.INSIDE_REPO}/integration/standin/device_plugin.py"
-    cluster.run("sh", "-c", f"setsid python3 {plugin} >>/var/log/device-plugin.log 2>&1 &")
+@pytest.fixture
+def stand_in_driver():
+    if not cluster.path("/usr/lib/libcuda.so.1").exists():
+        build.build(cluster.path("/usr/lib"))
+    # A kubelet that starts removes the sockets of the plugins, which must then register again.
+    if not cluster.path(f"{device_plugin.FOLDER}/stand-in.sock").exists():
+        plugin = f"{paths.INSIDE_REPO}/integration/standin/device_plugin.py"
+        cluster.run("sh", "-c", f"setsid python3 {plugin} >>/var/log/device-plugin.log 2>&1 &")
     count = "jsonpath={.status.allocatable.nvidia\\.com/gpu}"
     cluster.wait_for(lambda: cluster.kubectl("get", "node/node", "-o", count) == "8", "the GPUs")
 
@@ -73,27 +77,45 @@ def driver_faults(stand_in_driver):
     shutil.rmtree(folder)
 
 
+@contextmanager
+def _delayed(verb, seconds):
+    """The real runc, but one of its commands begins late. Yields a file that appears meanwhile."""
+    script, sign = cluster.path("/usr/local/bin/runc"), cluster.path("/run/delayed")
+    delay = f'case " $* " in *" {verb} "*) touch /run/delayed; sleep {seconds};; esac'
+    script.write_text(f'#!/bin/sh\n{delay}\nexec /usr/sbin/runc "$@"\n')
+    script.chmod(0o755)
+    yield sign
+    script.unlink()
+    sign.unlink(missing_ok=True)
+
+
+@contextmanager
+def _configured(service, file, addition):
+    config = cluster.path(file)
+    usual = config.read_text()
+    config.write_text(f"{usual}\n{addition}\n")
+    cluster.restart(service)
+    yield
+    config.write_text(usual)
+    cluster.restart(service)
+
+
 @pytest.fixture
 def slow_dumps():
-    """The real CRIU, but a dump begins only after five seconds with the container frozen."""
-    script = cluster.path("/usr/local/bin/runc")
-    script.write_text(
-        '#!/bin/sh\ncase " $* " in *" checkpoint "*) touch /run/dumping; sleep 5;; esac\n'
-        'exec /usr/sbin/runc "$@"\n'
-    )
-    script.chmod(0o755)
-    yield cluster.path("/run/dumping")
-    script.unlink()
-    cluster.path("/run/dumping").unlink(missing_ok=True)
+    """The container is frozen for five seconds longer."""
+    with _delayed("checkpoint", 5) as sign:
+        yield sign
+
+
+@pytest.fixture
+def restores_outlast_the_kubelet():
+    impatient = _configured("kubelet", "/etc/kubernetes/kubelet.yaml", "runtimeRequestTimeout: 16s")
+    with impatient, _delayed("restore", 600):
+        yield
 
 
 @pytest.fixture
 def no_api_server():
     """As far as warmpod knows."""
-    config = cluster.path("/etc/warmpod/config.toml")
-    usual = config.read_text()
-    config.write_text(f'{usual}\n[kubernetes]\nkubeconfig = ""\n')
-    cluster.restart("warmpod")
-    yield
-    config.write_text(usual)
-    cluster.restart("warmpod")
+    with _configured("warmpod", "/etc/warmpod/config.toml", '[kubernetes]\nkubeconfig = ""'):
+        yield

@@ -87,13 +87,14 @@ def test_slow_capture_under_a_tight_liveness_probe_kills_nothing(namespace, prob
     assert not [e for e in donor.events("kubelet") if "Liveness" in e["message"]]
 
 
-def test_liveness_probe_that_really_fails_still_kills_a_donor(namespace):
+def test_liveness_probe_that_really_fails_kills_a_donor_whose_next_run_is_not_gated(namespace):
     failing = {"httpGet": {"path": "/health", "port": 8000}, **TIGHT}
 
     donor = namespace.start(template("recorder", "600", livenessProbe=failing))
 
     cluster.wait_for(lambda: donor.container().get("restartCount"), "the kubelet to restart it")
     assert any("statuscode: 503" in event["message"] for event in donor.events("kubelet"))
+    assert "Restarted" in donor.event("SnapshotNotCaptured", nth=1)["message"]
 
 
 def test_start_that_waits_for_a_peer_is_let_through(namespace):

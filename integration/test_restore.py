@@ -137,3 +137,11 @@ def test_commands_list_inspect_and_remove_a_snapshot(namespace):
     assert not folder.exists()
     assert replica.get("/health")
     expect.missed(namespace.start(template("plain")), "NoSnapshot")
+
+
+def test_restore_that_would_outlast_the_kubelets_call_gives_way_to_a_cold_start(
+    namespace, restores_outlast_the_kubelet
+):
+    expect.captured(namespace.start(template("plain")))
+
+    expect.fell_back(namespace.start(template("plain")), "runtimeRequestTimeout")

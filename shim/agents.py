@@ -55,12 +55,12 @@ def rehearse(folder: Folder, init: int) -> list[int]:
 
 
 @contextmanager
-def told(folder: Folder, pids: list[int], deadline: float) -> Iterator[None]:
+def told(folder: Folder, pids: list[int]) -> Iterator[None]:
     """Signal the stopped processes. The block lets them run, and their answers are then awaited."""
     with _listening(folder) as line:
         _signal_main_threads(pids)
         yield
-        answers = _collect(line, pids, min(deadline, time.monotonic() + _RESTORE_WAIT))
+        answers = _collect(line, pids, time.monotonic() + _RESTORE_WAIT)
     for pid in pids:
         # A helper that has since exited, or become another program, needs no identity of ours.
         silence = b"it did not answer" if _has_agent(pid) else b"ok"

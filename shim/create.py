@@ -6,7 +6,7 @@ If this fails in any way, the wrapper runs `undo` and then the runtime itself.
 import os
 import signal
 import socket
-import traceback
+import sys
 
 from shim import agents, cgroups, criu, restore, spec, undo
 from shim.runc import Launch, Runc
@@ -46,7 +46,8 @@ def main(folder: Folder, runtime: str, *arguments: str) -> int:
     except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not isinstance(error, Refusal):
-            traceback.print_exc()
+            # Not the traceback module, whose import would add 20 ms to every restore.
+            sys.excepthook(type(error), error, error.__traceback__)
         _report(folder, plan, as_refusal(error))
         if os.getppid() != parent:
             undo.main(folder)

@@ -25,24 +25,27 @@ from warmpod.units import format_duration
 def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
     started = time.monotonic()
     layout, container = Layout(plan.restore or ""), plan.container
-    with store.reading(layout), ExitStack() as stack:
+    with _in_time(plan.deadline), store.reading(layout), ExitStack() as stack:
         manifest = _manifest(layout, plan)
         snapshot.verify_metadata(layout, manifest)
         pages = Background(lambda: snapshot.verify_pages(layout, manifest))
         gpus = stack.enter_context(_gpus(plan, manifest))
         network = spec.namespace(original, "network") or ""
         stack.enter_context(nft.refusing(network, manifest.network))
+        stack.enter_context(_killed_on_failure(runc))
         before = journal.change_files(folder, plan, layout, manifest, original, runc.launch.bundle)
         try:
             with _images(plan, layout, manifest.network) as images:
-                init = _restore_stopped(folder, plan, runc, original, images)
+                init = _restore_stopped(folder, runc, original, images)
         finally:
             # Damage is the better explanation of a failure, too.
-            pages.result()
+            if time.monotonic() < plan.deadline:
+                pages.result()
+        pages.result()
         before.pod.put_back_names()
         pids = processes.by_inner_pid(init)
         _own_stdio(original)
-        with agents.told(folder, [pids[inner] for inner in manifest.agents], plan.deadline):
+        with agents.told(folder, [pids[inner] for inner in manifest.agents]):
             # Children first, so that no parent sees one of them stopped.
             for pid in reversed(pids.values()):
                 os.kill(pid, signal.SIGCONT)
@@ -59,6 +62,36 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         f" its cold start took {format_duration(manifest.cold_start_seconds)}"
     )
     return Outcome(Event.RESTORED, detail, snapshot=name)
+
+
+@contextmanager
+def _in_time(deadline: float) -> Iterator[None]:
+    """One limit on every step, so that the cold start still fits in the kubelet's call."""
+    seconds = max(deadline - time.monotonic(), 0.001)
+
+    def give_up(*_: object) -> None:
+        raise Refusal(
+            Reason.RESTORE_FAILED,
+            f"it did not finish within {format_duration(seconds)};"
+            " for a large snapshot, raise the kubelet's runtimeRequestTimeout",
+        )
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@contextmanager
+def _killed_on_failure(runc: Runc) -> Iterator[None]:
+    """Before the ports open, so that a half-restored container serves nobody."""
+    try:
+        yield
+    except Exception:
+        runc.kill()
+        raise
 
 
 def _manifest(layout: Layout, plan: Plan) -> Manifest:
@@ -92,10 +125,10 @@ def _images(plan: Plan, layout: Layout, network: Network) -> Iterator[str]:
         yield fitted.images
 
 
-def _restore_stopped(folder: Folder, plan: Plan, runc: Runc, original: Spec, images: str) -> int:
+def _restore_stopped(folder: Folder, runc: Runc, original: Spec, images: str) -> int:
     criu.configure_restore(folder)
     try:
-        return runc.restore(images, spec.cgroups_mode(original), plan.deadline - time.monotonic())
+        return runc.restore(images, spec.cgroups_mode(original))
     except RuncError as error:
         raise Refusal(Reason.RESTORE_FAILED, criu.explain(folder, "restore", error)) from None
     finally:

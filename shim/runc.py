@@ -16,6 +16,7 @@ from warmpod.plan import Folder
 # The wrapper keeps the container's own stderr on this descriptor.
 POD_STDERR = 3
 _QUICK = 30
+_CALLER_DECIDES = 86400
 
 
 class RuncError(Exception):
@@ -62,12 +63,12 @@ class Runc:
             raise RuncError(f"create exited with status {status}")
         return self._written_pid()
 
-    def restore(self, images: str, cgroups_mode: str, timeout: float) -> int:
+    def restore(self, images: str, cgroups_mode: str) -> int:
         """The container gets this process's stdin and stdout, and the pod's stderr."""
         arguments = ["restore", "--detach", "--bundle", self.launch.bundle]
         arguments += ["--pid-file", self.launch.option("--pid-file")]
         arguments += [*self.launch.switches("--no-pivot"), *self._criu(images, cgroups_mode)]
-        self._run([*arguments, self._id], timeout, stdio=(None, None, POD_STDERR))
+        self._run([*arguments, self._id], _CALLER_DECIDES, stdio=(None, None, POD_STDERR))
         return self._written_pid()
 
     def dump(self, images: str, cgroups_mode: str, timeout: float, lock: int) -> None:

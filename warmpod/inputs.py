@@ -2,9 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
+from operator import attrgetter
 
 import msgspec
 
@@ -26,7 +27,7 @@ class Use(Enum):
     LINK = "link"
 
 
-class Input(msgspec.Struct, frozen=True, array_like=True):
+class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
     # Relative to the volume. Bytes, because a file name need not be text.
     path: bytes
     use: Use
@@ -53,9 +54,10 @@ def load(path: str) -> Inputs:
     return msgspec.msgpack.decode(records.read_bytes(path), type=Inputs)
 
 
-def stamp(status: os.stat_result) -> Stamp:
-    """An equal stamp means an untouched file: no program can set a change time."""
-    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+# An equal stamp means an untouched file: no program can set a change time.
+stamp: Callable[[os.stat_result], Stamp] = attrgetter(
+    "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns"
+)
 
 
 @contextmanager
@@ -90,13 +92,25 @@ def first_change(inputs: Inputs, volumes: Sequence[Volume], restarted: bool = Fa
         if volume.destination not in inputs:
             continue
         with opened(volume) as root:
-            for item in inputs[volume.destination].inputs:
+            for item in _touched(root, inputs[volume.destination].inputs):
                 # These list a new pod's volume. The shim looks at what an earlier run has added.
                 if restarted and volume.is_scratch and item.use is Use.LISTED:
                     continue
                 if problem := _change(root, item):
                     return f"{quoted(volume.inside(os.fsdecode(item.path)))} {problem}"
     return None
+
+
+def _touched(root: int, items: Iterable[Input]) -> Iterator[Input]:
+    """A model can have thousands of files, and nearly always this loop is all that they cost."""
+    lstat = os.lstat
+    for item in items:
+        try:
+            if stamp(lstat(item.path, dir_fd=root)) == item.stamp:
+                continue
+        except OSError:
+            pass
+        yield item
 
 
 def _change(root: int, item: Input) -> str | None:
