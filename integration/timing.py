@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import socket
 import time
 
 from integration import cluster
@@ -17,12 +18,11 @@ def _addresses():
     return {lease.name for lease in cluster.path(_LEASES).glob("10.*")}
 
 
-def is_healthy(address):
-    try:
-        cluster.get(address, "/health", timeout=5)
-    except OSError:
-        return False
-    return True
+def _is_listening(address):
+    """As cheap as can be, because the poller shares its cores with what it times."""
+    with socket.socket() as line:
+        line.settimeout(5)
+        return line.connect_ex((address, cluster.PORT)) == 0
 
 
 def timed(begin):
@@ -34,7 +34,9 @@ def timed(begin):
     (address,) = cluster.wait_for(lambda: _addresses() - before, "an address", pause=0.01)
     # A packet sent before the pod's network is up would be retried only a second later.
     created = cluster.wait_for(lambda: _created(log, offset), "CreateContainer", pause=0.01)
-    cluster.wait_for(lambda: is_healthy(address), "a healthy answer", timeout=300, pause=0.005)
+    with cluster.in_network():
+        cluster.wait_for(lambda: _is_listening(address), "the server", timeout=300, pause=0.005)
+    cluster.get(address, "/health")
     return time.time() - created, address
 
 

@@ -4,16 +4,22 @@ import importlib
 import os
 import sys
 
-from warmpod.plan import Folder
-
 # Each is a module, imported alone so that a restore pays for no other.
 COMMANDS = ("create", "undo", "capture", "checkpoint", "settle", "confirm")
+# msgspec and tarfile load these if they can, and work without. They would add 25 ms to a restore.
+_OPTIONAL = ("typing_extensions", "bz2", "lzma", "compression.zstd")
 
 
 def main() -> None:
     if len(sys.argv) < 3 or sys.argv[1] not in COMMANDS:
         sys.exit(f"usage: {__doc__}")
+    hidden = [name for name in _OPTIONAL if sys.argv[1] == "create" and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     command = importlib.import_module(f"shim.{sys.argv[1]}")
+    for name in hidden:
+        del sys.modules[name]
+    from warmpod.plan import Folder
+
     status = command.main(Folder(sys.argv[2]), *sys.argv[3:])
     sys.stdout.flush()
     sys.stderr.flush()

@@ -8,7 +8,7 @@ from collections import defaultdict
 from integration import cluster, model, timing
 from integration.node import paths
 
-RUNS = 7
+RUNS = 11
 FILE_COUNT = 10_000
 
 
