@@ -103,7 +103,7 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
 
 def _size(snapshot: Snapshot) -> int:
     if snapshot.manifest:
-        return sum(file.size for file in snapshot.manifest.files.values())
+        return snapshot.manifest.size
     total = 0
     for folder, _, names in os.walk(snapshot.layout.path):
         with suppress(FileNotFoundError):

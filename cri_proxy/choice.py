@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from warmpod import key
 from warmpod.annotations import Mode, Request
-from warmpod.errors import Refusal, printable, quoted
+from warmpod.errors import Refusal, first_few, printable, quoted
 from warmpod.host import Host, misfits
 from warmpod.reasons import Event, Outcome, Reason
 from warmpod.snapshot import Snapshot, State
@@ -44,9 +44,8 @@ def _objection(
     name, manifest = f"snapshot {snapshot.id}", snapshot.manifest
     if manifest and (differences := key.differences(fields, manifest.key)):
         shown = tuple(printable(field, 120) for field in differences)
-        named = ", ".join(shown[:_MAX_NAMED])
-        more = f" and {len(shown) - _MAX_NAMED} more" if len(shown) > _MAX_NAMED else ""
-        detail = f"{named}{more} {'differs' if len(shown) == 1 else 'differ'} from {name}"
+        named = first_few(shown, _MAX_NAMED)
+        detail = f"{named} {'differs' if len(shown) == 1 else 'differ'} from {name}"
         return Outcome(Event.MISS, detail, Reason.WORKLOAD_CHANGED, snapshot.id, differences=shown)
     if snapshot.state is State.DAMAGED:
         return _miss(Reason.SNAPSHOT_DAMAGED, f"{name} is damaged: {snapshot.problem}", snapshot)

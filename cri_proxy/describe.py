@@ -11,7 +11,7 @@ from cri_proxy.origin import Origin, require_support
 from cri_proxy.podspec import PodSpec
 from gpu import devices
 from gpu.client import Driver
-from warmpod import guest_files, key
+from warmpod import guest_files, key, oci
 from warmpod.annotations import Request
 from warmpod.host import Gpu
 from warmpod.plan import Capture, Container, Plan, Watch
@@ -36,8 +36,7 @@ class Subject:
 
     @property
     def variables(self) -> dict[str, str]:
-        pairs = (entry.partition("=") for entry in self.spec["process"].get("env", []))
-        return {name: value for name, _, value in pairs}
+        return oci.environment(self.spec)
 
     @property
     def paths(self) -> list[str]:

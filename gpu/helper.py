@@ -18,7 +18,6 @@ from warmpod import parallel, records, syscalls
 
 NO_DRIVER = 3
 _MAX_THREADS = 64
-_PR_SET_PDEATHSIG = 1
 
 
 def answer(request: Request) -> Reply:
@@ -53,11 +52,11 @@ def reside(path: str) -> None:
         listener.listen()
         while True:
             # An idle helper goes with the proxy. A busy one first finishes its client's work.
-            syscalls.call("prctl", _PR_SET_PDEATHSIG, int(signal.SIGTERM))
+            syscalls.signal_when_parent_dies(signal.SIGTERM)
             if os.getppid() != _PARENT:
                 return
             connection, _ = listener.accept()
-            syscalls.call("prctl", _PR_SET_PDEATHSIG, 0)
+            syscalls.signal_when_parent_dies(0)
             serve(connection)
 
 

@@ -63,8 +63,9 @@ def told(folder: Folder, pids: list[int]) -> Iterator[None]:
         answers = _collect(line, pids, time.monotonic() + _RESTORE_WAIT)
     for pid in pids:
         # A helper that has since exited, or become another program, needs no identity of ours.
-        silence = b"it did not answer" if _has_agent(pid) else b"ok"
-        if (answer := answers.get(pid, silence)) != b"ok":
+        if pid not in answers and not _has_agent(pid):
+            continue
+        if (answer := answers.get(pid, b"it did not answer")) != b"ok":
             cause = printable(answer.decode(errors="replace"))
             raise Refusal(
                 Reason.RESTORE_FAILED, f"a Python process did not take its new identity: {cause}"

@@ -6,7 +6,7 @@ from shim import processes
 from shim.images import Summary
 from shim.usage import Usage
 from warmpod import guest_files
-from warmpod.errors import printable, quoted
+from warmpod.errors import first_few, printable, quoted
 from warmpod.plan import Capture, Plan
 from warmpod.snapshot import Finding
 from warmpod.volumes import Kind
@@ -23,9 +23,7 @@ def findings(
 
 
 def _some(items: list[str]) -> str:
-    shown = sorted(set(items))
-    more = f" and {len(shown) - _MAX_LISTED} more" if len(shown) > _MAX_LISTED else ""
-    return ", ".join(shown[:_MAX_LISTED]) + more
+    return first_few(sorted(set(items)), _MAX_LISTED)
 
 
 def _network(dump: Summary) -> Iterator[Finding]:

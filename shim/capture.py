@@ -20,7 +20,7 @@ from shim.prober import Prober
 from shim.runc import Runc
 from warmpod import syscalls
 from warmpod.errors import Refusal, as_refusal
-from warmpod.plan import Folder, Step
+from warmpod.plan import Folder, Plan, Step
 from warmpod.reasons import Event, Outcome, Reason
 from warmpod.snapshot import Layout, Manifest, Snapshot
 from warmpod.store import Store
@@ -47,7 +47,7 @@ def _capture(folder: Folder, line: Line, until_exit: ExitStack) -> Snapshot:
     with store.staging() as staged:
         with ExitStack() as gated:
             with _container_held_back(folder, line) as init:
-                donor = Donor(folder, line, init, until_exit)
+                donor = Donor(folder, plan, line, init, until_exit)
                 gated.enter_context(donor.files.watcher)
                 gated.enter_context(donor.gate.closed())
             manifest = donor.take(staged)
@@ -73,9 +73,11 @@ def _container_held_back(folder: Folder, line: Line) -> Iterator[int]:
 
 
 class Donor:
-    def __init__(self, folder: Folder, line: Line, init: int, until_exit: ExitStack) -> None:
+    def __init__(
+        self, folder: Folder, plan: Plan, line: Line, init: int, until_exit: ExitStack
+    ) -> None:
         self._folder, self._line, self._init = folder, line, init
-        self._plan = plan = folder.read_plan()
+        self._plan = plan
         runc = Runc(folder)
         self._pause = Pause(folder, plan, runc, init)
         pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
@@ -154,9 +156,8 @@ def _explained(error: Exception) -> Refusal:
 def _captured(published: Snapshot) -> Outcome:
     manifest = published.manifest
     assert manifest
-    size = format_size(sum(file.size for file in manifest.files.values()))
     detail = (
-        f"Captured snapshot {published.id} ({size});"
+        f"Captured snapshot {published.id} ({format_size(manifest.size)});"
         f" the container was paused for {format_duration(manifest.pause_seconds)}"
     )
     kinds = ", ".join(finding.kind for finding in manifest.audit)

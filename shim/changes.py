@@ -91,14 +91,16 @@ class Writer:
             file.seek(start)
             self._tar.addfile(entry, file)
 
+    def _shown(self, path: str) -> str:
+        return quoted(os.path.normpath(os.path.join(self._shown_as, path)))
+
     def _entry(self, path: str, place: int, status: os.stat_result) -> Entry:
-        shown = quoted(os.path.normpath(os.path.join(self._shown_as, path)))
         self._count += 1
         if self._count > MAX_ENTRIES:
-            detail = f"more than {MAX_ENTRIES} files changed, such as {shown}"
+            detail = f"more than {MAX_ENTRIES} files changed, such as {self._shown(path)}"
             raise Refusal(Reason.FILES_NOT_SAVED, detail)
         if stat.S_IFMT(status.st_mode) not in _TYPES:
-            raise Refusal(Reason.FILES_NOT_SAVED, f"{shown} is a device node")
+            raise Refusal(Reason.FILES_NOT_SAVED, f"{self._shown(path)} is a device node")
         entry = Entry(path)
         entry.type = _TYPES[stat.S_IFMT(status.st_mode)]
         entry.mode = stat.S_IMODE(status.st_mode)

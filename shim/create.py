@@ -15,7 +15,6 @@ from warmpod.errors import Refusal, as_refusal
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Reason
 
-_PR_SET_PDEATHSIG = 1
 _CAPTURE_SET_UP = 60
 
 
@@ -23,7 +22,7 @@ def main(folder: Folder, runtime: str, *arguments: str) -> int:
     parent = os.getppid()
     # When containerd gives up on a call, it kills the wrapper alone.
     signal.signal(signal.SIGTERM, _cancelled)
-    syscalls.call("prctl", _PR_SET_PDEATHSIG, int(signal.SIGTERM))
+    syscalls.signal_when_parent_dies(signal.SIGTERM)
     launch = Launch(runtime, arguments)
     records.write(folder.launch, launch)
     plan, runc = folder.read_plan(), Runc(folder, launch)

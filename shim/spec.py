@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from warmpod import guest_files, records
+from warmpod import guest_files, oci, records
 from warmpod.plan import Folder, Plan
 
 Spec = dict[str, Any]
@@ -50,11 +50,6 @@ def namespace(spec: Spec, kind: str) -> str | None:
     return path
 
 
-def environment(spec: Spec) -> dict[str, str]:
-    pairs = (entry.partition("=") for entry in spec["process"].get("env", []))
-    return {name: value for name, _, value in pairs}
-
-
 def for_cold_start(spec: Spec, folder: Folder, plan: Plan) -> Spec:
     spec = {**spec, "annotations": {**spec.get("annotations", {})}}
     spec["annotations"]["org.criu.config"] = folder.criu_config
@@ -64,7 +59,7 @@ def for_cold_start(spec: Spec, folder: Folder, plan: Plan) -> Spec:
         options = ["nosuid", "nodev", "noexec", "mode=1777", "size=1m", "nr_inodes=256"]
         spec = _with_mount(spec, control_dir, "tmpfs", "tmpfs", options)
     names = ("SNAPSHOT_CONTROL_DIR", "DYN_SNAPSHOT_CONTROL_DIR")
-    return _with_variables(spec, dict.fromkeys(names, control_dir) | environment(spec))
+    return _with_variables(spec, dict.fromkeys(names, control_dir) | oci.environment(spec))
 
 
 def for_snapshot(spec: Spec, folder: Folder, plan: Plan) -> Spec:
@@ -72,7 +67,7 @@ def for_snapshot(spec: Spec, folder: Folder, plan: Plan) -> Spec:
     spec = for_cold_start(spec, folder, plan)
     options = ["bind", "rprivate", "ro", "nosuid", "nodev", "noexec"]
     spec = _with_mount(spec, guest_files.MOUNT, "bind", folder.guest, options)
-    given = environment(spec)
+    given = oci.environment(spec)
     search = [f"{guest_files.MOUNT}/python", *filter(None, [given.get("PYTHONPATH")])]
     spec = _with_variables(spec, given | {"PYTHONPATH": ":".join(search)})
     return {**spec, "linux": {**spec["linux"], "seccomp": _no_io_uring(spec["linux"])}}

@@ -18,7 +18,6 @@ class Usage:
     touched: dict[str, Touch] = field(default_factory=dict)
     # Inodes, because a file is often written under one name and kept under another.
     written: set[int] = field(default_factory=set)
-    held: set[str] = field(default_factory=set)
     held_for_writing: set[str] = field(default_factory=set)
     appended: set[str] = field(default_factory=set)
     mapped: set[str] = field(default_factory=set)
@@ -61,7 +60,6 @@ def of(
             usage, path = found
             usage.touched.setdefault(path, Touch(inputs.stamp(file.status), is_folder=False))
             for paths, applies in (
-                (usage.held, True),
                 (usage.held_for_writing, file.writable),
                 (usage.appended, file.appends),
                 (usage.mapped, file.mapped),

@@ -1,5 +1,7 @@
 """Errors that reach a person."""
 
+from collections.abc import Sequence
+
 from warmpod.reasons import ADVICE, Event, Outcome, Reason
 
 
@@ -38,3 +40,8 @@ def printable(text: str, limit: int = 400) -> str:
 
 def quoted(text: str) -> str:
     return f"'{printable(text, 200)}'"
+
+
+def first_few(items: Sequence[str], limit: int) -> str:
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more

@@ -63,6 +63,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     audit: tuple[Finding, ...] = ()
     files: dict[str, File] = {}
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
 
 class Layout(msgspec.Struct, frozen=True):
     """The names in one snapshot's folder."""

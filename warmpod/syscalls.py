@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
+_PR_SET_PDEATHSIG = 1
 _SYS_OPENAT2 = 437
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_NO_SYMLINKS = 0x04
@@ -23,6 +24,11 @@ def call(name: str, *arguments: object) -> int:
         code = ctypes.get_errno()
         raise OSError(code, f"{name}: {os.strerror(code)}")
     return result
+
+
+def signal_when_parent_dies(number: int) -> None:
+    """0 means no signal."""
+    call("prctl", _PR_SET_PDEATHSIG, int(number))
 
 
 @contextmanager
