@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOST_PACKAGES := mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
 
-.PHONY: demo test unit integration test-vm bench lint gpu-check node-up node-down proto host-packages
+.PHONY: demo test unit integration test-engines test-vm bench lint gpu-check node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -14,9 +14,13 @@ test: host-packages unit integration
 unit: .venv/installed
 	$(BIN)/pytest -q tests
 
-# A node that is already up may run older code, so these two start their own.
+# A node that is already up may run older code, so these start their own.
 integration: host-packages node-down
-	$(BIN)/pytest -q --durations=5 integration
+	$(BIN)/pytest -q --durations=5 integration --ignore=integration/engines
+
+# vLLM on the CPU, and the adapters against the engines' source. It downloads about 3 GB.
+test-engines: host-packages node-down
+	$(BIN)/pytest -q integration/engines
 
 bench: host-packages node-down
 	$(BIN)/python -m integration.bench

@@ -83,6 +83,7 @@ def _details(manifest: Manifest) -> dict[str, Any]:
         "key",
         "host",
         "gpu",
+        "engine",
         "audit",
     )
     return {name: getattr(manifest, name) for name in names}
@@ -98,6 +99,7 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
         ("Pause", format_duration(manifest.pause_seconds)),
         ("Host", f"{host.architecture}, kernel {host.kernel}, CRIU {host.criu}"),
         ("GPU", on_gpus if gpu.gpus else "none"),
+        ("Engine", str(manifest.engine or "none recognised")),
     ]
 
 

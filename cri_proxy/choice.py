@@ -1,5 +1,6 @@
 """Restore or cold, and why."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from warmpod import key
@@ -8,6 +9,7 @@ from warmpod.errors import Refusal, first_few, printable, quoted
 from warmpod.host import Host, misfits
 from warmpod.reasons import Event, Outcome, Reason
 from warmpod.snapshot import Snapshot, State
+from warmpod.units import format_duration
 
 _MAX_NAMED = 4
 
@@ -36,6 +38,19 @@ def choose(
         misses.append(miss)
     nothing = _miss(Reason.NO_SNAPSHOT, "this node has no snapshot of the container yet")
     return min(misses, key=lambda miss: len(miss.differences), default=nothing)
+
+
+def require_time(snapshot: Snapshot, seconds_left: float, share_of_call: float) -> None:
+    """A restore moves the same bytes as the donor's pause did, and is taken to last as long."""
+    assert snapshot.manifest
+    if (needed := snapshot.manifest.pause_seconds) > seconds_left:
+        minutes = max(2, math.ceil(2 * needed / share_of_call / 60))
+        raise Refusal(
+            Reason.DEADLINE_TOO_SHORT,
+            f"restoring snapshot {snapshot.id} may take {format_duration(needed)}, and the kubelet"
+            f" leaves {format_duration(seconds_left)}; set runtimeRequestTimeout: {minutes}m"
+            " in the kubelet's config",
+        )
 
 
 def _objection(

@@ -1,20 +1,20 @@
 """Put together all that is known of a container that is about to start, and make its key."""
 
+import dataclasses
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from cri_proxy import environment, mounts, node
+from cri_proxy import environment, injection, mounts, node
 from cri_proxy.origin import Origin, require_support
 from cri_proxy.podspec import PodSpec
-from gpu import devices
+from gpu import devices, job, support
 from gpu.client import Driver
+from gpu.messages import JOB_VARIABLE, Inventory
 from warmpod import guest_files, key, oci
 from warmpod.annotations import Request
-from warmpod.host import Gpu
-from warmpod.plan import Capture, Container, Plan, Watch
+from warmpod.plan import Capture, Container, Folder, Plan, Watch
 from warmpod.probes import Protocol
 from warmpod.settings import Settings
 
@@ -22,7 +22,7 @@ DEFAULT_CONTROL_DIR = "/snapshot-control"
 _INVENTORY_TIMEOUT = 15
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Subject:
     """One container, as the kubelet, containerd and the API server describe it."""
 
@@ -33,6 +33,8 @@ class Subject:
     addresses: tuple[str, ...]
     image_name: str
     pod: PodSpec | None
+    # The program behind the wrapper, if the node has more than plain ones.
+    runtime: str = ""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -40,8 +42,7 @@ class Subject:
 
     @property
     def paths(self) -> list[str]:
-        nodes = [device["path"] for device in self.spec["linux"].get("devices", [])]
-        return nodes + [mount["destination"] for mount in self.spec.get("mounts", [])]
+        return oci.paths(self.spec)
 
 
 def cold(subject: Subject, settings: Settings) -> Plan:
@@ -71,10 +72,27 @@ def cold(subject: Subject, settings: Settings) -> Plan:
     )
 
 
+def injected(subject: Subject, folder: Folder) -> Subject:
+    spec = subject.spec
+    if injection.is_nvidias(subject.runtime):
+        spec = injection.edited(subject.runtime, spec, folder)
+    asked = subject.variables.get(devices.VISIBLE_DEVICES, "") not in ("", "none", "void")
+    mounted = any(map(devices.REQUEST_MOUNT.fullmatch, subject.paths))
+    injection.require_visible_edits(spec, asked or mounted)
+    return dataclasses.replace(subject, spec=spec)
+
+
 def with_gpus(subject: Subject, plan: Plan) -> Plan:
-    gpus, driver = _gpus(subject, plan.settings)
-    container = msgspec.structs.replace(plan.container, gpus=gpus)
-    return msgspec.structs.replace(plan, container=container, host=node.host(gpus, driver))
+    inventory = _inventory(plan.settings) if devices.nodes(subject.paths) else Inventory()
+    own = devices.assigned(subject.paths, inventory)
+    if own:
+        support.require_devices(inventory.driver, own, subject.paths, subject.variables)
+    gpus = tuple(device.gpu for device in own)
+    has_job = JOB_VARIABLE not in subject.variables and job.is_possible(inventory.driver)
+    container = msgspec.structs.replace(plan.container, gpus=gpus, has_cuda_job=has_job)
+    return msgspec.structs.replace(
+        plan, container=container, host=node.host(gpus, inventory.driver)
+    )
 
 
 def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
@@ -93,6 +111,7 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
     process, words = subject.spec["process"], written.get("command", []) + written.get("args", [])
     arguments = environment.command(process["args"], words, parts, request.ignore_env)
     config = mounts.config(container, pod, request.ignore_paths)
+    can_move = plan.host is not None and support.release(plan.host.driver) >= support.MOVES
     workload = key.Workload(
         namespace=origin.pod.namespace,
         container=origin.name,
@@ -106,7 +125,8 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
         config_files=config.files,
         gpu_paths=devices.gpu_paths(subject.paths),
         gpu_count=len(container.gpus),
-        guest=guest_files.version(),
+        fixed_gpus=() if can_move else tuple(gpu.uuid for gpu in container.gpus),
+        guest=guest_files.PROTOCOL,
     )
     fields = key.build(workload, secret)
     capture = Capture(
@@ -131,13 +151,9 @@ def _control_dir(variables: dict[str, str]) -> str:
     return os.path.normpath(given) if is_usable else DEFAULT_CONTROL_DIR
 
 
-def _gpus(subject: Subject, settings: Settings) -> tuple[tuple[Gpu, ...], str]:
-    if not devices.is_requested(subject.paths, subject.variables):
-        return (), ""
+def _inventory(settings: Settings) -> Inventory:
     with Driver(min(settings.gpu_timeout, _INVENTORY_TIMEOUT), settings.gpu_socket) as driver:
-        inventory = driver.inventory()
-    gpus = devices.assigned(subject.paths, subject.variables, inventory)
-    return gpus, inventory.driver if gpus else ""
+        return driver.inventory()
 
 
 def _obstacle(subject: Subject) -> str:

@@ -25,7 +25,7 @@ def twin(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
     if is_ours(asked):
         return asked
     name = f"{OURS}-{asked}" if asked else OURS
-    config = msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {})
+    config = _containerd_config(status)
     runtimes = config.get("runtimes") or {}
     original = runtimes.get(asked or config.get("defaultRuntimeName"))
     if name not in runtimes or original is None:
@@ -50,6 +50,17 @@ def twin(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
     if features.get(name) != features.get(asked):
         raise _not_set_up(f"containerd was started before {wrapper} existed, and needs a restart")
     return name
+
+
+def runtime_of(handler: str, status: cri.StatusResponse, settings: Settings) -> str:
+    """The program that one of our handlers wraps."""
+    options = _containerd_config(status).get("runtimes", {}).get(handler, {}).get("options") or {}
+    wrapped = {settings.wrapper_for(runtime): runtime for runtime in settings.runtimes}
+    return wrapped.get(options.get("BinaryName", ""), "")
+
+
+def _containerd_config(status: cri.StatusResponse) -> dict[str, Any]:
+    return dict(msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {}))
 
 
 def _not_set_up(detail: str) -> Refusal:

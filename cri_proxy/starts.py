@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from cri_proxy import describe, handlers, tasks
+from cri_proxy import choice, describe, handlers, injection, tasks
 from cri_proxy.captures import Capture, Captures
 from cri_proxy.catalog import Catalog
 from cri_proxy.containerd import Containerd
@@ -38,6 +38,7 @@ _CIRCUMSTANCES = (
     Reason.GPU_FULL,
     Reason.HOST_DIFFERS,
     Reason.INTERRUPTED,
+    Reason.MEMORY_LIMIT,
     Reason.NODE_NOT_SET_UP,
     Reason.NO_SNAPSHOT,
     Reason.SNAPSHOT_UNUSABLE,
@@ -133,14 +134,20 @@ class Starts:
         addresses = (sandbox.network.ip, *(extra.ip for extra in sandbox.network.additional_ips))
         image = inspected.status.image.image
         known = tuple(filter(None, addresses))
-        return Subject(container_id, origin, request, inspected.spec, known, image, pod)
+        runtime = ""
+        if any(map(injection.is_nvidias, self.settings.runtimes)):
+            status = await self.containerd.status()
+            runtime = handlers.runtime_of(sandbox.runtime_handler, status, self.settings)
+        return Subject(container_id, origin, request, inspected.spec, known, image, pod, runtime)
 
     async def _plan(self, subject: Subject, start: Start) -> None:
         origin = subject.origin
         if origin.attempt:
             await self.probation.restarting(origin.pod.uid, origin.name)
+        subject = await asyncio.to_thread(describe.injected, subject, start.folder)
+        plan = replace(describe.cold(subject, self.settings), deadline=start.plan.deadline)
         # Kept at once: a checkpoint must know the GPUs even if all else is refused.
-        start.plan = await asyncio.to_thread(describe.with_gpus, subject, start.plan)
+        start.plan = await asyncio.to_thread(describe.with_gpus, subject, plan)
         if start.plan.container.gpus:
             self.resident.ensure()
         plan = await asyncio.to_thread(describe.with_key, subject, start.plan, self.secret)
@@ -148,6 +155,7 @@ class Starts:
         rival = self.captures.rival(plan)
         chosen = await asyncio.to_thread(self.catalog.choose, subject.request, plan)
         if isinstance(chosen, Snapshot):
+            choice.require_time(chosen, plan.deadline - time.monotonic(), 1 - _COLD_SHARE)
             start.snapshot = chosen
             start.plan = replace(plan, restore=chosen.layout.path, capture=None)
         elif subject.request.mode is Mode.RESTORE:

@@ -38,5 +38,5 @@ async def settle(folder: Folder) -> None:
     if not os.path.exists(folder.launch):
         return
     waits = folder.read_plan().container.control_dir and not os.path.exists(folder.released)
-    if waits or os.path.exists(folder.paused):
+    if waits or os.path.exists(folder.paused) or os.path.exists(folder.prepared):
         await (await shim("settle", folder)).wait()

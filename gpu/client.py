@@ -9,9 +9,10 @@ from contextlib import suppress
 
 import msgspec
 
-from gpu.messages import Call, Inventory, Reply, Request
+from gpu.messages import JOB_VARIABLE, Call, Inventory, Reply, Request
 from warmpod.errors import Refusal
 from warmpod.reasons import Reason
+from warmpod.syscalls import through
 
 # The resident helper greets at once, unless it is serving someone else.
 _GREETING_WAIT = 0.2
@@ -25,11 +26,14 @@ def helper_command(*arguments: str) -> list[str]:
 
 
 class Driver:
-    """Uses the resident helper if it is free, and else starts one of its own."""
+    """Uses the resident helper if it is free, and else starts one of its own.
 
-    def __init__(self, timeout: float, resident: str | None = None) -> None:
+    `job` is an open job file. The driver learns of it from a variable, so it takes a new helper.
+    """
+
+    def __init__(self, timeout: float, resident: str | None = None, job: int | None = None) -> None:
         self.timeout = timeout
-        self._resident = resident
+        self._resident, self._job = resident if job is None else None, job
         self._socket: socket.socket | None = None
         self._helper_pid = 0
         self._child: subprocess.Popen[bytes] | None = None
@@ -85,9 +89,14 @@ class Driver:
             except OSError:
                 resident.close()
         ours, theirs = socket.socketpair()
+        job = () if self._job is None else (self._job,)
         with theirs:
             self._child = subprocess.Popen(
-                helper_command(), stdin=theirs.fileno(), stdout=subprocess.DEVNULL
+                helper_command(),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                pass_fds=job,
+                env={**os.environ, JOB_VARIABLE: through(job[0])} if job else None,
             )
         ours.settimeout(_START_WAIT)
         return self._greeted(ours)

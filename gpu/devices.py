@@ -1,60 +1,50 @@
 """Which GPUs a container has, and how a donor's map onto a replica's."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from gpu.messages import Inventory
-from warmpod.errors import Refusal, quoted
+from gpu.messages import Device, Inventory
+from warmpod.errors import Refusal
 from warmpod.host import Gpu
 from warmpod.reasons import Reason
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-_NODE = re.compile(r"/dev/nvidia([0-9]+)")
-_MOUNT = re.compile(r"(?:/var)?/run/nvidia-container-devices/(.+)")
-_NOTHING = {"", "none", "void"}
+_NODE = re.compile(r"/dev/nvidia[0-9]+")
+_GRAPHICS_NODE = re.compile(r"/dev/dri/(card|renderD)[0-9]+")
+# A mount of /dev/null whose name asks NVIDIA's runtime for a GPU.
+REQUEST_MOUNT = re.compile(r"(/var)?/run/nvidia-container-devices/.+")
 
 
-def gpu_paths(paths: Iterable[str]) -> frozenset[str]:
+def nodes(paths: Iterable[str]) -> set[str]:
+    """However a GPU was asked for, the container has it only if it has the device node."""
+    return set(filter(_NODE.fullmatch, paths))
+
+
+def gpu_paths(paths: Sequence[str]) -> frozenset[str]:
     """Of a container's device paths and mount destinations, those that name one GPU."""
-    return frozenset(path for path in paths if _NODE.fullmatch(path) or _MOUNT.fullmatch(path))
+    patterns = (_NODE, _GRAPHICS_NODE, REQUEST_MOUNT) if nodes(paths) else ()
+    return frozenset(path for pattern in patterns for path in filter(pattern.fullmatch, paths))
 
 
-def is_requested(paths: Iterable[str], environment: Mapping[str, str]) -> bool:
-    return bool(gpu_paths(paths)) or environment.get(VISIBLE_DEVICES, "") not in _NOTHING
-
-
-def assigned(
-    paths: Iterable[str], environment: Mapping[str, str], inventory: Inventory
-) -> tuple[Gpu, ...]:
-    """Device nodes decide where there are any: CUDA images set the variable to `all`."""
-    gpus = [device.gpu for device in inventory.devices]
-    named = gpu_paths(paths)
-    if nodes := sorted(filter(_NODE.fullmatch, named), key=lambda path: (len(path), path)):
-        return _looked_up(nodes, {gpu.device: gpu for gpu in gpus})
-    names = sorted(match[1] for path in named if (match := _MOUNT.fullmatch(path)))
-    names = names or [name.strip() for name in environment.get(VISIBLE_DEVICES, "").split(",")]
-    if names == ["all"]:
-        return tuple(gpus)
-    known = {gpu.uuid: gpu for gpu in gpus} | {str(index): gpu for index, gpu in enumerate(gpus)}
-    return _looked_up([name for name in names if name not in _NOTHING], known)
-
-
-def _looked_up(names: Sequence[str], known: Mapping[str, Gpu]) -> tuple[Gpu, ...]:
-    for name in names:
-        if name not in known:
-            raise Refusal(Reason.GPU_FAILED, f"NVML knows no whole GPU called {quoted(name)}")
-    return tuple(known[name] for name in names)
+def assigned(paths: Iterable[str], inventory: Inventory) -> tuple[Device, ...]:
+    """In NVML's order. A process that starts in a replica numbers them that way too."""
+    wanted = nodes(paths)
+    found = tuple(device for device in inventory.devices if device.gpu.device in wanted)
+    if unknown := wanted - {device.gpu.device for device in found}:
+        raise Refusal(Reason.GPU_FAILED, f"NVML knows no GPU at {min(unknown)}")
+    return found
 
 
 def remap(old: Sequence[Gpu], new: Sequence[Gpu]) -> tuple[tuple[str, str], ...]:
     """Empty if nothing moves, so that drivers before 580 work. Else a pair for every GPU."""
-    pairs = tuple((before.uuid, after.uuid) for before, after in zip(old, new, strict=True))
-    return pairs if any(before != after for before, after in pairs) else ()
+    if set(old) == set(new):
+        return ()
+    return tuple((before.uuid, after.uuid) for before, after in zip(old, new, strict=True))
 
 
-def memory_of(pids: Sequence[int], gpus: Sequence[Gpu], inventory: Inventory) -> int:
-    """GPU memory that a checkpoint will copy. Where NVML misses a process, assume the most."""
-    devices = [device for device in inventory.devices if device.gpu in gpus]
+def memory_of(pids: Sequence[int], gpus: Sequence[Gpu], inventory: Inventory) -> tuple[int, ...]:
+    """What a checkpoint will copy from each GPU. Where NVML misses a process, assume the most."""
+    devices = [inventory.device(gpu) for gpu in gpus]
     if all(any(pid in device.processes for device in devices) for pid in pids):
-        return sum(device.processes.get(pid, 0) for device in devices for pid in pids)
-    return sum(device.used for device in devices)
+        return tuple(sum(device.processes.get(pid, 0) for pid in pids) for device in devices)
+    return tuple(device.used for device in devices)

@@ -13,7 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from gpu import inventory
-from gpu.messages import Call, Reply, Request
+from gpu.messages import JOB_VARIABLE, Call, Reply, Request
 from warmpod import parallel, records, syscalls
 
 NO_DRIVER = 3
@@ -27,7 +27,9 @@ def answer(request: Request) -> Reply:
     from gpu import driver
 
     driver.init()
-    results = parallel.each(lambda pid: driver.call(request, pid), request.pids, _MAX_THREADS)
+    # NVIDIA requires the processes of a job to be taken one at a time.
+    threads = 1 if JOB_VARIABLE in os.environ else _MAX_THREADS
+    results = parallel.each(lambda pid: driver.call(request, pid), request.pids, threads)
     return Reply(dict(zip(request.pids, results, strict=True)))
 
 

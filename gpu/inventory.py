@@ -1,11 +1,15 @@
 """The one adapter for NVML."""
 
+from collections.abc import Callable
+from typing import Any
+
 import pynvml
 
 from gpu.messages import Device, Inventory
 from warmpod.host import Gpu
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_CANNOT_TELL = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def read() -> Inventory:
@@ -30,10 +34,23 @@ def _device(index: int) -> Device:
         minor=pynvml.nvmlDeviceGetMinorNumber(handle),
         model=pynvml.nvmlDeviceGetName(handle),
     )
+    # Its memory and processes belong to its slices.
+    if _if_supported(pynvml.nvmlDeviceGetMigMode, handle)[:1] == [pynvml.NVML_DEVICE_MIG_ENABLE]:
+        return Device(gpu, 0, 0, is_mig=True)
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     processes = {
         process.pid: process.usedGpuMemory
         for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         if process.usedGpuMemory is not None
     }
-    return Device(gpu, memory.free, memory.used, processes)
+    is_mps = bool(_if_supported(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle))
+    return Device(gpu, memory.free, memory.used, processes, is_mps=is_mps)
+
+
+def _if_supported(query: Callable[[Any], Any], handle: Any) -> list[Any]:
+    try:
+        return list(query(handle))
+    except pynvml.NVMLError as error:
+        if error.value in _CANNOT_TELL:
+            return []
+        raise

@@ -6,6 +6,8 @@ import msgspec
 
 from warmpod.host import Gpu
 
+JOB_VARIABLE = "CUDA_CHECKPOINT_JOB_FILE"
+
 
 class Call(Enum):
     INVENTORY = "inventory"
@@ -31,12 +33,18 @@ class Device(msgspec.Struct, frozen=True):
     used: int
     # Bytes by host pid, for the processes that NVML knows of.
     processes: dict[int, int] = {}
+    is_mig: bool = False
+    is_mps: bool = False
 
 
 class Inventory(msgspec.Struct, frozen=True):
     driver: str = ""
-    # In NVML's order, which is what an index in NVIDIA_VISIBLE_DEVICES counts.
+    # In NVML's order, which is that of the PCI bus.
     devices: tuple[Device, ...] = ()
+
+    def device(self, gpu: Gpu) -> Device:
+        """One that has fallen off the bus has no memory."""
+        return next((device for device in self.devices if device.gpu == gpu), Device(gpu, 0, 0))
 
 
 class Request(msgspec.Struct, frozen=True):

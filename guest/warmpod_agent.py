@@ -1,14 +1,15 @@
-"""Gives a restored Python process its own variables and random numbers.
+"""Gives a restored Python process its own variables and random numbers, and runs its hooks.
 
 The shim signals the main thread while the restored process is still stopped, so the handler runs
-before the program's next line. There is no thread, and nothing is imported on the program's behalf
-but `random`.
+before the program's next line. There is a thread only while a hook runs, and nothing is imported
+on the program's behalf but `random`.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
+import _thread
 import gc
 import marshal
 import mmap
@@ -20,6 +21,7 @@ from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 # A real-time signal that no common runtime claims.
@@ -31,13 +33,18 @@ ANSWERS = "agent.sock"
 # NumPy and PyTorch keep only the seed, not where it came from. They draw 53 bits or more from the
 # system, and people choose small numbers.
 _LARGEST_CHOSEN_SEED = 2**32 - 1
+# Taken now, before gevent or eventlet can replace it.
+_start_thread = _thread.start_new_thread
 
 
 class Agent:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._is_busy = self._is_renewed = False
-        self._given: dict[str, str] = self._orders()["environment"]
+        orders = self._orders()
+        self._given: dict[str, str] = orders["environment"]
+        self._last_task = ""
+        self._engines = __import__("warmpod_engines").Engines(orders["has_gpus"], _instances)
         self._unseeded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._numpy_generators: list[Any] = []
         # The mapping shows in /proc/PID/maps, survives fork and ends at exec. So does the handler.
@@ -45,6 +52,7 @@ class Agent:
             self._mark = mmap.mmap(mark.fileno(), 0, prot=mmap.PROT_READ)
         self._follow_seeding()
         _signal.signal(SIGNAL, self._on_signal)
+        sys.meta_path.insert(0, self._engines)
 
     def _orders(self) -> dict[str, Any]:
         with open(os.path.join(self._folder, ORDERS), "rb") as file:
@@ -76,21 +84,71 @@ class Agent:
         self._is_busy = True
         try:
             orders = self._orders()
-            if not orders["restored"]:
-                self._find_numpy_generators()
-            elif not self._is_renewed:
-                self._refresh_environment(orders["environment"])
-                self._reseed()
-                self._is_renewed = True
-            answer = b"ok"
+            if "task" in orders:
+                self._begin(*orders["task"])
+            else:
+                self._take_identity(orders)
+                self._answer("ok")
         except Exception as error:  # noqa: BLE001 - the shim falls back, with this cause
-            answer = f"{type(error).__name__}: {error}".encode(errors="replace")[:200]
+            self._answer(f"{type(error).__name__}: {error}")
+        finally:
+            self._is_busy = False
+
+    def _answer(self, text: str) -> None:
         # The C module, because gevent and eventlet replace the Python one.
         line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         with suppress(OSError):
-            line.sendto(answer, _socket.MSG_DONTWAIT, os.path.join(self._folder, ANSWERS))
+            # With many processes, the shim's queue can be full for a moment.
+            line.settimeout(1)
+            line.connect(os.path.join(self._folder, ANSWERS))
+            line.send(text.encode(errors="replace")[:1000])
         line.close()
-        self._is_busy = False
+
+    def _take_identity(self, orders: dict[str, Any]) -> None:
+        if not orders["restored"]:
+            # A walk of the whole heap, so the donor does it once for all replicas.
+            kind = getattr(sys.modules.get("numpy.random"), "BitGenerator", None)
+            self._numpy_generators = _instances(kind) if kind else []
+        elif not self._is_renewed:
+            self._refresh_environment(orders["environment"])
+            self._reseed()
+            self._is_renewed = True
+
+    def _begin(self, task: str, verb: str, *arguments: str) -> None:
+        """In a thread: the program may have been interrupted with a lock that the work needs."""
+        if task == self._last_task:
+            return
+        self._last_task = task
+        if verb == "describe":
+            self._answer(f"{task} done {self._engines.describe()}")
+            return
+        asyncio = sys.modules.get("asyncio")
+        loop = asyncio._get_running_loop() if asyncio else None
+
+        def carry_out() -> None:
+            try:
+                work = self._work(verb, *arguments)
+                result = _finished(work(), loop) if work else None
+                state = f"done {result if verb == 'release' else ''}" if work else "absent"
+            except BaseException as error:  # noqa: BLE001 - the shim reports it
+                state = f"failed {type(error).__name__}: {error}"
+            self._answer(f"{task} {state}")
+
+        self._answer(f"{task} begun")
+        _start_thread(carry_out, ())
+
+    def _work(self, verb: str, *arguments: str) -> Callable[[], Any] | None:
+        """None if it does not concern this process."""
+        engines = self._engines
+        if verb == "release":
+            servers = engines.servers()
+            return (lambda: engines.release(servers)) if servers else None
+        if verb == "bring-back":
+            return engines.bring_back if engines.is_released else None
+        found: Any = sys.modules.get(arguments[0])
+        for name in arguments[1].split("."):
+            found = None if found is None else getattr(found, name, None)
+        return found  # type: ignore[no-any-return]
 
     def _refresh_environment(self, new: dict[str, str]) -> None:
         for name in {*self._given, *new}:
@@ -105,18 +163,6 @@ class Agent:
         if "platform" in sys.modules:
             sys.modules["platform"]._uname_cache = None  # type: ignore[attr-defined]
 
-    def _find_numpy_generators(self) -> None:
-        """A walk of the whole heap, so the donor does it once for all replicas."""
-        kind = getattr(sys.modules.get("numpy.random"), "BitGenerator", None)
-        if kind is None:
-            return
-        # gc.freeze() hides objects from the walk, and servers often call it.
-        was_frozen = gc.get_freeze_count() > 0
-        gc.unfreeze()
-        self._numpy_generators = [item for item in gc.get_objects() if issubclass(type(item), kind)]
-        if was_frozen:
-            gc.freeze()
-
     def _reseed(self) -> None:
         for generator in list(self._unseeded.values()):
             random.Random.seed(generator)
@@ -130,6 +176,24 @@ class Agent:
             torch.seed()
         if "_ssl" in sys.modules:
             sys.modules["_ssl"].RAND_add(os.urandom(48), 48.0)
+
+
+def _instances(kind: type) -> list[Any]:
+    # gc.freeze() hides objects from the walk, and servers often call it.
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    found = [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    if was_frozen:
+        gc.freeze()
+    return found
+
+
+def _finished(result: Any, loop: Any) -> Any:
+    """A coroutine belongs on the main thread's event loop, if that thread runs one."""
+    if type(result).__name__ != "coroutine":
+        return result
+    asyncio = __import__("asyncio")
+    return asyncio.run_coroutine_threadsafe(result, loop).result() if loop else asyncio.run(result)
 
 
 def start(folder: str) -> None:

@@ -8,7 +8,7 @@ import socket
 import ssl
 import subprocess
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from integration.node import images, paths, pki
@@ -57,11 +57,14 @@ def connect(address, port, timeout=10):
         return socket.create_connection((address, port), timeout)
 
 
-def get(address, url, port=PORT, timeout=40, headers=None):
+def get(address, url, port=PORT, timeout=40, headers=None, document=None):
     client = http.client.HTTPConnection(address, port)
     client.sock = connect(address, port, timeout)
     with closing(client):
-        client.request("GET", url, headers=headers or {})
+        if document is None:
+            client.request("GET", url, headers=headers or {})
+        else:
+            client.request("POST", url, json.dumps(document), {"Content-Type": "application/json"})
         reply = client.getresponse()
         body = reply.read()
     if reply.status != 200:
@@ -94,11 +97,29 @@ def service_pid(name):
     return int(path(f"/run/services/{name}.pid").read_text())
 
 
+def shim_pid(command, container_id):
+    return int(run("pgrep", "-f", f"shim {command} .*/{container_id}").stdout)
+
+
 def restart(name, how=signal.SIGTERM):
     """The node's init starts it again."""
     before = service_pid(name)
     run("kill", f"-{int(how)}", before)
     wait_for(lambda: service_pid(name) != before, f"{name} to start again")
+
+
+@contextmanager
+def delayed(verb, seconds):
+    """The real runc, but one of its commands begins late. Yields a file that appears meanwhile."""
+    script, sign = path("/usr/local/bin/runc"), path("/run/delayed")
+    delay = f'case " $* " in *" {verb} "*) touch /run/delayed; sleep {seconds};; esac'
+    script.write_text(f'#!/bin/sh\n{delay}\nexec /usr/sbin/runc "$@"\n')
+    script.chmod(0o755)
+    try:
+        yield sign
+    finally:
+        script.unlink()
+        sign.unlink(missing_ok=True)
 
 
 class Pod:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from integration import cluster, host
+from integration import cluster, gpus, host
 from integration.node import enter, paths
-from integration.standin import build, device_plugin
 
 pytest.register_assert_rewrite("integration.expect")
 
@@ -57,36 +56,11 @@ def shared(namespace):
 
 
 @pytest.fixture
-def stand_in_driver():
-    if not cluster.path("/usr/lib/libcuda.so.1").exists():
-        build.build(cluster.path("/usr/lib"))
-    # A kubelet that starts removes the sockets of the plugins, which must then register again.
-    if not cluster.path(f"{device_plugin.FOLDER}/stand-in.sock").exists():
-        plugin = f"{paths.INSIDE_REPO}/integration/standin/device_plugin.py"
-        cluster.run("sh", "-c", f"setsid python3 {plugin} >>/var/log/device-plugin.log 2>&1 &")
-    count = "jsonpath={.status.allocatable.nvidia\\.com/gpu}"
-    cluster.wait_for(lambda: cluster.kubectl("get", "node/node", "-o", count) == "8", "the GPUs")
-
-
-@pytest.fixture
-def driver_faults(stand_in_driver):
+def driver_faults():
     """The folder in which a file such as checkpoint-fails makes the stand-in misbehave."""
-    folder = cluster.path("/run/stand-in")
-    folder.mkdir(exist_ok=True)
-    yield folder
-    shutil.rmtree(folder)
-
-
-@contextmanager
-def _delayed(verb, seconds):
-    """The real runc, but one of its commands begins late. Yields a file that appears meanwhile."""
-    script, sign = cluster.path("/usr/local/bin/runc"), cluster.path("/run/delayed")
-    delay = f'case " $* " in *" {verb} "*) touch /run/delayed; sleep {seconds};; esac'
-    script.write_text(f'#!/bin/sh\n{delay}\nexec /usr/sbin/runc "$@"\n')
-    script.chmod(0o755)
-    yield sign
-    script.unlink()
-    sign.unlink(missing_ok=True)
+    gpus.offer()
+    yield cluster.path(gpus.SETTINGS)
+    shutil.rmtree(cluster.path(gpus.SETTINGS))
 
 
 @contextmanager
@@ -103,14 +77,13 @@ def _configured(service, file, addition):
 @pytest.fixture
 def slow_dumps():
     """The container is frozen for five seconds longer."""
-    with _delayed("checkpoint", 5) as sign:
+    with cluster.delayed("checkpoint", 5) as sign:
         yield sign
 
 
 @pytest.fixture
-def restores_outlast_the_kubelet():
-    impatient = _configured("kubelet", "/etc/kubernetes/kubelet.yaml", "runtimeRequestTimeout: 16s")
-    with impatient, _delayed("restore", 600):
+def impatient_kubelet():
+    with _configured("kubelet", "/etc/kubernetes/kubelet.yaml", "runtimeRequestTimeout: 10s"):
         yield
 
 

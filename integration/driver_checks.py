@@ -4,13 +4,15 @@ import os
 import select
 import signal
 import subprocess
+import sys
+import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from gpu import devices, passes
+from gpu import devices, job, passes, support
 from gpu.client import Driver
-from gpu.messages import Call, ProcessState, Request
+from gpu.messages import JOB_VARIABLE, Call, ProcessState, Request
 from warmpod.errors import Refusal
 from warmpod.reasons import Reason
 from warmpod.units import format_size
@@ -34,13 +36,15 @@ for _ in sys.stdin:
     both = torch.cat([forward(), replayed]).cpu()
     print(hashlib.sha256(repr(both.tolist()).encode()).hexdigest(), flush=True)
 """
-TIME_LIMIT = 270
+SHARING = [sys.executable, str(Path(__file__).parent / "workloads/gpu_digest.py"), "shared"]
+TIME_LIMIT = 480
 CALL_LIMIT = 30
 
 
 class Subject:
-    def __init__(self, command, gpu_count):
+    def __init__(self, command, gpu_count, **variables):
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpu_count)))}
+        environment |= variables
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, bufsize=0, env=environment
@@ -112,6 +116,8 @@ def run(command):
             with report.timed("cuInit in the helper"):
                 driver.ask(Request(Call.INIT))
             _check_all(report, driver, subject, gpus)
+            _check_several(report, driver, command, gpus)
+            _check_job(report, driver, inventory.driver, gpus)
         except (Refusal, TimeoutError, BrokenPipeError) as error:
             report.check("the checks ran to their end", False, getattr(error, "detail", error))
         finally:
@@ -130,6 +136,14 @@ def _check_all(report, driver, subject, gpus):
     report.check("the workload gives one result twice", expected and subject.result() == expected)
     found = passes.find(driver, [os.getpid(), *subject.pids])
     report.check("the CUDA process is found, and no other", found == subject.pids)
+    try:
+        support.require_processes(
+            [Path(f"/proc/{subject.process.pid}/maps").read_text()], 1, False, {}
+        )
+        mistake = ""
+    except Refusal as refusal:
+        mistake = refusal.detail
+    report.check("ordinary GPU memory is not taken for managed memory", not mistake, mistake)
     _check_each_step(report, driver, subject, gpus, expected)
     with report.timed("gpu.passes.parked, there and back"), passes.parked(driver, subject.pids):
         pass
@@ -155,7 +169,10 @@ def _check_each_step(report, driver, subject, gpus, expected):
     for call in (Call.CHECKPOINT, Call.RESTORE, Call.UNLOCK):
         code = _call(driver, subject, call).code
         report.check(f"{call.value} refuses a running process with 401", code == 401, code)
-    estimate, before = devices.memory_of(subject.pids, gpus, driver.inventory()), subject.memory()
+    estimate, before = (
+        sum(devices.memory_of(subject.pids, gpus, driver.inventory())),
+        subject.memory(),
+    )
     report.check("the process holds device files, which CRIU cannot dump", subject.device_files())
     step(Call.LOCK, ProcessState.LOCKED)
     subject.ask()
@@ -184,7 +201,7 @@ def _check_each_step(report, driver, subject, gpus, expected):
 def _check_remaps(report, driver, subject, gpus, expected):
     maps = {"itself": tuple((gpu.uuid, gpu.uuid) for gpu in gpus)}
     if len(gpus) > 1:
-        maps["the next GPU"] = devices.remap(gpus, (*gpus[1:], gpus[0]))
+        maps["the next GPU"] = _rotation(gpus)
     else:
         print("skip  a move to another GPU needs two")
     for target, pairs in maps.items():
@@ -212,3 +229,40 @@ def _check_stopped_process(report, driver, subject, expected):
     )
     passes.unwind(driver, subject.pids)
     report.check("it runs on after a call was abandoned", subject.result() == expected)
+
+
+def _check_several(report, driver, command, gpus):
+    with ExitStack() as stack:
+        subjects = [Subject(command, len(gpus)) for _ in range(3)]
+        for subject in subjects:
+            stack.callback(subject.process.kill)
+        expected = [subject.result(120) for subject in subjects]
+        pids = tuple(subject.process.pid for subject in subjects)
+        with report.timed("three processes at once, there and back"):
+            for call in (Call.LOCK, Call.CHECKPOINT):
+                driver.ask(Request(call, pids, lock_timeout=10))
+            passes.resume(driver, pids, _rotation(gpus))
+        seen = [subject.result() for subject in subjects]
+        report.check("each of three processes keeps its result", all(expected) and seen == expected)
+
+
+def _check_job(report, driver, version, gpus):
+    if not job.is_possible(version):
+        print(f"skip  shared GPU memory needs driver {support.JOBS}, and {job.PROGRAM} on PATH")
+        return
+    with tempfile.NamedTemporaryFile() as file, ExitStack() as stack:
+        job.initialise(file.fileno())
+        subject = Subject(SHARING, len(gpus), **{JOB_VARIABLE: file.name})
+        stack.callback(subject.process.kill)
+        expected, parent = subject.result(60), subject.process.pid
+        child = int(Path(f"/proc/{parent}/task/{parent}/children").read_text())
+        pids = passes.find(driver, [parent, child])
+        with Driver(CALL_LIMIT, job=file.fileno()) as in_job, passes.parked(in_job, pids):
+            pass
+        is_kept = len(pids) == 2 and expected and subject.result() == expected
+        report.check("a process of a job still reads another's GPU memory", is_kept)
+
+
+def _rotation(gpus):
+    pairs = zip(gpus, (*gpus[1:], gpus[0]), strict=True)
+    return tuple((old.uuid, new.uuid) for old, new in pairs if len(gpus) > 1)

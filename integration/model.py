@@ -25,3 +25,9 @@ def template(annotations):
     weights = {"name": "model", **cluster.host_path(f"{paths.INSIDE_SOFTWARE}/model")}
     spec = {"terminationGracePeriodSeconds": 1, "containers": [container], "volumes": [weights]}
     return {"metadata": {"labels": {"app": "llm"}, "annotations": annotations}, "spec": spec}
+
+
+def complete(pod):
+    """Through the OpenAI API, which the engines serve."""
+    question = {"prompt": "The capital of France is", "max_tokens": 12, "temperature": 0}
+    return pod.get("/v1/completions", document=question, timeout=120)["choices"][0]["text"]

@@ -6,13 +6,9 @@ import pytest
 
 from integration import cluster, expect
 from integration.cluster import template
-from integration.test_gpu import on_gpus
+from integration.gpus import on_gpus
 
 STORE = "/var/lib/warmpod/store"
-
-
-def shim_pid(command, container_id):
-    return int(cluster.run("pgrep", "-f", f"shim {command} .*/{container_id}").stdout)
 
 
 def nothing_is_left(namespace):
@@ -32,7 +28,7 @@ def test_kill_while_the_donor_starts_opens_the_gate(namespace, victim):
     if victim == "proxy":
         cluster.restart("warmpod", signal.SIGKILL)
     else:
-        cluster.run("kill", "-9", shim_pid("capture", pod.container_id))
+        cluster.run("kill", "-9", cluster.shim_pid("capture", pod.container_id))
 
     assert pod.get("/alive", timeout=20)
     assert pod.restarts == 0
@@ -46,7 +42,7 @@ def test_kill_during_the_dump_leaves_the_donor_running(
     pod = started(namespace.start(on_gpus()))
     cluster.wait_for(slow_dumps.exists, "the dump")
     pids = {
-        "capture": shim_pid("capture", pod.container_id),
+        "capture": cluster.shim_pid("capture", pod.container_id),
         "proxy": cluster.service_pid("warmpod"),
     }
 
@@ -77,7 +73,7 @@ def test_shim_killed_in_the_middle_of_a_restore_gives_a_cold_start(namespace, dr
         lambda: list(containers.glob("*/guest/agent.sock")), "the restore"
     )
 
-    cluster.run("kill", "-9", shim_pid("create", answers.parents[1].name))
+    cluster.run("kill", "-9", cluster.shim_pid("create", answers.parents[1].name))
 
     (driver_faults / "restore-is-slow").unlink()
     assert expect.fell_back(pod, "Interrupted").get("/birth") != donor.get("/birth")

@@ -6,31 +6,64 @@ import tarfile
 import pytest
 
 from integration import cluster, expect
-from integration.cluster import template
+from integration.gpus import column, give_next, on_gpus
 from integration.node import paths
 
 pytestmark = pytest.mark.usefixtures("driver_faults")
 
 
-def on_gpus(count=1, processes=1, limits=None, **more):
-    resources = {"limits": {"nvidia.com/gpu": count, **(limits or {})}}
-    return template("gpu_user", str(processes), resources=resources, **more)
+@pytest.fixture
+def one_of_eight_fails(driver_faults):
+    (driver_faults / "faults-are-picky").touch()
+    return on_gpus(8, 8)
 
 
-def column(pod, name):
-    return [device[name] for device in pod.get("/devices")]
+def test_eight_processes_on_eight_gpus_are_restored_onto_a_permuted_set(namespace):
+    give_next(range(8))
+    donor = expect.captured(namespace.start(on_gpus(8, 8)))
+    give_next(own := [11, 4, 9, 6, 5, 10, 7, 8])
 
-
-@pytest.mark.parametrize(("count", "processes"), [(1, 1), (3, 4)])
-def test_device_memory_is_read_back_on_other_gpus(namespace, count, processes):
-    donor, replica = expect.cloned(namespace, on_gpus(count, processes))
+    replica = expect.restored(namespace.start(on_gpus(8, 8)))
 
     assert column(replica, "bytes") == column(donor, "bytes")
-    assert len(set(column(replica, "bytes"))) == count * processes
-    own = sorted(set(column(replica, "gpu")))
-    assert not set(own) & set(column(donor, "gpu"))
-    assert replica.get("/nodes") == [f"/dev/nvidia{minor}" for minor in own]
-    assert sorted(int(uuid[-1]) for uuid in replica.get("/visible").split(",")) == own
+    assert len(set(column(replica, "bytes"))) == 64
+    # The order of the stand-in's bus. Some GPUs are in both sets, at other places.
+    assert column(donor, "gpu") == [3, 2, 7, 1, 6, 0, 5, 4] * 8
+    assert column(replica, "gpu") == [8, 7, 6, 11, 5, 10, 4, 9] * 8
+    assert replica.get("/allowed") == sorted(own)
+    assert [int(uuid[-2:], 16) for uuid in replica.get("/visible").split(",")] == own
+
+
+def test_processes_that_share_gpu_memory_are_restored_with_a_job_file_each(
+    namespace, driver_faults
+):
+    (driver_faults / "driver").write_text("610")
+    (driver_faults / "copy-milliseconds").write_text("50")
+    pod = on_gpus(2, 3, env={"USES": "ipc nccl"}, securityContext={"runAsUser": 1000})
+    donor = expect.captured(namespace.start(pod))
+
+    replicas = [expect.restored(replica) for replica in namespace.start_many(pod, 2)]
+
+    seen = column(donor, "bytes")
+    assert seen[5] == seen[0], "the second process reads the first one's memory"
+    assert [column(replica, "bytes") for replica in replicas] == [seen, seen]
+
+
+def test_job_file_of_nvidia_snapshots_launcher_is_used(namespace, driver_faults):
+    (driver_faults / "driver").write_text("610")
+    annotations = {**cluster.AUTO, "warmpod.io/ready": "control-dir"}
+    script = """export CUDA_CHECKPOINT_JOB_FILE=/snapshot-control/cuda-checkpoint-job
+        printf 'job\\0' >$CUDA_CHECKPOINT_JOB_FILE
+        python3 /app/gpu_user.py 2 &
+        until grep -q :1F40 /proc/net/tcp; do sleep 0.1; done
+        touch /snapshot-control/ready-for-snapshot
+        wait"""
+    pod = on_gpus(annotations=annotations, env={"USES": "ipc"}, command=["sh", "-c", script])
+
+    donor, replica = expect.cloned(namespace, pod)
+
+    assert column(replica, "bytes") == column(donor, "bytes")
+    assert replica.get("/read?path=/snapshot-control/cuda-checkpoint-job") == "job\0"
 
 
 def test_container_with_a_gpu_is_chosen_over_the_first(namespace):
@@ -47,19 +80,23 @@ def test_container_with_a_gpu_is_chosen_over_the_first(namespace):
 @pytest.mark.parametrize(
     "fault", ["lock-fails", "checkpoint-fails", "lock-never-returns", "checkpoint-never-returns"]
 )
-def test_failed_capture_leaves_the_process_running_and_unlocked(namespace, driver_faults, fault):
+def test_failed_capture_of_one_process_leaves_all_running_and_unlocked(
+    namespace, driver_faults, one_of_eight_fails, fault
+):
     (driver_faults / fault).touch()
 
-    pod = expect.not_captured(namespace.start(on_gpus(processes=2)), "GpuFailed")
+    pod = expect.not_captured(namespace.start(one_of_eight_fails), "GpuFailed")
 
-    assert len(pod.get("/devices")) == 2
+    assert len(set(column(pod, "bytes"))) == 64
     assert namespace.snapshots() == []
 
 
-@pytest.mark.parametrize("fault", ["checkpoint-hangs", "restore-fails"])
-def test_donor_that_cannot_get_its_gpu_back_is_restarted(namespace, driver_faults, fault):
+@pytest.mark.parametrize("fault", ["checkpoint-hangs", "restore-fails", "unlock-fails"])
+def test_donor_that_cannot_get_a_gpu_back_is_restarted(
+    namespace, driver_faults, one_of_eight_fails, fault
+):
     (driver_faults / fault).touch()
-    pod = namespace.start(on_gpus())
+    pod = namespace.start(one_of_eight_fails)
 
     assert "GpuStuck" in pod.event("SnapshotNotCaptured")["message"]
 
@@ -67,31 +104,18 @@ def test_donor_that_cannot_get_its_gpu_back_is_restarted(namespace, driver_fault
     assert pod.ready(restarts=1).get("/devices")
 
 
-@pytest.mark.parametrize("fault", ["restore-fails", "restore-hangs", "unlock-fails"])
-def test_failed_gpu_restore_gives_a_cold_start(namespace, driver_faults, fault):
-    donor = expect.captured(namespace.start(on_gpus()))
+@pytest.mark.parametrize(
+    "fault", ["restore-fails", "restore-hangs", "unlock-fails", "unlock-hangs"]
+)
+def test_failed_gpu_restore_of_one_process_gives_a_cold_start(
+    namespace, driver_faults, one_of_eight_fails, fault
+):
+    donor = expect.captured(namespace.start(one_of_eight_fails))
     (driver_faults / fault).touch()
 
-    cold = expect.fell_back(namespace.start(on_gpus()), "GpuFailed")
+    cold = expect.fell_back(namespace.start(one_of_eight_fails), "GpuFailed")
 
-    assert column(cold, "bytes") != column(donor, "bytes")
-
-
-def test_full_gpu_or_another_driver_starts_cold_and_keeps_the_snapshot(namespace, driver_faults):
-    expect.captured(namespace.start(on_gpus()))
-
-    (driver_faults / "memory-is-full").touch()
-    expect.fell_back(namespace.start(on_gpus()), "GpuFull")
-    (driver_faults / "driver-is-newer").touch()
-    expect.captured(expect.missed(namespace.start(on_gpus()), "HostDiffers", "driver is 581"))
-
-    assert [snapshot["state"] for snapshot in namespace.snapshots()] == ["ready", "ready"]
-
-
-def test_capture_that_would_pass_the_memory_limit_is_skipped(namespace):
-    pod = on_gpus(limits={"memory": "200Mi"}, env={"MEBIBYTES": "300"})
-
-    assert expect.not_captured(namespace.start(pod), "MemoryLimit", "Raise").get("/devices")
+    assert not set(column(cold, "bytes")) & set(column(donor, "bytes"))
 
 
 def test_kubelets_checkpoint_api_gives_an_archive_with_gpu_state(namespace):
@@ -125,6 +149,8 @@ def test_stand_in_passes_the_checks_that_a_real_gpu_must(driver_faults):
             "env", "-C", paths.INSIDE_REPO, "python3", "-Bc", code, *subject, check=False
         )
 
+    (driver_faults / "driver").write_text("610")
     assert "All checks passed" in (done := check()).stdout, done.stdout + done.stderr
+    assert "skip" not in done.stdout
     (driver_faults / "restore-fails").touch()
     assert check().returncode == 1

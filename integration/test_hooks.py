@@ -1,5 +1,7 @@
 """Workloads that take part in their capture."""
 
+import pytest
+
 from integration import cluster, expect
 from integration.cluster import template
 
@@ -54,3 +56,40 @@ def test_after_restore_hook_that_times_out_gives_a_cold_start(namespace):
     cold = expect.fell_back(namespace.start(pod), "HookFailed", "within 1 s")
 
     assert cold.get("/birth") != donor.get("/birth")
+
+
+def test_python_callbacks_run_around_a_capture_and_after_each_restore(namespace):
+    pod = annotated(before_capture="python __main__:prepare", after_restore="python __main__:renew")
+
+    donor, replica = expect.cloned(namespace, pod)
+
+    for clone in (donor, replica):
+        assert clone.get("/history") == [f"prepared in {donor.name}", f"renewed in {clone.name}"]
+
+
+@pytest.mark.parametrize(
+    ("hook", "words"),
+    [
+        ("python __main__:complain", "OSError: no database"),
+        ("timeout=1s python __main__:dawdle", "within 1 s"),
+        ("python absent:prepare", "has imported that function"),
+    ],
+)
+def test_python_callback_that_fails_skips_the_capture(namespace, hook, words):
+    pod = namespace.start(annotated(before_capture=hook, after_restore="python __main__:renew"))
+
+    expect.not_captured(pod, "HookFailed", words)
+
+    assert pod.get("/history") == [f"renewed in {pod.name}"]
+
+
+def test_donor_is_told_to_go_on_when_its_capture_is_killed(namespace, slow_dumps):
+    pod = namespace.start(
+        annotated(before_capture="python __main__:prepare", after_restore="python __main__:renew")
+    )
+    cluster.wait_for(slow_dumps.exists, "the dump")
+
+    cluster.run("kill", "-9", cluster.shim_pid("capture", pod.container_id))
+
+    cluster.wait_for(lambda: len(pod.get("/history")) == 2, "the second hook")
+    assert pod.get("/history") == [f"prepared in {pod.name}", f"renewed in {pod.name}"]

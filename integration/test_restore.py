@@ -140,8 +140,15 @@ def test_commands_list_inspect_and_remove_a_snapshot(namespace):
 
 
 def test_restore_that_would_outlast_the_kubelets_call_gives_way_to_a_cold_start(
-    namespace, restores_outlast_the_kubelet
+    namespace, impatient_kubelet
 ):
+    slow = template("plain", env={"LIKE": "a large model"})
     expect.captured(namespace.start(template("plain")))
+    with cluster.delayed("checkpoint", 9):
+        expect.captured(namespace.start(slow))
 
-    expect.fell_back(namespace.start(template("plain")), "runtimeRequestTimeout")
+    expect.missed(namespace.start(slow), "DeadlineTooShort", "runtimeRequestTimeout: 2m")
+    with cluster.delayed("restore", 600):
+        expect.fell_back(namespace.start(template("plain")), "runtimeRequestTimeout")
+
+    assert [snapshot["state"] for snapshot in namespace.snapshots()] == ["ready", "set-aside"]

@@ -24,8 +24,13 @@ ANSWERS = "agent.sock"
 IDENTITY = "identity.json"
 
 _OLDEST_MARSHAL = 2
-_REHEARSAL_WAIT = 10
+# One whose main thread never returns to Python cannot answer.
+_DONOR_WAIT = 10
 _RESTORE_WAIT = 30
+
+
+class TaskError(Exception):
+    pass
 
 
 def prepare(folder: Folder, plan: Plan) -> None:
@@ -34,42 +39,116 @@ def prepare(folder: Folder, plan: Plan) -> None:
     for path in (folder.guest, modules):
         os.makedirs(path, exist_ok=True)
         os.chmod(path, 0o755)
-    orders = {"restored": bool(plan.restore), "environment": plan.container.identity}
     files = {
         **{f"python/{name}": guest_files.read(name) for name in guest_files.MODULES},
         MARK: b"\n",
-        ORDERS: marshal.dumps(orders, _OLDEST_MARSHAL),
-        IDENTITY: msgspec.json.encode(orders),
+        IDENTITY: msgspec.json.encode(_identity(plan)),
     }
     for name, data in files.items():
         records.write_bytes(os.path.join(folder.guest, name), data, 0o444)
+    _write_orders(folder, plan)
 
 
-def rehearse(folder: Folder, init: int) -> list[int]:
-    """The processes whose agent answers. One whose main thread never returns to Python cannot."""
-    candidates = [pid for pid in processes.tree(init) if _has_agent(pid)]
-    with _listening(folder) as line:
-        _signal_main_threads(candidates)
-        answers = _collect(line, candidates, time.monotonic() + _REHEARSAL_WAIT)
-    return [pid for pid in candidates if answers.get(pid) == b"ok"]
+def _identity(plan: Plan) -> dict[str, object]:
+    return {"restored": bool(plan.restore), "environment": plan.container.identity}
 
 
-@contextmanager
-def told(folder: Folder, pids: list[int]) -> Iterator[None]:
-    """Signal the stopped processes. The block lets them run, and their answers are then awaited."""
-    with _listening(folder) as line:
-        _signal_main_threads(pids)
-        yield
-        answers = _collect(line, pids, time.monotonic() + _RESTORE_WAIT)
-    for pid in pids:
-        # A helper that has since exited, or become another program, needs no identity of ours.
-        if pid not in answers and not _has_agent(pid):
-            continue
-        if (answer := answers.get(pid, b"it did not answer")) != b"ok":
-            cause = printable(answer.decode(errors="replace"))
-            raise Refusal(
-                Reason.RESTORE_FAILED, f"a Python process did not take its new identity: {cause}"
-            )
+def _write_orders(folder: Folder, plan: Plan, **more: object) -> None:
+    orders = {**_identity(plan), "has_gpus": bool(plan.container.gpus), **more}
+    data = marshal.dumps(orders, _OLDEST_MARSHAL)
+    records.write_bytes(os.path.join(folder.guest, ORDERS), data, 0o444)
+
+
+class Agents:
+    """Those of one container."""
+
+    def __init__(self, folder: Folder, plan: Plan, init: int) -> None:
+        self._folder, self._plan, self._init = folder, plan, init
+        self._silent: set[int] = set()
+
+    def rehearse(self) -> list[int]:
+        """The processes whose agent will answer in a replica."""
+        candidates = self._candidates()
+        with self._listening() as line:
+            _signal_main_threads(candidates)
+            answers = _identity_answers(line, candidates, _DONOR_WAIT)
+        return [pid for pid in candidates if answers.get(pid) == "ok"]
+
+    @contextmanager
+    def told(self, pids: list[int]) -> Iterator[None]:
+        """Signal the stopped processes. The block lets them run, and their answers are awaited."""
+        with self._listening() as line:
+            _signal_main_threads(pids)
+            yield
+            answers = _identity_answers(line, pids, _RESTORE_WAIT)
+        for pid in pids:
+            # A helper that has since exited, or become another program, needs no identity of ours.
+            if pid not in answers and not _has_agent(pid):
+                continue
+            if (answer := answers.get(pid, "it did not answer")) != "ok":
+                detail = f"a Python process did not take its new identity: {printable(answer)}"
+                raise Refusal(Reason.RESTORE_FAILED, detail)
+
+    def ask(self, *words: str, timeout: float, only: Iterable[int] | None = None) -> dict[int, str]:
+        """Give the agents a task. Returns the result from each process that it concerned.
+
+        A process that does not take it up is passed over, unless `only` names it.
+        """
+        task, started = os.urandom(4).hex(), time.monotonic()
+        unheard = set(self._candidates() if only is None else only)
+        working: set[int] = set()
+        results: dict[int, str] = {}
+        failures = []
+        with self._listening() as line, self._ordered(task, *words):
+            _signal_main_threads(unheard)
+            for pid, answer in _answers(line, unheard):
+                heard, state, text = (*answer.split(" ", 2), "", "")[:3]
+                if heard == task and pid in unheard | working:
+                    unheard.discard(pid)
+                    (working.add if state == "begun" else working.discard)(pid)
+                    results |= {pid: text} if state == "done" else {}
+                    failures += [printable(text)] if state == "failed" else []
+                waited = time.monotonic() - started
+                if only is None and waited > min(_DONOR_WAIT, timeout):
+                    self._silent |= unheard
+                    unheard.clear()
+                if not unheard and not working:
+                    break
+                # Not on an answer: that of a process which has just exited may be next in line.
+                if not pid and not all(map(processes.is_alive, working)):
+                    raise TaskError("the process exited")
+                if waited > timeout:
+                    raise TaskError(f"no answer within {timeout:g} s")
+        if failures:
+            raise TaskError(failures[0])
+        return results
+
+    def _candidates(self) -> list[int]:
+        pids = processes.tree(self._init)
+        return [pid for pid in pids if pid not in self._silent and _has_agent(pid)]
+
+    @contextmanager
+    def _ordered(self, *task: str) -> Iterator[None]:
+        _write_orders(self._folder, self._plan, task=task)
+        try:
+            yield
+        finally:
+            _write_orders(self._folder, self._plan)
+
+    @contextmanager
+    def _listening(self) -> Iterator[socket.socket]:
+        path = os.path.join(self._folder.guest, ANSWERS)
+        # A capture that was killed has left its own.
+        records.remove(path)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            with syscalls.short_path(path) as short:
+                line.bind(short)
+            try:
+                os.chmod(path, 0o666)
+                yield line
+            finally:
+                os.unlink(path)
 
 
 def _has_agent(pid: int) -> bool:
@@ -88,38 +167,32 @@ def _signal_main_threads(pids: Iterable[int]) -> None:
             syscalls.call("tgkill", pid, pid, SIGNAL)
 
 
-@contextmanager
-def _listening(folder: Folder) -> Iterator[socket.socket]:
-    path = os.path.join(folder.guest, ANSWERS)
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-        line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        with syscalls.short_path(path) as short:
-            line.bind(short)
-        try:
-            os.chmod(path, 0o666)
-            yield line
-        finally:
-            os.unlink(path)
+def _identity_answers(line: socket.socket, pids: list[int], seconds: float) -> dict[int, str]:
+    answers, unheard, deadline = {}, set(pids), time.monotonic() + seconds
+    for pid, answer in _answers(line, unheard):
+        if pid in unheard:
+            unheard.remove(pid)
+            answers[pid] = answer
+        if not unheard or time.monotonic() > deadline:
+            break
+    return answers
 
 
-def _collect(line: socket.socket, pids: list[int], deadline: float) -> dict[int, bytes]:
-    answers: dict[int, bytes] = {}
-    waiting = set(pids)
+def _answers(line: socket.socket, unheard: set[int]) -> Iterator[tuple[int, str]]:
+    """Each answer with its sender, and (0, "") at first and after each silence."""
     patience = 0.002
-    while waiting and time.monotonic() < deadline:
+    yield 0, ""
+    while True:
         line.settimeout(patience)
         try:
-            answer, extras, _, _ = line.recvmsg(256, socket.CMSG_SPACE(12))
+            answer, extras, _, _ = line.recvmsg(1000, socket.CMSG_SPACE(12))
         except TimeoutError:
             # A restored thread takes the first signal and only then goes back into the system
             # call that it was waiting in. It takes another one to interrupt that.
-            waiting = set(filter(_has_agent, waiting))
-            _signal_main_threads(waiting)
+            unheard &= {pid for pid in unheard if _has_agent(pid)}
+            _signal_main_threads(unheard)
             patience = min(2 * patience, 0.25)
-            continue
-        # The kernel names the sender, in our own numbering.
-        (sender,) = struct.unpack_from("i", extras[0][2])
-        if sender in waiting:
-            waiting.remove(sender)
-            answers[sender] = answer
-    return answers
+            yield 0, ""
+        else:
+            # The kernel names the sender, in our own numbering.
+            yield struct.unpack_from("i", extras[0][2])[0], answer.decode(errors="replace")

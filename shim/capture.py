@@ -10,11 +10,14 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from shim import agents, audit, control, images, processes, readiness
+import msgspec
+
+from shim import audit, images, processes, readiness
 from shim.files import Files
 from shim.gate import Gate
+from shim.hooks import Hooks
 from shim.line import Line
-from shim.pause import Pause
+from shim.pause import Pause, locked
 from shim.pod_network import PodNetwork
 from shim.prober import Prober
 from shim.runc import Runc
@@ -29,19 +32,22 @@ from warmpod.units import format_duration, format_size
 
 def main(folder: Folder) -> int:
     line = Line()
+    # What the event says however the capture ends.
+    notes: list[str] = []
     # The gate outlives the report, for the sake of the connections that it held.
     with ExitStack() as until_exit:
         try:
-            outcome = _captured(_capture(folder, line, until_exit))
+            outcome = _captured(_capture(folder, line, until_exit, notes))
         except Exception as error:  # noqa: BLE001 - the container runs on, and the cause is reported
             if not isinstance(error, Refusal):
                 traceback.print_exc()
             outcome = _explained(error).outcome(Event.NOT_CAPTURED)
-        line.report(outcome)
+        sequel = " ".join(filter(None, (*notes, outcome.sequel)))
+        line.report(msgspec.structs.replace(outcome, sequel=sequel))
     return 0
 
 
-def _capture(folder: Folder, line: Line, until_exit: ExitStack) -> Snapshot:
+def _capture(folder: Folder, line: Line, until_exit: ExitStack, notes: list[str]) -> Snapshot:
     plan = folder.read_plan()
     store = Store(plan.settings.store_dir)
     with store.staging() as staged:
@@ -50,7 +56,10 @@ def _capture(folder: Folder, line: Line, until_exit: ExitStack) -> Snapshot:
                 donor = Donor(folder, plan, line, init, until_exit)
                 gated.enter_context(donor.files.watcher)
                 gated.enter_context(donor.gate.closed())
-            manifest = donor.take(staged)
+            try:
+                manifest = donor.take(staged)
+            finally:
+                notes.append(str(donor.hooks.engine or ""))
         if not processes.is_alive(init):
             raise Refusal(Reason.INTERRUPTED, "the container has exited")
         donor.files.write_inputs(staged)
@@ -79,6 +88,7 @@ class Donor:
         self._folder, self._line, self._init = folder, line, init
         self._plan = plan
         runc = Runc(folder)
+        self.hooks = Hooks(folder, plan, runc, init)
         self._pause = Pause(folder, plan, runc, init)
         pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
         self._prober = Prober(pod, runc, plan.container.addresses)
@@ -93,15 +103,16 @@ class Donor:
             container, container.ready, self._init, self._prober, self._line, limit, self.gate.tend
         )
         cold_start = time.monotonic() - started
-        with self._probes_covered():
-            self._prober.hook("warmup", capture.warmup)
-            with self._prepared():
-                reached = agents.rehearse(self._folder, self._init)
+        with self._probes_covered(), locked(self._folder.lock) as lock:
+            self.hooks.recognise_engine()
+            self.hooks.run("warmup", capture.warmup)
+            with self.hooks.prepared():
+                reached = self.hooks.agents.rehearse()
                 paused = time.monotonic()
                 with self._pause.held(staged.path) as gpu:
                     pids = processes.by_inner_pid(self._init)
                     self.files.settle()
-                    self._pause.dump(staged.images, plan.settings.capture_dump_timeout)
+                    self._pause.dump(staged.images, lock)
                     dump = images.generalise(
                         staged.images, container.addresses, self.files.may_differ
                     )
@@ -117,6 +128,7 @@ class Donor:
             cold_start_seconds=round(cold_start, 3),
             pause_seconds=round(pause, 3),
             gpu=gpu,
+            engine=self.hooks.engine,
             network=dump.network,
             agents=tuple(inner for inner, pid in pids.items() if pid in reached),
             scratch=self.files.scratch,
@@ -132,19 +144,6 @@ class Donor:
             yield
         finally:
             self._line.say(Step.RESUMED)
-
-    @contextmanager
-    def _prepared(self) -> Iterator[None]:
-        """The donor leaves a capture by the same steps as a replica leaves a restore."""
-        container = self._plan.container
-        try:
-            self._prober.hook("before-capture", container.before_capture)
-            yield
-        finally:
-            if container.control_dir and processes.is_alive(self._init):
-                control.release(self._folder, self._init, container.control_dir)
-            if container.before_capture:
-                self._prober.hook("after-restore", container.after_restore)
 
 
 def _explained(error: Exception) -> Refusal:

@@ -1,6 +1,7 @@
 """A container's cgroup."""
 
 import os
+from contextlib import suppress
 
 from shim.spec import Spec, namespace
 from warmpod import records
@@ -10,13 +11,30 @@ _ROOT = "/sys/fs/cgroup"
 
 def memory(pid: int) -> int:
     """What the process's cgroup holds that the kernel cannot drop, and a dump must write."""
+    return _held(_memory_folder(pid))
+
+
+def memory_room(pid: int) -> int | None:
+    """The least that any limit above the process leaves: its container's, its pod's, all pods'."""
+    rooms, folder = [], _memory_folder(pid)
+    while folder.startswith(_ROOT):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(FileNotFoundError, ValueError):
+                rooms.append(int(records.read_text(f"{folder}/{name}")) - _held(folder))
+        folder = os.path.dirname(folder)
+    return min(rooms, default=None)
+
+
+def _memory_folder(pid: int) -> str:
     lines = records.read_text(f"/proc/{pid}/cgroup").splitlines()
     paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
-    if "memory" in paths:
-        folder, wanted = f"{_ROOT}/memory{paths['memory']}", ("total_rss", "total_shmem")
-    else:
-        folder, wanted = f"{_ROOT}{paths['']}", ("anon", "shmem")
+    own = f"/memory{paths['memory']}" if "memory" in paths else paths[""]
+    return os.path.normpath(_ROOT + own)
+
+
+def _held(folder: str) -> int:
     counters = dict(map(str.split, records.read_text(f"{folder}/memory.stat").splitlines()))
+    wanted = ("total_rss", "total_shmem") if "total_rss" in counters else ("anon", "shmem")
     return sum(int(counters[name]) for name in wanted)
 
 

@@ -5,7 +5,7 @@ import os
 from shim import changes, files, spec, trees
 from shim.line import Line
 from shim.overlay import Overlay
-from shim.pause import Pause
+from shim.pause import Pause, locked
 from shim.runc import Runc
 from warmpod import archive, inputs, records, store
 from warmpod.errors import Refusal
@@ -33,8 +33,8 @@ def _checkpoint(folder: Folder, order: archive.Order) -> None:
         raise Refusal(Reason.INTERRUPTED, "the container is not running")
     pause = Pause(folder, plan, runc, init)
     with Store(plan.settings.store_dir).staging() as staged:
-        with pause.held(staged.path) as gpu:
-            pause.dump(staged.images, order.timeout or plan.settings.capture_dump_timeout)
+        with locked(folder.lock) as lock, pause.held(staged.path) as gpu:
+            pause.dump(staged.images, lock, order.timeout)
             scratch = _save_files(plan, pause.rootfs, staged)
         size = sum(os.path.getsize(os.path.join(staged.path, name)) for name in staged.present())
         store.require_room(os.path.dirname(order.location), size, plan.settings.store_min_free)

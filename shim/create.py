@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 
-from shim import agents, cgroups, criu, restore, spec, undo
+from shim import agents, cgroups, criu, cuda_job, restore, spec, undo
 from shim.runc import Launch, Runc
 from warmpod import records, syscalls
 from warmpod.errors import Refusal, as_refusal
@@ -34,13 +34,18 @@ def main(folder: Folder, runtime: str, *arguments: str) -> int:
         return 0
     try:
         agents.prepare(folder, plan)
-        edited = spec.for_snapshot(original, folder, plan)
-        spec.write(launch.bundle, cgroups.with_own_mounts(edited) if plan.restore else edited)
         if plan.restore:
-            records.write(folder.outcome, restore.run(folder, plan, runc, original))
+            whole = spec.injected(folder, original)
+            edited = spec.for_snapshot(whole, folder, plan)
+            spec.write(launch.bundle, cgroups.with_own_mounts(edited))
+            records.write(folder.outcome, restore.run(folder, plan, runc, whole))
             records.write_bytes(folder.restored, b"")
         else:
-            _hand_to_capture(folder, runc.create())
+            spec.write(launch.bundle, spec.for_snapshot(original, folder, plan))
+            init = runc.create()
+            if plan.container.has_cuda_job:
+                cuda_job.create(init)
+            _hand_to_capture(folder, init)
         return 0
     except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

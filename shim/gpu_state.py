@@ -1,74 +1,86 @@
 """A container's GPU state: parked for a dump, and returned after a restore."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from gpu import devices, passes
+from gpu import devices, passes, support
 from gpu.client import Driver
-from shim import processes
+from shim import cuda_job, gpu_files, processes
+from shim.spec import Spec
+from warmpod import oci, records
 from warmpod.errors import Refusal
-from warmpod.host import Gpu
 from warmpod.plan import Plan
 from warmpod.reasons import Reason
+from warmpod.settings import allowing_for
 from warmpod.snapshot import GpuState
-from warmpod.syscalls import closing, make_node, open_beneath
 from warmpod.units import format_size
 
 
-def driver(plan: Plan) -> Driver:
-    """It starts no helper until it is asked something."""
-    return Driver(plan.settings.gpu_timeout, plan.settings.gpu_socket)
-
-
-def survey(calls: Driver, init: int, gpus: tuple[Gpu, ...]) -> tuple[GpuState, tuple[int, ...]]:
+def survey(plan: Plan, spec: Spec, init: int) -> tuple[GpuState, tuple[int, ...]]:
     """What a dump would hold, and the node's pids of the CUDA processes."""
-    if not gpus:
+    if not (gpus := plan.container.gpus):
         return GpuState(), ()
     pids = processes.by_inner_pid(init)
-    found = passes.find(calls, list(pids.values()))
+    with _driver(plan) as driver:
+        found = passes.find(driver, list(pids.values()))
+        memory = devices.memory_of(found, gpus, driver.inventory())
+    maps = [records.read_text(f"/proc/{pid}/maps") for pid in found]
+    with cuda_job.opened(plan.container, init) as job:
+        support.require_processes(maps, len(gpus), job is not None, oci.environment(spec))
     inner = tuple(number for number, pid in pids.items() if pid in found)
-    return GpuState(gpus, inner, devices.memory_of(found, gpus, calls.inventory())), found
-
-
-def unwind(plan: Plan, init: int) -> None:
-    if plan.container.gpus:
-        with driver(plan) as calls:
-            passes.unwind(calls, passes.find(calls, processes.tree(init)))
-
-
-class Return:
-    """Made before the restore, because a failed GPU restore is final for the process."""
-
-    def __init__(self, calls: Driver, saved: GpuState, gpus: tuple[Gpu, ...]) -> None:
-        self._calls, self._saved, self._gpus = calls, saved, gpus
-        free = sum(device.free for device in calls.inventory().devices if device.gpu in gpus)
-        if free < saved.memory:
-            raise Refusal(
-                Reason.GPU_FULL,
-                f"the snapshot needs {format_size(saved.memory)} of GPU memory,"
-                f" and {format_size(free)} is free",
-            )
-
-    def resume(self, init: int, pids: dict[int, int]) -> None:
-        cuda = tuple(pids[inner] for inner in self._saved.pids)
-        with _device_nodes(init, self._saved.gpus, self._gpus):
-            passes.resume(self._calls, cuda, devices.remap(self._saved.gpus, self._gpus))
+    paths = tuple(sorted(devices.gpu_paths(oci.paths(spec))))
+    return GpuState(gpus, inner, sum(memory), memory, paths), found
 
 
 @contextmanager
-def _device_nodes(init: int, old: tuple[Gpu, ...], new: tuple[Gpu, ...]) -> Iterator[None]:
-    """A restored /dev is the donor's. The driver needs both nodes while it moves a process."""
-    before, after = {gpu.device for gpu in old}, {gpu.device for gpu in new}
-    with (
-        closing(processes.root(init)) as root,
-        closing(open_beneath(root, "dev", os.O_PATH | os.O_DIRECTORY)) as dev,
-    ):
-        for path in after - before:
-            node = os.stat(path)
-            with suppress(FileExistsError):
-                make_node(dev, os.path.basename(path), node.st_mode, node.st_rdev)
+def parked(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> Iterator[None]:
+    with _job_driver(plan, init, state.memory) as driver, passes.parked(driver, pids):
         yield
-        for path in before - after:
-            with suppress(FileNotFoundError):
-                os.unlink(os.path.basename(path), dir_fd=dev)
+
+
+def unwind(plan: Plan, init: int) -> None:
+    if not plan.container.gpus:
+        return
+    with _driver(plan) as driver:
+        pids, inventory = passes.find(driver, processes.tree(init)), driver.inventory()
+    most = sum(device.free + device.used for device in map(inventory.device, plan.container.gpus))
+    with _job_driver(plan, init, most) as driver:
+        passes.unwind(driver, pids)
+
+
+def require_room(plan: Plan, saved: GpuState) -> None:
+    """Before the restore, because a failed GPU restore is final for the process."""
+    if not saved.gpus:
+        return
+    with _driver(plan) as driver:
+        inventory = driver.inventory()
+    gpus = plan.container.gpus if devices.remap(saved.gpus, plan.container.gpus) else saved.gpus
+    even_shares = [saved.memory // len(gpus)] * len(gpus)
+    for gpu, needed in zip(gpus, saved.memory_by_gpu or even_shares, strict=True):
+        if (free := inventory.device(gpu).free) < needed:
+            raise Refusal(
+                Reason.GPU_FULL,
+                f"the snapshot needs {format_size(needed)} on {gpu.uuid},"
+                f" and {format_size(free)} is free",
+            )
+
+
+def resume(plan: Plan, saved: GpuState, files: gpu_files.Change, pids: dict[int, int]) -> None:
+    cuda = tuple(pids[inner] for inner in saved.pids)
+    with files.made(), _job_driver(plan, files.init, saved.memory) as driver:
+        passes.resume(driver, cuda, devices.remap(saved.gpus, plan.container.gpus))
+
+
+def _driver(plan: Plan) -> Driver:
+    return Driver(plan.settings.gpu_timeout, plan.settings.gpu_socket)
+
+
+@contextmanager
+def _job_driver(plan: Plan, init: int, size: int) -> Iterator[Driver]:
+    """For the passes. It starts no helper until it is asked something."""
+    timeout = allowing_for(size, plan.settings.gpu_timeout)
+    with (
+        cuda_job.opened(plan.container, init) as job,
+        Driver(timeout, plan.settings.gpu_socket, job) as driver,
+    ):
+        yield driver

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from gpu.devices import REQUEST_MOUNT
 from warmpod import records
 from warmpod.errors import Refusal, quoted
 from warmpod.reasons import Reason
@@ -88,6 +89,7 @@ def generalise(
     ]
     network = _network(sockets, addresses, own)
     image.write(path)
+    _forget_gpu_requests(folder)
     return Summary(network, sorted(set(lost)), second_names)
 
 
@@ -108,6 +110,19 @@ def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ..
     for name in set(os.listdir(source)) - {_FILES}:
         # CRIU opens some after it has changed its root, where a symbolic link would lead nowhere.
         os.link(os.path.join(source, name), os.path.join(target, name))
+
+
+def _forget_gpu_requests(folder: str) -> None:
+    """A replica asks for other GPUs, and CRIU would insist on a source for each of these mounts."""
+    for name in os.listdir(folder):
+        if name.startswith("mountpoints-"):
+            image = _Image(os.path.join(folder, name), pb.mnt_entry)
+            kept = [
+                e for e in image.entries if not REQUEST_MOUNT.fullmatch(os.fsdecode(e.mountpoint))
+            ]
+            if len(kept) < len(image.entries):
+                image.entries = kept
+                image.write(os.path.join(folder, name))
 
 
 def _second_names(folder: str, files: _Image) -> dict[str, str]:

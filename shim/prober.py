@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from shim.pod_network import PodNetwork
 from shim.runc import Runc, RuncError
-from warmpod.errors import Refusal, printable
+from warmpod.errors import printable
 from warmpod.probes import Probe, Protocol
-from warmpod.reasons import Reason
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _SERVING = 1
@@ -40,10 +39,6 @@ class Prober:
                 return failure
             failures.append(failure)
         return failures[0]
-
-    def hook(self, name: str, call: Probe | None) -> None:
-        if call and (failure := self.check(call)):
-            raise Refusal(Reason.HOOK_FAILED, f"warmpod.io/{name} ({call}) failed: {failure.why}")
 
 
 async def send(probe: Probe, host: str) -> Failure | None:

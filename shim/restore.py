@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from shim import agents, control, criu, gpu_state, journal, nft, processes, spec
+from shim import criu, gpu_files, gpu_state, headroom, journal, nft, processes, spec
+from shim.hooks import Hooks
 from shim.runc import POD_STDERR, Runc, RuncError
 from shim.spec import Spec
 from warmpod import snapshot, store
@@ -24,12 +25,13 @@ from warmpod.units import format_duration
 
 def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
     started = time.monotonic()
-    layout, container = Layout(plan.restore or ""), plan.container
+    layout = Layout(plan.restore or "")
     with _in_time(plan.deadline), store.reading(layout), ExitStack() as stack:
         manifest = _manifest(layout, plan)
         snapshot.verify_metadata(layout, manifest)
         pages = Background(lambda: snapshot.verify_pages(layout, manifest))
-        gpus = stack.enter_context(_gpus(plan, manifest))
+        gpu_state.require_room(plan, manifest.gpu)
+        headroom.require_on_node(manifest.gpu.memory)
         network = spec.namespace(original, "network") or ""
         stack.enter_context(nft.refusing(network, manifest.network))
         stack.enter_context(_killed_on_failure(runc))
@@ -45,23 +47,22 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         before.pod.put_back_names()
         pids = processes.by_inner_pid(init)
         _own_stdio(original)
-        with agents.told(folder, [pids[inner] for inner in manifest.agents]):
+        hooks = Hooks(folder, plan, runc, init)
+        with hooks.agents.told([pids[inner] for inner in manifest.agents]):
             # Children first, so that no parent sees one of them stopped.
             for pid in reversed(pids.values()):
                 os.kill(pid, signal.SIGCONT)
-            if gpus:
-                gpus.resume(init, pids)
-        if container.control_dir:
-            control.release(folder, init, container.control_dir)
-        if container.after_restore:
-            _after_restore(plan, runc, network)
+            if manifest.gpu.gpus:
+                files = gpu_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
+                gpu_state.resume(plan, manifest.gpu, files, pids)
+        hooks.resume_replica(manifest.engine, pids)
     journal.close(folder)
     name = os.path.basename(layout.path)
     detail = (
         f"Restored from snapshot {name} in {format_duration(time.monotonic() - started)};"
         f" its cold start took {format_duration(manifest.cold_start_seconds)}"
     )
-    return Outcome(Event.RESTORED, detail, snapshot=name)
+    return Outcome(Event.RESTORED, detail, snapshot=name, sequel=str(manifest.engine or ""))
 
 
 @contextmanager
@@ -104,15 +105,6 @@ def _manifest(layout: Layout, plan: Plan) -> Manifest:
 
 
 @contextmanager
-def _gpus(plan: Plan, manifest: Manifest) -> Iterator[gpu_state.Return | None]:
-    if not manifest.gpu.gpus:
-        yield None
-        return
-    with gpu_state.driver(plan) as driver:
-        yield gpu_state.Return(driver, manifest.gpu, plan.container.gpus)
-
-
-@contextmanager
 def _images(plan: Plan, layout: Layout, network: Network) -> Iterator[str]:
     if not network.uses_addresses:
         yield layout.images
@@ -140,14 +132,3 @@ def _own_stdio(original: Spec) -> None:
     if uid := original["process"]["user"]["uid"]:
         for fd in (1, POD_STDERR):
             os.fchown(fd, uid, -1)
-
-
-def _after_restore(plan: Plan, runc: Runc, network: str) -> None:
-    # These bring asyncio and an HTTP client with them.
-    from shim.pod_network import PodNetwork
-    from shim.prober import Prober
-
-    with PodNetwork(network) as pod:
-        Prober(pod, runc, plan.container.addresses).hook(
-            "after-restore", plan.container.after_restore
-        )

@@ -96,6 +96,7 @@ class Runc:
         self._run(["exec", self._id, *command], timeout)
 
     def kill(self) -> None:
+        records.write_bytes(self._folder.killed, b"")
         with suppress(RuncError):
             self._run(["kill", self._id, "KILL"])
 

@@ -7,6 +7,7 @@ when it starts.
 import os
 
 from shim import control, gpu_state, pause, processes
+from shim.hooks import Hooks
 from shim.runc import Runc
 from warmpod import records
 from warmpod.errors import Refusal
@@ -20,7 +21,7 @@ def main(folder: Folder) -> int:
     plan, runc = folder.read_plan(), Runc(folder)
     if not (init := runc.pid()):
         return 0
-    with pause.acting(folder):
+    with pause.locked(folder.lock):
         if os.path.exists(folder.paused):
             runc.thaw()
             # A dump that outlived its capture may have made the staging folder anew.
@@ -32,6 +33,8 @@ def main(folder: Folder) -> int:
                 raise
             finally:
                 records.remove(folder.paused)
+        if os.path.exists(folder.prepared):
+            Hooks(folder, plan, runc, init).resume_donor(has_engine=True)
     control_dir = plan.container.control_dir
     if control_dir and not os.path.exists(folder.released):
         # A workload may clear the folder when it starts, so an early answer would be lost.

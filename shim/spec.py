@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from gpu.messages import JOB_VARIABLE
+from shim import cuda_job
 from warmpod import guest_files, oci, records
 from warmpod.plan import Folder, Plan
 
@@ -24,6 +26,20 @@ def original(folder: Folder, bundle: str) -> Spec:
         records.write_bytes(folder.original_spec, records.read_bytes(_path(bundle)))
     spec: Spec = msgspec.json.decode(records.read_bytes(folder.original_spec))
     return spec
+
+
+def injected(folder: Folder, spec: Spec) -> Spec:
+    """With what NVIDIA's runtime adds on `create`. The proxy has asked it."""
+    if not os.path.exists(folder.injected_spec):
+        return spec
+    edited: Spec = msgspec.json.decode(records.read_bytes(folder.injected_spec))
+    linux = {name: edited["linux"].get(name) for name in ("devices", "resources")}
+    parts = {name: edited.get(name) for name in ("process", "mounts", "hooks")}
+    return {**spec, **_present(parts), "linux": {**spec["linux"], **_present(linux)}}
+
+
+def _present(parts: Spec) -> Spec:
+    return {name: value for name, value in parts.items() if value is not None}
 
 
 def write(bundle: str, spec: Spec) -> None:
@@ -69,7 +85,12 @@ def for_snapshot(spec: Spec, folder: Folder, plan: Plan) -> Spec:
     spec = _with_mount(spec, guest_files.MOUNT, "bind", folder.guest, options)
     given = oci.environment(spec)
     search = [f"{guest_files.MOUNT}/python", *filter(None, [given.get("PYTHONPATH")])]
-    spec = _with_variables(spec, given | {"PYTHONPATH": ":".join(search)})
+    given["PYTHONPATH"] = ":".join(search)
+    if plan.container.has_cuda_job:
+        options = ["nosuid", "nodev", "noexec", "mode=755", "size=256m", "nr_inodes=8"]
+        spec = _with_mount(spec, cuda_job.FOLDER, "tmpfs", "tmpfs", options)
+        given[JOB_VARIABLE] = cuda_job.PATH
+    spec = _with_variables(spec, given)
     return {**spec, "linux": {**spec["linux"], "seccomp": _no_io_uring(spec["linux"])}}
 
 

@@ -20,5 +20,6 @@ def main(folder: Folder) -> int:
     if os.path.exists(folder.dirty):
         journal.take_back(folder)
     records.remove(folder.released)
+    records.remove(folder.killed)
     spec.write(bundle, spec.for_cold_start(original, folder, folder.read_plan()))
     return 0

@@ -6,16 +6,10 @@ import pytest
 from cri_proxy import cri_pb2 as cri
 from cri_proxy import handlers
 from cri_proxy.podspec import PodSpec
-from gpu import devices
-from gpu.messages import Device, Inventory
 from shim import wrapper
 from warmpod.annotations import Mode, Request
 from warmpod.errors import Refusal
-from warmpod.host import Gpu
 from warmpod.probes import Probe, Protocol
-
-GPUS = [Gpu(f"GPU-{index}", minor, "H100") for index, minor in enumerate((2, 0, 10))]
-INVENTORY = Inventory("580", tuple(Device(gpu, 0, 0) for gpu in GPUS))
 
 
 def pod(*containers, **more):
@@ -42,32 +36,6 @@ def test_readiness_probe_is_used_else_the_startup_probe_and_never_another_host()
 
     assert pod(startup | here).readiness("c") == Probe(Protocol.HTTP, 80, "/up", timeout=1)
     assert pod(startup | elsewhere).readiness("c") == Probe(Protocol.TCP, 81, timeout=1)
-
-
-@pytest.mark.parametrize(
-    ("paths", "variable", "expected"),
-    [
-        (["/dev/nvidia10", "/dev/nvidia2", "/dev/nvidiactl"], "all", [0, 2]),
-        (["/var/run/nvidia-container-devices/GPU-1"], "void", [1]),
-        ([], "GPU-2, 0", [2, 0]),
-        ([], "all", [0, 1, 2]),
-        ([], "none", []),
-    ],
-)
-def test_gpus_are_found_however_they_were_given(paths, variable, expected):
-    found = devices.assigned(paths, {"NVIDIA_VISIBLE_DEVICES": variable}, INVENTORY)
-
-    assert found == tuple(GPUS[index] for index in expected)
-
-
-def test_mig_device_is_refused():
-    with pytest.raises(Refusal, match="no whole GPU"):
-        devices.assigned([], {"NVIDIA_VISIBLE_DEVICES": "MIG-1"}, INVENTORY)
-
-
-def test_remap_is_empty_unless_a_gpu_moves_and_then_covers_all():
-    assert devices.remap(GPUS[:2], GPUS[:2]) == ()
-    assert devices.remap(GPUS[:2], GPUS[::2]) == (("GPU-0", "GPU-0"), ("GPU-1", "GPU-2"))
 
 
 def test_pod_is_routed_only_to_a_true_twin(node):

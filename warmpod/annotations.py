@@ -38,6 +38,7 @@ _URL = re.compile(
 )
 _TIMEOUT = re.compile(r"timeout=(\S+)\s+(.*)", re.IGNORECASE | re.DOTALL)
 _EXEC = re.compile(r"exec\s+(.+)", re.IGNORECASE | re.DOTALL)
+_PYTHON = re.compile(r"python\s+(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)", re.IGNORECASE)
 _HTTP = re.compile(r"(?:(GET|POST|PUT)\s+)?(http\S+)\s*(.*)", re.IGNORECASE | re.DOTALL)
 
 
@@ -167,21 +168,23 @@ def _call(given: Mapping[str, str], name: str) -> Probe | None:
     try:
         limit = _TIMEOUT.fullmatch(text)
         seconds = parse_duration(limit[1]) if limit else timeout
-        call = _command_or_request(limit[2] if limit else text)
+        call = _action(limit[2] if limit else text)
     except ValueError:
         raise _bad(
-            f"{PREFIX}{name} takes exec COMMAND, or [METHOD] URL [BODY] with no host in the URL,"
-            ' such as POST http://:8000/v1/completions {"prompt": "Hi"}.'
-            " Either may start with timeout=30s"
+            f"{PREFIX}{name} takes exec COMMAND, python MODULE:FUNCTION, or [METHOD] URL [BODY]"
+            ' with no host in the URL, such as POST http://:8000/v1/completions {"prompt": "Hi"}.'
+            " Each may start with timeout=30s"
         ) from None
     if not 0 < seconds <= longest:
         raise _bad(f"the timeout in {PREFIX}{name} must be above 0 and at most {longest} s")
     return msgspec.structs.replace(call, timeout=seconds)
 
 
-def _command_or_request(text: str) -> Probe:
+def _action(text: str) -> Probe:
     if (match := _EXEC.fullmatch(text)) and "\0" not in text:
         return Probe(Protocol.EXEC, command=tuple(shlex.split(match[1])))
+    if match := _PYTHON.fullmatch(text):
+        return Probe(Protocol.PYTHON, command=match.groups())
     match = _HTTP.fullmatch(text)
     probe = _url(match[2]) if match else None
     if not match or not probe:

@@ -1,18 +1,16 @@
-"""Where a container sees warmpod's guest code, and which version of it that is."""
+"""Where a container sees warmpod's guest code."""
 
 import os
 
-from warmpod import checksums, records
+from warmpod import records
 
 MOUNT = "/.warmpod"
-MODULES = ("sitecustomize.py", "warmpod_agent.py")
+MODULES = ("sitecustomize.py", "warmpod_agent.py", "warmpod_engines.py")
+# Part of the key, because a snapshot's memory holds the agent that its donor loaded. Change it only
+# when the shim can no longer talk to such an agent: every workload is then captured again.
+PROTOCOL = "3ef4decf888a"
 _SOURCE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "guest")
 
 
 def read(name: str) -> bytes:
     return records.read_bytes(os.path.join(_SOURCE, name))
-
-
-def version() -> str:
-    """Part of the key: a snapshot's memory holds the agent that the donor loaded."""
-    return checksums.of_bytes(b"".join(map(read, MODULES)))[:12]

@@ -39,6 +39,8 @@ class Workload(msgspec.Struct, frozen=True):
     # Mount destinations and device paths that name one GPU or another.
     gpu_paths: frozenset[str]
     gpu_count: int
+    # Its GPUs, if the driver cannot move a process to others.
+    fixed_gpus: tuple[str, ...]
     guest: str
 
 
@@ -73,6 +75,8 @@ def build(workload: Workload, secret: bytes) -> Key:
         "ignore-paths": _short(request.ignore_paths),
         "warmpod guest": workload.guest,
     }
+    if workload.fixed_gpus:
+        key["gpu ids (driver 580 can change GPUs)"] = _short(workload.fixed_gpus)
     for section, handled in ((process, _HANDLED_PROCESS), (linux, _HANDLED_LINUX)):
         key |= {f"security {n}": _short(v) for n, v in section.items() if n not in handled}
     key |= {f"env {name}": hidden(value) for name, value in workload.environment.items()}

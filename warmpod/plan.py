@@ -45,6 +45,8 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     identity: dict[str, str] = {}
     volumes: tuple[Volume, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    # Whether its CUDA processes get a job file, without which they cannot share GPU memory.
+    has_cuda_job: bool = False
     control_dir: str = ""
     ready: Probe | None = None
     # What a restored container must pass, for its snapshot to stay in use.
@@ -115,6 +117,9 @@ class Folder:
         self.dirty = self._at(DIRTY)
         self.volume_backups = self._at("backup")
         self.original_spec = self._at("config.json")
+        # A bundle that holds the spec as NVIDIA's runtime edits it, if that is the runtime.
+        self.injected = self._at("injected")
+        self.injected_spec = self._at("injected/config.json")
         # How containerd called the runtime, for the calls that the shim makes later.
         self.launch = self._at("launch.json")
         self.runc_log = self._at("runc.log")
@@ -124,6 +129,10 @@ class Folder:
         self.donor_socket = self._at("donor.sock")
         # Exists while the container may be frozen or its GPU locked.
         self.paused = self._at("paused")
+        # Exists while a hook or an engine adapter has left the workload unable to serve.
+        self.prepared = self._at("prepared")
+        # Exists once the shim has killed the container, which may take a while to die.
+        self.killed = self._at("killed")
         # Held by whichever process is acting on the running container.
         self.lock = self._at("lock")
         # Exists once a workload that uses the control directory has been told to go on.

@@ -11,6 +11,8 @@ class Protocol(Enum):
     TCP = "tcp"
     GRPC = "grpc"
     EXEC = "exec"
+    # The command is a module and a function in it.
+    PYTHON = "python"
     CONTROL_DIR = "control-dir"
 
 
@@ -30,4 +32,6 @@ class Probe(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         if self.port:
             return f"{self.protocol.value}://:{self.port}{self.path.partition('?')[0]}"
+        if self.protocol is Protocol.PYTHON:
+            return ":".join(self.command)
         return "the command" if self.command else self.protocol.value

@@ -27,6 +27,8 @@ class Reason(Enum):
     SNAPSHOT_DAMAGED = "SnapshotDamaged"
     RESTORE_FAILED = "RestoreFailed"
     REPLICA_FAILED = "ReplicaFailed"
+    DEADLINE_TOO_SHORT = "DeadlineTooShort"
+    GPU_UNSUPPORTED = "GpuUnsupported"
     GPU_FAILED = "GpuFailed"
     GPU_STUCK = "GpuStuck"
     GPU_FULL = "GpuFull"
@@ -38,6 +40,7 @@ class Reason(Enum):
     NEVER_READY = "NeverReady"
     START_NEEDS_TRAFFIC = "StartNeedsTraffic"
     HOOK_FAILED = "HookFailed"
+    ENGINE_FAILED = "EngineFailed"
     DISK_FULL = "DiskFull"
     MEMORY_LIMIT = "MemoryLimit"
     DUMP_FAILED = "DumpFailed"
@@ -61,7 +64,9 @@ ADVICE = {
     Reason.SNAPSHOT_DAMAGED: "It will not be used again. Check the node's disk if this recurs.",
     Reason.RESTORE_FAILED: "The snapshot will not be used again.",
     Reason.REPLICA_FAILED: "The next start is cold. The container's own log may say what broke.",
-    Reason.GPU_FAILED: "The driver must be 570 or later; MIG, MPS and managed memory do not work.",
+    Reason.DEADLINE_TOO_SHORT: "",
+    Reason.GPU_UNSUPPORTED: "",
+    Reason.GPU_FAILED: "The GPU page of the manual lists what the driver cannot save.",
     Reason.GPU_STUCK: "The container was killed so that the kubelet restarts it. Check the GPU.",
     Reason.GPU_FULL: "Find what else is using that GPU's memory.",
     Reason.CAPTURE_IN_PROGRESS: "Replicas that start after it will restore.",
@@ -74,6 +79,7 @@ ADVICE = {
         "If the container does not need that traffic to start, declare the port as a containerPort."
     ),
     Reason.HOOK_FAILED: "Correct that annotation, or see the container's own log.",
+    Reason.ENGINE_FAILED: "The container's own log may say why.",
     Reason.DISK_FULL: "Remove snapshots with `warmpod rm`, or lower store.min_free on the node.",
     Reason.MEMORY_LIMIT: "Raise the container's memory limit.",
     Reason.DUMP_FAILED: "The workloads page of the manual lists what cannot be saved.",

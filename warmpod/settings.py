@@ -4,6 +4,9 @@ import os
 
 import msgspec
 
+# A time limit on moving memory grows by a second for each of these bytes.
+_SLOWEST_RATE = 100 << 20
+
 
 class Floor(msgspec.Struct, frozen=True):
     """Disk space to leave free: a size, or a share of the disk."""
@@ -13,6 +16,10 @@ class Floor(msgspec.Struct, frozen=True):
 
     def on(self, capacity: int) -> int:
         return max(self.size, int(capacity * self.share))
+
+
+def allowing_for(size: int, timeout: float) -> float:
+    return timeout + size / _SLOWEST_RATE
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -42,6 +49,10 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def gpu_socket(self) -> str:
         return os.path.join(self.run_dir, "gpu.sock")
+
+    @property
+    def gpu_copy_lock(self) -> str:
+        return os.path.join(self.run_dir, "gpu-copy.lock")
 
     def wrapper_for(self, runtime: str) -> str:
         return os.path.join(self.state_dir, "bin", os.path.basename(runtime))

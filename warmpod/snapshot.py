@@ -35,6 +35,27 @@ class GpuState(msgspec.Struct, frozen=True):
     # As the container's own PID namespace numbers them.
     pids: tuple[int, ...] = ()
     memory: int = 0
+    # In the order of `gpus`.
+    memory_by_gpu: tuple[int, ...] = ()
+    # The donor's device nodes and mounts that name one GPU.
+    paths: tuple[str, ...] = ()
+
+
+class Engine(msgspec.Struct, frozen=True):
+    """An inference engine that the agent recognised."""
+
+    name: str
+    is_adapted: bool = False
+    # The variables and flags that its adapter added.
+    settings: tuple[str, ...] = ()
+    # The processes that must bring the KV cache back, by container pid.
+    released: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.is_adapted:
+            return f"{self.name} has no adapter, so it is captured as it is."
+        added = f"For {self.name}, warmpod set {' '.join(self.settings) or 'nothing'}"
+        return added + (", and had it release its KV cache." if self.released else ".")
 
 
 class Network(msgspec.Struct, frozen=True):
@@ -55,6 +76,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     cold_start_seconds: float
     pause_seconds: float
     gpu: GpuState = GpuState()
+    engine: Engine | None = None
     network: Network = Network()
     # Python processes that answer when told of their new identity, by container pid.
     agents: tuple[int, ...] = ()

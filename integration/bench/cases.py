@@ -5,11 +5,12 @@ import os
 import re
 from collections import defaultdict
 
-from integration import cluster, model, timing
+from integration import cluster, gpus, model, timing
 from integration.node import paths
 
 RUNS = 11
 FILE_COUNT = 10_000
+GPU_COPY_MS = 1000
 
 
 def _inside(script, *arguments):
@@ -72,6 +73,26 @@ def _model_files_targets(median):
     yield f"checking {FILE_COUNT} files adds {added:.0f} ms (at most 100)", added <= 100
 
 
+def many_gpus():
+    gpus.offer()
+    delay = cluster.path(f"{gpus.SETTINGS}/copy-milliseconds")
+    delay.write_text(str(GPU_COPY_MS))
+    namespace, variants = cluster.Namespace(), {}
+    for count in (1, 8):
+        template = gpus.on_gpus(count, count)
+        _start(namespace, template, "SnapshotCaptured")
+        variants[str(count)] = lambda t=template: _start(namespace, t, "SnapshotRestored")
+    runs = _by_turns(variants)
+    namespace.delete()
+    delay.unlink()
+    return runs
+
+
+def _many_gpus_targets(median):
+    ratio = median["8"] / median["1"]
+    yield f"8 GPUs take {ratio:.2f} times as long as one (at most 1.3)", ratio <= 1.3
+
+
 def cri_call():
     namespace = cluster.Namespace()
     for pod in namespace.start_many(cluster.template("plain"), 5):
@@ -102,5 +123,6 @@ def _by_turns(variants):
 CASES = {
     "model-server": (model_server, _model_server_targets),
     "model-files": (model_files, _model_files_targets),
+    "many-gpus": (many_gpus, _many_gpus_targets),
     "cri-call": (cri_call, _cri_call_targets),
 }

@@ -28,7 +28,9 @@ MODEL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
-MODEL_PACKAGES = ["torch==2.13.0", "transformers>=5,<6", "fastapi", "uvicorn"]
+SITE = "usr/local/lib/python3.11/dist-packages"
+TORCH = "torch==2.13.0"
+MODEL_PACKAGES = [TORCH, "transformers>=5,<6", "fastapi", "uvicorn"]
 SERVER_PACKAGES = [
     "caddy",
     "etcd-server",
@@ -102,17 +104,16 @@ def servers():
 
 
 def model_server():
-    site = "usr/local/lib/python3.11/dist-packages"
     server = REPO / "integration/workloads/model_server.py"
 
     def install(folder):
         shutil.copytree(
             debian.bookworm(), folder, symlinks=True, dirs_exist_ok=True, ignore=_no_dev
         )
-        debian.pip("install", "3.11", "--no-compile", "--target", folder / site, *MODEL_PACKAGES)
+        debian.pip("install", "3.11", "--no-compile", "--target", folder / SITE, *MODEL_PACKAGES)
         # A cold start that compiles its imports would flatter every ratio. The status is ignored
         # because some packages ship files in a newer syntax, which they never import here.
-        debian.chroot(folder, "sh", "-c", f"python3 -m compileall -qq /{site} || true")
+        debian.chroot(folder, "sh", "-c", f"python3 -m compileall -qq /{SITE} || true")
 
     def build(folder):
         (folder / "app").mkdir()

@@ -38,8 +38,8 @@ SERVICES = {
 }
 # These back off for many seconds if they start before the API server answers.
 AFTER_API = {"kube-controller-manager", "kube-scheduler", "kubelet"}
-# `warmpod serve` writes it, and containerd asks it what it can do when it starts.
-WRAPPER = Path("/var/lib/warmpod/bin/runc")
+# The last one that `warmpod serve` writes. containerd asks it what it can do when it starts.
+WRAPPER = Path("/var/lib/warmpod/bin/nvidia-container-runtime")
 
 
 def set_up():
@@ -48,6 +48,8 @@ def set_up():
     Path("/etc/resolv.conf").write_text("")
     for program in Path(INSIDE_SOFTWARE, "kubernetes/bin").glob("kube*"):
         Path("/usr/local/bin", program.name).symlink_to(program)
+    # containerd asks each runtime what it can do when it starts.
+    shutil.copy(Path(__file__).parents[1] / "standin/nvidia-container-runtime", "/usr/local/bin")
     # Duplicate address detection would add a second to the start of every pod.
     Path("/proc/sys/net/ipv6/conf/default/accept_dad").write_text("0")
     links = f"""link set lo up

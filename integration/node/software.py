@@ -58,18 +58,22 @@ def root_filesystem():
 
 
 def kubernetes():
+    return from_conda("kubernetes", KUBERNETES)
+
+
+def from_conda(name, specs):
     async def install(folder):
         downloads = SOFTWARE / "conda-downloads"
         records = await rattler.solve(
             ["conda-forge"],
-            KUBERNETES,
+            specs,
             gateway=rattler.Gateway(cache_dir=downloads),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(records, folder, cache_dir=downloads, show_progress=False)
         shutil.rmtree(downloads)
 
-    return cached("kubernetes", KUBERNETES, lambda folder: asyncio.run(install(folder)))
+    return cached(name, specs, lambda folder: asyncio.run(install(folder)))
 
 
 def build_wheel(folder):

@@ -1,6 +1,8 @@
 /* The half of libcuda that acts on another process, by asking that process's own thread. */
 #include "mailbox.h"
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
 
 static int initialised;
 
@@ -19,13 +21,28 @@ static int wait_until_idle(int pid, struct mailbox *seen) {
     return 0;
 }
 
-static int ask(int pid, struct order order, const char *name, int *state) {
+/* With the file faults-are-picky, only a process named "unlucky" meets a fault. */
+static int is_spared(int pid) {
+    char path[40], name[20] = "";
+    snprintf(path, sizeof path, "/proc/%d/comm", pid);
+    int fd = open(path, O_RDONLY), is_unlucky = read(fd, name, 7) == 7 && !strcmp(name, "unlucky");
+    close(fd);
+    return is_set("faults", "are-picky") && !is_unlucky;
+}
+
+static int converse(int pid, struct order order, const char *name, int *state) {
     struct mailbox seen;
     if (order.step == RESTORE && !initialised)
         return 3;
-    while (is_set(name, "never-returns"))
-        pause();
-    order.fault = is_set(name, "fails") ? FAILS : is_set(name, "hangs") ? HANGS : WORKS;
+    if (order.pairs && DRIVER < 580)
+        return 801;
+    if (!is_spared(pid)) {
+        while (is_set(name, "never-returns"))
+            pause();
+        order.fault = is_set(name, "fails") ? FAILS : is_set(name, "hangs") ? HANGS : WORKS;
+    }
+    if (order.step == CHECKPOINT || order.step == RESTORE)
+        usleep(1000 * setting("copy-milliseconds", 0));
     if (!wait_until_idle(pid, &seen))
         return 3;
     unsigned turn = seen.asked + 1;
@@ -37,6 +54,32 @@ static int ask(int pid, struct order order, const char *name, int *state) {
     while (is_set(name, "is-slow"))
         usleep(10000);
     return seen.result;
+}
+
+/* A job file ends with the number of its processes that are checkpointed. One call may use it. */
+static int in_job(int fd, int pid, struct order order, const char *name, int *state) {
+    char text[4];
+    if (flock(fd, LOCK_EX | LOCK_NB))
+        return 401;
+    if (pread(fd, text, 4, 0) != 4 || memcmp(text, "job", 3) || (order.step == RESTORE && !text[3]))
+        return 1;
+    int result = converse(pid, order, name, state);
+    text[3] += result ? 0 : (order.step == CHECKPOINT) - (order.step == RESTORE);
+    return pwrite(fd, text, 4, 0) == 4 ? result : 304;
+}
+
+static int ask(int pid, struct order order, const char *name, int *state) {
+    struct mailbox seen;
+    if (!read_mailbox(pid, &seen))
+        return 3;
+    if (order.step == CHECKPOINT && seen.shares_memory && (!seen.is_in_job || DRIVER < 610))
+        return 801;
+    if (!seen.is_in_job)
+        return converse(pid, order, name, state);
+    int fd = getenv(JOB_VARIABLE) ? open(getenv(JOB_VARIABLE), O_RDWR) : -1;
+    int result = fd < 0 ? 1 : in_job(fd, pid, order, name, state);
+    close(fd);
+    return result;
 }
 
 int cuInit(unsigned flags) {

@@ -1,4 +1,4 @@
-/* libnvidia-ml: eight equal GPUs. A device's handle is its minor number plus one. */
+/* libnvidia-ml: sixteen equal GPUs. A device's handle is its minor number plus one. */
 #include "mailbox.h"
 #include <dirent.h>
 
@@ -12,19 +12,12 @@ struct memory {
     uint64_t total, free, used;
 };
 
-static int number(const char *digits) {
-    int value = 0;
-    for (; *digits >= '0' && *digits <= '9'; digits++)
-        value = value * 10 + *digits - '0';
-    return value;
-}
-
 static unsigned list(intptr_t handle, struct process *found, unsigned room) {
     unsigned count = 0;
     DIR *proc = opendir("/proc");
     for (struct dirent *entry; count < room && (entry = readdir(proc));) {
         struct mailbox seen;
-        int pid = number(entry->d_name);
+        int pid = atoi(entry->d_name);
         if (pid && read_mailbox(pid, &seen) && seen.state <= LOCKED)
             for (int i = 0; i < seen.count; i++)
                 if (seen.gpu[i] == handle - 1)
@@ -39,7 +32,7 @@ int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 
 int nvmlSystemGetDriverVersion(char *text, unsigned size) {
-    snprintf(text, size, is_set("driver", "is-newer") ? "581.0.stand-in" : "580.0.stand-in");
+    snprintf(text, size, "%d.0.stand-in", DRIVER);
     return 0;
 }
 
@@ -49,12 +42,12 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *handle) {
-    *handle = index + 1;
+    *handle = MINOR_AT(index) + 1;
     return index < GPUS ? 0 : 2;
 }
 
 int nvmlDeviceGetUUID(intptr_t handle, char *text, unsigned size) {
-    snprintf(text, size, "GPU-00000000-0000-0000-0000-%012d", (int)handle - 1);
+    snprintf(text, size, "GPU-00000000-0000-0000-0000-%012x", (int)handle - 1);
     return 0;
 }
 
@@ -74,7 +67,21 @@ int nvmlDeviceGetMemoryInfo(intptr_t handle, struct memory *memory) {
     memory->used = 0;
     for (unsigned i = list(handle, found, 64); i--;)
         memory->used += found[i].used;
-    memory->free = is_set("memory", "is-full") ? 0 : GPU_BYTES - memory->used;
+    memory->free = setting("full-gpu", -1) == handle - 1 ? 0 : GPU_BYTES - memory->used;
+    return 0;
+}
+
+int nvmlDeviceGetMigMode(intptr_t handle, unsigned *current, unsigned *pending) {
+    *current = *pending = 1;
+    return is_set("mig", "is-on") ? 0 : 3;
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(intptr_t handle, unsigned *count, struct process *out) {
+    unsigned room = *count;
+    if ((*count = is_set("mps", "is-on")) > room)
+        return 7;
+    if (*count)
+        *out = (struct process){1, 0, -1, -1};
     return 0;
 }
 

@@ -12,6 +12,8 @@ static int attached, undumpable, current;
 /* Device memory is in no mapping of the process until a checkpoint copies it into one. */
 static int device[GPUS];
 static char *copy[GPUS];
+/* Fixed, so that a process which shares this memory finds it again after a restore. */
+#define FIRST_DEVICE_FD 700
 
 /* The nodes have no driver behind them: ENXIO means that the node is there and the cgroup allows it. */
 static int open_error(int minor) {
@@ -24,8 +26,11 @@ static void hold_devices(void) {
     undumpable = syscall(SYS_userfaultfd, O_CLOEXEC | 1);
     if (undumpable < 0)
         _exit(70);
-    for (int i = 0; i < MAILBOX->count; i++)
-        device[i] = memfd_create("device memory", MFD_CLOEXEC);
+    for (int i = 0; i < MAILBOX->count; i++) {
+        int fd = memfd_create("device memory", MFD_CLOEXEC);
+        device[i] = dup3(fd, FIRST_DEVICE_FD + i, O_CLOEXEC);
+        close(fd);
+    }
 }
 
 static int checkpoint(void) {
@@ -113,9 +118,10 @@ static int enter(void) {
         int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
         if (mmap(MAILBOX, sizeof *MAILBOX, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED)
             _exit(70);
-        for (int minor = 0; minor < GPUS; minor++)
-            if (open_error(minor) == ENXIO)
-                MAILBOX->gpu[MAILBOX->count++] = minor;
+        for (int index = 0; index < GPUS; index++)
+            if (open_error(MINOR_AT(index)) == ENXIO)
+                MAILBOX->gpu[MAILBOX->count++] = MINOR_AT(index);
+        MAILBOX->is_in_job = getenv(JOB_VARIABLE) && !access(getenv(JOB_VARIABLE), R_OK | W_OK);
         hold_devices();
         attached = !pthread_create(&thread, 0, answer, 0);
     }
@@ -144,19 +150,48 @@ int cuDeviceGetUuid_v2(unsigned char *uuid, int ordinal) {
     return leave(is_known);
 }
 
-/* A device pointer is the GPU's ordinal above an offset. */
+/* A device pointer is the owner's pid, if that is another process, an ordinal and an offset. */
 int cuMemAlloc_v2(uint64_t *pointer, size_t size) {
     if (!enter() || MAILBOX->held[current] + size > GPU_BYTES)
         return leave(0);
-    *pointer = (uint64_t)current << 40 | MAILBOX->held[current];
+    *pointer = (uint64_t)current << 32 | MAILBOX->held[current];
     MAILBOX->held[current] += size;
     return leave(!ftruncate(device[current], MAILBOX->held[current]));
 }
 
 int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t size) {
-    return leave(enter() && pwrite(device[to >> 40], from, size, (uint32_t)to) == (ssize_t)size);
+    return leave(enter() && pwrite(device[to >> 32], from, size, (uint32_t)to) == (ssize_t)size);
 }
 
 int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) {
-    return leave(enter() && pread(device[from >> 40], to, size, (uint32_t)from) == (ssize_t)size);
+    char path[50];
+    int is_in = enter(), owner = from >> 40 ? (int)(from >> 40) : getpid();
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", owner, FIRST_DEVICE_FD + (uint8_t)(from >> 32));
+    int fd = open(path, O_RDONLY), is_read = pread(fd, to, size, (uint32_t)from) == (ssize_t)size;
+    close(fd);
+    return leave(is_in && is_read);
+}
+
+struct handle {
+    uint64_t pointer, unused[7];
+};
+
+int cuIpcGetMemHandle(struct handle *handle, uint64_t pointer) {
+    handle->pointer = (uint64_t)getpid() << 40 | pointer;
+    int is_in = enter();
+    return leave(MAILBOX->shares_memory = is_in);
+}
+
+int cuIpcOpenMemHandle_v2(uint64_t *pointer, struct handle handle, unsigned flags) {
+    *pointer = handle.pointer;
+    int is_in = enter();
+    return leave(MAILBOX->shares_memory = is_in);
+}
+
+/* The node is /dev/zero by another name, so that the mapping shows as the real one does. */
+int cuMemAllocManaged(void **pointer, size_t size, unsigned flags) {
+    int is_in = enter(), fd = open("/dev/nvidia-uvm", O_RDWR);
+    *pointer = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, 0);
+    close(fd);
+    return leave(is_in && *pointer != MAP_FAILED);
 }

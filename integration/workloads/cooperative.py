@@ -20,6 +20,22 @@ def hook(name):
     calls.append(f"{name} in {socket.gethostname()}")
 
 
+def prepare():
+    hook("prepared")
+
+
+async def renew():
+    hook("renewed")
+
+
+def complain():
+    raise OSError("no database")
+
+
+def dawdle():
+    time.sleep(60)
+
+
 def history():
     return calls
 

@@ -1,0 +1,111 @@
+"""The steps in which a workload takes part: its own hooks, and its engine's adapter."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from shim import control, processes
+from shim.agents import Agents, TaskError
+from shim.runc import Runc
+from warmpod import records
+from warmpod.errors import Refusal, printable
+from warmpod.plan import Folder, Plan
+from warmpod.probes import Probe, Protocol
+from warmpod.reasons import Reason
+from warmpod.snapshot import Engine
+
+_ENGINE_TIMEOUT = 120
+_MAX_SETTINGS = 16
+
+
+class Hooks:
+    def __init__(self, folder: Folder, plan: Plan, runc: Runc, init: int) -> None:
+        self._folder, self._container, self._runc, self._init = folder, plan.container, runc, init
+        self.agents = Agents(folder, plan, init)
+        self.engine: Engine | None = None
+
+    def run(self, name: str, call: Probe | None) -> None:
+        if call is None:
+            return
+        problem = self._call_python(call) if call.protocol is Protocol.PYTHON else self._send(call)
+        if problem:
+            raise Refusal(Reason.HOOK_FAILED, f"warmpod.io/{name} ({call}) failed: {problem}")
+
+    def recognise_engine(self) -> None:
+        answers = self._ask_engine("describe")
+        if reports := [answers[pid].split("\n") for pid in sorted(answers) if answers[pid]]:
+            added = dict.fromkeys(printable(line, 60) for report in reports for line in report[2:])
+            name, is_adapted = printable(reports[0][0], 60), len(reports[0]) > 1
+            self.engine = Engine(name, is_adapted, tuple(added)[:_MAX_SETTINGS])
+
+    @contextmanager
+    def prepared(self) -> Iterator[None]:
+        """The donor leaves a capture by the same steps as a replica leaves a restore."""
+        records.write_bytes(self._folder.prepared, b"")
+        try:
+            self.run("before-capture", self._container.before_capture)
+            # A workload that uses the control directory has seen to its engine itself.
+            if self.engine and self.engine.is_adapted and not self._container.control_dir:
+                answers, pids = self._ask_engine("release"), processes.by_inner_pid(self._init)
+                released = tuple(inner for inner, pid in pids.items() if answers.get(pid))
+                self.engine = msgspec.structs.replace(self.engine, released=released)
+            yield
+        finally:
+            self.resume_donor(bool(self.engine and self.engine.is_adapted))
+
+    def resume_donor(self, has_engine: bool) -> None:
+        try:
+            if not processes.is_alive(self._init) or os.path.exists(self._folder.killed):
+                return
+            if has_engine:
+                self._bring_back_or_kill()
+            self._release_control()
+            if self._container.before_capture:
+                self.run("after-restore", self._container.after_restore)
+        finally:
+            records.remove(self._folder.prepared)
+
+    def resume_replica(self, engine: Engine | None, pids: dict[int, int]) -> None:
+        if engine and engine.released:
+            self._ask_engine("bring-back", [pids[inner] for inner in engine.released])
+        self._release_control()
+        self.run("after-restore", self._container.after_restore)
+
+    def _bring_back_or_kill(self) -> None:
+        try:
+            self._ask_engine("bring-back")
+        except Refusal as refusal:
+            # It would pass its probes, and never serve.
+            self._runc.kill()
+            detail = f"{refusal.detail}; the container was killed so that the kubelet restarts it"
+            raise Refusal(Reason.ENGINE_FAILED, detail) from None
+
+    def _release_control(self) -> None:
+        if self._container.control_dir:
+            control.release(self._folder, self._init, self._container.control_dir)
+
+    def _ask_engine(self, step: str, only: list[int] | None = None) -> dict[int, str]:
+        try:
+            return self.agents.ask(step, timeout=_ENGINE_TIMEOUT, only=only)
+        except TaskError as error:
+            detail = f"the engine adapter's {step} step failed: {error}"
+            raise Refusal(Reason.ENGINE_FAILED, detail) from None
+
+    def _call_python(self, call: Probe) -> str:
+        try:
+            if self.agents.ask("call", *call.command, timeout=call.timeout):
+                return ""
+        except TaskError as error:
+            return str(error)
+        return "no Python process that answers has imported that function"
+
+    def _send(self, call: Probe) -> str:
+        # These bring asyncio and an HTTP client with them, which most restores do without.
+        from shim.pod_network import PodNetwork
+        from shim.prober import Prober
+
+        with PodNetwork(processes.namespace(self._init, "net")) as pod:
+            failure = Prober(pod, self._runc, self._container.addresses).check(call)
+        return failure.why if failure else ""
