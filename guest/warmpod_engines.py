@@ -100,15 +100,14 @@ class Vllm(Adapter):
     async def can_release(self, server: Any) -> bool:
         # Several API servers share the engines, and the first acts for all.
         is_first = getattr(server.engine_core, "client_index", 0) == 0
-        is_able = server.model_config.enable_sleep_mode or not self.has_gpus
+        is_able = server.model_config.enable_sleep_mode
         return bool(is_first and is_able and not await server.is_sleeping())
 
     async def release(self, server: Any) -> None:
         await server.pause_generation(mode="wait", clear_cache=False)
         await server.release_kv_cache_memory()
-        if self.has_gpus:
-            self._is_prepared = True
-            await server.collective_rpc("checkpoint_prepare")
+        self._is_prepared = True
+        await server.collective_rpc("checkpoint_prepare")
 
     async def bring_back(self, server: Any) -> None:
         if self._is_prepared:

@@ -15,7 +15,7 @@ CALLS = {
         ("platforms.interface", "is_sleep_mode_available", []),
         ("platforms.interface", "is_cumem_allocator_available", []),
         ("v1.engine.async_llm", "is_sleeping", []),
-        ("v1.engine.async_llm", "pause_generation", ["mode", "clear_cache"]),
+        ("v1.engine.async_llm", "pause_generation", ["mode=", "clear_cache="]),
         ("v1.engine.async_llm", "release_kv_cache_memory", []),
         ("v1.engine.async_llm", "collective_rpc", ["method"]),
         ("v1.engine.async_llm", "wake_up", ["tags"]),
@@ -57,9 +57,11 @@ def texts(folder, module):
 
 def accepts(function, passed):
     arguments = function.args
-    names = [a.arg for a in (*arguments.args, *arguments.kwonlyargs) if a.arg != "self"]
-    defaults = len(arguments.defaults) + sum(d is not None for d in arguments.kw_defaults)
-    return names[: len(passed)] == passed and len(names) - defaults <= len(passed)
+    names = [a.arg for a in arguments.args if a.arg != "self"]
+    keywords = [f"{a.arg}=" for a in arguments.kwonlyargs]
+    in_order = [name for name in passed if name not in keywords]
+    is_enough = len(names) - len(arguments.defaults) <= len(in_order)
+    return names[: len(in_order)] == in_order and is_enough and None not in arguments.kw_defaults
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,53 @@
-"""An unchanged `vllm serve`, on the CPU."""
+"""vLLM, on the CPU."""
 
-from integration import cluster, expect, model
+from integration import cluster, expect, gpus, model
 from integration.node import engines, images, paths
 
-ARGUMENTS = "--max-model-len=256 --enforce-eager --dtype=float32 --served-model-name=llm"
+ARGUMENTS = "serve /model --max-model-len=256 --enforce-eager --dtype=float32 --served-model-name=m"
 
 
-def test_vllm_is_adapted_restored_and_answers_as_its_donor_does(namespace):
+def cloned(namespace, *program, **more):
+    """The donor, the replica, and the message of the capture."""
     images.model()
     cluster.ensure_image(engines.VLLM, engines.vllm_image())
     pod = cluster.template(
         "",
         image=engines.VLLM,
-        command=["vllm", "serve", "/model", *ARGUMENTS.split()],
+        command=[*program, *ARGUMENTS.split()],
         env={"VLLM_CPU_KVCACHE_SPACE": "1", "HF_HUB_DISABLE_XET": "0", "VLLM_NO_USAGE_STATS": "1"},
         volumes=[
             ("/model", cluster.host_path(f"{paths.INSIDE_SOFTWARE}/model")),
             ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
         ],
+        **more,
     )
     donor = namespace.start(pod)
     message = donor.event(*expect.CAPTURE_ENDED, timeout=300)["message"]
     expect.captured(donor)
-
     replica = expect.restored(namespace.start(pod))
-
-    assert "For vLLM 0.32.0, warmpod set VLLM_WORKER_MULTIPROC_METHOD=spawn, and had it" in message
     assert "Paris" in (text := model.complete(replica))
     assert text == model.complete(donor)
-    assert "to discard tags {'kv_cache'}" in donor.logs()
+    return donor, replica, message
+
+
+def test_unchanged_vllm_serve_is_recognised_and_restored(namespace):
+    _, _, message = cloned(namespace, "vllm")
+
+    assert "For vLLM 0.32.0, warmpod set VLLM_WORKER_MULTIPROC_METHOD=spawn." in message
+
+
+def test_kv_cache_is_released_and_brought_back_without_an_admin_route(namespace, driver_faults):
+    gpus.give_next([0])
+    program = ("python3", "-B", "/app/vllm_as_on_a_gpu.py")
+
+    donor, replica, message = cloned(
+        namespace, *program, resources={"limits": {"nvidia.com/gpu": 1}}
+    )
+
+    assert "NCCL_RAS_ENABLE=0" in message
+    assert "--enable-sleep-mode, and had it release its KV cache" in message
+    assert "worker: discard ('kv_cache',)" in donor.logs()
+    assert "worker: checkpoint_restore" in replica.logs()
     assert "to wake up tags ['kv_cache']" in replica.logs()
     routes = replica.get("/openapi.json")["paths"]
     assert "/v1/completions" in routes
