@@ -7,10 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from cli import output
-from warmpod import backoff
+from warmpod import backoff, records
 from warmpod.errors import printable
+from warmpod.phases import Phases, described
 from warmpod.settings import Settings
-from warmpod.snapshot import Manifest, Snapshot
+from warmpod.snapshot import Manifest, Memory, Snapshot
 from warmpod.store import Store
 from warmpod.units import format_duration, format_size
 
@@ -32,13 +33,16 @@ def show_all(settings: Settings, arguments: argparse.Namespace) -> None:
 def show(settings: Settings, arguments: argparse.Namespace) -> None:
     snapshot = Store(settings.store_dir).get(arguments.id)
     manifest = snapshot.manifest
+    last = records.read_if_sound(snapshot.layout.last_restore, dict[str, float])
     if arguments.json:
-        output.json(_summary(snapshot) | (_details(manifest) if manifest else {}))
+        output.json(_summary(snapshot) | (_details(manifest, last) if manifest else {}))
         return
     state = ": ".join(filter(None, (snapshot.state.value, snapshot.problem)))
     rows = [("Id", snapshot.id), ("State", state), ("Namespace", snapshot.namespace)]
     rows += [("Container", snapshot.container), ("Size", format_size(_size(snapshot)))]
-    output.table([*rows, ("Path", snapshot.layout.path), *(_facts(manifest) if manifest else [])])
+    output.table(
+        [*rows, ("Path", snapshot.layout.path), *(_facts(manifest, last) if manifest else [])]
+    )
     if not manifest:
         return
     print("\nWhat replicas share or lose:")
@@ -74,7 +78,7 @@ def _summary(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def _details(manifest: Manifest) -> dict[str, Any]:
+def _details(manifest: Manifest, last_restore: Phases | None) -> dict[str, Any]:
     names = (
         "format",
         "donor",
@@ -84,12 +88,14 @@ def _details(manifest: Manifest) -> dict[str, Any]:
         "host",
         "gpu",
         "engine",
+        "memory",
         "audit",
     )
-    return {name: getattr(manifest, name) for name in names}
+    phases = {"capture": manifest.phases, "last_restore": last_restore}
+    return {name: getattr(manifest, name) for name in names} | {"phases": phases}
 
 
-def _facts(manifest: Manifest) -> list[tuple[str, str]]:
+def _facts(manifest: Manifest, last_restore: Phases | None) -> list[tuple[str, str]]:
     host, gpu = manifest.host, manifest.gpu
     on_gpus = f"{', '.join(host.gpu_models)}, driver {host.driver}, {format_size(gpu.memory)}"
     return [
@@ -97,10 +103,25 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
         ("Captured", f"{output.timestamp(manifest.created)} from pod {printable(manifest.donor)}"),
         ("Cold start", format_duration(manifest.cold_start_seconds)),
         ("Pause", format_duration(manifest.pause_seconds)),
+        ("Capture", described(manifest.phases) or "not timed"),
+        ("Last restore", described(last_restore or {}) or "none yet"),
+        ("Memory", _memory(manifest.memory)),
         ("Host", f"{host.architecture}, kernel {host.kernel}, CRIU {host.criu}"),
         ("GPU", on_gpus if gpu.gpus else "none"),
         ("Engine", str(manifest.engine or "none recognised")),
     ]
+
+
+def _memory(memory: Memory) -> str:
+    if not memory.loaded:
+        return "all read by CRIU"
+    saved = {
+        "leaving out zeros": memory.zero,
+        "sharing": memory.reused,
+        "compression": memory.compressed,
+    }
+    savings = ", ".join(f"{format_size(size)} by {how}" for how, size in saved.items())
+    return f"{format_size(memory.loaded)} loaded in parallel; saved {savings}"
 
 
 def _size(snapshot: Snapshot) -> int:

@@ -108,7 +108,9 @@ class Captures:
             outcome = folder.read_outcome() or outcome
             if outcome.reason and outcome.reason not in _BLAMELESS and not capture.is_abandoned:
                 why = f"{outcome.reason.value}: {outcome.detail}"
-                await asyncio.to_thread(self._catalog.record_failure, capture.plan, why)
+                await asyncio.to_thread(
+                    self._catalog.record_failure, capture.plan, why, outcome.reason
+                )
         finally:
             listening.set()
             del self.by_container[container.id]

@@ -7,7 +7,7 @@ from warmpod import backoff, inputs, snapshot, store
 from warmpod.annotations import Request
 from warmpod.errors import Refusal
 from warmpod.plan import Plan
-from warmpod.reasons import Outcome
+from warmpod.reasons import Outcome, Reason
 from warmpod.settings import Settings
 from warmpod.snapshot import Layout, Snapshot
 from warmpod.store import Store
@@ -34,17 +34,22 @@ class Catalog:
         backoff.require_due(backoff.load(self._folder(plan), plan.host), time.time())
         self.store.require_room(0, self._settings.store_min_free)
 
-    def record_failure(self, plan: Plan, why: str) -> None:
+    def may_pack_memory(self, plan: Plan) -> bool:
         assert plan.host
-        backoff.record(self._folder(plan), plan.host, why, time.time())
+        failures = backoff.load(self._folder(plan), plan.host)
+        return self._settings.memory_loader and not (failures and failures.blames_loader)
+
+    def record_failure(self, plan: Plan, why: str, reason: Reason | None) -> None:
+        assert plan.host
+        backoff.record(self._folder(plan), plan.host, why, time.time(), reason)
 
     def record_success(self, plan: Plan) -> None:
         backoff.clear(self._folder(plan))
 
-    def set_aside(self, plan: Plan, why: str) -> None:
+    def set_aside(self, plan: Plan, why: str, reason: Reason | None = None) -> None:
         """Many replicas may fail on one snapshot. It counts once."""
         if plan.restore and store.set_aside(Layout(plan.restore), why):
-            self.record_failure(plan, why)
+            self.record_failure(plan, why, reason)
 
     def _folder(self, plan: Plan) -> str:
         container = plan.container

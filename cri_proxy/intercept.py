@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from cri_proxy import checkpoints, handlers, origin, tasks
 from cri_proxy import cri_pb2 as cri
 from cri_proxy.forward import RUNTIME, Call, Hook, failing_open
+from cri_proxy.read_ahead import ReadAhead
 from cri_proxy.starts import Starts
 from warmpod import annotations, records
 from warmpod.errors import Refusal
@@ -22,6 +23,7 @@ _USUAL_DEADLINE = 120
 @dataclass
 class Interceptor:
     starts: Starts
+    read_ahead: ReadAhead
 
     def hooks(self) -> dict[str, Hook]:
         return {
@@ -61,6 +63,8 @@ class Interceptor:
             if not wanted.ready or wanted.ready.protocol is not Protocol.CONTROL_DIR:
                 origin.require_support(origin.obstacle(request.config))
             starts.pods.prefetch(pod)
+            if starts.settings.memory_read_ahead:
+                tasks.spawn("reading ahead", self.read_ahead.for_pod(pod, wanted))
             status, asked = await starts.containerd.status(), request.runtime_handler
             request.runtime_handler = handlers.twin(asked, status, starts.settings)
         except Refusal as refusal:

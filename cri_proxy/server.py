@@ -20,6 +20,7 @@ from cri_proxy.intercept import Interceptor
 from cri_proxy.kube import Kube
 from cri_proxy.pods import Pods
 from cri_proxy.probation import Probation
+from cri_proxy.read_ahead import ReadAhead
 from cri_proxy.reporter import Reporter
 from cri_proxy.resident import Resident
 from cri_proxy.starts import Starts
@@ -79,7 +80,7 @@ async def _serve(settings: Settings, secret: bytes) -> None:
         reporter=reporter,
         resident=Resident(settings),
     )
-    interceptor = Interceptor(starts)
+    interceptor = Interceptor(starts, ReadAhead(catalog.store, starts.pods))
     forwarder = Forwarder(channel, interceptor.hooks(), handlers.REWRITES)
     server = grpc.aio.server(handlers=[forwarder], options=LIMITS)
     server.add_insecure_port(f"unix:{settings.listen}")

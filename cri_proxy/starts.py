@@ -70,7 +70,8 @@ class Starts:
 
     async def prepare(self, folder: Folder, seconds: float) -> Start | None:
         """None for a container that warmpod has nothing to do with."""
-        deadline = time.monotonic() + seconds * (1 - _COLD_SHARE)
+        asked = time.monotonic()
+        deadline = asked + seconds * (1 - _COLD_SHARE)
         origin = records.read(folder.origin, Origin)
         try:
             subject = await self._subject(os.path.basename(folder.path), origin)
@@ -86,7 +87,7 @@ class Starts:
             self.abandon(start)
             start = Start(folder, replace(start.plan, restore=None, capture=None))
             self._report_miss(origin, _logged(error).outcome(Event.MISS))
-        records.write(folder.plan, start.plan)
+        records.write(folder.plan, replace(start.plan, asked=asked, planned=time.monotonic()))
         return start
 
     def abandon(self, start: Start) -> None:
@@ -115,7 +116,9 @@ class Starts:
             self.probation.begin(folder, plan, start.snapshot.manifest.cold_start_seconds)
         elif outcome.reason not in _CIRCUMSTANCES:
             # The kubelet is waiting, and the threads may all be stuck on a volume.
-            marking = asyncio.to_thread(self.catalog.set_aside, plan, outcome.detail)
+            marking = asyncio.to_thread(
+                self.catalog.set_aside, plan, outcome.detail, outcome.reason
+            )
             await asyncio.wait([asyncio.ensure_future(marking)], timeout=2)
         self.reporter.report(container.pod, container.name, outcome)
 
@@ -164,6 +167,9 @@ class Starts:
             self._report_miss(origin, chosen)
             self.reporter.report(origin.pod, origin.name, refusal.outcome(Event.NOT_CAPTURED))
         else:
+            assert plan.capture
+            packs = await asyncio.to_thread(self.catalog.may_pack_memory, plan)
+            plan = replace(plan, capture=replace(plan.capture, packs_memory=packs))
             await self._begin_capture(subject, start, plan)
             self._report_miss(origin, replace(chosen, sequel="A snapshot will be captured."))
 

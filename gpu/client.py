@@ -54,6 +54,10 @@ class Driver:
                 self._child.wait(1)
         self._socket = self._child = None
 
+    @property
+    def is_in_job(self) -> bool:
+        return self._job is not None
+
     def inventory(self) -> Inventory:
         return self.ask(Request(Call.INVENTORY)).inventory
 

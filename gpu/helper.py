@@ -13,8 +13,9 @@ from contextlib import suppress
 import msgspec
 
 from gpu import inventory
-from gpu.messages import JOB_VARIABLE, Call, Reply, Request
+from gpu.messages import JOB_VARIABLE, Call, Reply, Request, Result
 from warmpod import parallel, records, syscalls
+from warmpod.parallel import Background
 
 NO_DRIVER = 3
 _MAX_THREADS = 64
@@ -33,12 +34,25 @@ def answer(request: Request) -> Reply:
     return Reply(dict(zip(request.pids, results, strict=True)))
 
 
+def _answer_or_defer(request: Request, deferred: list[Background[Reply]]) -> Reply:
+    if request.is_deferred:
+        deferred.append(Background(lambda: answer(request)))
+        return Reply()
+    if request.call is not Call.COLLECT:
+        return answer(request)
+    results: dict[int, Result] = {}
+    while deferred:
+        results |= deferred.pop().result().results
+    return Reply(results)
+
+
 def serve(connection: socket.socket) -> None:
+    deferred: list[Background[Reply]] = []
     with suppress(ConnectionError), connection, connection.makefile("rb") as lines:
         connection.sendall(f"{os.getpid()}\n".encode())
         for line in lines:
             try:
-                reply = answer(msgspec.json.decode(line, type=Request))
+                reply = _answer_or_defer(msgspec.json.decode(line, type=Request), deferred)
             except Exception as error:  # noqa: BLE001 - the client falls back, with this cause
                 reply = Reply(error=f"{type(error).__name__}: {error}")
             connection.sendall(msgspec.json.encode(reply) + b"\n")

@@ -11,6 +11,8 @@ JOB_VARIABLE = "CUDA_CHECKPOINT_JOB_FILE"
 
 class Call(Enum):
     INVENTORY = "inventory"
+    # Waits for the deferred requests, and gives all of their results.
+    COLLECT = "cuCheckpointProcessRestore, in the background"
     INIT = "cuInit"
     FIND = "cuCheckpointProcessGetRestoreThreadId"
     STATE = "cuCheckpointProcessGetState"
@@ -53,6 +55,7 @@ class Request(msgspec.Struct, frozen=True):
     lock_timeout: float = 0
     # Old and new UUID.
     pairs: tuple[tuple[str, str], ...] = ()
+    is_deferred: bool = False
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Move GPU state into the processes' own memory and back. Each pass covers all of them at once."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpu.client import Driver
@@ -45,9 +45,21 @@ def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
         unwind(driver, pids)
 
 
-def resume(driver: Driver, pids: tuple[int, ...], pairs: Pairs = ()) -> None:
-    """Bring checkpointed processes back onto their GPUs, or onto others by `pairs`."""
-    _pass(driver, Request(Call.RESTORE, pids, pairs=pairs))
+def resume(driver: Driver, arriving: Iterable[int], pairs: Pairs = ()) -> None:
+    """Bring checkpointed processes back onto their GPUs, or onto others by `pairs`.
+
+    Each starts as soon as it arrives, unless it is in a job and may need the others to answer.
+    None is unlocked until all are restored.
+    """
+    pids: tuple[int, ...] = ()
+    for pid in arriving:
+        pids += (pid,)
+        if not driver.is_in_job:
+            driver.ask(Request(Call.RESTORE, (pid,), pairs=pairs, is_deferred=True))
+    if driver.is_in_job:
+        _pass(driver, Request(Call.RESTORE, pids[::-1], pairs=pairs))
+    else:
+        _pass(driver, Request(Call.COLLECT, pids))
     _pass(driver, Request(Call.UNLOCK, pids))
 
 

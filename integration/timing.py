@@ -1,17 +1,17 @@
-"""Time a pod's start, from the kubelet's CreateContainer call to the first healthy answer."""
+"""Time a pod's start, from the kubelet's CreateContainer call to a first answer."""
 
 import datetime
 import re
 import socket
 import time
+from functools import partial
 
 from integration import cluster
 from integration.node import paths
 
 _LEASES = "/var/lib/cni/networks/pods"
-_CREATE = re.compile(
-    r'time="([^"]+)" level=info msg="CreateContainer within sandbox [^ ]+ for cont'
-)
+CREATE = "CreateContainer within sandbox [^ ]+ for cont"
+SANDBOX = "RunPodSandbox for"
 
 
 def _addresses():
@@ -25,25 +25,27 @@ def _is_listening(address):
         return line.connect_ex((address, cluster.PORT)) == 0
 
 
-def timed(begin):
-    """`begin` makes one pod, on a node where no other is starting. Returns seconds and address."""
+def timed(begin, url="/health", since=CREATE, pods=1):
+    """`begin` makes the pods, on a node where no other is starting. Returns seconds, address."""
     log = paths.LOGS / "containerd.log"
     before, offset = _addresses(), log.stat().st_size
     begin()
-    # The API server learns the address only after the container has started.
-    (address,) = cluster.wait_for(lambda: _addresses() - before, "an address", pause=0.01)
+    # The API server learns an address only after the container has started.
+    cluster.wait_for(lambda: len(_addresses() - before) == pods, "an address", pause=0.01)
     # A packet sent before the pod's network is up would be retried only a second later.
-    created = cluster.wait_for(lambda: _created(log, offset), "CreateContainer", pause=0.01)
-    with cluster.in_network():
-        cluster.wait_for(lambda: _is_listening(address), "the server", timeout=300, pause=0.005)
-    cluster.get(address, "/health")
-    return time.time() - created, address
+    cluster.wait_for(lambda: len(_times(log, offset, CREATE)) == pods, "the creation", pause=0.01)
+    for address in _addresses() - before:
+        with cluster.in_network():
+            cluster.wait_for(partial(_is_listening, address), "the server", 300, pause=0.005)
+        cluster.get(address, url)
+    return time.time() - _times(log, offset, since)[0], address
 
 
-def _created(log, offset):
+def _times(log, offset, call):
     with log.open(errors="replace") as lines:
         lines.seek(offset)
-        if not (found := _CREATE.search(lines.read())):
-            return None
-    whole, _, fraction = found[1].rstrip("Z").partition(".")
-    return datetime.datetime.fromisoformat(f"{whole}+00:00").timestamp() + float(f"0.{fraction}")
+        found = re.findall(rf'time="([^".]+)(\.\d+)?Z" level=info msg="{call}', lines.read())
+    return [
+        datetime.datetime.fromisoformat(f"{whole}+00:00").timestamp() + float(f"0{fraction}")
+        for whole, fraction in found
+    ]

@@ -1,6 +1,6 @@
 """A container's GPU state: parked for a dump, and returned after a restore."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from gpu import devices, passes, support
@@ -65,8 +65,7 @@ def require_room(plan: Plan, saved: GpuState) -> None:
             )
 
 
-def resume(plan: Plan, saved: GpuState, files: gpu_files.Change, pids: dict[int, int]) -> None:
-    cuda = tuple(pids[inner] for inner in saved.pids)
+def resume(plan: Plan, saved: GpuState, files: gpu_files.Change, cuda: Iterable[int]) -> None:
     with files.made(), _job_driver(plan, files.init, saved.memory) as driver:
         passes.resume(driver, cuda, devices.remap(saved.gpus, plan.container.gpus))
 

@@ -1,7 +1,7 @@
 """Whether there is RAM for a copy of GPU memory, which a capture and a restore both go through."""
 
 from shim import cgroups
-from warmpod import records
+from warmpod import page_cache
 from warmpod.errors import Refusal
 from warmpod.reasons import Reason
 from warmpod.units import format_size
@@ -14,8 +14,7 @@ _OVERHEAD = 1 / 128
 
 def require_on_node(gpu_memory: int) -> None:
     if gpu_memory:
-        available = records.read_text("/proc/meminfo").partition("MemAvailable:")[2].split()[0]
-        _require(gpu_memory, int(available) << 10, "the node has")
+        _require(gpu_memory, page_cache.available_memory(), "the node has")
 
 
 def require_in_cgroup(gpu_memory: int, pid: int) -> None:

@@ -1,4 +1,4 @@
-"""The one adapter for CRIU's image files: make a dump fit any pod, and then fit it to one."""
+"""The adapter for CRIU's image files: make a dump fit any pod, and then fit it to one."""
 
 import ipaddress
 import os
@@ -6,7 +6,7 @@ import re
 import socket
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from gpu.devices import REQUEST_MOUNT
 from warmpod import records
@@ -17,15 +17,15 @@ from warmpod.snapshot import Network
 # pycriu would choose protobuf's pure Python parser, which is many times slower.
 os.environ.setdefault("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "upb")
 try:
-    from pycriu.images import pb
+    from pycriu.images import pb as pb
 except ImportError as error:
     raise Refusal(Reason.NODE_NOT_SET_UP, f"pycriu cannot be imported: {error}") from None
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Endpoint = tuple[Address, int]
 
-_FILES = "files.img"
-_MAGIC_BYTES = 8
+FILES = "files.img"
+HEADER_BYTES = 8
 _TCP_CLOSE, _TCP_LISTEN = 7, 10
 # The kubelet keeps a volume's files in a folder named after the time, which ..data points to.
 _DATED = re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/|$)")
@@ -35,37 +35,42 @@ class Summary(NamedTuple):
     network: Network
     # The far ends of the connections that were closed, other than those within the pod.
     lost: list[str]
-    # The hard links that CRIU made to files whose name is gone, and those names.
-    second_names: dict[str, str]
 
 
-class _Image:
-    """A header, then messages that each follow their length."""
+def frames(file: BinaryIO) -> Iterator[bytes]:
+    """After an image's header come messages that each follow their length."""
+    while head := file.read(4):
+        yield file.read(struct.unpack("I", head)[0])
 
+
+def framed(message: Any) -> bytes:
+    payload: bytes = message.SerializeToString()
+    return struct.pack("I", len(payload)) + payload
+
+
+def pages_path(folder: str, number: int) -> str:
+    return os.path.join(folder, f"pages-{number}.img")
+
+
+class Image:
     def __init__(self, path: str, kind: Any) -> None:
-        data = records.read_bytes(path)
-        self._header, self.entries, offset = data[:_MAGIC_BYTES], [], _MAGIC_BYTES
-        while offset < len(data):
-            end = offset + 4 + struct.unpack_from("I", data, offset)[0]
-            self.entries.append(kind.FromString(data[offset + 4 : end]))
-            offset = end
+        with open(path, "rb") as file:
+            self._header = file.read(HEADER_BYTES)
+            self.entries = [kind.FromString(frame) for frame in frames(file)]
 
     def each(self, field: str) -> list[Any]:
         return [getattr(entry, field) for entry in self.entries if entry.HasField(field)]
 
     def write(self, path: str) -> None:
-        payloads = (entry.SerializeToString() for entry in self.entries)
-        framed = (struct.pack("I", len(payload)) + payload for payload in payloads)
-        records.write_bytes(path, self._header + b"".join(framed))
+        records.write_bytes(path, self._header + b"".join(map(framed, self.entries)))
 
 
 def generalise(
     folder: str, addresses: tuple[str, ...], may_differ: Callable[[str], bool]
 ) -> Summary:
     """Take out of a fresh dump what ties it to the donor's pod, other than its addresses."""
-    path = os.path.join(folder, _FILES)
-    image = _Image(path, pb.file_entry)
-    second_names = _second_names(folder, image)
+    path = os.path.join(folder, FILES)
+    image = Image(path, pb.file_entry)
     for file in image.each("reg"):
         if isinstance(file.name, str):
             file.name = _DATED.sub("/..data", file.name)
@@ -90,12 +95,12 @@ def generalise(
     network = _network(sockets, addresses, own)
     image.write(path)
     _forget_gpu_requests(folder)
-    return Summary(network, sorted(set(lost)), second_names)
+    return Summary(network, sorted(set(lost)))
 
 
 def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ...]) -> None:
     """Fill `target` with links to the images, and a copy of the one that names addresses."""
-    image = _Image(os.path.join(source, _FILES), pb.file_entry)
+    image = Image(os.path.join(source, FILES), pb.file_entry)
     successors = {address.version: address for address in map(ipaddress.ip_address, new)}
     former = set(map(ipaddress.ip_address, old))
     for words in (words for item in image.each("isk") for words in (item.src_addr, item.dst_addr)):
@@ -106,8 +111,8 @@ def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ..
             packed = successors[address.version].packed
             words[-len(packed) // 4 :] = struct.unpack(f"{len(packed) // 4}I", packed)
     os.mkdir(target, 0o700)
-    image.write(os.path.join(target, _FILES))
-    for name in set(os.listdir(source)) - {_FILES}:
+    image.write(os.path.join(target, FILES))
+    for name in set(os.listdir(source)) - {FILES}:
         # CRIU opens some after it has changed its root, where a symbolic link would lead nowhere.
         os.link(os.path.join(source, name), os.path.join(target, name))
 
@@ -116,7 +121,7 @@ def _forget_gpu_requests(folder: str) -> None:
     """A replica asks for other GPUs, and CRIU would insist on a source for each of these mounts."""
     for name in os.listdir(folder):
         if name.startswith("mountpoints-"):
-            image = _Image(os.path.join(folder, name), pb.mnt_entry)
+            image = Image(os.path.join(folder, name), pb.mnt_entry)
             kept = [
                 e for e in image.entries if not REQUEST_MOUNT.fullmatch(os.fsdecode(e.mountpoint))
             ]
@@ -125,9 +130,12 @@ def _forget_gpu_requests(folder: str) -> None:
                 image.write(os.path.join(folder, name))
 
 
-def _second_names(folder: str, files: _Image) -> dict[str, str]:
-    path = os.path.join(folder, "remap-fpath.img")
-    remaps = _Image(path, pb.remap_file_path_entry).entries if os.path.exists(path) else []
+def second_names(folder: str) -> dict[str, str]:
+    """The hard links that CRIU made to files whose name is gone, and those names."""
+    if not os.path.exists(path := os.path.join(folder, "remap-fpath.img")):
+        return {}
+    remaps = Image(path, pb.remap_file_path_entry).entries
+    files = Image(os.path.join(folder, FILES), pb.file_entry)
     names = {file.id: os.path.join("/", os.fsdecode(file.name)) for file in files.each("reg")}
     return {names[r.remap_id]: names[r.orig_id] for r in remaps if r.remap_type == pb.LINKED}
 

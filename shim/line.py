@@ -36,6 +36,10 @@ class Line:
             raise _interrupted()
         return bool(ready)
 
+    def check(self) -> None:
+        if select.select([0, self._signals], [], [], 0)[0]:
+            raise _interrupted()
+
     def report(self, outcome: Outcome) -> None:
         with suppress(BrokenPipeError):
             os.write(1, msgspec.json.encode(outcome) + b"\n")

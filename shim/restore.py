@@ -1,22 +1,25 @@
 """Turn a container's `create` into a restore.
 
-The processes come back stopped. None of them runs until every page has been verified and the pod
-has its own name again, and no request reaches them until they have their own variables and seeds.
+The processes come back stopped. None of them runs until its every page is in and verified, and the
+pod has its own name again. No request reaches them until they have their own variables and
+seeds.
 """
 
 import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from shim import criu, gpu_files, gpu_state, headroom, journal, nft, processes, spec
 from shim.hooks import Hooks
+from shim.memory.load import Load
 from shim.runc import POD_STDERR, Runc, RuncError
 from shim.spec import Spec
-from warmpod import snapshot, store
+from warmpod import records, snapshot, store
 from warmpod.errors import Refusal
 from warmpod.parallel import Background
+from warmpod.phases import Clock, Phases, described
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Outcome, Reason
 from warmpod.snapshot import Layout, Manifest, Network, State
@@ -24,8 +27,9 @@ from warmpod.units import format_duration
 
 
 def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
-    started = time.monotonic()
-    layout = Layout(plan.restore or "")
+    layout, clock = Layout(plan.restore or ""), Clock(plan.asked)
+    clock("plan", plan.planned)
+    clock("launch")
     with _in_time(plan.deadline), store.reading(layout), ExitStack() as stack:
         manifest = _manifest(layout, plan)
         snapshot.verify_metadata(layout, manifest)
@@ -36,6 +40,7 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         stack.enter_context(nft.refusing(network, manifest.network))
         stack.enter_context(_killed_on_failure(runc))
         before = journal.change_files(folder, plan, layout, manifest, original, runc.launch.bundle)
+        clock("files")
         try:
             with _images(plan, layout, manifest.network) as images:
                 init = _restore_stopped(folder, runc, original, images)
@@ -44,25 +49,59 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
             if time.monotonic() < plan.deadline:
                 pages.result()
         pages.result()
-        before.pod.put_back_names()
+        clock("criu")
         pids = processes.by_inner_pid(init)
+        huge_pages = plan.settings.memory_huge_pages
+        load = stack.enter_context(Load(layout, manifest.memory.loaded, pids, huge_pages))
+        before.pod.put_back_names()
         _own_stdio(original)
         hooks = Hooks(folder, plan, runc, init)
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
-            # Children first, so that no parent sees one of them stopped.
-            for pid in reversed(pids.values()):
-                os.kill(pid, signal.SIGCONT)
+            continued = _continued(load, pids, manifest.gpu.pids, clock)
             if manifest.gpu.gpus:
                 files = gpu_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
-                gpu_state.resume(plan, manifest.gpu, files, pids)
+                gpu_state.resume(plan, manifest.gpu, files, continued)
+                clock("gpu")
+            else:
+                list(continued)
         hooks.resume_replica(manifest.engine, pids)
     journal.close(folder)
+    clock("hooks")
+    return _restored(layout, manifest, clock.phases)
+
+
+def _continued(
+    load: Load, pids: dict[int, int], cuda: tuple[int, ...], clock: Clock
+) -> Iterator[int]:
+    """Let the processes run. Yields each one that uses CUDA as soon as its own memory is in."""
+    stopped = list(pids.values())
+
+    def go_on(some: list[int]) -> None:
+        # Children first, so that no parent sees one of them stopped.
+        for pid in reversed([pid for pid in stopped if pid in some]):
+            os.kill(pid, signal.SIGCONT)
+            stopped.remove(pid)
+
+    for stage, inner in enumerate(reversed(cuda), start=1):
+        load.wait(stage)
+        go_on(processes.tree(pids[inner]))
+        yield pids[inner]
+    load.wait()
+    go_on(stopped.copy())
+    clock("memory")
+
+
+def _restored(layout: Layout, manifest: Manifest, phases: Phases) -> Outcome:
+    # For `warmpod inspect`. The disk may be full, or the snapshot removed by now.
+    with suppress(OSError):
+        records.write(layout.last_restore, phases)
     name = os.path.basename(layout.path)
     detail = (
-        f"Restored from snapshot {name} in {format_duration(time.monotonic() - started)};"
+        f"Restored from snapshot {name} in {format_duration(sum(phases.values()))};"
         f" its cold start took {format_duration(manifest.cold_start_seconds)}"
     )
-    return Outcome(Event.RESTORED, detail, snapshot=name, sequel=str(manifest.engine or ""))
+    sequel = f"Phases: {described(phases)}. {manifest.engine or ''}".strip()
+    return Outcome(Event.RESTORED, detail, snapshot=name, sequel=sequel)
 
 
 @contextmanager

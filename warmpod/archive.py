@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from warmpod import records, snapshot
+from warmpod import records
 from warmpod.snapshot import GpuState, Layout
 
+FORMAT = 1
 _CRIU_REPORTS = ("dump.log", "stats-dump")
 
 
@@ -45,7 +46,7 @@ def write(
         "config.dump": order.config,
         "spec.dump": spec,
         "status.dump": order.status,
-        "warmpod.json": Extras(snapshot.FORMAT, gpu, order.driver, scratch),
+        "warmpod.json": Extras(FORMAT, gpu, order.driver, scratch),
     }
     for name, document in documents.items():
         records.write(os.path.join(staged.path, name), document)

@@ -21,6 +21,8 @@ class Failures(msgspec.Struct, frozen=True):
     why: str
     # A new kernel, CRIU or driver deserves a fresh try.
     host: Host
+    # Whether any of them came from warmpod's own handling of memory.
+    blames_loader: bool = False
 
 
 def load(folder: str, host: Host) -> Failures | None:
@@ -28,10 +30,11 @@ def load(folder: str, host: Host) -> Failures | None:
     return failures if failures and failures.host == host else None
 
 
-def record(folder: str, host: Host, why: str, now: float) -> None:
+def record(folder: str, host: Host, why: str, now: float, reason: Reason | None = None) -> None:
     before = load(folder, host)
     os.makedirs(folder, mode=0o700, exist_ok=True)
-    failures = Failures(before.count + 1 if before else 1, now, why, host)
+    blames_loader = reason is Reason.LOAD_FAILED or bool(before and before.blames_loader)
+    failures = Failures(before.count + 1 if before else 1, now, why, host, blames_loader)
     records.write(os.path.join(folder, _FILE), failures)
 
 

@@ -9,7 +9,7 @@ import tomli
 
 from warmpod import units
 from warmpod.errors import WarmpodError, printable, quoted
-from warmpod.settings import Floor, Settings
+from warmpod.settings import Compress, Floor, Settings
 from warmpod.spelling import nearest
 
 DEFAULT_PATH = "/etc/warmpod/config.toml"
@@ -98,6 +98,7 @@ def _flag(value: Any) -> bool:
 _SOCKET = Kind(f"an absolute path of at most {_MAX_SOCKET_PATH} bytes, or unix://PATH", _socket)
 _FOLDER = "a folder's absolute path, without spaces, quotes, backslashes or #"
 _DURATION = Kind('a duration from "1s" to "7d", such as "90s" or "30m"', _duration)
+_FLAG = Kind("true or false", _flag)
 KEYS = {
     "listen": _SOCKET,
     "containerd": _SOCKET,
@@ -112,8 +113,12 @@ KEYS = {
     "capture.ready_timeout": _DURATION,
     "capture.dump_timeout": _DURATION,
     "capture.concurrency": Kind("a whole number from 1 to 64", _count),
+    "memory.loader": _FLAG,
+    "memory.huge_pages": _FLAG,
+    "memory.read_ahead": _FLAG,
+    "memory.compress": Kind("auto, always or never", lambda v: Compress(str(v).strip().lower())),
     "gpu.timeout": _DURATION,
-    "gpu.resident_helper": Kind("true or false", _flag),
+    "gpu.resident_helper": _FLAG,
 }
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 

@@ -17,6 +17,10 @@ class Background(Generic[R]):
         self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
         self._thread.start()
 
+    @property
+    def thread_id(self) -> int | None:
+        return self._thread.native_id
+
     def _run(self, work: Callable[[], R]) -> None:
         try:
             self._value.append(work())

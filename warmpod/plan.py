@@ -72,6 +72,8 @@ class Capture(msgspec.Struct, frozen=True, kw_only=True):
     tokens: tuple[str, ...] = ()
     # Names of the variables that the pod's spec fills with its own name or address.
     downward_env: tuple[str, ...] = ()
+    # Whether the bulk of the memory is kept for the loader, and not in CRIU's images.
+    packs_memory: bool = False
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,6 +92,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     capture: Capture | None = None
     # On the monotonic clock. A restore gives up then, to leave time for the cold start.
     deadline: float = 0
+    # On that clock too: when the kubelet asked for the start, and when this plan was done.
+    asked: float = 0
+    planned: float = 0
 
 
 class Step(Enum):

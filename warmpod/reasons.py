@@ -26,6 +26,7 @@ class Reason(Enum):
     NODE_NOT_SET_UP = "NodeNotSetUp"
     SNAPSHOT_DAMAGED = "SnapshotDamaged"
     RESTORE_FAILED = "RestoreFailed"
+    LOAD_FAILED = "LoadFailed"
     REPLICA_FAILED = "ReplicaFailed"
     DEADLINE_TOO_SHORT = "DeadlineTooShort"
     GPU_UNSUPPORTED = "GpuUnsupported"
@@ -63,6 +64,7 @@ ADVICE = {
     Reason.NODE_NOT_SET_UP: "Follow the install page of the manual on this node.",
     Reason.SNAPSHOT_DAMAGED: "It will not be used again. Check the node's disk if this recurs.",
     Reason.RESTORE_FAILED: "The snapshot will not be used again.",
+    Reason.LOAD_FAILED: "The next snapshot will leave all memory to CRIU, which is slower.",
     Reason.REPLICA_FAILED: "The next start is cold. The container's own log may say what broke.",
     Reason.DEADLINE_TOO_SHORT: "",
     Reason.GPU_UNSUPPORTED: "",

@@ -1,11 +1,18 @@
 """The node's settings, with their defaults. `warmpod.config` reads them from a file."""
 
 import os
+from enum import Enum
 
 import msgspec
 
 # A time limit on moving memory grows by a second for each of these bytes.
 _SLOWEST_RATE = 100 << 20
+
+
+class Compress(Enum):
+    AUTO = "auto"
+    ALWAYS = "always"
+    NEVER = "never"
 
 
 class Floor(msgspec.Struct, frozen=True):
@@ -35,6 +42,10 @@ class Settings(msgspec.Struct, frozen=True):
     capture_ready_timeout: float = 1800
     capture_dump_timeout: float = 1800
     capture_concurrency: int = 2
+    memory_loader: bool = True
+    memory_huge_pages: bool = True
+    memory_read_ahead: bool = True
+    memory_compress: Compress = Compress.AUTO
     gpu_timeout: float = 300
     gpu_resident_helper: bool = True
 

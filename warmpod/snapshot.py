@@ -10,11 +10,15 @@ from warmpod.errors import Refusal, printable
 from warmpod.host import Gpu, Host
 from warmpod.reasons import Reason
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "manifest.json"
 _MANIFEST_SUM = "manifest.xxh128"
 _SET_ASIDE = "set-aside.json"
+_LAST_RESTORE = "last-restore.json"
 _IMAGES = "checkpoint"
+_MEMORY = "memory"
+_CHUNKS = "memory.chunks"
+_BULKY = (f"{_IMAGES}/pages-", _CHUNKS)
 
 
 class File(msgspec.Struct, frozen=True):
@@ -58,6 +62,17 @@ class Engine(msgspec.Struct, frozen=True):
         return added + (", and had it release its KV cache." if self.released else ".")
 
 
+class Memory(msgspec.Struct, frozen=True):
+    """In bytes: the memory that is not in CRIU's images."""
+
+    loaded: int = 0
+    # Not stored, and not loaded.
+    zero: int = 0
+    # Loaded, but stored already, or saved by compression.
+    reused: int = 0
+    compressed: int = 0
+
+
 class Network(msgspec.Struct, frozen=True):
     addresses: tuple[str, ...] = ()
     # Whether any socket is bound or connected to one of the addresses.
@@ -75,6 +90,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     host: Host
     cold_start_seconds: float
     pause_seconds: float
+    # Seconds, in their order.
+    phases: dict[str, float] = {}
+    memory: Memory = Memory()
     gpu: GpuState = GpuState()
     engine: Engine | None = None
     network: Network = Network()
@@ -103,6 +121,25 @@ class Layout(msgspec.Struct, frozen=True):
         return self._at(_IMAGES)
 
     @property
+    def memory(self) -> str:
+        return self._at(_MEMORY)
+
+    def pack(self, number: int) -> str:
+        return f"{self.memory}/{number:014x}"
+
+    @property
+    def memory_map(self) -> str:
+        return self._at("memory.map")
+
+    @property
+    def memory_chunks(self) -> str:
+        return self._at(_CHUNKS)
+
+    @property
+    def last_restore(self) -> str:
+        return self._at(_LAST_RESTORE)
+
+    @property
     def rootfs_changes(self) -> str:
         return self._at("rootfs-diff.tar")
 
@@ -127,9 +164,13 @@ class Layout(msgspec.Struct, frozen=True):
 
     def present(self) -> list[str]:
         """The files that a manifest lists, relative to the folder."""
-        own = {_MANIFEST, _MANIFEST_SUM, _SET_ASIDE, _IMAGES}
-        names = [name for name in os.listdir(self.path) if name not in own]
-        return sorted(names + [f"{_IMAGES}/{name}" for name in os.listdir(self.images)])
+        top = set(os.listdir(self.path))
+        folders = {_IMAGES} | (top & {_MEMORY})
+        # Several restores may be writing their drafts of the last one.
+        notes = (_MANIFEST, _MANIFEST_SUM, _SET_ASIDE, _LAST_RESTORE)
+        names = [name for name in top - folders if not name.startswith(notes)]
+        inner = [f"{folder}/{name}" for folder in folders for name in os.listdir(self._at(folder))]
+        return sorted(names + inner)
 
 
 class State(Enum):
@@ -188,7 +229,7 @@ def seal(layout: Layout, manifest: Manifest) -> Manifest:
     data = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
     records.write_bytes(layout.manifest, data)
     records.write_bytes(layout.manifest_sum, f"{checksums.of_bytes(data)}\n".encode())
-    for name in (*names, _MANIFEST, _MANIFEST_SUM, _IMAGES, "."):
+    for name in (*names, _MANIFEST, _MANIFEST_SUM, *{os.path.dirname(name) for name in names}, "."):
         records.sync(os.path.join(layout.path, name))
     return manifest
 
@@ -198,19 +239,21 @@ def verify_metadata(layout: Layout, manifest: Manifest) -> None:
     try:
         present = {name: os.path.getsize(f"{layout.path}/{name}") for name in layout.present()}
     except OSError as error:
-        raise _damaged(layout, f"it cannot be read: {error}") from None
+        raise damaged(layout, f"it cannot be read: {error}") from None
     if extra := present.keys() - manifest.files.keys():
-        raise _damaged(layout, f"{printable(min(extra))} does not belong in it")
+        raise damaged(layout, f"{printable(min(extra))} does not belong in it")
     for name, expected in manifest.files.items():
         if name not in present:
-            raise _damaged(layout, f"{name} is missing")
+            raise damaged(layout, f"{name} is missing")
         if present[name] != expected.size:
-            raise _damaged(layout, f"{name} has {present[name]} bytes, not {expected.size}")
-    _verify(layout, {name: file for name, file in manifest.files.items() if not _is_pages(name)})
+            raise damaged(layout, f"{name} has {present[name]} bytes, not {expected.size}")
+    later = (*_BULKY, f"{_MEMORY}/")
+    _verify(layout, {n: file for n, file in manifest.files.items() if not n.startswith(later)})
 
 
 def verify_pages(layout: Layout, manifest: Manifest) -> None:
-    _verify(layout, {name: file for name, file in manifest.files.items() if _is_pages(name)})
+    """The rest, but for the packs: the loader verifies what it reads of those."""
+    _verify(layout, {n: file for n, file in manifest.files.items() if n.startswith(_BULKY)})
 
 
 def verify_file(layout: Layout, manifest: Manifest, path: str) -> None:
@@ -218,18 +261,14 @@ def verify_file(layout: Layout, manifest: Manifest, path: str) -> None:
     _verify(layout, {name: manifest.files[name]})
 
 
-def _is_pages(name: str) -> bool:
-    return name.startswith(f"{_IMAGES}/pages-")
-
-
 def _verify(layout: Layout, files: dict[str, File]) -> None:
     try:
         found = _sums(layout, {name: file.size for name, file in files.items()})
     except OSError as error:
-        raise _damaged(layout, f"it cannot be read: {error}") from None
+        raise damaged(layout, f"it cannot be read: {error}") from None
     for name, file in files.items():
         if found[name] != file.checksum:
-            raise _damaged(layout, f"{name} does not match its checksum")
+            raise damaged(layout, f"{name} does not match its checksum")
 
 
 def _sums(layout: Layout, sizes: dict[str, int]) -> dict[str, str]:
@@ -238,7 +277,7 @@ def _sums(layout: Layout, sizes: dict[str, int]) -> dict[str, str]:
             return checksums.of_chunk(file.fileno(), job[1])
 
     jobs = [(name, offset) for name, size in sizes.items() for offset in checksums.offsets(size)]
-    # One core is left for CRIU, which reads the same pages meanwhile.
+    # One core is left for CRIU, or for the donor.
     threads = min(8, max(1, len(os.sched_getaffinity(0)) - 1))
     chunks: dict[str, list[bytes]] = {name: [] for name in sizes}
     for (name, _), chunk in zip(jobs, parallel.each(of_chunk, jobs, threads), strict=True):
@@ -246,6 +285,6 @@ def _sums(layout: Layout, sizes: dict[str, int]) -> dict[str, str]:
     return {name: checksums.combine(found) for name, found in chunks.items()}
 
 
-def _damaged(layout: Layout, what: str) -> Refusal:
+def damaged(layout: Layout, what: str) -> Refusal:
     name = os.path.basename(layout.path)
     return Refusal(Reason.SNAPSHOT_DAMAGED, f"snapshot {name} is damaged: {what}")

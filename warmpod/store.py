@@ -130,6 +130,20 @@ def reading(layout: Layout) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def loading(layout: Layout) -> Iterator[None]:
+    """Tells whoever is reading the packs ahead that the disk has better to do."""
+    with _locked(layout.memory, fcntl.LOCK_SH):
+        yield
+
+
+def is_loading(layout: Layout) -> bool:
+    """Two threads that ask at once can see each other, so only one at a time may."""
+    with suppress(BlockingIOError), _locked(layout.memory, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        return False
+    return True
+
+
 def require_room(path: str, size: int, floor: Floor) -> None:
     disk = os.statvfs(path)
     free, keep = disk.f_bavail * disk.f_frsize, floor.on(disk.f_blocks * disk.f_frsize)

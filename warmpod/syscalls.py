@@ -71,6 +71,10 @@ def make_node(folder: int, name: str, mode: int, device: int = 0) -> None:
         os.umask(umask)
 
 
+def fallocate(fd: int, mode: int, offset: int, size: int) -> None:
+    call("fallocate", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+
 def through(fd: int) -> str:
     """A path to what `fd` refers to, for the calls that take no descriptor."""
     return f"/proc/self/fd/{fd}"

@@ -4,42 +4,77 @@ import json
 import statistics
 import subprocess
 import sys
+from functools import partial
 
-from integration.bench import cases
+from integration import cluster
+from integration.bench import bulk, plot, starts
 from integration.node import enter, paths
+
+CASES = {
+    case.__name__.replace("_", "-"): case
+    for case in (
+        starts.model_server,
+        starts.model_throughput,
+        starts.model_files,
+        starts.many_gpus,
+        bulk.bulk_cached,
+        bulk.bulk_idle,
+        bulk.bulk_disk,
+        bulk.bulk_slow_disk,
+        bulk.bulk_shared,
+        bulk.bulk_sizes,
+        bulk.capture_pause,
+        bulk.four_restores,
+        bulk.designs,
+        # Last, because it reads the proxy's peak over all cases.
+        starts.cri_call,
+    )
+}
 
 
 def main():
-    names = sys.argv[1:] or list(cases.CASES)
-    if unknown := set(names) - set(cases.CASES):
-        sys.exit(f"There is no case {min(unknown)}. The cases: {', '.join(cases.CASES)}")
+    names = sys.argv[1:] or list(CASES)
+    if unknown := set(names) - set(CASES):
+        sys.exit(f"There is no case {min(unknown)}. The cases: {', '.join(CASES)}")
     node = [sys.executable, "-m", "integration.node"]
     was_running = enter.is_running(enter.read_record())
     subprocess.run([*node, "up"], check=True)
     try:
-        rows, targets = _measure(names)
+        rows, targets, phases = _measure(names)
     finally:
         if not was_running:
             subprocess.run([*node, "down"], check=True)
     (paths.REPO / "build").mkdir(exist_ok=True)
     (paths.REPO / "build/bench.json").write_text(json.dumps(rows, indent=2) + "\n")
+    plot.draw(phases, paths.REPO / "build/phases.svg")
     for text, is_met in targets:
         print(f"{'met   ' if is_met else 'MISSED'}  {text}")
     sys.exit(not all(is_met for _, is_met in targets))
 
 
 def _measure(names):
-    rows, targets = [], []
+    rows, targets, phases = [], [], {}
     for name in names:
-        measure, judge = cases.CASES[name]
-        medians = {}
-        for variant, runs in measure().items():
-            medians[variant] = median = statistics.median(runs)
-            rows.append({"case": name, "variant": variant, "median_s": median, "runs": len(runs)})
-            spread = f"{min(runs):.4g} to {max(runs):.4g}, {len(runs)} runs"
-            print(f"{name:14} {variant:9} {median:9.4g} s  ({spread})", flush=True)
-        targets += [(f"{name}: {text}", is_met) for text, is_met in judge(medians)]
-    return rows, targets
+        namespace = cluster.Namespace()
+        try:
+            found = CASES[name](namespace, partial(_record, rows, name))
+            targets += [(f"{name}: {text}", is_met) for text, is_met in found]
+            if name in plot.CASES:
+                phases[name] = plot.median_phases(namespace)
+                print(f"{name:16} phases    {phases[name]}", flush=True)
+        finally:
+            namespace.delete()
+    return rows, targets, phases
+
+
+def _record(rows, case, variants):
+    medians = {variant: statistics.median(runs) for variant, runs in variants.items()}
+    for variant, runs in variants.items():
+        median = medians[variant]
+        rows.append({"case": case, "variant": variant, "median_s": median, "runs": len(runs)})
+        spread = f"{min(runs):.4g} to {max(runs):.4g}, {len(runs)} runs"
+        print(f"{case:16} {variant:9} {median:9.4g} s  ({spread})", flush=True)
+    return medians
 
 
 main()

@@ -1,15 +1,16 @@
 """A bare runc checkpoint and restore of a running container. Runs inside the node.
 
-`dump ID` saves it. `restore` brings up a copy, prints the seconds until it is healthy, and ends it.
+`dump ID` saves it. `restore URL` brings up a copy, prints the seconds until that has answered, and
+ends it. `restore URL lazy` does so with CRIU's lazy pages.
 """
 
+import http.client
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
-import urllib.request
 from pathlib import Path
 
 from warmpod import syscalls
@@ -44,13 +45,19 @@ def dump(container):
     os.sync()
 
 
-def restore():
+def restore(url, lazy=""):
     _, output = os.pipe()
     command = ["runc", "restore", "--detach", "--bundle", WORK, *OPTIONS, "stock"]
+    if lazy:
+        command.insert(2, "--lazy-pages")
+        daemon = ["criu", "lazy-pages", "-D", WORK / "images", "-W", WORK / "work", "--daemon"]
+        subprocess.run(daemon, stdout=output, stderr=output, check=True)
     started = time.perf_counter()
     subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, check=True)
     with syscalls.inside("net", NETWORK):
-        urllib.request.urlopen("http://127.0.0.1:8000/health").read()
+        client = http.client.HTTPConnection("127.0.0.1", 8000)
+        client.request("GET", url)
+        assert client.getresponse().status == 200
     print(time.perf_counter() - started)
     subprocess.run(["runc", "delete", "--force", "stock"], check=True)
 

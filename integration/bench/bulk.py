@@ -1,0 +1,182 @@
+"""Moving memory. A case records its runs, and yields each target and whether it is met."""
+
+import os
+import re
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from integration import cluster, expect, timing
+from integration.bench.running import by_turns, inside, restores, start, warm_memory
+from integration.node import enter, paths
+
+MEBIBYTES = 2048
+TOUCH = "/touch"
+SLOW_DISK = 500_000_000
+_IDLE = 15
+
+
+def _template(mebibytes=MEBIBYTES, *more, **options):
+    return cluster.template("bulk", str(mebibytes), *more, **options)
+
+
+def _stock(namespace, *arguments):
+    """Dumps now. Returns what times a restore."""
+    source = namespace.start(_template(*arguments, annotations={})).ready()
+    inside("stock.py", "dump", source.container_id)
+    return lambda *how: float(inside("stock.py", "restore", TOUCH, *how))
+
+
+def _packs(namespace):
+    return f"{namespace.snapshots()[0]['path']}/memory"
+
+
+def _evict(*folders):
+    for file in (file for folder in folders for file in cluster.path(folder).iterdir()):
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    warm_memory()
+
+
+def _against_stock(namespace, record, least, *arguments, **options):
+    variants = {
+        "warmpod": restores(namespace, _template(*arguments), url=TOUCH),
+        "stock": _stock(namespace, *arguments),
+    }
+    median = record(by_turns(variants, **options))
+    ratio = median["stock"] / median["warmpod"]
+    if least:
+        yield f"{ratio:.2f} times as fast as stock (at least {least})", ratio >= least
+
+
+def bulk_cached(namespace, record):
+    yield from _against_stock(namespace, record, 3, MEBIBYTES)
+
+
+def bulk_idle(namespace, record):
+    yield from _against_stock(namespace, record, 0, MEBIBYTES, before=lambda: time.sleep(_IDLE))
+
+
+def bulk_shared(namespace, record):
+    yield from _against_stock(namespace, record, 2, MEBIBYTES, "8")
+
+
+def _against_read(namespace, record, disk, **others):
+    # From the sandbox, because reading starts there.
+    restore = restores(namespace, _template(), url=TOUCH, since=timing.SANDBOX)
+    packs = _packs(namespace)
+    variants = {"read": lambda: float(inside("plain_read.py", packs)), "warmpod": restore, **others}
+    with disk:
+        stocks = ["/var/lib/stock/images"] if others else []
+        median = record(by_turns(variants, before=lambda: _evict(packs, *stocks)))
+    share = median["read"] / median["warmpod"]
+    yield f"{share:.0%} of the rate of a plain read (at least 85%)", share >= 0.85
+
+
+def bulk_disk(namespace, record):
+    yield from _against_read(namespace, record, suppress(), stock=_stock(namespace, MEBIBYTES))
+
+
+def bulk_slow_disk(namespace, record):
+    yield from _against_read(namespace, record, _throttled(SLOW_DISK))
+
+
+@contextmanager
+def _throttled(rate):
+    """The node's own cgroup, and so its reads alone."""
+    device = paths.STATE.stat().st_dev
+    block = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}").resolve()
+    disk = ((block.parent if (block / "partition").exists() else block) / "dev").read_text().strip()
+    forms = {
+        "blkio.throttle.read_bps_device": (f"{rate}", "0"),
+        "io.max": (f"rbps={rate}", "rbps=max"),
+    }
+    files = [Path(top, name) for top in enter.read_record()["cgroups"] for name in forms]
+    file = next(filter(Path.exists, files))
+    file.write_text(f"{disk} {forms[file.name][0]}")
+    try:
+        yield
+    finally:
+        file.write_text(f"{disk} {forms[file.name][1]}")
+
+
+def capture_pause(namespace, record):
+    def stock():
+        pod = namespace.start(_template(annotations={})).ready()
+        pod.get("/longest_pause")
+        warm_memory()
+        inside("stock.py", "dump", pod.container_id)
+        return pause_of(pod)
+
+    def warmpod():
+        pod = namespace.start(_template(annotations={"warmpod.io/snapshot": "capture"}))
+        return pause_of(expect.captured(pod))
+
+    def pause_of(pod):
+        seconds = pod.get("/longest_pause")
+        pod.delete()
+        return seconds
+
+    median = record(by_turns({"stock": stock, "warmpod": warmpod}))
+    ratio = median["warmpod"] / median["stock"]
+    yield f"the pause is {ratio:.2f} times stock's (at most 1)", ratio <= 1
+
+
+def bulk_sizes(namespace, record):
+    with _peak_of_shims() as peak:
+        variants = {
+            str(size): restores(namespace, _template(size), url=TOUCH) for size in (200, 2048)
+        }
+        for restore in variants.values():
+            restore()
+    median = record(by_turns(variants))
+    growth = median["2048"] / median["200"]
+    yield f"10.2 times the size takes {growth:.1f} times as long", growth <= 2048 / 200
+    for command, size in peak.items():
+        yield f"the shim's {command} peaked at {size:.0f} MiB (under 256)", size < 256
+
+
+@contextmanager
+def _peak_of_shims():
+    peak, is_done = {"capture": 0, "create": 0}, threading.Event()
+
+    def watch():
+        while not is_done.wait(0.02):
+            for process in cluster.path("/proc").glob("[0-9]*"):
+                with suppress(OSError, TypeError):
+                    words = (process / "cmdline").read_text().split("\0")
+                    if words[2:4] == ["-m", "shim"] and words[4] in peak:
+                        found = re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())
+                        peak[words[4]] = max(peak[words[4]], int(found[1]) / 1024)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        is_done.set()
+        watcher.join()
+    assert all(peak.values()), "a shim was never seen"
+
+
+def four_restores(namespace, record):
+    restore = restores(namespace, _template(MEBIBYTES // 4), url=TOUCH)
+    variants = {
+        "in-a-row": lambda: sum(restore() for _ in range(4)),
+        "at-once": lambda: restore(count=4),
+    }
+    median = record(by_turns(variants))
+    ratio = median["at-once"] / median["in-a-row"]
+    yield f"four at once take {ratio:.2f} times as long as four in a row (at most 1)", ratio <= 1
+
+
+def designs(namespace, record):
+    start(namespace, _template(), "SnapshotCaptured")
+    packs, stock = _packs(namespace), _stock(namespace, MEBIBYTES)
+    variants = {
+        name: lambda name=name: float(inside("designs.py", packs, name))
+        for name in ("small", "collapse", "advise", "map")
+    }
+    record(by_turns(variants | {"lazy": lambda: stock("lazy")}))
+    yield from ()

@@ -1,0 +1,46 @@
+"""designs.py FOLDER DESIGN: the seconds to put its packs into an idle process, one way or another.
+
+Each way checks the bytes too. Runs inside the node.
+"""
+
+import mmap
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from shim.memory import remote
+from warmpod import memory_map, page_cache, parallel
+
+STEP, SLOT = 1 << 20, 32 << 20
+PACKS, DESIGN = list(Path(sys.argv[1]).iterdir()), sys.argv[2]
+
+
+def load(index):
+    buffer, address = page_cache.aligned_buffer(2 * STEP)[:STEP], start + index * SLOT
+    if DESIGN == "collapse":
+        target.make_huge([(address, SLOT)], remote.huge_page_size())
+    with PACKS[index].open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            memory_map.checksum(buffer[:count])
+            target.write(page_cache.address_of(buffer), [(address, count)])
+            address += count
+
+
+def map_privately(index):
+    with PACKS[index].open("rb") as file:
+        kept.append(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE))
+    memory_map.checksum(kept[-1])
+
+
+kept, whole = [], mmap.mmap(-1, (len(PACKS) + 1) * SLOT, mmap.MAP_PRIVATE)
+start = -(-page_cache.address_of(memoryview(whole)) // SLOT) * SLOT
+if DESIGN == "advise":
+    whole.madvise(mmap.MADV_HUGEPAGE)
+if not (pid := os.fork()):
+    signal.pause()
+target, started = remote.Process(pid), time.perf_counter()
+parallel.each(map_privately if DESIGN == "map" else load, range(len(PACKS)), os.cpu_count())
+print(time.perf_counter() - started)
+os.kill(pid, signal.SIGKILL)

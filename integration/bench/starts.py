@@ -1,0 +1,101 @@
+"""Whole starts, and the proxy. A case records its runs, and yields each target and if it is met."""
+
+import json
+import os
+import re
+import time
+
+from integration import cluster, expect, gpus, model, timing
+from integration.bench.running import RUNS, by_turns, inside, restores, start
+
+FILE_COUNT = 10_000
+GPU_COPY_MS = 1000
+# One token takes every weight through the CPU.
+FIRST_TOKEN = "/generate?prompt=Hi&tokens=1"
+
+
+def model_server(namespace, record):
+    model.load()
+    plain, annotated = model.template({}), model.template(cluster.AUTO)
+    restore = restores(namespace, annotated, url=FIRST_TOKEN)
+    inside("stock.py", "dump", namespace.start(plain).ready().container_id)
+    variants = {
+        "cold": lambda: start(namespace, plain, url=FIRST_TOKEN),
+        "stock": lambda: float(inside("stock.py", "restore", FIRST_TOKEN)),
+        "warmpod": restore,
+        "capture": lambda: _capture(annotated),
+    }
+    median = record(by_turns(variants))
+    ratio, both = median["cold"] / median["warmpod"], median["capture"] + median["warmpod"]
+    yield f"{ratio:.1f} times as fast as cold (at least 10)", ratio >= 10
+    yield f"a capture and a restore take {both:.2f} s (less than cold)", both < median["cold"]
+
+
+def _capture(template):
+    """From the donor's being ready until its snapshot is published."""
+    namespace = cluster.Namespace()
+    began = []
+    seconds, _ = timing.timed(lambda: began.append(namespace.start(template)))
+    created, store = time.time() - seconds, cluster.path("/var/lib/warmpod/store/snapshots")
+    pattern = f"{namespace.name}/*/*/*/manifest.json"
+    (file,) = cluster.wait_for(lambda: list(store.glob(pattern)), "the snapshot", pause=0.02)
+    seconds = time.time() - created - json.loads(file.read_text())["cold_start_seconds"]
+    expect.captured(began[0]).delete()
+    namespace.delete()
+    return seconds
+
+
+def model_throughput(namespace, record):
+    model.load()
+    expect.captured(namespace.start(model.template(cluster.AUTO))).delete()
+    pods = {
+        "cold": namespace.start(model.template({})).ready(),
+        "warmpod": expect.restored(namespace.start(model.template(cluster.AUTO))),
+    }
+
+    def generate(address):
+        started = time.perf_counter()
+        cluster.get(address, "/generate?prompt=Write+a+story&tokens=16")
+        return time.perf_counter() - started
+
+    variants = {name: lambda a=pod.addresses[0]: generate(a) for name, pod in pods.items()}
+    median = record(by_turns(variants, before=lambda: None, runs=6 * RUNS))
+    share = median["cold"] / median["warmpod"]
+    yield f"a replica has {share:.1%} of a cold server's throughput (at least 98%)", share >= 0.98
+
+
+def model_files(namespace, record):
+    variants = {}
+    for count in (1, FILE_COUNT):
+        folder = f"/var/lib/shared/{namespace.name}-{count}"
+        cluster.path(folder).mkdir(parents=True)
+        for number in range(count):
+            cluster.path(f"{folder}/shard-{number}").write_bytes(os.urandom(1024))
+        volumes = [("/model", cluster.host_path(folder))]
+        template = cluster.template("loader", "/model", str(count), volumes=volumes)
+        variants[str(count)] = restores(namespace, template)
+    median = record(by_turns(variants))
+    added = 1000 * (median[str(FILE_COUNT)] - median["1"])
+    yield f"checking {FILE_COUNT} files adds {added:.0f} ms (at most 100)", added <= 100
+
+
+def many_gpus(namespace, record):
+    gpus.offer()
+    delay = cluster.path(f"{gpus.SETTINGS}/copy-milliseconds")
+    delay.write_text(str(GPU_COPY_MS))
+    variants = {str(count): restores(namespace, gpus.on_gpus(count, count)) for count in (1, 8)}
+    median = record(by_turns(variants))
+    delay.unlink()
+    ratio = median["8"] / median["1"]
+    yield f"8 GPUs take {ratio:.2f} times as long as one (at most 1.3)", ratio <= 1.3
+
+
+def cri_call(namespace, record):
+    for pod in namespace.start_many(cluster.template("plain"), 5):
+        pod.ready()
+    median = record(json.loads(inside("calls.py")))
+    added = 1000 * (median["warmpod"] - median["direct"])
+    yield f"the proxy adds {added:.2f} ms (at most 1)", added <= 1
+    status = cluster.path(f"/proc/{cluster.service_pid('warmpod')}/status").read_text()
+    peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+    yield f"the proxy's memory peaked at {peak:.0f} MiB (under 150)", peak < 150

@@ -1,0 +1,193 @@
+"""Divide a dump's pages into those that the loader brings back and those that CRIU must."""
+
+import bisect
+import glob
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from shim.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, pb
+from shim.memory.drain import Drain, Pages
+
+# From CRIU's image.h and pagemap.h.
+_REGULAR, _FILE_SHARED, _ANON_SHARED, _ANON_PRIVATE = 1, 1 << 7, 1 << 8, 1 << 9
+_SYSV, _MEMFD = 1 << 10, 1 << 14
+_AIO_RING, _SHADOW_STACK, _PLUGINS = 1 << 13, 1 << 15, 1 << 27
+_PRESENT = 1 << 2
+_MAP_GROWSDOWN, _MAP_HUGETLB = 0x100, 0x40000
+# Room for a signal's frame below a stack pointer.
+_NEAR_STACK = 64 << 10
+_COPY_BLOCK = 1 << 20
+
+
+class Area(NamedTuple):
+    """Positions from `start` to `end` in an image, and where a process can write to them."""
+
+    start: int
+    end: int
+    pid: int
+    address: int
+
+
+class Span(NamedTuple):
+    """Pages that follow each other both in the image and in one mapping."""
+
+    area: Area
+    address: int
+    size: int
+    offset: int
+
+
+class Source(NamedTuple):
+    """The pages of a process, or of an object in shared memory."""
+
+    stage: int
+    pagemap: str
+    areas: list[Area]
+
+
+def sources(folder: str, cuda_pids: Sequence[int]) -> list[Source]:
+    """In the order of loading."""
+    tasks = Image(os.path.join(folder, "pstree.img"), pb.pstree_entry).entries
+    # A zombie has no memory.
+    tasks = [task for task in tasks if os.path.exists(f"{folder}/mm-{task.pid}.img")]
+    maps = {t.pid: Image(f"{folder}/mm-{t.pid}.img", pb.mm_entry).entries[0].vmas for t in tasks}
+    inherited = _inherited(tasks, maps)
+    stages = {pid: stage for stage, pid in enumerate(reversed(cuda_pids), start=1)}
+    found = []
+    for task in tasks:
+        own = [
+            (vma.start, vma.end)
+            for vma in maps[task.pid]
+            if vma.status & _ANON_PRIVATE and _is_plain(vma)
+            if (vma.start, vma.end) not in inherited[task.pid]
+        ]
+        free = _without(own, _kernel_writes_to(folder, task.threads))
+        areas = [Area(start, end, task.pid, start) for start, end in free]
+        found.append(Source(stages.get(task.pid, 0), f"{folder}/pagemap-{task.pid}.img", areas))
+    windows = _shared_windows(folder, maps)
+    for path in glob.glob(f"{glob.escape(folder)}/pagemap-shmem-*.img"):
+        number = int(path.removesuffix(".img").rpartition("-")[2])
+        found.append(Source(0, path, _disjoint(windows[number])))
+    return sorted(found)
+
+
+def _is_plain(vma: Any) -> bool:
+    is_special = vma.status & (_AIO_RING | _SHADOW_STACK | _PLUGINS)
+    is_special = is_special or vma.flags & (_MAP_GROWSDOWN | _MAP_HUGETLB)
+    return bool(vma.status & _REGULAR and vma.prot & mmap.PROT_WRITE and not is_special)
+
+
+def _inherited(tasks: list[Any], maps: dict[int, Any]) -> dict[int, set[tuple[int, int]]]:
+    """Where a parent and a child have the same mapping, CRIU shares the equal pages again."""
+    bounds = {pid: {(vma.start, vma.end) for vma in vmas} for pid, vmas in maps.items()}
+    found: dict[int, set[tuple[int, int]]] = defaultdict(set)
+    for task in tasks:
+        both = bounds[task.pid] & bounds.get(task.ppid, set())
+        found[task.pid] |= both
+        found[task.ppid] |= both
+    return found
+
+
+def _kernel_writes_to(folder: str, threads: Sequence[int]) -> list[tuple[int, int]]:
+    """Before a restored thread stops, it is told its CPU, and may be handed a pending signal."""
+    places = []
+    for thread in threads:
+        (core,) = Image(f"{folder}/core-{thread}.img", pb.core_entry).entries
+        registers = core.ti_aarch64 if core.HasField("ti_aarch64") else core.thread_info
+        rseq, signal_stack = core.thread_core.rseq_entry, core.thread_core.sas
+        places += [
+            (registers.gpregs.sp - _NEAR_STACK, registers.gpregs.sp + 1),
+            (rseq.rseq_abi_pointer, rseq.rseq_abi_pointer + rseq.rseq_abi_size),
+            (signal_stack.ss_sp, signal_stack.ss_sp + signal_stack.ss_size),
+        ]
+    page = mmap.PAGESIZE
+    return [(start // page * page, -(-end // page) * page) for start, end in places if start < end]
+
+
+def _without(ranges: list[tuple[int, int]], holes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    left, pending = [], sorted(holes, reverse=True)
+    for start, end in ranges:
+        while pending and pending[-1][0] < end:
+            first, last = pending[-1]
+            if first > start:
+                left.append((start, first))
+            start = max(start, last)
+            if last > end:
+                break
+            pending.pop()
+        if start < end:
+            left.append((start, end))
+    return left
+
+
+def _shared_windows(folder: str, maps: dict[int, Any]) -> dict[int, list[Area]]:
+    """By CRIU's number for the object: each writable mapping of it."""
+    memfds = {}
+    if os.path.exists(path := os.path.join(folder, "memfd.img")):
+        inodes = {
+            inode.inode_id: inode.shmid for inode in Image(path, pb.memfd_inode_entry).entries
+        }
+        files = Image(os.path.join(folder, FILES), pb.file_entry).each("memfd")
+        memfds = {file.id: inodes[file.inode_id] for file in files}
+    windows = defaultdict(list)
+    for pid, vmas in maps.items():
+        for vma in filter(_is_plain, vmas):
+            window = Area(vma.pgoff, vma.pgoff + vma.end - vma.start, pid, vma.start)
+            if vma.status & _MEMFD and vma.status & _FILE_SHARED:
+                windows[memfds[vma.shmid]].append(window)
+            elif vma.status & (_ANON_SHARED | _SYSV):
+                windows[vma.shmid].append(window)
+    return windows
+
+
+def _disjoint(windows: list[Area]) -> list[Area]:
+    areas: list[Area] = []
+    for window in sorted(windows):
+        start = max(window.start, areas[-1].end if areas else 0)
+        if start < window.end:
+            areas.append(Area(start, window.end, window.pid, window.address + start - window.start))
+    return areas
+
+
+def take(source: Source, drain: Drain) -> Iterator[tuple[Pages, Span]]:
+    """Yields what is in the source's areas, and rewrites its images to hold only the rest."""
+    folder, draft = os.path.dirname(source.pagemap), f"{source.pagemap}.draft"
+    with open(source.pagemap, "rb") as old, open(draft, "wb") as new:
+        new.write(old.read(HEADER_BYTES))
+        messages = frames(old)
+        head = pb.pagemap_head.FromString(next(messages))
+        new.write(framed(head))
+        pages, block = drain.pages(head.pages_id), memoryview(bytearray(_COPY_BLOCK))
+        with open(pages_path(folder, head.pages_id), "xb") as rest:
+            for entry, position, size, offset, area in _pieces(messages, source.areas):
+                if area:
+                    yield pages, Span(area, area.address + position - area.start, size, offset)
+                    continue
+                entry.vaddr, entry.nr_pages = position, size // mmap.PAGESIZE
+                new.write(framed(entry))
+                for at in range(offset, offset + size, _COPY_BLOCK):
+                    pages.read(part := block[: offset + size - at], at)
+                    rest.write(part)
+                    pages.discard(at, len(part))
+    os.replace(draft, source.pagemap)
+
+
+def _pieces(
+    messages: Iterator[bytes], areas: list[Area]
+) -> Iterator[tuple[Any, int, int, int, Area | None]]:
+    ends, offset = [area.end for area in areas], 0
+    for entry in map(pb.pagemap_entry.FromString, messages):
+        if not entry.flags & _PRESENT or not entry.HasField("nr_pages"):
+            raise ValueError("a pagemap has an entry of an unknown kind")
+        position, stop = entry.vaddr, entry.vaddr + entry.nr_pages * mmap.PAGESIZE
+        while position < stop:
+            index = bisect.bisect_right(ends, position)
+            area = areas[index] if index < len(areas) else None
+            is_inside = area is not None and area.start <= position
+            edge = stop if area is None else area.end if is_inside else area.start
+            size = min(stop, edge) - position
+            yield entry, position, size, offset, area if is_inside else None
+            position, offset = position + size, offset + size

@@ -1,0 +1,160 @@
+"""Turn a dump's pages into packs and a map. The donor is serving again meanwhile."""
+
+import itertools
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from pyfastcdc import FastCDC
+
+from shim.memory import compression, remote, segments
+from shim.memory.lending import Lending
+from shim.memory.segments import Segment
+from warmpod import memory_map, page_cache, parallel
+from warmpod.memory_map import Batch, Chunk, Range, Step
+from warmpod.settings import Compress
+from warmpod.snapshot import Layout, Memory
+from warmpod.syscalls import closing
+
+# Chunks are cut by their content, so equal weights are found at any address.
+_MEAN_CHUNK = 256 << 10
+_MAX_CHUNK = 1 << 20
+# With a chunk on top, and the padding of a direct read, it stays under MAX_STEP.
+_USUAL_STEP = 768 << 10
+# Each holds a segment.
+_MAX_THREADS = 4
+_AT_ONCE = 32
+# Below this, the time to read a snapshot is not worth a measurement.
+_LEAST_COMPRESSED = 16 << 20
+
+
+class _Packed(NamedTuple):
+    batch: Batch
+    chunks: list[Chunk]
+    counts: Counter[str]
+
+
+def write(
+    staged: Layout,
+    pieces: Iterator[Segment],
+    lending: Lending,
+    compress: Compress,
+    meanwhile: Callable[[], None],
+) -> Memory:
+    os.mkdir(staged.memory, 0o700)
+    threads, totals = min(len(os.sched_getaffinity(0)), _MAX_THREADS), Counter[str]()
+    packer, used = _Packer(staged, lending, compress), set()
+    with open(staged.memory_map, "xb") as plan, open(staged.memory_chunks, "xb") as index:
+        while some := list(itertools.islice(pieces, _AT_ONCE)):
+            packer.consider(some)
+            for batch, chunks, counts in parallel.each(packer.pack, some, threads):
+                memory_map.write_batch(plan, batch)
+                memory_map.write_chunks(index, chunks)
+                used |= {step.pack for step in batch.steps}
+                totals += counts
+            meanwhile()
+    for pack in lending.borrowed - used:
+        os.unlink(staged.pack(pack))
+    return Memory(**totals)
+
+
+class _Packer:
+    def __init__(self, staged: Layout, lending: Lending, compress: Compress) -> None:
+        self._staged, self._lending = staged, lending
+        self._ratio = {Compress.AUTO: None, Compress.ALWAYS: 0.9, Compress.NEVER: 0.0}[compress]
+        self._huge = remote.huge_page_size()
+        self._spare: list[memoryview] = []
+
+    def consider(self, some: list[Segment]) -> None:
+        """Measure the storage once, on a part of the dump that is still whole."""
+        largest = max(some, key=lambda segment: segment.size)
+        if self._ratio is None and largest.size >= _LEAST_COMPRESSED:
+            rate = compression.read_rate(largest.pages.paths[0])
+            self._ratio = compression.worthwhile_ratio(rate, len(os.sched_getaffinity(0)))
+
+    def pack(self, segment: Segment) -> _Packed:
+        try:
+            buffer = self._spare.pop()
+        except IndexError:
+            buffer = page_cache.aligned_buffer(segments.SIZE)
+        ranges, huge = segments.read(segment, buffer, self._huge)
+        data = buffer[: sum(size for _, size in ranges)]
+        counts = Counter(loaded=len(data), zero=segment.size - len(data))
+        chunks, checksums = self._store(data, counts)
+        steps = _steps(data, chunks, checksums, ranges)
+        self._spare.append(buffer)
+        return _Packed(Batch(segment.stage, segment.spans[0].area.pid, huge, steps), chunks, counts)
+
+    def _store(self, data: memoryview, counts: Counter[str]) -> tuple[list[Chunk], list[int]]:
+        """Where each chunk of the data is, and the checksum of what is stored there."""
+        cutter = FastCDC(_MEAN_CHUNK, max_size=_MAX_CHUNK)
+        parts = [data[cut.offset : cut.offset + cut.length] for cut in cutter.cut_buf(data)]
+        digests = [memory_map.checksum(part) for part in parts]
+        known = self._lending.candidates(digests)
+        pack, chunks, checksums = int.from_bytes(os.urandom(7), "big"), [], []
+        shrink, expand = compression.Shrinker(self._ratio or 0), compression.Expander()
+        with open(self._staged.pack(pack), "xb") as file:
+            for part, digest in zip(parts, digests, strict=True):
+                chunk = known.get(digest)
+                stored = self._if_equal(chunk, part, expand) if chunk else None
+                if chunk and stored:
+                    counts["reused"] += chunk.size
+                else:
+                    stored = shrink(part)
+                    chunk = Chunk(digest, pack, file.tell(), len(stored), len(part))
+                    file.write(stored)
+                    counts["compressed"] += chunk.size - chunk.stored
+                chunks.append(chunk)
+                checksums.append(
+                    digest if chunk.stored == chunk.size else memory_map.checksum(stored)
+                )
+            if not file.tell():
+                os.unlink(file.name)
+        self._lending.add([chunk for chunk in chunks if chunk.pack == pack])
+        return chunks, checksums
+
+    def _if_equal(
+        self, chunk: Chunk, part: memoryview, expand: compression.Expander
+    ) -> bytes | memoryview | None:
+        """The digest alone would let in a damaged pack, or a collision that a pod has crafted."""
+        if chunk.size != len(part) or chunk.stored > chunk.size:
+            return None
+        with suppress(OSError, ValueError):
+            with closing(os.open(self._staged.pack(chunk.pack), os.O_RDONLY)) as fd:
+                stored = os.pread(fd, chunk.stored, chunk.offset)
+            whole = stored if chunk.stored == chunk.size else bytes(expand(stored, chunk.size))
+            if len(stored) == chunk.stored and whole == bytes(part):
+                return stored
+        return None
+
+
+def _steps(
+    data: memoryview, chunks: Sequence[Chunk], checksums: Sequence[int], ranges: list[Range]
+) -> list[Step]:
+    """Plain chunks that follow each other in a pack are read together."""
+    steps: list[Step] = []
+    for chunk, checksum in zip(chunks, checksums, strict=True):
+        last = steps[-1] if steps else None
+        if (
+            last
+            and (last.pack, last.offset + last.stored) == (chunk.pack, chunk.offset)
+            and (last.stored, chunk.stored) == (last.size, chunk.size)
+            and last.size < _USUAL_STEP
+        ):
+            last.stored = last.size = last.size + chunk.size
+        else:
+            steps.append(Step(chunk.pack, chunk.offset, chunk.stored, chunk.size, checksum, []))
+    pending, position = deque(ranges), 0
+    for step in steps:
+        if step.stored == step.size:
+            step.checksum = memory_map.checksum(data[position : position + step.size])
+        position, left = position + step.size, step.size
+        while left:
+            address, size = pending.popleft()
+            if size > left:
+                pending.appendleft((address + left, size - left))
+            step.ranges.append((address, min(size, left)))
+            left -= min(size, left)
+    return steps

@@ -1,0 +1,91 @@
+"""Cut memory into the pieces that become one batch and one pack, and leave out its zero pages."""
+
+import mmap
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from shim.memory.areas import Span
+from shim.memory.drain import Pages
+from warmpod.memory_map import Range
+
+SIZE = 32 << 20
+_PAGE = mmap.PAGESIZE
+_ZEROS = bytes(_PAGE)
+
+
+class Segment(NamedTuple):
+    stage: int
+    pages: Pages
+    spans: list[Span]
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
+
+
+def of(stage: int, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segment]:
+    """Each is for one process. None ends inside a block that could be a huge page."""
+    current, size = None, 0
+    for pages, span in _joined(spans):
+        if current and (size + span.size > SIZE or current.spans[0].area.pid != span.area.pid):
+            yield current
+            current = None
+        if current is None:
+            current, size = Segment(stage, pages, []), 0
+        current.spans.append(span)
+        size += span.size
+    if current:
+        yield current
+
+
+def _joined(spans: Iterable[tuple[Pages, Span]]) -> Iterator[tuple[Pages, Span]]:
+    """As long as they can be without crossing a multiple of SIZE."""
+    held: tuple[Pages, Span] | None = None
+    for pages, (area, address, size, offset) in spans:
+        while size:
+            length = min(size, SIZE - address % SIZE)
+            last = held[1] if held else None
+            if last and address % SIZE and (last.area, last.address + last.size) == (area, address):
+                held = pages, last._replace(size=last.size + length)
+            else:
+                if held:
+                    yield held
+                held = pages, Span(area, address, length, offset)
+            address, size, offset = address + length, size - length, offset + length
+    if held:
+        yield held
+
+
+def read(segment: Segment, buffer: memoryview, huge: int) -> tuple[list[Range], list[Range]]:
+    """Put the pages that are not zero at the start of the buffer.
+
+    Returns where those go, and the blocks of `huge` bytes that hold no zero page or hole.
+    """
+    ranges, blocks, filled = [], [], 0
+    for span in segment.spans:
+        data = buffer[filled : filled + span.size]
+        segment.pages.read(data, span.offset)
+        segment.pages.discard(span.offset, span.size)
+        runs = list(_not_zero(data))
+        for start, end in runs:
+            if start or len(runs) > 1:
+                buffer[filled : filled + end - start] = data[start:end]
+            filled += end - start
+            ranges.append((span.address + start, end - start))
+            if huge:
+                first = -(-(span.address + start) // huge) * huge
+                length = (span.address + end) // huge * huge - first
+                blocks += [(first, length)] if length > 0 else []
+    return ranges, blocks
+
+
+def _not_zero(data: memoryview) -> Iterator[tuple[int, int]]:
+    start = 0
+    for index, word in enumerate(data.cast("Q")[:: _PAGE // 8].tolist()):
+        at = index * _PAGE
+        if not word and bytes(data[at : at + _PAGE]) == _ZEROS:
+            if at > start:
+                yield start, at
+            start = at + _PAGE
+    if start < len(data):
+        yield start, len(data)

@@ -1,0 +1,55 @@
+"""Reading past the page cache, and asking what is in it."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+from contextlib import suppress
+
+from warmpod import records, syscalls
+
+# Enough for the logical block size of any device.
+ALIGNMENT = 4096
+_FAILED = ctypes.c_void_p(-1).value
+_map = ctypes.CDLL(None).mmap
+_map.restype = ctypes.c_void_p
+
+
+def available_memory() -> int:
+    return int(records.read_text("/proc/meminfo").partition("MemAvailable:")[2].split()[0]) << 10
+
+
+def is_mostly_cached(fd: int) -> bool:
+    size = ctypes.c_size_t(os.fstat(fd).st_size)
+    address = _map(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, ctypes.c_long(0))
+    if address == _FAILED:
+        return False
+    flags = ctypes.create_string_buffer(-(-size.value // mmap.PAGESIZE))
+    try:
+        syscalls.call("mincore", ctypes.c_void_p(address), size, flags)
+    finally:
+        syscalls.call("munmap", ctypes.c_void_p(address), size)
+    return 2 * flags.raw.count(0) < len(flags)
+
+
+def bypass(fd: int) -> bool:
+    """From now on reads must be aligned. False if the filesystem has no direct reads."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+    except OSError:
+        return False
+    return True
+
+
+def aligned_buffer(size: int) -> memoryview:
+    """In huge pages where it can be: a direct read then needs far fewer segments."""
+    huge = 2 << 20
+    memory = mmap.mmap(-1, size + huge, flags=mmap.MAP_PRIVATE)
+    start = -address_of(memoryview(memory)) % huge
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memoryview(memory)[start : start + size]
+
+
+def address_of(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
