@@ -173,7 +173,10 @@ class Agent:
         self._numpy_generators = []
         torch = sys.modules.get("torch")
         if torch is not None and torch.initial_seed() > _LARGEST_CHOSEN_SEED:
-            torch.seed()
+            # Not torch.seed(), which takes 0.1 s to note the seed for each unused kind of device.
+            seed = torch.default_generator.seed()
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed_all(seed)
         if "_ssl" in sys.modules:
             sys.modules["_ssl"].RAND_add(os.urandom(48), 48.0)
 

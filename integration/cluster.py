@@ -18,6 +18,7 @@ from warmpod import syscalls
 
 WORKLOADS = f"{paths.INSIDE_REPO}/integration/workloads"
 PORT = 8000
+CONFIGS = {"kubelet": "/etc/kubernetes/kubelet.yaml", "warmpod": "/etc/warmpod/config.toml"}
 AUTO = {"warmpod.io/snapshot": "auto"}
 
 
@@ -120,6 +121,19 @@ def delayed(verb, seconds):
     finally:
         script.unlink()
         sign.unlink(missing_ok=True)
+
+
+@contextmanager
+def configured(service, addition):
+    config = path(CONFIGS[service])
+    usual = config.read_text()
+    config.write_text(f"{usual}\n{addition}\n")
+    restart(service)
+    try:
+        yield
+    finally:
+        config.write_text(usual)
+        restart(service)
 
 
 class Pod:

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 
@@ -63,17 +62,6 @@ def driver_faults():
     shutil.rmtree(cluster.path(gpus.SETTINGS))
 
 
-@contextmanager
-def _configured(service, file, addition):
-    config = cluster.path(file)
-    usual = config.read_text()
-    config.write_text(f"{usual}\n{addition}\n")
-    cluster.restart(service)
-    yield
-    config.write_text(usual)
-    cluster.restart(service)
-
-
 @pytest.fixture
 def slow_dumps():
     """The container is frozen for five seconds longer."""
@@ -83,12 +71,12 @@ def slow_dumps():
 
 @pytest.fixture
 def impatient_kubelet():
-    with _configured("kubelet", "/etc/kubernetes/kubelet.yaml", "runtimeRequestTimeout: 10s"):
+    with cluster.configured("kubelet", "runtimeRequestTimeout: 10s"):
         yield
 
 
 @pytest.fixture
 def no_api_server():
     """As far as warmpod knows."""
-    with _configured("warmpod", "/etc/warmpod/config.toml", '[kubernetes]\nkubeconfig = ""'):
+    with cluster.configured("warmpod", '[kubernetes]\nkubeconfig = ""'):
         yield

@@ -88,7 +88,7 @@ def _packed(
         pieces = (
             segment
             for source in areas.sources(staged.images, gpu.pids)
-            for segment in segments.of(source.stage, areas.take(source, drain))
+            for segment in segments.of(source, areas.take(source, drain))
         )
         return pack.write(staged, pieces, lending, plan.settings.memory_compress, line.check)
     except (ValueError, KeyError, EOFError) as error:

@@ -25,6 +25,12 @@ def memory_room(pid: int) -> int | None:
     return min(rooms, default=None)
 
 
+def share_memory_of(pid: int) -> None:
+    """On cgroup v2 this process then shares that one's CPU limit too."""
+    with open(f"{_memory_folder(pid)}/cgroup.procs", "w") as members:
+        members.write(str(os.getpid()))
+
+
 def _memory_folder(pid: int) -> str:
     lines = records.read_text(f"/proc/{pid}/cgroup").splitlines()
     paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}

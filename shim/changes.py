@@ -8,7 +8,7 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 
 from shim import trees
@@ -160,16 +160,35 @@ def path_of(entry: Entry) -> str:
     return os.path.join(folder, name.removeprefix(".wh.")) if is_deletion(entry) else entry.name
 
 
-def apply(archive: str, entries: list[Entry], root: int) -> None:
+def apply(archive: str, entries: list[Entry], root: int, empty: Container[Entry] = ()) -> None:
+    """The files in `empty` get their size, and are left for `fill`."""
     with open(archive, "rb") as source:
         for entry in entries:
             with parent_of(root, path_of(entry)) as (parent, name):
-                _put(entry, source.fileno(), root, parent, name)
+                _put(entry, None if entry in empty else source.fileno(), root, parent, name)
     # Last, because making a folder's content changes its time.
     for entry in entries:
         if not is_deletion(entry) and not entry.islnk():
             with closing(open_beneath(root, entry.name, os.O_PATH | os.O_NOFOLLOW)) as place:
                 _set_attributes(entry, place)
+
+
+def is_program(archive: str, entry: Entry) -> bool:
+    with open(archive, "rb") as source:
+        return os.pread(source.fileno(), 4, entry.offset_data) == b"\x7fELF"
+
+
+def fill(archive: str, entry: Entry, root: int) -> None:
+    with (
+        open(archive, "rb") as source,
+        closing(open_beneath(root, entry.name, os.O_PATH | os.O_NOFOLLOW)) as place,
+    ):
+        # Another container of the pod can reach the volume, and may have put a pipe there.
+        if not stat.S_ISREG(os.fstat(place).st_mode):
+            raise Refusal(Reason.FILES_CHANGED, f"{quoted(entry.name)} was replaced")
+        with closing(os.open(through(place), os.O_WRONLY)) as fd:
+            _write_content(entry, source.fileno(), fd)
+        _set_attributes(entry, place)
 
 
 @contextmanager
@@ -190,7 +209,7 @@ def remove(parent: int, name: str) -> None:
         pass
 
 
-def _put(entry: Entry, source: int, root: int, parent: int, name: str) -> None:
+def _put(entry: Entry, source: int | None, root: int, parent: int, name: str) -> None:
     existing = trees.status_of(parent, name)
     if entry.isdir() and existing and stat.S_ISDIR(existing.st_mode):
         return
@@ -210,11 +229,12 @@ def _put(entry: Entry, source: int, root: int, parent: int, name: str) -> None:
     else:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with closing(open_beneath(parent, name, flags, 0o600)) as fd:
-            _write_content(entry, source, fd)
+            os.ftruncate(fd, size_of(entry))
+            if source is not None:
+                _write_content(entry, source, fd)
 
 
 def _write_content(entry: Entry, source: int, fd: int) -> None:
-    os.ftruncate(fd, size_of(entry))
     os.lseek(fd, int(entry.pax_headers.get(_OFFSET, 0)), os.SEEK_SET)
     done = 0
     while done < entry.size:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,8 +18,10 @@ from warmpod.plan import Folder, Plan
 from warmpod.reasons import Reason
 from warmpod.settings import Floor
 from warmpod.snapshot import Layout, Manifest
-from warmpod.syscalls import closing
+from warmpod.syscalls import closing, is_in_ram
 from warmpod.volumes import Kind, Volume, is_ignored
+
+_WORTH_CHARGING = 64 << 10
 
 
 class VolumeEdit(msgspec.Struct, frozen=True):
@@ -26,6 +29,18 @@ class VolumeEdit(msgspec.Struct, frozen=True):
     # What the restore adds. Removing these and applying the backup puts the volume back.
     added: list[bytes]
     backup: str
+
+
+class Unfilled(NamedTuple):
+    """A file in RAM. Its content must be charged to the container, which does not exist yet."""
+
+    source: str
+    archive: str
+    entry: Entry
+
+    def fill(self) -> None:
+        with closing(os.open(self.source, os.O_PATH)) as root:
+            changes.fill(self.archive, self.entry, root)
 
 
 class Before(msgspec.Struct, frozen=True):
@@ -37,7 +52,7 @@ class Before(msgspec.Struct, frozen=True):
 
 def change_files(
     folder: Folder, plan: Plan, layout: Layout, manifest: Manifest, original: Spec, bundle: str
-) -> Before:
+) -> tuple[Before, list[Unfilled]]:
     """The journal is written before the first change."""
     overlay = Overlay.at(spec.rootfs(original, bundle))
     work = [(overlay.rootfs, layout.rootfs_changes, changes.listing(layout.rootfs_changes))]
@@ -55,10 +70,15 @@ def change_files(
                 work.append((volume.source, archive, entries))
     before = Before(PodState.read(original), overlay, os.listdir(os.fsencode(overlay.upper)), edits)
     records.write_bytes(folder.dirty, msgspec.msgpack.encode(before))
+    unfilled = []
     for source, archive, entries in work:
+        large = [entry for entry in entries if entry.size >= _WORTH_CHARGING and is_in_ram(source)]
+        # CRIU compares the build id of a program.
+        later = [entry for entry in large if not changes.is_program(archive, entry)]
         with closing(os.open(source, os.O_PATH)) as root:
-            changes.apply(archive, entries, root)
-    return before
+            changes.apply(archive, entries, root, set(later))
+        unfilled += [Unfilled(source, archive, entry) for entry in later]
+    return before, unfilled
 
 
 def close(folder: Folder) -> None:

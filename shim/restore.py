@@ -5,15 +5,16 @@ pod has its own name again. No request reaches them until they have their own va
 seeds.
 """
 
+import math
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from shim import criu, gpu_files, gpu_state, headroom, journal, nft, processes, spec
 from shim.hooks import Hooks
-from shim.memory.load import Load
+from shim.memory import load
 from shim.runc import POD_STDERR, Runc, RuncError
 from shim.spec import Spec
 from warmpod import records, snapshot, store
@@ -39,7 +40,8 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         network = spec.namespace(original, "network") or ""
         stack.enter_context(nft.refusing(network, manifest.network))
         stack.enter_context(_killed_on_failure(runc))
-        before = journal.change_files(folder, plan, layout, manifest, original, runc.launch.bundle)
+        bundle = runc.launch.bundle
+        before, unfilled = journal.change_files(folder, plan, layout, manifest, original, bundle)
         clock("files")
         try:
             with _images(plan, layout, manifest.network) as images:
@@ -51,13 +53,14 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         pages.result()
         clock("criu")
         pids = processes.by_inner_pid(init)
-        huge_pages = plan.settings.memory_huge_pages
-        load = stack.enter_context(Load(layout, manifest.memory.loaded, pids, huge_pages))
+        wait = stack.enter_context(
+            load.started(layout, manifest.memory, unfilled, pids, plan.settings.memory_huge_pages)
+        )
         before.pod.put_back_names()
         _own_stdio(original)
         hooks = Hooks(folder, plan, runc, init)
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
-            continued = _continued(load, pids, manifest.gpu.pids, clock)
+            continued = _continued(wait, pids, manifest.gpu.pids, clock)
             if manifest.gpu.gpus:
                 files = gpu_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
                 gpu_state.resume(plan, manifest.gpu, files, continued)
@@ -71,7 +74,7 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
 
 
 def _continued(
-    load: Load, pids: dict[int, int], cuda: tuple[int, ...], clock: Clock
+    wait: Callable[[float], None], pids: dict[int, int], cuda: tuple[int, ...], clock: Clock
 ) -> Iterator[int]:
     """Let the processes run. Yields each one that uses CUDA as soon as its own memory is in."""
     stopped = list(pids.values())
@@ -83,10 +86,10 @@ def _continued(
             stopped.remove(pid)
 
     for stage, inner in enumerate(reversed(cuda), start=1):
-        load.wait(stage)
+        wait(stage)
         go_on(processes.tree(pids[inner]))
         yield pids[inner]
-    load.wait()
+    wait(math.inf)
     go_on(stopped.copy())
     clock("memory")
 

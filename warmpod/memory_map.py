@@ -39,6 +39,9 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     stage: int
     # As the container's own PID namespace numbers it.
     pid: int
+    # For shared memory, how that process holds it: "fd/NUMBER", or "at/ADDRESS" for a mapping.
+    # Ranges are then offsets in it, and not addresses.
+    shared: str
     # Aligned blocks that the donor had all of, and so can be huge pages at no cost in memory.
     huge: list[Range]
     steps: list[Step]

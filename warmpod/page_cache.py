@@ -10,9 +10,6 @@ from warmpod import records, syscalls
 
 # Enough for the logical block size of any device.
 ALIGNMENT = 4096
-_FAILED = ctypes.c_void_p(-1).value
-_map = ctypes.CDLL(None).mmap
-_map.restype = ctypes.c_void_p
 
 
 def available_memory() -> int:
@@ -20,15 +17,10 @@ def available_memory() -> int:
 
 
 def is_mostly_cached(fd: int) -> bool:
-    size = ctypes.c_size_t(os.fstat(fd).st_size)
-    address = _map(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, ctypes.c_long(0))
-    if address == _FAILED:
-        return False
-    flags = ctypes.create_string_buffer(-(-size.value // mmap.PAGESIZE))
-    try:
-        syscalls.call("mincore", ctypes.c_void_p(address), size, flags)
-    finally:
-        syscalls.call("munmap", ctypes.c_void_p(address), size)
+    size = os.fstat(fd).st_size
+    flags = ctypes.create_string_buffer(-(-size // mmap.PAGESIZE))
+    with syscalls.mapped(size, mmap.PROT_READ, mmap.MAP_SHARED, fd) as address:
+        syscalls.call("mincore", ctypes.c_void_p(address), ctypes.c_size_t(size), flags)
     return 2 * flags.raw.count(0) < len(flags)
 
 

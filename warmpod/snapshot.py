@@ -66,6 +66,8 @@ class Memory(msgspec.Struct, frozen=True):
     """In bytes: the memory that is not in CRIU's images."""
 
     loaded: int = 0
+    # The part of that which is shared memory.
+    shared: int = 0
     # Not stored, and not loaded.
     zero: int = 0
     # Loaded, but stored already, or saved by compression.

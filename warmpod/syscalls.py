@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
 
 _PR_SET_PDEATHSIG = 1
 _SYS_OPENAT2 = 437
+_TMPFS_MAGIC = 0x01021994
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_NO_SYMLINKS = 0x04
 _RESOLVE_BENEATH = 0x08
@@ -69,6 +71,27 @@ def make_node(folder: int, name: str, mode: int, device: int = 0) -> None:
         os.mknod(name, mode, device, dir_fd=folder)
     finally:
         os.umask(umask)
+
+
+def map_at(address: int, size: int, rights: int, flags: int, fd: int) -> int:
+    """Python's own mmap gives no address for what it cannot write to, and takes none."""
+    place, length = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    return call("mmap", place, length, rights, flags, fd, ctypes.c_long(0))
+
+
+@contextmanager
+def mapped(size: int, rights: int, flags: int, fd: int = -1) -> Iterator[int]:
+    address = map_at(0, size, rights, flags, fd)
+    try:
+        yield address
+    finally:
+        call("munmap", ctypes.c_void_p(address), ctypes.c_size_t(size))
+
+
+def is_in_ram(path: str) -> bool:
+    status = ctypes.create_string_buffer(256)
+    call("statfs", os.fsencode(path), status)
+    return bool(struct.unpack_from("l", status)[0] == _TMPFS_MAGIC)
 
 
 def fallocate(fd: int, mode: int, offset: int, size: int) -> None:

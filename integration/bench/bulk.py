@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from integration import cluster, expect, timing
@@ -75,7 +75,7 @@ def _against_read(namespace, record, disk, **others):
 
 
 def bulk_disk(namespace, record):
-    yield from _against_read(namespace, record, suppress(), stock=_stock(namespace, MEBIBYTES))
+    yield from _against_read(namespace, record, nullcontext(), stock=_stock(namespace, MEBIBYTES))
 
 
 def bulk_slow_disk(namespace, record):
@@ -104,13 +104,15 @@ def _throttled(rate):
 def capture_pause(namespace, record):
     def stock():
         pod = namespace.start(_template(annotations={})).ready()
-        pod.get("/longest_pause")
-        warm_memory()
-        inside("stock.py", "dump", pod.container_id)
+        container = pod.container_id
+        cluster.run("rm", "-rf", "/var/lib/stock")
+        pod.get("/warm")
+        inside("stock.py", "dump", container)
         return pause_of(pod)
 
     def warmpod():
-        pod = namespace.start(_template(annotations={"warmpod.io/snapshot": "capture"}))
+        annotations = {"warmpod.io/snapshot": "capture", "warmpod.io/warmup": "http://:8000/warm"}
+        pod = namespace.start(_template(annotations=annotations))
         return pause_of(expect.captured(pod))
 
     def pause_of(pod):
@@ -118,7 +120,7 @@ def capture_pause(namespace, record):
         pod.delete()
         return seconds
 
-    median = record(by_turns({"stock": stock, "warmpod": warmpod}))
+    median = record(by_turns({"stock": stock, "warmpod": warmpod}, before=os.sync))
     ratio = median["warmpod"] / median["stock"]
     yield f"the pause is {ratio:.2f} times stock's (at most 1)", ratio <= 1
 

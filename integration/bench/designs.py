@@ -19,9 +19,9 @@ PACKS, DESIGN = list(Path(sys.argv[1]).iterdir()), sys.argv[2]
 
 def load(index):
     buffer, address = page_cache.aligned_buffer(2 * STEP)[:STEP], start + index * SLOT
-    if DESIGN == "collapse":
-        target.make_huge([(address, SLOT)], remote.huge_page_size())
-    with PACKS[index].open("rb", buffering=0) as file:
+    with PACKS[index].open("rb", buffering=0) as file, remote.opened(pid) as target:
+        if DESIGN == "collapse":
+            target.make_huge([(address, SLOT)], remote.huge_page_size())
         while count := file.readinto(buffer):
             memory_map.checksum(buffer[:count])
             target.write(page_cache.address_of(buffer), [(address, count)])
@@ -40,7 +40,7 @@ if DESIGN == "advise":
     whole.madvise(mmap.MADV_HUGEPAGE)
 if not (pid := os.fork()):
     signal.pause()
-target, started = remote.Process(pid), time.perf_counter()
+started = time.perf_counter()
 parallel.each(map_privately if DESIGN == "map" else load, range(len(PACKS)), os.cpu_count())
 print(time.perf_counter() - started)
 os.kill(pid, signal.SIGKILL)

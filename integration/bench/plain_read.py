@@ -1,4 +1,4 @@
-"""plain_read.py FOLDER: the seconds of the best parallel read of its files. Runs inside the node."""
+"""plain_read.py FOLDER: seconds for the best parallel read of its files. Runs inside the node."""
 
 import os
 import sys

@@ -7,8 +7,8 @@ from collections import defaultdict
 from integration import cluster, timing
 from integration.node import paths
 
-RUNS = int(os.environ.get("WARMPOD_BENCH_RUNS", "7"))
-_WARMED = 5 << 30
+RUNS = int(os.environ.get("WARMPOD_BENCH_RUNS", "5"))
+_WARMED = 3 << 30
 
 
 def inside(script, *arguments):

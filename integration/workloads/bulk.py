@@ -3,6 +3,7 @@
 import mmap
 import multiprocessing
 import os
+import random
 import sys
 import threading
 import time
@@ -14,8 +15,10 @@ BLOCK = 1 << 20
 
 def filled(mebibytes, flags):
     memory = mmap.mmap(-1, mebibytes * BLOCK, flags)
+    # Ten times as quick as asking the kernel for all of it. No two blocks are alike.
+    noise = os.urandom(BLOCK)
     for _ in range(mebibytes):
-        memory.write(os.urandom(BLOCK))
+        memory.write(noise.translate(bytes(random.sample(range(256), 256))))
     return memory
 
 
@@ -42,6 +45,15 @@ def tick():
         gaps[0] = max(gaps[0], time.monotonic() - before)
 
 
+def warm():
+    """See warm_memory in the benchmark. This is for the page cache that a dump fills."""
+    with mmap.mmap(-1, (size + 512) * BLOCK, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, len(memory), mmap.PAGESIZE):
+            memory[offset] = 1
+    longest_pause()
+
+
 def longest_pause():
     time.sleep(0.02)
     longest, gaps[0] = gaps[0], 0
@@ -57,4 +69,4 @@ for _ in range(count):
     lines.append(ours)
 own = None if count else filled(size, mmap.MAP_PRIVATE)
 threading.Thread(target=tick, daemon=True).start()
-serve(touch, longest_pause)
+serve(touch, warm, longest_pause)

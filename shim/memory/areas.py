@@ -12,27 +12,29 @@ from shim.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, 
 from shim.memory.drain import Drain, Pages
 
 # From CRIU's image.h and pagemap.h.
-_REGULAR, _FILE_SHARED, _ANON_SHARED, _ANON_PRIVATE = 1, 1 << 7, 1 << 8, 1 << 9
+_REGULAR, _ANON_SHARED, _ANON_PRIVATE = 1, 1 << 8, 1 << 9
 _SYSV, _MEMFD = 1 << 10, 1 << 14
 _AIO_RING, _SHADOW_STACK, _PLUGINS = 1 << 13, 1 << 15, 1 << 27
 _PRESENT = 1 << 2
 _MAP_GROWSDOWN, _MAP_HUGETLB = 0x100, 0x40000
+_WRITE_SEALS = 0x8 | 0x10
 # Room for a signal's frame below a stack pointer.
 _NEAR_STACK = 64 << 10
 _COPY_BLOCK = 1 << 20
 
 
 class Area(NamedTuple):
-    """Positions from `start` to `end` in an image, and where a process can write to them."""
+    """Addresses in a process, or offsets in an object of shared memory."""
 
     start: int
     end: int
-    pid: int
-    address: int
+
+
+_EVERYTHING = Area(0, 1 << 62)
 
 
 class Span(NamedTuple):
-    """Pages that follow each other both in the image and in one mapping."""
+    """Pages that follow each other both in the image and in one area."""
 
     area: Area
     address: int
@@ -41,9 +43,11 @@ class Span(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The pages of a process, or of an object in shared memory."""
+    """The pages of a process, or of an object in shared memory. See memory_map.Batch."""
 
     stage: int
+    pid: int
+    shared: str
     pagemap: str
     areas: list[Area]
 
@@ -64,13 +68,13 @@ def sources(folder: str, cuda_pids: Sequence[int]) -> list[Source]:
             if vma.status & _ANON_PRIVATE and _is_plain(vma)
             if (vma.start, vma.end) not in inherited[task.pid]
         ]
-        free = _without(own, _kernel_writes_to(folder, task.threads))
-        areas = [Area(start, end, task.pid, start) for start, end in free]
-        found.append(Source(stages.get(task.pid, 0), f"{folder}/pagemap-{task.pid}.img", areas))
-    windows = _shared_windows(folder, maps)
+        areas = list(map(Area._make, _without(own, _kernel_writes_to(folder, task.threads))))
+        pagemap = f"{folder}/pagemap-{task.pid}.img"
+        found.append(Source(stages.get(task.pid, 0), task.pid, "", pagemap, areas))
+    holders = _holders(folder, maps)
     for path in glob.glob(f"{glob.escape(folder)}/pagemap-shmem-*.img"):
-        number = int(path.removesuffix(".img").rpartition("-")[2])
-        found.append(Source(0, path, _disjoint(windows[number])))
+        holder = holders.get(int(path.removesuffix(".img").rpartition("-")[2]))
+        found.append(Source(0, *(holder or (0, "")), path, [_EVERYTHING] if holder else []))
     return sorted(found)
 
 
@@ -123,33 +127,30 @@ def _without(ranges: list[tuple[int, int]], holes: list[tuple[int, int]]) -> lis
     return left
 
 
-def _shared_windows(folder: str, maps: dict[int, Any]) -> dict[int, list[Area]]:
-    """By CRIU's number for the object: each writable mapping of it."""
-    memfds = {}
-    if os.path.exists(path := os.path.join(folder, "memfd.img")):
-        inodes = {
-            inode.inode_id: inode.shmid for inode in Image(path, pb.memfd_inode_entry).entries
-        }
-        files = Image(os.path.join(folder, FILES), pb.file_entry).each("memfd")
-        memfds = {file.id: inodes[file.inode_id] for file in files}
-    windows = defaultdict(list)
+def _holders(folder: str, maps: dict[int, Any]) -> dict[int, tuple[int, str]]:
+    """By CRIU's number for an object in shared memory: a process that has it, and how."""
+    memfds, holders = _open_memfds(folder), {}
     for pid, vmas in maps.items():
-        for vma in filter(_is_plain, vmas):
-            window = Area(vma.pgoff, vma.pgoff + vma.end - vma.start, pid, vma.start)
-            if vma.status & _MEMFD and vma.status & _FILE_SHARED:
-                windows[memfds[vma.shmid]].append(window)
-            elif vma.status & (_ANON_SHARED | _SYSV):
-                windows[vma.shmid].append(window)
-    return windows
+        for vma in vmas:
+            if vma.status & _MEMFD and vma.shmid in memfds:
+                holders[memfds[vma.shmid]] = pid, f"at/{vma.start}"
+            elif vma.status & (_ANON_SHARED | _SYSV) and not vma.flags & _MAP_HUGETLB:
+                holders[vma.shmid] = pid, f"at/{vma.start}"
+        (ids,) = Image(f"{folder}/ids-{pid}.img", pb.task_kobj_ids_entry).entries
+        if memfds and os.path.exists(table := f"{folder}/fdinfo-{ids.files_id}.img"):
+            held = (item for item in Image(table, pb.fdinfo_entry).entries if item.id in memfds)
+            holders |= {memfds[item.id]: (pid, f"fd/{item.fd}") for item in held}
+    return holders
 
 
-def _disjoint(windows: list[Area]) -> list[Area]:
-    areas: list[Area] = []
-    for window in sorted(windows):
-        start = max(window.start, areas[-1].end if areas else 0)
-        if start < window.end:
-            areas.append(Area(start, window.end, window.pid, window.address + start - window.start))
-    return areas
+def _open_memfds(folder: str) -> dict[int, int]:
+    """The object's number by that of the open file, unless nobody may write to it."""
+    if not os.path.exists(path := os.path.join(folder, "memfd.img")):
+        return {}
+    inodes = Image(path, pb.memfd_inode_entry).entries
+    plain = {i.inode_id: i.shmid for i in inodes if not (i.seals & _WRITE_SEALS or i.hugetlb_flag)}
+    files = Image(os.path.join(folder, FILES), pb.file_entry).each("memfd")
+    return {file.id: plain[file.inode_id] for file in files if file.inode_id in plain}
 
 
 def take(source: Source, drain: Drain) -> Iterator[tuple[Pages, Span]]:
@@ -164,7 +165,7 @@ def take(source: Source, drain: Drain) -> Iterator[tuple[Pages, Span]]:
         with open(pages_path(folder, head.pages_id), "xb") as rest:
             for entry, position, size, offset, area in _pieces(messages, source.areas):
                 if area:
-                    yield pages, Span(area, area.address + position - area.start, size, offset)
+                    yield pages, Span(area, position, size, offset)
                     continue
                 entry.vaddr, entry.nr_pages = position, size // mmap.PAGESIZE
                 new.write(framed(entry))

@@ -3,57 +3,103 @@
 Each step is verified in the buffer that it is written from, so no damaged byte reaches a process.
 """
 
+import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
+from shim import charged
+from shim.journal import Unfilled
 from shim.memory import remote
-from warmpod import memory_map, page_cache, snapshot, store
+from shim.memory.reader import Reader
+from warmpod import memory_map, page_cache, parallel, store
 from warmpod.errors import Refusal, printable
-from warmpod.memory_map import Batch, Step
+from warmpod.memory_map import Batch
 from warmpod.reasons import Reason
-from warmpod.snapshot import Layout
+from warmpod.snapshot import Layout, Memory
 
-# At least enough to keep a disk's queue full while some of them copy. Each has a 2 MiB buffer.
-_THREADS = range(6, 33)
+# One thread for each core copies. These join them to keep a disk's queue full, and only then:
+# more threads than cores would wait for each other's locks. Each has a 2 MiB buffer.
+_DISK_THREADS = 4
+_MOST_THREADS = 48
 _BYTES_PER_THREAD = 16 << 20
 
 
-class Load:
-    """Starts on entry. `pids` maps the container's numbers to the node's."""
+@contextmanager
+def started(
+    layout: Layout,
+    memory: Memory,
+    files: Sequence[Unfilled],
+    pids: dict[int, int],
+    huge_pages: bool,
+) -> Iterator[Callable[[float], None]]:
+    """`pids` maps the container's numbers to the node's. This process must have no other thread.
 
-    def __init__(self, layout: Layout, size: int, pids: dict[int, int], huge_pages: bool) -> None:
-        self._layout, self._pids = layout, pids
-        self._huge = remote.huge_page_size() if huge_pages else 0
-        wanted = min(max(len(os.sched_getaffinity(0)), _THREADS.start), _THREADS.stop - 1)
-        self._threads = min(wanted, -(-size // _BYTES_PER_THREAD))
-        self._batches = memory_map.batches(layout.memory_map)
+    Yields what waits until all stages up to a given one are in memory.
+    """
+    huge = remote.huge_page_size() if huge_pages else 0
+    shared = _Load(layout, memory.shared, pids, huge, is_shared=True)
+    private = _Load(layout, memory.loaded - memory.shared, pids, huge, is_shared=False)
+
+    def load_shared() -> None:
+        shared.start()
+        parallel.each(Unfilled.fill, files, len(os.sched_getaffinity(0)))
+        shared.wait(math.inf)
+
+    with ExitStack() as stack:
+        child = None
+        if memory.shared or files:
+            init = next(iter(pids.values()))
+            child = stack.enter_context(charged.Child(init, shared.touch_buffers, load_shared))
+        if memory.loaded:
+            stack.enter_context(store.loading(layout))
+        stack.callback(private.stop)
+        private.start()
+
+        def wait(stage: float) -> None:
+            private.wait(stage)
+            if child:
+                child.wait()
+
+        yield wait
+
+
+class _Load:
+    def __init__(
+        self, layout: Layout, size: int, pids: dict[int, int], huge: int, is_shared: bool
+    ) -> None:
+        self._pids, self._huge = pids, huge
+        self._cores = len(os.sched_getaffinity(0))
+        threads = min(self._cores + _DISK_THREADS, _MOST_THREADS, -(-size // _BYTES_PER_THREAD))
+        self._readers = [Reader(layout, lambda: self.start(_DISK_THREADS)) for _ in range(threads)]
+        every = memory_map.batches(layout.memory_map)
+        self._batches = (batch for batch in every if bool(batch.shared) == is_shared)
         self._changed = threading.Condition()
         self._in_flight: Counter[int] = Counter()
         # No batch of an earlier stage is still to be taken.
-        self._front = 0 if size else float("inf")
+        self._front = 0 if size else math.inf
         self._error: Exception | None = None
-        self._held = ExitStack()
 
-    def __enter__(self) -> "Load":
-        if self._threads:
-            self._held.enter_context(store.loading(self._layout))
-        for _ in range(self._threads):
-            threading.Thread(target=self._work, daemon=True).start()
-        return self
+    def touch_buffers(self) -> None:
+        for reader in self._readers:
+            reader.buffer[:] = bytes(len(reader.buffer))
 
-    def __exit__(self, *_: object) -> None:
+    def start(self, count: int = 0) -> None:
+        with self._changed:
+            for _ in range(min(count or self._cores, len(self._readers))):
+                threading.Thread(
+                    target=self._work, args=(self._readers.pop(),), daemon=True
+                ).start()
+
+    def stop(self) -> None:
         """It does not wait: a thread may be stuck on the disk."""
         self._fail(Refusal(Reason.INTERRUPTED, "the restore has ended"))
-        self._held.close()
 
-    def wait(self, stage: float = float("inf")) -> None:
-        """Until all of the stages up to this one are in memory."""
-
+    def wait(self, stage: float) -> None:
         def is_settled() -> bool:
-            is_taken = self._front > stage or self._front == float("inf")
+            is_taken = self._front > stage or self._front == math.inf
             return bool(self._error) or (is_taken and not any(s <= stage for s in +self._in_flight))
 
         with self._changed:
@@ -69,11 +115,11 @@ class Load:
             self._error = self._error or error
             self._changed.notify_all()
 
-    def _work(self) -> None:
+    def _work(self, reader: Reader) -> None:
         try:
-            reader = Reader(self._layout)
             while batch := self._take():
                 self._load(batch, reader)
+                reader.close()
                 with self._changed:
                     self._in_flight[batch.stage] -= 1
         except Exception as error:  # noqa: BLE001 - raised again by wait()
@@ -82,61 +128,15 @@ class Load:
     def _take(self) -> Batch | None:
         with self._changed:
             batch = None if self._error else next(self._batches, None)
-            self._front = batch.stage if batch else float("inf")
+            self._front = batch.stage if batch else math.inf
             if batch:
                 self._in_flight[batch.stage] += 1
             self._changed.notify_all()
             return batch
 
-    def _load(self, batch: Batch, reader: "Reader") -> None:
-        process = remote.Process(self._pids[batch.pid])
-        try:
-            if (size := self._huge) and batch.huge and not process.make_huge(batch.huge, size):
+    def _load(self, batch: Batch, reader: Reader) -> None:
+        with remote.opened(self._pids[batch.pid], batch.shared) as target:
+            if (size := self._huge) and batch.huge and not target.make_huge(batch.huge, size):
                 self._huge = 0
             for step in batch.steps:
-                process.write(page_cache.address_of(reader.read(step)), step.ranges)
-        finally:
-            process.close()
-            reader.close()
-
-
-class Reader:
-    """One thread's buffer and open packs. What it returns is valid until its next read."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._buffer = page_cache.aligned_buffer(memory_map.MAX_STEP)
-        self._packs: dict[int, tuple[int, int]] = {}
-        self._expand: Callable[[memoryview, int], memoryview] | None = None
-
-    def close(self) -> None:
-        while self._packs:
-            os.close(self._packs.popitem()[1][0])
-
-    def read(self, step: Step) -> memoryview:
-        try:
-            stored = self._stored(step)
-        except OSError as error:
-            raise snapshot.damaged(self._layout, f"it cannot be read: {error}") from None
-        if memory_map.checksum(stored) != step.checksum:
-            name = os.path.relpath(self._layout.pack(step.pack), self._layout.path)
-            raise snapshot.damaged(self._layout, f"{name} does not match its checksum")
-        if step.stored == step.size:
-            return stored
-        if self._expand is None:
-            # Most snapshots do without, and the import takes time.
-            from shim.memory import compression
-
-            self._expand = compression.Expander()
-        return self._expand(stored, step.size)
-
-    def _stored(self, step: Step) -> memoryview:
-        if step.pack not in self._packs:
-            fd = os.open(self._layout.pack(step.pack), os.O_RDONLY)
-            is_direct = not page_cache.is_mostly_cached(fd) and page_cache.bypass(fd)
-            self._packs[step.pack] = fd, page_cache.ALIGNMENT if is_direct else 1
-        fd, unit = self._packs[step.pack]
-        lead = step.offset % unit
-        length = -(-(lead + step.stored) // unit) * unit
-        count = os.preadv(fd, [self._buffer[:length]], step.offset - lead)
-        return self._buffer[lead : min(count, lead + step.stored)]
+                target.write(page_cache.address_of(reader.read(step)), step.ranges)

@@ -50,7 +50,8 @@ def write(
         while some := list(itertools.islice(pieces, _AT_ONCE)):
             packer.consider(some)
             for batch, chunks, counts in parallel.each(packer.pack, some, threads):
-                memory_map.write_batch(plan, batch)
+                if batch.steps:
+                    memory_map.write_batch(plan, batch)
                 memory_map.write_chunks(index, chunks)
                 used |= {step.pack for step in batch.steps}
                 totals += counts
@@ -85,7 +86,9 @@ class _Packer:
         chunks, checksums = self._store(data, counts)
         steps = _steps(data, chunks, checksums, ranges)
         self._spare.append(buffer)
-        return _Packed(Batch(segment.stage, segment.spans[0].area.pid, huge, steps), chunks, counts)
+        source = segment.source
+        counts["shared"] = len(data) if source.shared else 0
+        return _Packed(Batch(source.stage, source.pid, source.shared, huge, steps), chunks, counts)
 
     def _store(self, data: memoryview, counts: Counter[str]) -> tuple[list[Chunk], list[int]]:
         """Where each chunk of the data is, and the checksum of what is stored there."""

@@ -1,19 +1,24 @@
-"""Write to the memory of a stopped process. What that allocates is charged to its own cgroup."""
+"""Write to the memory of a stopped process."""
 
 import errno
+import mmap
 import os
 import select
 import struct
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from ctypes import addressof, c_size_t, create_string_buffer
 
 from warmpod import records, syscalls
 from warmpod.memory_map import Range
+from warmpod.syscalls import closing
 
 _SYS_PROCESS_MADVISE = 440
 _MADV_COLLAPSE = 25
+_MAP_FIXED = 0x10
 _THP = "/sys/kernel/mm/transparent_hugepage"
+# Shared memory gets huge pages only where an address and its offset are aligned alike.
+_ALIGNMENT = 512 << 20
 
 
 def huge_page_size() -> int:
@@ -24,22 +29,21 @@ def huge_page_size() -> int:
     return 0
 
 
-class Process:
-    def __init__(self, pid: int) -> None:
-        self._pid, self._handle = pid, os.pidfd_open(pid)
+class Target:
+    """What a write allocates is charged to the cgroup of the process whose mapping it is."""
 
-    def close(self) -> None:
-        os.close(self._handle)
+    def __init__(self, pid: int, handle: int, base: int = 0) -> None:
+        self._pid, self._handle, self._base = pid, handle, base
+        self._exits = select.poll()
+        self._exits.register(handle, select.POLLIN)
 
     def write(self, source: int, ranges: Sequence[Range]) -> None:
         """`source` is the address of as many bytes as the ranges hold."""
         # The call takes a number, which another process could have by now.
-        exits = select.poll()
-        exits.register(self._handle, select.POLLIN)
-        if exits.poll(0):
+        if self._exits.poll(0):
             raise ProcessLookupError(errno.ESRCH, "the process has exited")
         size = sum(length for _, length in ranges)
-        here, there = _vectors([(source, size)]), _vectors(ranges)
+        here, there = _vectors([(source, size)], 0), _vectors(ranges, self._base)
         if syscalls.call("process_vm_writev", self._pid, *here, *there, c_size_t(0)) != size:
             raise OSError(errno.EFAULT, "process_vm_writev wrote only a part")
 
@@ -50,10 +54,9 @@ class Process:
         """
         # The kernel collapses only a block that has a page.
         firsts = [(at, 1) for start, length in blocks for at in range(start, start + length, size)]
-        zeros = create_string_buffer(len(firsts))
+        zeros, vectors = create_string_buffer(len(firsts)), _vectors(blocks, self._base)
         self.write(addressof(zeros), firsts)
         try:
-            vectors = _vectors(blocks)
             syscalls.call(
                 "syscall", _SYS_PROCESS_MADVISE, self._handle, *vectors, _MADV_COLLAPSE, 0
             )
@@ -63,5 +66,36 @@ class Process:
         return True
 
 
-def _vectors(ranges: Sequence[Range]) -> tuple[bytes, c_size_t]:
-    return b"".join(struct.pack("NN", *item) for item in ranges), c_size_t(len(ranges))
+@contextmanager
+def opened(pid: int, shared: str = "") -> Iterator[Target]:
+    """The process's own memory, or an object that it holds, mapped into this one."""
+    if not shared:
+        with closing(os.pidfd_open(pid)) as handle:
+            yield Target(pid, handle)
+        return
+    with (
+        closing(os.open(_path(pid, shared), os.O_RDWR)) as fd,
+        closing(os.pidfd_open(os.getpid())) as handle,
+    ):
+        size, flags = os.fstat(fd).st_size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        with syscalls.mapped(size + _ALIGNMENT, 0, flags) as room:
+            base, rights = room + -room % _ALIGNMENT, mmap.PROT_READ | mmap.PROT_WRITE
+            syscalls.map_at(base, size, rights, mmap.MAP_SHARED | _MAP_FIXED, fd)
+            yield Target(os.getpid(), handle, base)
+
+
+def _path(pid: int, shared: str) -> str:
+    kind, _, number = shared.partition("/")
+    if kind == "fd":
+        return f"/proc/{pid}/fd/{int(number)}"
+    # Mappings that touch may have merged, and then have another name.
+    for name in os.listdir(f"/proc/{pid}/map_files"):
+        start, end = (int(part, 16) for part in name.split("-"))
+        if start <= int(number) < end:
+            return f"/proc/{pid}/map_files/{name}"
+    raise FileNotFoundError(f"nothing is mapped at {int(number):#x}")
+
+
+def _vectors(ranges: Sequence[Range], base: int) -> tuple[bytes, c_size_t]:
+    packed = (struct.pack("NN", base + start, length) for start, length in ranges)
+    return b"".join(packed), c_size_t(len(ranges))

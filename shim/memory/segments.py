@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shim.memory.areas import Span
+from shim.memory.areas import Source, Span
 from shim.memory.drain import Pages
 from warmpod.memory_map import Range
 
@@ -14,7 +14,7 @@ _ZEROS = bytes(_PAGE)
 
 
 class Segment(NamedTuple):
-    stage: int
+    source: Source
     pages: Pages
     spans: list[Span]
 
@@ -23,15 +23,15 @@ class Segment(NamedTuple):
         return sum(span.size for span in self.spans)
 
 
-def of(stage: int, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segment]:
-    """Each is for one process. None ends inside a block that could be a huge page."""
+def of(source: Source, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segment]:
+    """None ends inside a block that could be a huge page."""
     current, size = None, 0
     for pages, span in _joined(spans):
-        if current and (size + span.size > SIZE or current.spans[0].area.pid != span.area.pid):
+        if current and size + span.size > SIZE:
             yield current
             current = None
         if current is None:
-            current, size = Segment(stage, pages, []), 0
+            current, size = Segment(source, pages, []), 0
         current.spans.append(span)
         size += span.size
     if current:
