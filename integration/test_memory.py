@@ -57,7 +57,7 @@ def test_every_kind_of_memory_behaves_as_after_a_stock_restore(namespace):
     assert ours["mappings"]["no huge pages"][2] == 0
     for moment in ("charged", "charged at the end"):
         assert ours[moment][0] == pytest.approx(stock[moment][0] - packed["zero"], abs=8 * MIB)
-        assert ours[moment][1] == pytest.approx(donor[moment][1], abs=MIB)
+        assert donor[moment][1] <= ours[moment][1] == pytest.approx(stock[moment][1], abs=MIB)
 
 
 def test_compressed_snapshot_is_restored_from_the_disk(namespace):
@@ -99,13 +99,15 @@ def test_equal_weights_are_stored_once_in_a_namespace_and_outlive_the_lender(nam
     second = template("memory", env={"MODE": "two"})
     donor = expect.captured(namespace.start(second))
     expect.captured(other.start(second))
-    borrower, layout = newest(namespace)
-    stranger = newest(other)[0]
-    other.delete()
+    (borrower, layout), (stranger, strangers_layout) = newest(namespace), newest(other)
 
-    linked = [pack for pack in Path(layout.memory).iterdir() if pack.stat().st_nlink > 1]
-    assert sum(pack.stat().st_size for pack in linked) >= borrower["memory"]["reused"] - 2 * MIB
-    assert borrower["memory"]["reused"] > 20 * MIB > 10 * stranger["memory"]["reused"]
+    def linked(layout):
+        packs = (pack.stat() for pack in Path(layout.memory).iterdir())
+        return sum(pack.st_size for pack in packs if pack.st_nlink > 1)
+
+    assert linked(layout) > 20 * MIB and linked(strangers_layout) == 0
+    assert borrower["memory"]["reused"] > stranger["memory"]["reused"] + 20 * MIB
+    other.delete()
     cluster.run("warmpod", "rm", lender["id"])
     assert expect.restored(namespace.start(second)).get("/digests") == donor.get("/digests")
 

@@ -17,13 +17,16 @@ FIRST_TOKEN = "/generate?prompt=Hi&tokens=1"
 def model_server(namespace, record):
     model.load()
     plain, annotated = model.template({}), model.template(cluster.AUTO)
-    restore = restores(namespace, annotated, url=FIRST_TOKEN)
-    inside("stock.py", "dump", namespace.start(plain).ready().container_id)
+    warmed = model.template({**cluster.AUTO, "warmpod.io/warmup": f"http://:8000{FIRST_TOKEN}"})
+    source = namespace.start(plain).ready()
+    source.get(FIRST_TOKEN)
+    inside("stock.py", "dump", source.container_id)
     variants = {
         "cold": lambda: start(namespace, plain, url=FIRST_TOKEN),
         "stock": lambda: float(inside("stock.py", "restore", FIRST_TOKEN)),
-        "warmpod": restore,
-        "capture": lambda: _capture(annotated),
+        "no-warmup": restores(namespace, annotated, url=FIRST_TOKEN),
+        "warmpod": restores(namespace, warmed, url=FIRST_TOKEN),
+        "capture": lambda: _capture(warmed),
     }
     median = record(by_turns(variants))
     ratio, both = median["cold"] / median["warmpod"], median["capture"] + median["warmpod"]

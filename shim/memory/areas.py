@@ -6,10 +6,11 @@ import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shim.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, pb
-from shim.memory.drain import Drain, Pages
+from shim.memory.drain import Drain
+from shim.memory.spans import Area, Pages, Source, Span, without
 
 # From CRIU's image.h and pagemap.h.
 _REGULAR, _ANON_SHARED, _ANON_PRIVATE = 1, 1 << 8, 1 << 9
@@ -21,35 +22,7 @@ _WRITE_SEALS = 0x8 | 0x10
 # Room for a signal's frame below a stack pointer.
 _NEAR_STACK = 64 << 10
 _COPY_BLOCK = 1 << 20
-
-
-class Area(NamedTuple):
-    """Addresses in a process, or offsets in an object of shared memory."""
-
-    start: int
-    end: int
-
-
 _EVERYTHING = Area(0, 1 << 62)
-
-
-class Span(NamedTuple):
-    """Pages that follow each other both in the image and in one area."""
-
-    area: Area
-    address: int
-    size: int
-    offset: int
-
-
-class Source(NamedTuple):
-    """The pages of a process, or of an object in shared memory. See memory_map.Batch."""
-
-    stage: int
-    pid: int
-    shared: str
-    pagemap: str
-    areas: list[Area]
 
 
 def sources(folder: str, cuda_pids: Sequence[int]) -> list[Source]:
@@ -68,7 +41,7 @@ def sources(folder: str, cuda_pids: Sequence[int]) -> list[Source]:
             if vma.status & _ANON_PRIVATE and _is_plain(vma)
             if (vma.start, vma.end) not in inherited[task.pid]
         ]
-        areas = list(map(Area._make, _without(own, _kernel_writes_to(folder, task.threads))))
+        areas = list(map(Area._make, without(own, _kernel_writes_to(folder, task.threads))))
         pagemap = f"{folder}/pagemap-{task.pid}.img"
         found.append(Source(stages.get(task.pid, 0), task.pid, "", pagemap, areas))
     holders = _holders(folder, maps)
@@ -109,22 +82,6 @@ def _kernel_writes_to(folder: str, threads: Sequence[int]) -> list[tuple[int, in
         ]
     page = mmap.PAGESIZE
     return [(start // page * page, -(-end // page) * page) for start, end in places if start < end]
-
-
-def _without(ranges: list[tuple[int, int]], holes: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    left, pending = [], sorted(holes, reverse=True)
-    for start, end in ranges:
-        while pending and pending[-1][0] < end:
-            first, last = pending[-1]
-            if first > start:
-                left.append((start, first))
-            start = max(start, last)
-            if last > end:
-                break
-            pending.pop()
-        if start < end:
-            left.append((start, end))
-    return left
 
 
 def _holders(folder: str, maps: dict[int, Any]) -> dict[int, tuple[int, str]]:

@@ -22,7 +22,7 @@ def worthwhile_ratio(read_rate: float, cores: int) -> float:
 
 
 def read_rate(path: str) -> float:
-    """Bytes a second from the storage under this file, whose start must be free of holes."""
+    """Bytes a second from the storage under this file."""
     block = memory_map.MAX_STEP
     offsets = range(0, min(os.path.getsize(path) // block, _PROBE_BLOCKS) * block, block)
     with closing(os.open(path, os.O_RDONLY)) as fd:

@@ -12,44 +12,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from shim import images
-from warmpod import syscalls
+from shim.memory.spans import STRIPE, Pages
 from warmpod.parallel import Background
 from warmpod.syscalls import closing
 
-# The most that a pipe holds without a privilege. Stripe N of an image is in its file N % files.
-_STRIPE = 1 << 20
 _MAX_FILES = 16
 # Later images are ordinary files.
 _PIPES = 96
-_PUNCH_HOLE = 0x1 | 0x2
-
-
-class Pages:
-    """One image's pages, by their offset in it."""
-
-    def __init__(self, paths: list[str]) -> None:
-        self.paths = paths
-
-    def read(self, into: memoryview, offset: int) -> None:
-        for path, at, part in self._parts(offset, len(into)):
-            with closing(os.open(path, os.O_RDONLY)) as fd:
-                if os.preadv(fd, [into[part]], at) != part.stop - part.start:
-                    raise EOFError(f"{path} is cut short")
-
-    def discard(self, offset: int, size: int) -> None:
-        """So that the disk never holds the memory twice."""
-        for path, at, part in self._parts(offset, size):
-            with suppress(OSError), closing(os.open(path, os.O_WRONLY)) as fd:
-                syscalls.fallocate(fd, _PUNCH_HOLE, at, part.stop - part.start)
-
-    def _parts(self, offset: int, size: int) -> Iterator[tuple[str, int, slice]]:
-        done = 0
-        while done < size:
-            stripe, within = divmod(offset + done, _STRIPE)
-            row, file = divmod(stripe, len(self.paths))
-            length = min(size - done, _STRIPE - within)
-            yield self.paths[file], row * _STRIPE + within, slice(done, done + length)
-            done += length
 
 
 class Drain:
@@ -115,7 +84,7 @@ class _Stream:
         self._error: OSError | None = None
         os.set_blocking(pipe, True)
         with suppress(OSError):
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _STRIPE)
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, STRIPE)
         self._workers = [Background(self._work) for _ in paths]
 
     def finish(self) -> OSError | None:
@@ -129,24 +98,22 @@ class _Stream:
         except OSError as error:
             self._error = error
             # CRIU must get to its end, to take its code out of the processes again.
-            while os.read(self._pipe, _STRIPE):
+            while os.read(self._pipe, STRIPE):
                 pass
 
     def _copy(self) -> None:
         taken, given = os.pipe()
         with closing(taken), closing(given):
-            fcntl.fcntl(given, fcntl.F_SETPIPE_SZ, _STRIPE)
+            fcntl.fcntl(given, fcntl.F_SETPIPE_SZ, STRIPE)
             while True:
                 with self._turn:
                     (row, file), size = divmod(self._next, len(self.paths)), 0
                     self._next += 1
-                    while size < _STRIPE and (
-                        count := os.splice(self._pipe, given, _STRIPE - size)
-                    ):
+                    while size < STRIPE and (count := os.splice(self._pipe, given, STRIPE - size)):
                         size += count
                 if not size:
                     return
                 with closing(os.open(self.paths[file], os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
-                    at, end = row * _STRIPE, row * _STRIPE + size
+                    at, end = row * STRIPE, row * STRIPE + size
                     while at < end:
                         at += os.splice(taken, fd, end - at, offset_dst=at)

@@ -23,7 +23,7 @@ from warmpod.snapshot import Layout, Memory
 # One thread for each core copies. These join them to keep a disk's queue full, and only then:
 # more threads than cores would wait for each other's locks. Each has a 2 MiB buffer.
 _DISK_THREADS = 4
-_MOST_THREADS = 48
+_MOST_THREADS = 36
 _BYTES_PER_THREAD = 16 << 20
 
 

@@ -69,7 +69,7 @@ class _Packer:
         self._spare: list[memoryview] = []
 
     def consider(self, some: list[Segment]) -> None:
-        """Measure the storage once, on a part of the dump that is still whole."""
+        """Measure the storage once, before these segments leave holes in the dump."""
         largest = max(some, key=lambda segment: segment.size)
         if self._ratio is None and largest.size >= _LEAST_COMPRESSED:
             rate = compression.read_rate(largest.pages.paths[0])

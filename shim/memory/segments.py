@@ -4,8 +4,7 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shim.memory.areas import Source, Span
-from shim.memory.drain import Pages
+from shim.memory.spans import Pages, Source, Span
 from warmpod.memory_map import Range
 
 SIZE = 32 << 20

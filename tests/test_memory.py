@@ -1,0 +1,179 @@
+"""From a dump's pages to packs, and from those into this process."""
+
+import math
+import mmap
+import os
+import random
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu import passes
+from gpu.messages import Call, Reply, Result
+from shim import cgroups
+from shim.memory import compression, load, pack, segments, spans
+from shim.memory.lending import Lending
+from shim.memory.spans import Area, Pages, Source, Span
+from warmpod import page_cache, snapshot
+from warmpod.errors import Refusal
+from warmpod.settings import Compress
+from warmpod.snapshot import Layout
+from warmpod.store import Store
+
+PAGE = mmap.PAGESIZE
+UNTOUCHED = b"\x07"
+KINDS = {
+    "random": lambda size: random.Random(size).randbytes(size),
+    "zero": bytes,
+    "almost zero": lambda size: (bytes(PAGE - 1) + b"\1") * (size // PAGE),
+    "absent": lambda size: UNTOUCHED * size,
+}
+runs = st.lists(
+    st.tuples(st.sampled_from(list(KINDS)), st.integers(1, 700)), min_size=1, max_size=6
+)
+
+
+def packed(folder, parts, compress=Compress.NEVER, others=(), shared=""):
+    """`parts` are a stage, an address and bytes."""
+    layout, scratch = Layout(tempfile.mkdtemp(dir=folder)), tempfile.mkdtemp(dir=folder)
+    dump = b"".join(data for *_, data in parts)
+    pages, offset, pieces = Pages([f"{scratch}/{number}" for number in range(3)]), 0, []
+    for number, start in enumerate(range(0, len(dump), spans.STRIPE)):
+        with open(pages.paths[number % 3], "ab") as file:
+            file.write(dump[start : start + spans.STRIPE])
+    by_stage = {}
+    for stage, address, data in parts:
+        by_stage.setdefault(stage, []).append((pages, Span(Area(0, 0), address, len(data), offset)))
+        offset += len(data)
+    for stage, found in by_stage.items():
+        pieces += segments.of(Source(stage, 1, shared, "", []), found)
+    with closing(Lending(layout, others, scratch)) as lending:
+        return layout, pack.write(layout, iter(pieces), lending, compress, lambda: None)
+
+
+def loading(layout, memory):
+    return load.started(layout, memory, [], {1: os.getpid()}, huge_pages=True)
+
+
+def room(size):
+    view = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    return view, page_cache.address_of(view)
+
+
+@given(runs, st.sampled_from([Compress.NEVER, Compress.ALWAYS]))
+def test_any_memory_comes_back_and_no_zero_page_is_stored(runs, compress):
+    contents = [(kind, KINDS[kind](count * PAGE)) for kind, count in runs]
+    expected = b"".join(data for _, data in contents)
+    (view, base), parts, offset = room(len(expected)), [], 0
+    for kind, data in contents:
+        if kind == "absent":
+            view[offset : offset + len(data)] = data
+        else:
+            parts.append((0, base + offset, data))
+        offset += len(data)
+
+    with tempfile.TemporaryDirectory() as folder:
+        layout, memory = packed(folder, parts, compress)
+        with loading(layout, memory) as wait:
+            wait(math.inf)
+        stored = sum(file.stat().st_size for file in Path(layout.memory).iterdir())
+
+    assert bytes(view) == expected
+    assert memory.zero == sum(len(data) for kind, data in contents if kind == "zero")
+    assert stored == memory.loaded - memory.reused - memory.compressed
+
+
+@pytest.mark.parametrize("compress", [Compress.NEVER, Compress.ALWAYS])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_shifted_bytes_are_borrowed_unless_the_lender_is_damaged(tmp_path, compress, is_damaged):
+    weights = bytes(byte & 15 for byte in random.Random(0).randbytes(1 << 20))
+    weights = b"".join(weights.translate(bytes(range(n, 256)) + bytes(n)) for n in range(8))
+    lender, _ = packed(tmp_path, [(0, 0, weights)], compress)
+    for file in Path(lender.memory).iterdir() if is_damaged else ():
+        file.write_bytes(file.read_bytes().replace(b"\x08", b"\x09"))
+    shifted = b"x" * 100 + weights[:-100]
+    view, base = room(len(shifted))
+
+    layout, memory = packed(tmp_path, [(0, base, shifted)], others=[lender])
+
+    shutil.rmtree(lender.path)
+    with loading(layout, memory) as wait:
+        wait(math.inf)
+    assert bytes(view) == shifted
+    assert memory.reused == 0 if is_damaged else memory.reused > 0.8 * len(weights)
+
+
+def test_a_stage_can_be_awaited_while_a_later_one_is_stuck_on_the_disk(tmp_path):
+    view, base = room(2 * PAGE)
+    layout, memory = packed(tmp_path, [(1, base, b"a" * PAGE), (2, base + PAGE, b"b" * PAGE)])
+    (second,) = (file for file in Path(layout.memory).iterdir() if b"b" in file.read_bytes())
+    second.unlink()
+    os.mkfifo(second)
+
+    with loading(layout, memory) as wait:
+        wait(1)
+        assert bytes(view) == b"a" * PAGE + bytes(PAGE)
+        second.write_bytes(b"")
+        with pytest.raises(Refusal, match="is damaged"):
+            wait(2)
+
+
+@pytest.mark.parametrize(("is_in_job", "early"), [(False, [(7,)]), (True, [])])
+def test_gpu_restore_starts_as_each_process_arrives_unless_in_a_job(is_in_job, early):
+    asked, seen = [], []
+
+    class Driver:
+        def ask(self, request):
+            asked.append(request)
+            return Reply(dict.fromkeys(request.pids, Result()))
+
+    def arriving():
+        yield 7
+        seen.extend(request.pids for request in asked if request.call is Call.RESTORE)
+        yield 5
+
+    Driver.is_in_job = is_in_job
+    passes.resume(Driver(), arriving())
+
+    assert seen == early
+    assert [request.pids for request in asked if request.call is Call.UNLOCK] == [(7, 5)]
+    assert asked[-1].call is Call.UNLOCK
+
+
+ranges = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), max_size=5)
+
+
+@given(st.sets(st.integers(0, 60), max_size=8), ranges)
+def test_holes_are_cut_out_of_ranges(edges, holes):
+    edges, holes = sorted(edges), [(start, start + size) for start, size in holes]
+    whole = list(zip(edges[::2], edges[1::2], strict=False))
+
+    def points(found):
+        return [point for start, end in found for point in range(start, end)]
+
+    assert points(spans.without(whole, holes)) == sorted({*points(whole)} - {*points(holes)})
+
+
+def test_compression_is_for_storage_that_is_slower_than_the_cores():
+    assert compression.worthwhile_ratio(250e6, cores=8) > 0.7
+    assert compression.worthwhile_ratio(3e9, cores=2) < 0
+
+
+def test_format_2_opens_and_loads(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "samples/store-2", tmp_path / "store")
+    (found,) = Store(str(tmp_path / "store")).find()
+    snapshot.verify_metadata(found.layout, found.manifest)
+    snapshot.verify_pages(found.layout, found.manifest)
+    monkeypatch.setattr(cgroups, "share_memory_of", lambda _: None)
+
+    with open(os.dup2(os.memfd_create("sample"), 777), "r+b") as file:
+        file.truncate(3 * 4096)
+        with loading(found.layout, found.manifest.memory) as wait:
+            wait(math.inf)
+
+        assert file.read() == b"text" * 1024 + bytes(4096) + random.Random(2).randbytes(4096)
