@@ -14,7 +14,7 @@ CREATE = "CreateContainer within sandbox [^ ]+ for cont"
 SANDBOX = "RunPodSandbox for"
 
 
-def _addresses():
+def addresses():
     return {lease.name for lease in cluster.path(_LEASES).glob("10.*")}
 
 
@@ -28,13 +28,13 @@ def _is_listening(address):
 def timed(begin, url="/health", since=CREATE, pods=1):
     """`begin` makes the pods, on a node where no other is starting. Returns seconds, address."""
     log = paths.LOGS / "containerd.log"
-    before, offset = _addresses(), log.stat().st_size
+    before, offset = addresses(), log.stat().st_size
     begin()
     # The API server learns an address only after the container has started.
-    cluster.wait_for(lambda: len(_addresses() - before) == pods, "an address", pause=0.01)
+    cluster.wait_for(lambda: len(addresses() - before) == pods, "an address", pause=0.01)
     # A packet sent before the pod's network is up would be retried only a second later.
     cluster.wait_for(lambda: len(_times(log, offset, CREATE)) == pods, "the creation", pause=0.01)
-    for address in _addresses() - before:
+    for address in addresses() - before:
         with cluster.in_network():
             cluster.wait_for(partial(_is_listening, address), "the server", 300, pause=0.005)
         cluster.get(address, url)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from functools import partial
 
-from integration import cluster
+from integration import cluster, timing
 from integration.bench import bulk, plot, starts
 from integration.node import enter, paths
 
@@ -47,9 +47,8 @@ def main():
     (paths.REPO / "build").mkdir(exist_ok=True)
     (paths.REPO / "build/bench.json").write_text(json.dumps(rows, indent=2) + "\n")
     plot.draw(phases, paths.REPO / "build/phases.svg")
-    for text, is_met in targets:
-        print(f"{'met   ' if is_met else 'MISSED'}  {text}")
-    sys.exit(not all(is_met for _, is_met in targets))
+    print(f"{sum(targets)} of {len(targets)} targets are met")
+    sys.exit(not all(targets))
 
 
 def _measure(names):
@@ -58,12 +57,16 @@ def _measure(names):
         namespace = cluster.Namespace()
         try:
             found = CASES[name](namespace, partial(_record, rows, name))
-            targets += [(f"{name}: {text}", is_met) for text, is_met in found]
+            for text, is_met in found:
+                targets.append(is_met)
+                print(f"{name:16} {'met' if is_met else 'MISSED':9} {text}", flush=True)
             if name in plot.CASES:
                 phases[name] = plot.median_phases(namespace)
                 print(f"{name:16} phases    {phases[name]}", flush=True)
         finally:
             namespace.delete()
+            cluster.run("rm", "-rf", "/var/lib/stock")
+            cluster.wait_for(lambda: not timing.addresses(), "the pods to go")
     return rows, targets, phases
 
 

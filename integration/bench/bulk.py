@@ -14,7 +14,7 @@ from integration.node import enter, paths
 MEBIBYTES = 2048
 TOUCH = "/touch"
 SLOW_DISK = 500_000_000
-_IDLE = 15
+_IDLE = 10
 
 
 def _template(mebibytes=MEBIBYTES, *more, **options):

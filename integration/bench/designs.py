@@ -13,16 +13,16 @@ from pathlib import Path
 from shim.memory import remote
 from warmpod import memory_map, page_cache, parallel
 
-STEP, SLOT = 1 << 20, 32 << 20
+STEP, SLOT, HUGE = 1 << 20, 32 << 20, remote.huge_page_size()
 PACKS, DESIGN = list(Path(sys.argv[1]).iterdir()), sys.argv[2]
 
 
 def load(index):
-    buffer, address = page_cache.aligned_buffer(2 * STEP)[:STEP], start + index * SLOT
+    buffer, address = page_cache.aligned_buffer(HUGE)[:STEP], start + index * SLOT
     with PACKS[index].open("rb", buffering=0) as file, remote.opened(pid) as target:
-        if DESIGN == "collapse":
-            target.make_huge([(address, SLOT)], remote.huge_page_size())
         while count := file.readinto(buffer):
+            if DESIGN == "collapse" and address % (2 * HUGE) == 0:
+                target.make_huge([(address, HUGE), (address + HUGE, HUGE)])
             memory_map.checksum(buffer[:count])
             target.write(page_cache.address_of(buffer), [(address, count)])
             address += count

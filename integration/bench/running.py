@@ -25,7 +25,7 @@ def warm_memory():
 
 def start(namespace, template, event=None, count=1, **options):
     """The seconds to the answer. The pods are gone afterwards."""
-    pods = []
+    pods, before = [], timing.addresses()
     seconds, _ = timing.timed(
         lambda: pods.extend(namespace.start_many(template, count)), pods=count, **options
     )
@@ -34,7 +34,8 @@ def start(namespace, template, event=None, count=1, **options):
             pod.event(event)
         # A replica that is deleted while its readiness is being confirmed would leave work running.
         pod.ready()
-    pods[0].kubectl("delete", "pod", *(pod.name for pod in pods))
+    pods[0].kubectl("delete", "pod", "--force", "--grace-period=0", *(pod.name for pod in pods))
+    cluster.wait_for(lambda: timing.addresses() <= before, "the pods to go")
     return seconds
 
 
@@ -48,7 +49,8 @@ def by_turns(variants, before=warm_memory, runs=RUNS):
     found = defaultdict(list)
     for turn in range(1 + runs):
         for name, measure in variants.items():
-            before()
+            if before:
+                before()
             seconds = measure()
             # The first turn warms the caches.
             found[name] += [seconds] if turn else []

@@ -62,7 +62,7 @@ def model_throughput(namespace, record):
         return time.perf_counter() - started
 
     variants = {name: lambda a=pod.addresses[0]: generate(a) for name, pod in pods.items()}
-    median = record(by_turns(variants, before=lambda: None, runs=6 * RUNS))
+    median = record(by_turns(variants, before=None, runs=6 * RUNS))
     share = median["cold"] / median["warmpod"]
     yield f"a replica has {share:.1%} of a cold server's throughput (at least 98%)", share >= 0.98
 
@@ -77,7 +77,7 @@ def model_files(namespace, record):
         volumes = [("/model", cluster.host_path(folder))]
         template = cluster.template("loader", "/model", str(count), volumes=volumes)
         variants[str(count)] = restores(namespace, template)
-    median = record(by_turns(variants))
+    median = record(by_turns(variants, before=None, runs=11))
     added = 1000 * (median[str(FILE_COUNT)] - median["1"])
     yield f"checking {FILE_COUNT} files adds {added:.0f} ms (at most 100)", added <= 100
 
@@ -87,7 +87,7 @@ def many_gpus(namespace, record):
     delay = cluster.path(f"{gpus.SETTINGS}/copy-milliseconds")
     delay.write_text(str(GPU_COPY_MS))
     variants = {str(count): restores(namespace, gpus.on_gpus(count, count)) for count in (1, 8)}
-    median = record(by_turns(variants))
+    median = record(by_turns(variants, before=None))
     delay.unlink()
     ratio = median["8"] / median["1"]
     yield f"8 GPUs take {ratio:.2f} times as long as one (at most 1.3)", ratio <= 1.3

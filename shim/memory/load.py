@@ -25,6 +25,7 @@ from warmpod.snapshot import Layout, Memory
 _DISK_THREADS = 4
 _MOST_THREADS = 36
 _BYTES_PER_THREAD = 16 << 20
+_HUGE_AT_ONCE = 2
 
 
 @contextmanager
@@ -135,8 +136,15 @@ class _Load:
             return batch
 
     def _load(self, batch: Batch, reader: Reader) -> None:
+        size = self._huge
+        blocks = [
+            (at, size) for start, n in batch.huge if size for at in range(start, start + n, size)
+        ]
         with remote.opened(self._pids[batch.pid], batch.shared) as target:
-            if (size := self._huge) and batch.huge and not target.make_huge(batch.huge, size):
-                self._huge = 0
             for step in batch.steps:
+                # Just ahead of the writes, which then find the zeroed pages in the CPU's cache.
+                while self._huge and blocks and blocks[0][0] < sum(step.ranges[-1]):
+                    if not target.make_huge(blocks[:_HUGE_AT_ONCE]):
+                        self._huge = 0
+                    del blocks[:_HUGE_AT_ONCE]
                 target.write(page_cache.address_of(reader.read(step)), step.ranges)

@@ -47,13 +47,13 @@ class Target:
         if syscalls.call("process_vm_writev", self._pid, *here, *there, c_size_t(0)) != size:
             raise OSError(errno.EFAULT, "process_vm_writev wrote only a part")
 
-    def make_huge(self, blocks: Sequence[Range], size: int) -> bool:
+    def make_huge(self, blocks: Sequence[Range]) -> bool:
         """Unlike MADV_HUGEPAGE, a collapse leaves no mark on the mapping, and does not split it.
 
         False if it is not worth trying again.
         """
         # The kernel collapses only a block that has a page.
-        firsts = [(at, 1) for start, length in blocks for at in range(start, start + length, size)]
+        firsts = [(start, 1) for start, _ in blocks]
         zeros, vectors = create_string_buffer(len(firsts)), _vectors(blocks, self._base)
         self.write(addressof(zeros), firsts)
         try:
