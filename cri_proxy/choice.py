@@ -41,9 +41,10 @@ def choose(
 
 
 def require_time(snapshot: Snapshot, seconds_left: float, share_of_call: float) -> None:
-    """A restore moves the same bytes as the donor's pause did, and is taken to last as long."""
+    """A restore moves the same bytes as the donor's pause did once they had left the GPU."""
     assert snapshot.manifest
-    if (needed := snapshot.manifest.pause_seconds) > seconds_left:
+    needed = snapshot.manifest.pause_seconds - snapshot.manifest.phases.get("pause", 0)
+    if needed > seconds_left:
         minutes = max(2, math.ceil(2 * needed / share_of_call / 60))
         raise Refusal(
             Reason.DEADLINE_TOO_SHORT,

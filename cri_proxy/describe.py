@@ -126,6 +126,7 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
         gpu_paths=devices.gpu_paths(subject.paths),
         gpu_count=len(container.gpus),
         fixed_gpus=() if can_move else tuple(gpu.uuid for gpu in container.gpus),
+        has_cuda_job=container.has_cuda_job,
         guest=guest_files.PROTOCOL,
     )
     fields = key.build(workload, secret)

@@ -172,6 +172,7 @@ class Engines:
         self._has_gpus, self._instances = has_gpus, instances
         self._adapter: Adapter | None = None
         self._found = ""
+        self._finding: set[str] = set()
         self._released: list[Any] = []
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -179,8 +180,7 @@ class Engines:
         is_first_engine = name in ADAPTERS and not self._found
         if not is_first_engine and not (adapter and name == adapter.settings_module):
             return None
-        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        spec = None if name in self._finding else self._find_elsewhere(name, path, target)
         # Only this kind of loader belongs to one module alone.
         if spec is None or type(spec.loader).__name__ != "SourceFileLoader":
             return spec
@@ -197,6 +197,15 @@ class Engines:
 
         loader.exec_module = exec_module
         return spec
+
+    def _find_elsewhere(self, name: str, path: Any, target: Any) -> Any:
+        # Another finder of this kind will ask this one in turn.
+        self._finding.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            return next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._finding.discard(name)
 
     def _recognise(self, package: str, folder: str) -> None:
         kind, version = ADAPTERS[package], _version(folder)

@@ -31,3 +31,11 @@ def test_llama_cpp_answers_as_its_donor_does(namespace):
 
     assert "Paris" in (text := model.complete(replica))
     assert text == model.complete(donor)
+
+
+def test_api_server_accepts_every_example():
+    folder = f"{paths.INSIDE_REPO}/configs/examples"
+
+    accepted = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", folder)
+
+    assert len(accepted.splitlines()) == len(list(cluster.path(folder).iterdir())) == 6

@@ -77,6 +77,7 @@ class Agents:
     @contextmanager
     def told(self, pids: list[int]) -> Iterator[None]:
         """Signal the stopped processes. The block lets them run, and their answers are awaited."""
+        self._silent = set(processes.tree(self._init)) - set(pids)
         with self._listening() as line:
             _signal_main_threads(pids)
             yield

@@ -71,7 +71,8 @@ def _capture(folder: Folder, line: Line, until_exit: ExitStack, notes: list[str]
         donor.files.write_inputs(staged)
         donor.clock("inputs")
         if drain:
-            others = [other.layout for other in store.find(plan.container.pod.namespace)]
+            found = store.find(plan.container.pod.namespace)
+            others = [other.layout for other in found if other.manifest]
             with closing(Lending(staged, others, scratch.path)) as lending:
                 memory = _packed(staged, drain, lending, plan, manifest.gpu, line)
             donor.clock("pack")

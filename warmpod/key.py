@@ -41,6 +41,7 @@ class Workload(msgspec.Struct, frozen=True):
     gpu_count: int
     # Its GPUs, if the driver cannot move a process to others.
     fixed_gpus: tuple[str, ...]
+    has_cuda_job: bool
     guest: str
 
 
@@ -77,6 +78,8 @@ def build(workload: Workload, secret: bytes) -> Key:
     }
     if workload.fixed_gpus:
         key["gpu ids (driver 580 can change GPUs)"] = _short(workload.fixed_gpus)
+    if workload.has_cuda_job:
+        key["cuda job file"] = "true"
     for section, handled in ((process, _HANDLED_PROCESS), (linux, _HANDLED_LINUX)):
         key |= {f"security {n}": _short(v) for n, v in section.items() if n not in handled}
     key |= {f"env {name}": hidden(value) for name, value in workload.environment.items()}

@@ -46,7 +46,8 @@ def main():
             subprocess.run([*node, "down"], check=True)
     (paths.REPO / "build").mkdir(exist_ok=True)
     (paths.REPO / "build/bench.json").write_text(json.dumps(rows, indent=2) + "\n")
-    plot.draw(phases, paths.REPO / "build/phases.svg")
+    if phases:
+        plot.draw(phases, paths.REPO / "build/phases.svg")
     print(f"{sum(targets)} of {len(targets)} targets are met")
     sys.exit(not all(targets))
 
