@@ -23,6 +23,7 @@ GRACE = 20
 PERIOD = 30
 # A replica that was ready may have crashed for reasons of its own. Twice in a row is a pattern.
 STRIKES = 2
+_NICENESS = 15
 
 
 @dataclass
@@ -104,6 +105,9 @@ async def _unready(folder: Folder, plan: Plan, pid: int, limit: float) -> str:
     if not plan.container.probation:
         return ""
     process = await tasks.shim("confirm", folder, str(pid), str(limit))
+    # It starts just as the replica takes its first requests, and is in no hurry.
+    with suppress(ProcessLookupError):
+        os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)
     assert process.stdout
     report = await process.stdout.read()
     await process.wait()

@@ -1,6 +1,6 @@
 """Real inference programs, on the CPU."""
 
-from integration import expect, model
+from integration import cluster, expect, model
 from integration.cluster import host_path, template
 from integration.node import engines, images, paths
 

@@ -56,7 +56,7 @@ def test_every_kind_of_memory_behaves_as_after_a_stock_restore(namespace):
         assert ours["mappings"]["dense"][2] > 0
     assert ours["mappings"]["no huge pages"][2] == 0
     for moment in ("charged", "charged at the end"):
-        assert ours[moment][0] == pytest.approx(stock[moment][0] - packed["zero"], abs=8 * MIB)
+        assert 12 * MIB < stock[moment][0] - ours[moment][0] < packed["zero"] + 8 * MIB
         assert donor[moment][1] <= ours[moment][1] == pytest.approx(stock[moment][1], abs=MIB)
 
 

@@ -36,7 +36,8 @@ def _evict(*folders):
     for file in (file for folder in folders for file in cluster.path(folder).iterdir()):
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    warm_memory()
+    # The page cache will want some too.
+    warm_memory(5 << 30)
 
 
 def _against_stock(namespace, record, least, *arguments, **options):

@@ -8,7 +8,6 @@ from integration import cluster, timing
 from integration.node import paths
 
 RUNS = int(os.environ.get("WARMPOD_BENCH_RUNS", "5"))
-_WARMED = 3 << 30
 
 
 def inside(script, *arguments):
@@ -16,11 +15,11 @@ def inside(script, *arguments):
     return cluster.run("python3", path, *arguments).stdout
 
 
-def warm_memory():
+def warm_memory(size=3 << 30):
     """A virtual machine may hand idle memory back to its host, and then be slow to get it again."""
-    with mmap.mmap(-1, _WARMED, mmap.MAP_PRIVATE) as memory:
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[:: mmap.PAGESIZE] = bytes(_WARMED // mmap.PAGESIZE)
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
 
 
 def start(namespace, template, event=None, count=1, **options):

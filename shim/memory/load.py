@@ -40,7 +40,7 @@ def started(
 
     Yields what waits until all stages up to a given one are in memory.
     """
-    huge = remote.huge_page_size() if huge_pages else 0
+    huge = huge_pages and remote.huge_page_size() > 0
     shared = _Load(layout, memory.shared, pids, huge, is_shared=True)
     private = _Load(layout, memory.loaded - memory.shared, pids, huge, is_shared=False)
 
@@ -69,7 +69,7 @@ def started(
 
 class _Load:
     def __init__(
-        self, layout: Layout, size: int, pids: dict[int, int], huge: int, is_shared: bool
+        self, layout: Layout, size: int, pids: dict[int, int], huge: bool, is_shared: bool
     ) -> None:
         self._pids, self._huge = pids, huge
         self._cores = len(os.sched_getaffinity(0))
@@ -136,15 +136,12 @@ class _Load:
             return batch
 
     def _load(self, batch: Batch, reader: Reader) -> None:
-        size = self._huge
-        blocks = [
-            (at, size) for start, n in batch.huge if size for at in range(start, start + n, size)
-        ]
+        blocks = list(batch.huge)
         with remote.opened(self._pids[batch.pid], batch.shared) as target:
             for step in batch.steps:
                 # Just ahead of the writes, which then find the zeroed pages in the CPU's cache.
                 while self._huge and blocks and blocks[0][0] < sum(step.ranges[-1]):
                     if not target.make_huge(blocks[:_HUGE_AT_ONCE]):
-                        self._huge = 0
+                        self._huge = False
                     del blocks[:_HUGE_AT_ONCE]
                 target.write(page_cache.address_of(reader.read(step)), step.ranges)

@@ -58,7 +58,7 @@ def _joined(spans: Iterable[tuple[Pages, Span]]) -> Iterator[tuple[Pages, Span]]
 def read(segment: Segment, buffer: memoryview, huge: int) -> tuple[list[Range], list[Range]]:
     """Put the pages that are not zero at the start of the buffer.
 
-    Returns where those go, and the blocks of `huge` bytes that hold no zero page or hole.
+    Returns where those go, and the blocks of `huge` bytes without a hole that are mostly not zero.
     """
     ranges, blocks, filled = [], [], 0
     for span in segment.spans:
@@ -71,11 +71,15 @@ def read(segment: Segment, buffer: memoryview, huge: int) -> tuple[list[Range], 
                 buffer[filled : filled + end - start] = data[start:end]
             filled += end - start
             ranges.append((span.address + start, end - start))
-            if huge:
-                first = -(-(span.address + start) // huge) * huge
-                length = (span.address + end) // huge * huge - first
-                blocks += [(first, length)] if length > 0 else []
+        blocks += _dense_blocks(span, runs, huge) if huge else []
     return ranges, blocks
+
+
+def _dense_blocks(span: Span, runs: list[tuple[int, int]], huge: int) -> Iterator[Range]:
+    for first in range(-span.address % huge, span.size - huge + 1, huge):
+        held = sum(max(0, min(end, first + huge) - max(start, first)) for start, end in runs)
+        if 2 * held > huge:
+            yield span.address + first, huge
 
 
 def _not_zero(data: memoryview) -> Iterator[tuple[int, int]]:
