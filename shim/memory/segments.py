@@ -60,7 +60,8 @@ def read(segment: Segment, buffer: memoryview, huge: int) -> tuple[list[Range], 
 
     Returns where those go, and the blocks of `huge` bytes without a hole that are mostly not zero.
     """
-    ranges, blocks, filled = [], [], 0
+    blocks: list[Range] = []
+    ranges, filled = [], 0
     for span in segment.spans:
         data = buffer[filled : filled + span.size]
         segment.pages.read(data, span.offset)
