@@ -12,7 +12,7 @@ JOB_VARIABLE = "CUDA_CHECKPOINT_JOB_FILE"
 class Call(Enum):
     INVENTORY = "inventory"
     # Waits for the deferred requests, and gives all of their results.
-    COLLECT = "cuCheckpointProcessRestore, in the background"
+    COLLECT = "a call of cuCheckpointProcessRestore"
     INIT = "cuInit"
     FIND = "cuCheckpointProcessGetRestoreThreadId"
     STATE = "cuCheckpointProcessGetState"

@@ -162,7 +162,8 @@ class Pod:
 
     @property
     def container_id(self):
-        return self.container()["containerID"].partition("://")[2]
+        found = wait_for(lambda: self.container().get("containerID"), f"a container in {self}")
+        return found.partition("://")[2]
 
     @property
     def restarts(self):
