@@ -94,6 +94,13 @@ def wait_for(condition, what, timeout=40, pause=0.1):
     return result
 
 
+def evict(folder):
+    """Drop its files from the page cache. `folder` is a path on the host."""
+    for file in Path(folder).iterdir():
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def service_pid(name):
     return int(path(f"/run/services/{name}.pid").read_text())
 

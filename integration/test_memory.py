@@ -28,12 +28,6 @@ def observed(pod):
     return seen | {"charged at the end": pod.get("/charged")}
 
 
-def evict(layout):
-    for pack in Path(layout.memory).iterdir():
-        with pack.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def test_every_kind_of_memory_behaves_as_after_a_stock_restore(namespace):
     def restored(version):
         pod = template("memory", annotations={**cluster.AUTO, "warmpod.io/version": version})
@@ -64,7 +58,7 @@ def test_compressed_snapshot_is_restored_from_the_disk(namespace):
     with cluster.configured("warmpod", '[memory]\ncompress = "always"\nread_ahead = false'):
         donor = expect.captured(namespace.start(template("memory")))
         found, layout = newest(namespace)
-        evict(layout)
+        cluster.evict(layout.memory)
 
         replica = expect.restored(namespace.start(template("memory")))
 
@@ -82,7 +76,7 @@ def test_snapshot_is_read_ahead_while_an_init_container_runs(namespace):
     pod = template("bulk", "100")
     expect.captured(namespace.start(pod))
     packs = list(Path((layout := newest(namespace)[1]).memory).iterdir())
-    evict(layout)
+    cluster.evict(layout.memory)
     assert not any(map(is_cached, packs))
     waiting = {**pod["spec"]["containers"][0], "name": "init", "command": ["sleep", "1d"]}
     del waiting["readinessProbe"]

@@ -106,9 +106,13 @@ class Agents:
                 heard, state, text = (*answer.split(" ", 2), "", "")[:3]
                 if heard == task and pid in unheard | working:
                     unheard.discard(pid)
-                    (working.add if state == "begun" else working.discard)(pid)
-                    results |= {pid: text} if state == "done" else {}
-                    failures += [printable(text)] if state == "failed" else []
+                    working.discard(pid)
+                    if state == "begun":
+                        working.add(pid)
+                    elif state == "done":
+                        results[pid] = text
+                    elif state == "failed":
+                        failures.append(printable(text))
                 waited = time.monotonic() - started
                 if only is None and waited > min(_DONOR_WAIT, timeout):
                     self._silent |= unheard

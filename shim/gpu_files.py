@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from gpu import devices
-from shim import trees
+from shim import processes, trees
 from shim.spec import Spec
 from warmpod import oci
 from warmpod.snapshot import GpuState
@@ -34,7 +34,7 @@ class Change:
         if self._own == self._donors:
             yield
             return
-        with closing(os.open(f"/proc/{self.init}/root", os.O_PATH)) as root:
+        with closing(processes.root(self.init)) as root:
             for node in self._nodes:
                 if node["path"] not in self._donors:
                     _make(root, node)

@@ -72,7 +72,9 @@ def change_files(
     records.write_bytes(folder.dirty, msgspec.msgpack.encode(before))
     unfilled = []
     for source, archive, entries in work:
-        large = [entry for entry in entries if entry.size >= _WORTH_CHARGING and is_in_ram(source)]
+        large = [entry for entry in entries if entry.size >= _WORTH_CHARGING]
+        if large and not is_in_ram(source):
+            large = []
         # CRIU compares the build id of a program.
         later = [entry for entry in large if not changes.is_program(archive, entry)]
         with closing(os.open(source, os.O_PATH)) as root:

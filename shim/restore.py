@@ -140,7 +140,7 @@ def _killed_on_failure(runc: Runc) -> Iterator[None]:
 def _manifest(layout: Layout, plan: Plan) -> Manifest:
     found = snapshot.load(layout.path, plan.container.pod.namespace, plan.container.name)
     if found.state is State.DAMAGED:
-        raise Refusal(Reason.SNAPSHOT_DAMAGED, f"snapshot {found.id} is damaged: {found.problem}")
+        raise snapshot.damaged(layout, found.problem)
     if found.state is not State.READY or found.manifest is None:
         raise Refusal(Reason.SNAPSHOT_UNUSABLE, f"snapshot {found.id}: {found.problem}")
     return found.manifest

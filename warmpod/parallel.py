@@ -1,5 +1,6 @@
 """Threads for the restore path, where importing concurrent.futures would cost too much."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -32,6 +33,10 @@ class Background(Generic[R]):
         if self._error:
             raise self._error
         return self._value[0]
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def each(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

@@ -280,7 +280,7 @@ def _sums(layout: Layout, sizes: dict[str, int]) -> dict[str, str]:
 
     jobs = [(name, offset) for name, size in sizes.items() for offset in checksums.offsets(size)]
     # One core is left for CRIU, or for the donor.
-    threads = min(8, max(1, len(os.sched_getaffinity(0)) - 1))
+    threads = min(8, max(1, parallel.cores() - 1))
     chunks: dict[str, list[bytes]] = {name: [] for name in sizes}
     for (name, _), chunk in zip(jobs, parallel.each(of_chunk, jobs, threads), strict=True):
         chunks[name].append(chunk)

@@ -33,9 +33,8 @@ def _packs(namespace):
 
 
 def _evict(*folders):
-    for file in (file for folder in folders for file in cluster.path(folder).iterdir()):
-        with file.open("rb") as opened:
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for folder in folders:
+        cluster.evict(cluster.path(folder))
     # The page cache will want some too.
     warm_memory(5 << 30)
 

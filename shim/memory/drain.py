@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 from shim import images
 from shim.memory.spans import STRIPE, Pages
-from warmpod.parallel import Background
+from warmpod import parallel
 from warmpod.syscalls import closing
 
 _MAX_FILES = 16
@@ -24,7 +24,7 @@ _PIPES = 96
 class Drain:
     def __init__(self, folder: str, scratch: str) -> None:
         self._folder, self._scratch = folder, scratch
-        self._files = min(len(os.sched_getaffinity(0)), _MAX_FILES)
+        self._files = min(parallel.cores(), _MAX_FILES)
         self._streams: dict[int, _Stream] = {}
 
     def pages(self, number: int) -> Pages:
@@ -42,7 +42,7 @@ class Drain:
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         pipes = {self._pipe(number): number for number in range(1, _PIPES + 1)}
         with closing(os.eventfd(0)) as stop:
-            watcher = Background(lambda: self._watch(pipes, stop))
+            watcher = parallel.Background(lambda: self._watch(pipes, stop))
             for fd, number in pipes.items():
                 # Not a named pipe, whose open would hang CRIU for good if this process died.
                 # Two numbers, which no other process will both have by chance.
@@ -85,7 +85,7 @@ class _Stream:
         os.set_blocking(pipe, True)
         with suppress(OSError):
             fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, STRIPE)
-        self._workers = [Background(self._work) for _ in paths]
+        self._workers = [parallel.Background(self._work) for _ in paths]
 
     def finish(self) -> OSError | None:
         for worker in self._workers:

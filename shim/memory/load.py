@@ -4,7 +4,6 @@ Each step is verified in the buffer that it is written from, so no damaged byte 
 """
 
 import math
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -46,7 +45,7 @@ def started(
 
     def load_shared() -> None:
         shared.start()
-        parallel.each(Unfilled.fill, files, len(os.sched_getaffinity(0)))
+        parallel.each(Unfilled.fill, files, parallel.cores())
         shared.wait(math.inf)
 
     with ExitStack() as stack:
@@ -72,7 +71,7 @@ class _Load:
         self, layout: Layout, size: int, pids: dict[int, int], huge: bool, is_shared: bool
     ) -> None:
         self._pids, self._huge = pids, huge
-        self._cores = len(os.sched_getaffinity(0))
+        self._cores = parallel.cores()
         threads = min(self._cores + _DISK_THREADS, _MOST_THREADS, -(-size // _BYTES_PER_THREAD))
         self._readers = [Reader(layout, lambda: self.start(_DISK_THREADS)) for _ in range(threads)]
         every = memory_map.batches(layout.memory_map)

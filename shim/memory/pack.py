@@ -44,7 +44,7 @@ def write(
     meanwhile: Callable[[], None],
 ) -> Memory:
     os.mkdir(staged.memory, 0o700)
-    threads, totals = min(len(os.sched_getaffinity(0)), _MAX_THREADS), Counter[str]()
+    threads, totals = min(parallel.cores(), _MAX_THREADS), Counter[str]()
     packer, used = _Packer(staged, lending, compress), set()
     with open(staged.memory_map, "xb") as plan, open(staged.memory_chunks, "xb") as index:
         while some := list(itertools.islice(pieces, _AT_ONCE)):
@@ -73,7 +73,7 @@ class _Packer:
         largest = max(some, key=lambda segment: segment.size)
         if self._ratio is None and largest.size >= _LEAST_COMPRESSED:
             rate = compression.read_rate(largest.pages.paths[0])
-            self._ratio = compression.worthwhile_ratio(rate, len(os.sched_getaffinity(0)))
+            self._ratio = compression.worthwhile_ratio(rate, parallel.cores())
 
     def pack(self, segment: Segment) -> _Packed:
         try:
