@@ -119,8 +119,8 @@ class Agent:
         if task == self._last_task:
             return
         self._last_task = task
-        if verb == "describe":
-            self._answer(f"{task} done {self._engines.describe()}")
+        if verb in ("describe", "sharing"):
+            self._answer(f"{task} done {getattr(self._engines, verb)()}")
             return
         asyncio = sys.modules.get("asyncio")
         loop = asyncio._get_running_loop() if asyncio else None

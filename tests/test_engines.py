@@ -3,10 +3,12 @@
 integration/engines holds those outlines against the real ones.
 """
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,40 +30,116 @@ class Recorder:
         return call
 """
 OUTLINES = {
+    "vllm/envs": """
+import os
+environment_variables = ["VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER"]
+environment_variables += ["VLLM_USE_NCCL_SYMM_MEM", *os.environ.get("KNOWS", "").split()]""",
     "vllm/engine/arg_utils": """
+import vllm.envs
+from types import SimpleNamespace as Part
 class EngineArgs:
-    enable_sleep_mode, kv_transfer_config = False, None
+    enable_sleep_mode, kv_transfer_config, enable_expert_parallel = False, None, False
+    tensor_parallel_size, all2all_backend = 1, "auto"
+    def __init__(self, fuse_allreduce_rms=None, **given):
+        self.compilation_config = Part(pass_config=Part(fuse_allreduce_rms=fuse_allreduce_rms))
+        vars(self).update(given)
     def create_engine_config(self):
-        return self""",
+        fuse, backend = self.compilation_config.pass_config.fuse_allreduce_rms, self.all2all_backend
+        if backend == "auto" and self.enable_expert_parallel:
+            backend = "flashinfer_nvlink_one_sided"
+        sizes = {name: getattr(self, name) for name in dir(self) if name.endswith("_size")}
+        return Part(
+            enable_sleep_mode=self.enable_sleep_mode,
+            kv_transfer_config=self.kv_transfer_config,
+            parallel_config=Part(all2all_backend=backend, **sizes),
+            compilation_config=Part(pass_config=Part(fuse_allreduce_rms=fuse is not False)),
+        )""",
     "vllm/platforms": """
 class current_platform:
     is_sleep_mode_available = is_cumem_allocator_available = lambda: True""",
     "vllm/v1/engine/async_llm": f"import os\n{RECORDER}\nclass AsyncLLM(Recorder): pass",
-    "sglang/srt/server_args": "def prepare_server_args(argv): return argv",
-    "sglang/srt/managers/io_struct": (
-        "ReleaseMemoryOccupationReqInput = ResumeMemoryOccupationReqInput = dict"
+    "vllm/v1/worker/worker_base": """
+import vllm.envs
+class WorkerBase:
+    def __init__(self, vllm_config): self.vllm_config = vllm_config""",
+    "vllm/distributed/device_communicators/custom_all_reduce": "torch_symm_mem = 'multicast'",
+    "vllm/distributed/device_communicators/flashinfer_all_reduce": (
+        "def _create_workspace(backend): return backend"
     ),
-    "sglang/srt/managers/tokenizer_manager": (
-        f"import os\nfrom . import io_struct\n{RECORDER}\n"
-        "class TokenizerManager(Recorder): rid_to_state = {}"
-    ),
+    "sglang/srt/server_args": """
+import json, os
+from types import SimpleNamespace
+class ServerArgs(SimpleNamespace):
+    @classmethod
+    def from_cli_args(cls, args):
+        decided = {}
+        if not getattr(args, "enforce_disable_flashinfer_allreduce_fusion", False):
+            decided["flashinfer_allreduce_fusion_backend"] = "auto"
+        return cls(**vars(args), _resolved_overrides=[("model", decided)])
+def prepare_server_args(argv):
+    given = {"tp_size": 1, "enforce_disable_flashinfer_allreduce_fusion": False}
+    given.update(json.loads(os.environ.get("GIVEN", "{}")))
+    return ServerArgs.from_cli_args(SimpleNamespace(**given))""",
+    "sglang/srt/managers/io_struct": """
+ReleaseMemoryOccupationReqInput = ResumeMemoryOccupationReqInput = dict
+PauseGenerationReqInput = ContinueGenerationReqInput = dict""",
+    "sglang/srt/managers/tokenizer_manager": f"""
+import os
+from . import io_struct
+{RECORDER}
+class TokenizerManager(Recorder):
+    rid_to_state = {{}}
+    def __init__(self, server_args): self.server_args = server_args""",
+    "sglang/srt/managers/scheduler": """
+class Scheduler:
+    def __init__(self, server_args): self.server_args = server_args""",
+    "sglang/srt/distributed/device_communicators/triton_symm_mem_ag": """
+class MultimemAllGatherer:
+    def __init__(self, max_tokens, *, enabled=True): self.enabled = enabled""",
     "torch_memory_saver": "",
+    "torch/__init__": """
+from . import distributed
+class _C:
+    class _distributed_c10d:
+        class _SymmetricMemory:
+            empty_strided_p2p = rendezvous = staticmethod(lambda tensor: f"handle of {tensor}")
+class UntypedStorage:
+    def _share_cuda_(self): return "handle" """,
+    "torch/distributed/__init__": """
+ranks = 0
+is_initialized, get_world_size = lambda: ranks > 0, lambda: ranks""",
+    "torch/distributed/_symmetric_memory": """
+import torch
+def rendezvous(tensor): return torch._C._distributed_c10d._SymmetricMemory.rendezvous(tensor)""",
+    "vllm/models/new": """
+from torch.distributed import _symmetric_memory
+handle = _symmetric_memory.rendezvous("mailbox")""",
+    "mooncake/engine": "",
 }
 SERVERS = {
     "vllm": """
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
-server = AsyncLLM()
-server.model_config, server.engine_core = EngineArgs().create_engine_config(), None""",
+server, given = AsyncLLM(), json.loads(os.environ.get("GIVEN", "{}"))
+server.model_config, server.engine_core = EngineArgs(**given).create_engine_config(), None""",
     "sglang": """
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
-server, _ = TokenizerManager(), prepare_server_args(sys.argv[1:])""",
+server = TokenizerManager(prepare_server_args(sys.argv[1:]))""",
+    "vllm worker": """
+from types import SimpleNamespace as Part
+from vllm.v1.worker.worker_base import WorkerBase
+WorkerBase(vllm_config=Part(parallel_config=Part(**json.loads(os.environ["GIVEN"]))))""",
+    "sglang worker": """
+from types import SimpleNamespace
+from sglang.srt.managers.scheduler import Scheduler
+Scheduler(SimpleNamespace(**json.loads(os.environ["GIVEN"])))""",
+    "helper": "import vllm",
     "bystander": "import importlib.util; assert importlib.util.find_spec('vllm')",
 }
 SERVE = """
 async def serve():
-    print(os.environ.get("NCCL_RAS_ENABLE"), flush=True)
+    print(globals().get("shown", os.environ.get("NCCL_RAS_ENABLE")), flush=True)
     await asyncio.get_running_loop().run_in_executor(None, sys.stdin.read)
 asyncio.run(serve())
 """
@@ -76,7 +154,7 @@ def start(node, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     children = []
 
-    def start(package, version, *arguments, **variables):
+    def start(package, version, *arguments, first="", then="", **variables):
         versions = {"vllm/_version": f"__version__ = version = '{version}'", "vllm/__init__": ""}
         versions |= {"sglang/version": f'__version__ = "{version}"', "sglang/__init__": ""}
         for name, text in (OUTLINES | versions).items():
@@ -86,7 +164,7 @@ def start(node, tmp_path, monkeypatch):
             [
                 sys.executable,
                 "-Bc",
-                f"import asyncio, os, sys\n{SERVERS[package]}{SERVE}",
+                f"import asyncio, json, os, sys\n{first}\n{SERVERS[package]}\n{then}{SERVE}",
                 *arguments,
             ],
             env={"PYTHONPATH": os.path.join(folder.guest, "python"), **variables},
@@ -135,8 +213,20 @@ def test_sglang_drops_its_cache_for_the_capture_alone(start):
         assert "--enable-memory-saver" in hooks.engine.settings
 
     assert calls(child) == [
-        f"{step}_memory_occupation {{'tags': ['kv_cache']}} None" for step in ("release", "resume")
+        "pause_generation {}",
+        "release_memory_occupation {'tags': ['kv_cache']} None",
+        "resume_memory_occupation {'tags': ['kv_cache']} None",
+        "continue_generation {}",
     ]
+
+
+def test_sglang_that_cannot_pause_is_not_asked_to_resume_its_memory(start):
+    child, hooks = start("sglang", "1.0.1", FAILS="pause_generation")
+
+    with pytest.raises(Refusal, match="release step failed"), hooks.prepared():
+        pass
+
+    assert calls(child) == ["pause_generation {}", "continue_generation {}"]
 
 
 @pytest.mark.parametrize(
@@ -188,3 +278,193 @@ def test_engine_that_cannot_be_woken_is_killed(start):
         pass
 
     assert child.wait(10) == -9
+
+
+TWO_WORKERS = {"vllm": {"tensor_parallel_size": 2}, "sglang": {"tp_size": 2}}
+NCCL_OFF = {"NCCL_CUMEM_ENABLE": "0", "NCCL_CUMEM_HOST_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
+ALL_OFF = {
+    "vllm": {**NCCL_OFF, "VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"},
+    "sglang": {**NCCL_OFF, "SGLANG_OPT_USE_CUSTOM_ALL_REDUCE_V2": "0"},
+}
+
+
+@pytest.fixture
+def ask(start):
+    """Start an engine with two workers, unless `given` says otherwise, and ask what it shares."""
+
+    def ask(program, given=(), **more):
+        package = program.split()[0]
+        settings = json.dumps(TWO_WORKERS.get(package, {}) | dict(given))
+        version = "1.0.1" if package == "sglang" else "0.35.0"
+        child, hooks = start(program, version, GIVEN=settings, **more)
+        answer = hooks.agents.ask("sharing", timeout=10)[child.pid]
+        added = set(hooks.engine.settings) if hooks.engine else set()
+        return SimpleNamespace(answer=answer, added=added, shown=child.variable)
+
+    return ask
+
+
+def assert_unsafe(answer, cause):
+    assert answer.startswith("unsafe ")
+    found, fix = answer.split("; ")
+    assert cause in found
+    assert fix
+    assert len(answer.encode()) < 900
+
+
+@pytest.mark.parametrize(
+    ("package", "given", "option"),
+    [
+        ("vllm", {}, "fuse_allreduce_rms=false"),
+        ("vllm", {"enable_expert_parallel": True}, "--all2all-backend=allgather_reducescatter"),
+        ("vllm", {"decode_context_parallel_size": 2}, "VLLM_USE_DIRECT_DCP_A2A=0"),
+        (
+            "vllm",
+            {"tensor_parallel_size": 1, "pipeline_parallel_size": 2},
+            "VLLM_PP_TRANSPORT=nccl",
+        ),
+        ("sglang", {}, "--enforce-disable-flashinfer-allreduce-fusion"),
+        ("sglang", {"dcp_size": 2, "dcp_comm_backend": None}, "--dcp-comm-backend=a2a"),
+        ("sglang", {"dcp_size": 2}, "SGLANG_ENABLE_DCP_PUSH_COMBINE=0"),
+    ],
+)
+def test_stock_engine_with_several_workers_is_made_safe(ask, package, given, option):
+    engine = ask(package, given, KNOWS="VLLM_PP_TRANSPORT VLLM_USE_DIRECT_DCP_A2A")
+
+    assert engine.answer == "safe"
+    assert {option, *(f"{name}=0" for name in ALL_OFF[package])} <= engine.added
+
+
+def test_vllm_is_not_given_a_variable_that_its_version_lacks(ask):
+    engine = ask("vllm", {"pipeline_parallel_size": 2})
+
+    assert engine.answer == "safe"
+    assert "VLLM_PP_TRANSPORT=nccl" not in engine.added
+
+
+@pytest.mark.parametrize(
+    ("package", "given", "variables", "cause"),
+    [
+        ("vllm", {}, {"VLLM_ALLREDUCE_USE_SYMM_MEM": "1"}, "VLLM_ALLREDUCE_USE_SYMM_MEM=1"),
+        ("vllm", {}, {"VLLM_USE_NCCL_SYMM_MEM": "1"}, "VLLM_USE_NCCL_SYMM_MEM=1"),
+        ("vllm", {}, {"NCCL_CUMEM_ENABLE": "false"}, "NCCL_CUMEM_ENABLE=false"),
+        ("vllm", {}, {"NCCL_NVLS_ENABLE": "2" * 2000}, "NCCL_NVLS_ENABLE=2"),
+        ("vllm", {"all2all_backend": "deepep_v2"}, {}, "--all2all-backend=deepep_v2"),
+        ("vllm", {"fuse_allreduce_rms": True}, {}, "fuse_allreduce_rms"),
+        ("vllm", {"kv_transfer_config": {"key": "secret"}}, {}, "--kv-transfer-config shares"),
+        ("sglang", {"enable_symm_mem": True}, {"NCCL_CUMEM_ENABLE": "1"}, "--enable-symm-mem"),
+        ("sglang", {"moe_a2a_backend": "unheard_of"}, {}, "--moe-a2a-backend=unheard_of"),
+        ("sglang", {"nnodes": 2}, {}, "--nnodes=2"),
+        ("sglang", {}, {"SGLANG_OPT_USE_CUSTOM_ALL_REDUCE_V2": "true"}, "_V2=true"),
+    ],
+)
+def test_users_choice_to_export_is_named_and_left_working(ask, package, given, variables, cause):
+    engine = ask(package, given, **variables)
+
+    assert_unsafe(engine.answer, cause)
+    assert not {f"{name}=0" for name in ALL_OFF[package]} & engine.added
+
+
+def test_sglang_variable_may_be_turned_off_by_a_word(ask):
+    assert ask("sglang", SGLANG_OPT_USE_CUSTOM_ALL_REDUCE_V2="False").answer == "safe"
+
+
+def test_what_sglang_turned_on_itself_counts(ask):
+    engine = ask("sglang", {"enforce_disable_flashinfer_allreduce_fusion": None})
+
+    assert_unsafe(engine.answer, "--flashinfer-allreduce-fusion-backend=auto")
+
+
+@pytest.mark.parametrize("package", TWO_WORKERS)
+def test_one_worker_is_safe_whatever_the_variables_say(ask, package):
+    all_on = dict.fromkeys(ALL_OFF[package], "1")
+
+    assert ask(package, dict.fromkeys(TWO_WORKERS[package], 1), **all_on).answer == "safe"
+
+
+@pytest.mark.parametrize("package", TWO_WORKERS)
+def test_worker_answers_from_its_own_variables(ask, package):
+    worker, overwrite = f"{package} worker", "os.environ['NCCL_CUMEM_ENABLE'] = '1'"
+
+    assert ask(worker, **ALL_OFF[package]).answer == "safe"
+    assert_unsafe(ask(worker, then=overwrite, **ALL_OFF[package]).answer, "NCCL_CUMEM_ENABLE=1")
+    assert_unsafe(ask(worker).answer, "NCCL_CUMEM_ENABLE is not set")
+
+
+@pytest.mark.parametrize("program", ["helper", "bystander"])
+def test_process_that_runs_no_engine_vouches_for_nothing(ask, program):
+    assert ask(program).answer == ""
+
+
+JOIN = "import torch; torch.distributed.ranks = 2"
+EXPORT = """
+from cuda.bindings import driver
+try: driver.cuMemExportToShareableHandle()
+except TypeError: pass"""
+SEND = "import torch; shown = torch.UntypedStorage()._share_cuda_()"
+OTHER_LOADER = """
+import importlib.machinery as machinery
+machinery.SourceFileLoader.__name__ = "Other"
+import torch"""
+
+
+@pytest.mark.parametrize(
+    ("program", "more", "cause"),
+    [
+        ("helper", {"then": JOIN}, "did not see the settings"),
+        ("vllm", {"first": JOIN}, "torch.distributed was set up before"),
+        ("vllm", {"then": OTHER_LOADER}, "could not adjust torch"),
+        ("sglang", {"then": "del server.server_args.tp_size"}, "could not read"),
+        ("sglang", {"then": "import mooncake.engine"}, "mooncake.engine"),
+        ("sglang", {"then": EXPORT}, "__main__ called cuMemExportToShareableHandle"),
+        ("helper", {"then": EXPORT}, "cuMemExportToShareableHandle"),
+        ("vllm", {"then": SEND, "PYTORCH_ALLOC_CONF": "expandable_segments:True"}, "expandable"),
+    ],
+)
+def test_what_the_settings_do_not_show_is_unsafe(ask, program, more, cause):
+    assert_unsafe(ask(program, **more).answer, cause)
+
+
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_model_that_exports_by_itself_is_named_and_still_works(ask, first):
+    engine = ask("vllm", first=first, then="from vllm.models.new import handle as shown")
+
+    assert_unsafe(engine.answer, "vllm.models.new called SymmetricMemory.rendezvous")
+    assert engine.shown == "handle of mailbox"
+
+
+def test_tensor_sent_by_legacy_ipc_is_safe(ask):
+    engine = ask("vllm", then=SEND)
+
+    assert (engine.answer, engine.shown) == ("safe", "handle")
+
+
+VLLM_BUFFERS = """
+from vllm.distributed.device_communicators import custom_all_reduce, flashinfer_all_reduce
+shown = custom_all_reduce.torch_symm_mem, flashinfer_all_reduce._create_workspace("mnnvl")"""
+SGLANG_BUFFER = """
+from sglang.srt.distributed.device_communicators.triton_symm_mem_ag import MultimemAllGatherer
+shown = MultimemAllGatherer(128, enabled=True).enabled"""
+
+
+@pytest.mark.parametrize(
+    ("package", "given", "variables", "shown"),
+    [
+        ("vllm", {}, {}, "(None, None)"),
+        ("vllm", {}, {"VLLM_ALLREDUCE_USE_SYMM_MEM": "1"}, "('multicast', 'mnnvl')"),
+        ("vllm", {"fuse_allreduce_rms": True}, ALL_OFF["vllm"], "(None, 'mnnvl')"),
+        ("sglang", {}, {}, "False"),
+        ("sglang", {"enable_symm_mem": True}, {}, "True"),
+    ],
+)
+def test_buffers_that_have_no_setting_follow_the_others(ask, package, given, variables, shown):
+    then = VLLM_BUFFERS if package == "vllm" else SGLANG_BUFFER
+
+    assert ask(package, given, then=then, **variables).shown == shown
+
+
+def test_engine_starts_when_its_settings_are_not_what_the_adapter_expects(ask):
+    engine = ask("vllm", {"moe_backend": 7})
+
+    assert engine.shown == "0"
+    assert engine.answer.startswith("unsafe ")

@@ -5,7 +5,13 @@ import os
 from warmpod import records
 
 MOUNT = "/.warmpod"
-MODULES = ("sitecustomize.py", "warmpod_agent.py", "warmpod_engines.py")
+MODULES = (
+    "sitecustomize.py",
+    "warmpod_adapters.py",
+    "warmpod_agent.py",
+    "warmpod_engines.py",
+    "warmpod_sharing.py",
+)
 # Part of the key, because a snapshot's memory holds the agent that its donor loaded. Change it only
 # when the shim can no longer talk to such an agent: every workload is then captured again.
 PROTOCOL = "3ef4decf888a"
