@@ -128,6 +128,12 @@ def restart(name, how=signal.SIGTERM):
         wait_for(proxy_listens, "the proxy to listen")
 
 
+def wait_until_kubelet_reconnects(pod):
+    """Its gRPC client backs off after a refused connection, and fails its calls meanwhile."""
+    command = ["kubectl", "-n", pod.namespace, "exec", pod.name, "--", "true"]
+    wait_for(lambda: not run(*command, check=False).returncode, "the kubelet to reconnect", 10)
+
+
 @contextmanager
 def stopped(service):
     run("kill", "-STOP", pid := service_pid(service))

@@ -6,14 +6,25 @@ import sys
 
 import pytest
 
-from integration import cluster, gpus, host
-from integration.node import enter, paths
+from integration import cluster, downloads, gpus, host
+from integration.node import cache, enter, paths
 
 pytest.register_assert_rewrite("integration.expect")
 
 
+@pytest.fixture(scope="session")
+def fetched(request):
+    """The tests in engines/ fetch gigabytes of their own, and only those that are run."""
+    if any(item.path.parent.name == "engines" for item in request.session.items):
+        yield
+        return
+    downloads.fetch()
+    with cache.nothing_new():
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
-def node(request):
+def node(request, fetched):
     """A node that was up already stays up. One that cannot start fails every test."""
     was_running = enter.is_running(enter.read_record())
     untouched = host.state()

@@ -96,6 +96,7 @@ def test_running_pods_do_not_notice_a_crash_an_upgrade_or_a_late_containerd(name
     hold = cluster.path("/run/services/containerd.hold")
 
     cluster.restart("warmpod", signal.SIGKILL)
+    cluster.wait_until_kubelet_reconnects(replica)
     assert replica.execute("hostname") == f"{replica.name}\n"
     (wheel,) = cluster.path("/var/lib/wheel").iterdir()
     cluster.run(

@@ -3,8 +3,12 @@
 import hashlib
 import shutil
 import sys
+from contextlib import contextmanager
 
 from integration.node.paths import SOFTWARE
+
+_asked_for = set()
+_allowed = []
 
 
 def say(message):
@@ -13,6 +17,9 @@ def say(message):
 
 def cached(name, recipe, build):
     """Return the folder that `build(folder)` fills. An interrupted build is never returned."""
+    if _allowed and name not in _allowed:
+        raise LookupError(f"{name} was not fetched before the tests: add it to downloads.py")
+    _asked_for.add(name)
     folder = SOFTWARE / name
     stamp = SOFTWARE / f"{name}.recipe"
     digest = hashlib.sha256(repr(recipe).encode()).hexdigest()
@@ -25,3 +32,13 @@ def cached(name, recipe, build):
     build(folder)
     stamp.write_text(digest)
     return folder
+
+
+@contextmanager
+def nothing_new():
+    """Refuse any folder that has not been asked for yet, so a warm cache cannot hide a download."""
+    _allowed[:] = _asked_for
+    try:
+        yield
+    finally:
+        _allowed.clear()

@@ -35,6 +35,8 @@ PACKAGES = [
     "util-linux",
 ]
 KUBERNETES = [f"kubernetes-{part} 1.34.*" for part in ("node", "server", "client")]
+# The two speak different versions of the driver's private checkpoint protocol.
+LIBCUDA_RELEASES = ("575", "595")
 UPSTREAM_PROTO = "usr/share/gocode/src/k8s.io/cri-api/pkg/apis/runtime/v1/api.proto"
 
 
@@ -68,6 +70,15 @@ def on_host(program):
 
 def kubernetes():
     return from_conda("kubernetes", KUBERNETES)
+
+
+def libcuda(release):
+    """NVIDIA's own library. It answers checkpoint calls without a GPU.
+
+    Run as root it makes /dev/nvidiactl, so load it only where /dev is not the host's.
+    """
+    folder = from_conda(f"libcuda-{release}", [f"cuda-compat-impl {release}.*"])
+    return (folder / "cuda-compat/libcuda.so.1").resolve()
 
 
 def from_conda(name, specs):

@@ -1,0 +1,19 @@
+"""Everything that `make integration` needs from a network. It is fetched before any test runs.
+
+A test may be inside the node's network namespace, which has no way out.
+"""
+
+from integration import servers
+from integration.node import engines, images, software
+
+
+def fetch():
+    software.root_filesystem()
+    software.kubernetes()
+    for release in software.LIBCUDA_RELEASES:
+        software.libcuda(release)
+    servers.program("weed")
+    for build in (images.pause, images.python, images.servers, images.model, images.model_server):
+        build()
+    engines.llama_cpp()
+    engines.gguf_model()
