@@ -206,8 +206,8 @@ class Vllm(Adapter):
 
         @functools.wraps(create)
         def create_engine_config(arguments: Any, *more: Any, **named: Any) -> Any:
-            quietly(self._turn_on_sleep_mode, arguments)
             quietly(self.turn_off_exports, arguments)
+            quietly(self._turn_on_sleep_mode, arguments)
             config = create(arguments, *more, **named)
             self.settings = self.read(config)
             return config
