@@ -1,5 +1,4 @@
-# The annotation is the only line that is here for warmpod. With several GPUs, the node needs
-# driver 610 and cuda-checkpoint.
+# The annotation is the only line that is here for warmpod.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,7 +22,6 @@ spec:
             - vllm
             - serve
             - /model
-            - --tensor-parallel-size=2
           ports:
             - containerPort: 8000
           readinessProbe:
@@ -34,9 +32,9 @@ spec:
             timeoutSeconds: 5
           resources:
             limits:
-              nvidia.com/gpu: 2
+              nvidia.com/gpu: 1
               # A capture and a restore each pass the GPU memory in use through the container's RAM.
-              memory: 192Gi
+              memory: 96Gi
           volumeMounts:
             - name: model
               mountPath: /model

@@ -1,0 +1,52 @@
+# The annotation is the only line that is here for warmpod. With several GPUs, the node needs
+# driver 610 and cuda-checkpoint. docs/engines.md lists what warmpod turns off.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm-multi-gpu
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app: vllm-multi-gpu
+  template:
+    metadata:
+      labels:
+        app: vllm-multi-gpu
+      annotations:
+        warmpod.io/snapshot: auto
+    spec:
+      containers:
+        - name: server
+          image: vllm/vllm-openai:v0.35.0
+          command:
+            - vllm
+            - serve
+            - /model
+            - --tensor-parallel-size=2
+          ports:
+            - containerPort: 8000
+          readinessProbe:
+            httpGet:
+              path: /health
+              port: 8000
+            periodSeconds: 1
+            timeoutSeconds: 5
+          resources:
+            limits:
+              nvidia.com/gpu: 2
+              # A capture and a restore each pass the GPU memory in use through the container's RAM.
+              memory: 192Gi
+          volumeMounts:
+            - name: model
+              mountPath: /model
+              readOnly: true
+            - name: shm
+              mountPath: /dev/shm
+      volumes:
+        - name: model
+          persistentVolumeClaim:
+            claimName: model
+        - name: shm
+          emptyDir:
+            medium: Memory
