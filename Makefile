@@ -6,7 +6,7 @@ HOST_PACKAGES := mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3
 # Folders of integration/ that have targets of their own.
 APART := engines install reboot
 
-.PHONY: demo test unit integration test-faults test-install test-reboot test-engines test-vm bench lint gpu-check node-up node-down proto host-packages
+.PHONY: demo test unit integration test-faults test-install test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -54,6 +54,18 @@ lint: .venv/installed
 # Installs nothing: the machine may have no network. PYTHON must have torch.
 gpu-check:
 	$(PYTHON) -m integration.gpu_check
+
+# For a GPU machine with no network, CRIU or Kubernetes. docs/gpu-kit.md describes these three.
+gpu-kit gpu-rehearsal: HOST_PACKAGES += patchelf
+gpu-kit: host-packages .venv/installed
+	$(BIN)/python -m integration.gpu_kit.build build/gpu-kit
+
+# OPTIONS are arguments for the kit's `run`.
+gpu-rehearsal: gpu-kit
+	$(BIN)/python -m integration.gpu_kit.rehearsal build/gpu-kit build/gpu-rehearsal $(OPTIONS)
+
+gpu-record: .venv/installed
+	$(BIN)/python -m integration.gpu_kit.keep "$(RECORD)" "$(NAME)"
 
 node-up: host-packages .venv/installed
 	$(BIN)/python -m integration.node up

@@ -1,0 +1,1 @@
+"""A kit that tests warmpod on a GPU machine with no network. See docs/gpu-kit.md."""

@@ -1,0 +1,119 @@
+"""Run the rungs in turn, each within its time, whatever the one before has done.
+
+This process calls no driver, and never waits without a limit. So it can always end the run.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from integration.gpu_kit import record as records
+from integration.gpu_kit.record import Verdict
+
+# A rung's exit status when the machine lacks what it needs.
+NOT_ALLOWED = 77
+_POLL = 0.05
+
+
+class Rung(NamedTuple):
+    name: str
+    # Takes the seconds that the rung has and the record's data, and returns a command line.
+    command: Callable
+    most: float
+    # It is not begun with less.
+    least: float = 0
+    # The rungs before it must leave this much.
+    reserved: float = 0
+
+
+def allowance(rung, later, left):
+    return min(rung.most, left - sum(other.reserved for other in later))
+
+
+class Ladder:
+    """`clear` ends all that a rung has left running, and returns what it could not end."""
+
+    def __init__(self, record, work, log, clear):
+        self._record, self._work, self._log, self._clear = record, work, log, clear
+        self._is_interrupted = False
+
+    def interrupt(self, *_):
+        self._is_interrupted = True
+
+    def climb(self, rungs, deadline):
+        for index, rung in enumerate(rungs):
+            if self._is_interrupted:
+                return
+            seconds = allowance(rung, rungs[index + 1 :], deadline - time.monotonic())
+            if seconds <= rung.least:
+                self._end(rung, Verdict.NO_TIME)
+            else:
+                self._attempt(rung, seconds)
+
+    def _attempt(self, rung, seconds):
+        started = time.monotonic()
+        self._record.mark(rung.name, Verdict.RUNNING)
+        try:
+            verdict, cause = self._run(rung, seconds), {}
+        except Exception as error:  # noqa: BLE001 - it is recorded, and the next rung runs
+            verdict, cause = Verdict.FAILED, {"error": repr(error)}
+        spent = round(time.monotonic() - started, 2)
+        self._record.update(left_behind=self._clear())
+        shutil.rmtree(self._work.scratch, ignore_errors=True)
+        records.trim(self._log)
+        self._end(rung, verdict, seconds=spent, **cause)
+
+    def _end(self, rung, verdict, **fields):
+        self._record.mark(rung.name, verdict, **fields)
+        say(f"{rung.name}: {verdict.value}, {fields.get('seconds', 0):.0f} s")
+
+    def _run(self, rung, seconds):
+        self._work.scratch.mkdir(exist_ok=True)
+        self._work.lines.write_text("")
+        self._work.facts.write_text(json.dumps(self._record.data))
+        limit = time.monotonic() + seconds
+        # Not this process's own streams: one that cannot be killed would keep them open.
+        with open(self._log, "a") as log, open(self._work.lines, "rb") as lines:
+            print(f"\n==== {rung.name}", file=log, flush=True)
+            child = subprocess.Popen(
+                rung.command(seconds, self._record.data),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._work.scratch,
+                start_new_session=True,
+            )
+            try:
+                while child.poll() is None and time.monotonic() < limit:
+                    if self._is_interrupted:
+                        raise InterruptedError("the run was interrupted")
+                    self._take(rung, lines)
+                    time.sleep(_POLL)
+            finally:
+                status = child.returncode
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                self._take(rung, lines)
+        known = {None: Verdict.TIMED_OUT, 0: Verdict.PASSED, NOT_ALLOWED: Verdict.NOT_ALLOWED}
+        return known.get(status, Verdict.FAILED)
+
+    def _take(self, rung, lines):
+        while (text := lines.readline()).endswith(b"\n"):
+            line = json.loads(text)
+            self._record.add(rung.name, line)
+            if line.get("verdict") in (Verdict.FAILED, Verdict.NOT_ALLOWED):
+                name = line.get("step") or line["case"]
+                say(f"  {name}: {line['verdict']}. {line.get('error', '')[:300]}")
+        # The rest of the last line is still to come.
+        lines.seek(-len(text), os.SEEK_CUR)
+
+
+def say(text):
+    with suppress(BrokenPipeError):
+        print(text, flush=True)

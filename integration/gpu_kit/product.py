@@ -1,0 +1,139 @@
+"""Rung 4: a capture and two restores through the wrapper, with the loader on and then off."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from integration.gpu_kit import containers, observe, proxy, servers, steps, stubs
+from integration.gpu_kit.containers import TO_RESTORE, TO_START, Container
+from integration.gpu_kit.steps import Failure
+from warmpod.phases import Clock
+from warmpod.reasons import Event
+
+
+class Node:
+    """One store, and the containers that use it."""
+
+    def __init__(self, run, has_loader):
+        self._run, self._has_loader = run, has_loader
+        self._proxy = proxy.Proxy(proxy.settings_for(run, "state", has_loader))
+        self._containers, self._answer = [], None
+
+    def _container(self, name):
+        self._containers.append(Container(self._run, name, self._proxy.wrapper))
+        return self._containers[-1]
+
+    def start_cold(self, found):
+        container, clock = self._container("cold"), Clock()
+        container.start()
+        found["answer"] = container.ask()
+        found["phases"] = servers.cold_phases(found["answer"], clock)
+        servers.require_sound(found["answer"])
+
+    def capture(self, found):
+        donor = self._container("donor")
+        with self._logs(donor, "dump") as folder:
+            self._proxy.plan_capture(donor)
+            capture = proxy.Capture(folder)
+            donor.start()
+            _require(capture.outcome(), Event.CAPTURED, found)
+        (snapshot,) = self._proxy.catalog.store.find()
+        manifest = snapshot.manifest
+        found.update(size=manifest.size, paused=manifest.pause_seconds)
+        found.update(memory=msgspec.to_builtins(manifest.memory), gpu_memory=manifest.gpu.memory)
+        found["left_to_criu"] = sum(
+            file.size for name, file in manifest.files.items() if "pages-" in name
+        )
+        found["peak_memory"] = observe.peak_memory(donor.cgroup)
+        if len(manifest.gpu.pids) != 1:
+            raise Failure(f"the snapshot has {len(manifest.gpu.pids)} CUDA processes, not 1")
+        if bool(manifest.memory.loaded) != self._has_loader:
+            raise Failure(f"the snapshot leaves {manifest.memory.loaded} bytes to the loader")
+
+    def ask_donor(self, found):
+        self._answer = found["answer"] = self._containers[-1].ask()
+        servers.require_sound(self._answer)
+
+    def restore(self, found):
+        replica, clock = self._container(f"replica-{len(self._containers)}"), Clock()
+        with self._logs(replica, "restore") as folder:
+            self._proxy.plan_restore(replica)
+            replica.start()
+            clock("start")
+            _require(folder.read_outcome(), Event.RESTORED, found)
+        answer = found["answer"] = replica.ask()
+        clock("first answer")
+        outside = round(clock.phases["start"] - sum(found["phases"].values()), 4)
+        found["phases"] |= {"start": outside, "first answer": clock.phases["first answer"]}
+        found["peak_memory"] = observe.peak_memory(replica.cgroup)
+        found["process"] = observe.process(replica.pid)
+        # If the donor has not answered, a replica still knows its logits from before the capture.
+        self._answer = self._answer or answer
+        servers.require_same(self._answer, answer)
+
+    def remove_containers(self):
+        while self._containers:
+            self._containers.pop().remove()
+
+    def remove(self):
+        self.remove_containers()
+        shutil.rmtree(self._proxy.settings.state_dir)
+
+    @contextmanager
+    def _logs(self, container, action):
+        folder = self._proxy.folder(container)
+        try:
+            with self._run.criu_log_kept_on_failure(Path(folder.criu_work, f"{action}.log")):
+                yield folder
+        finally:
+            if os.path.exists(folder.log):
+                print(Path(folder.log).read_text(errors="replace"), end="")
+
+
+def _require(outcome, event, found):
+    if outcome is None:
+        raise Failure("the shim left no outcome")
+    found.update(event=outcome.message(), phases=dict(outcome.phases))
+    if outcome.event is not event:
+        raise Failure(f"{outcome.event.value}: {outcome.message()}")
+
+
+def _capture_and_restore(run, has_loader):
+    node, suffix = Node(run, has_loader), "" if has_loader else ", no loader"
+    with run.step(f"capture{suffix}", 120, TO_RESTORE) as found:
+        node.capture(found)
+    if run.passed(f"capture{suffix}"):
+        with run.step(f"the donor goes on{suffix}", 15) as found:
+            node.ask_donor(found)
+        with run.step(f"remove the donor{suffix}", 15, observes=True):
+            node.remove_containers()
+        # The first replica still runs, on the same GPU, while the second is restored.
+        for number in (1, 2):
+            with run.step(f"restore {number}{suffix}", 45, TO_RESTORE) as found:
+                node.restore(found)
+    with run.step(f"remove the pods{suffix}", 20, observes=True):
+        node.remove()
+
+
+def rung(run):
+    with run.step("set-up", 10, TO_START):
+        containers.enter(run)
+        stubs.install(run, stubs.STUBS)
+    if not run.passed("set-up"):
+        return
+    with run.step("resident helper", 20):
+        proxy.start_resident_helper(proxy.settings_for(run, "state"))
+    _capture_and_restore(run, has_loader=True)
+    node = Node(run, has_loader=True)
+    with run.step("cold start", 60, TO_START) as found:
+        node.start_cold(found)
+    with run.step("remove the cold pod", 15, observes=True):
+        node.remove()
+    _capture_and_restore(run, has_loader=False)
+
+
+if __name__ == "__main__":
+    steps.run(rung)
