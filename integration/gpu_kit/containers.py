@@ -18,7 +18,7 @@ from warmpod import syscalls
 PORT = 8000
 # Where one of these is missing, a container cannot be expected to start, or to be restored.
 TO_START = ("containers", "overlay")
-TO_RESTORE = (*TO_START, "criu", "trial")
+TO_RESTORE = (*TO_START, "criu")
 
 _WORKLOAD, _MODEL = Path("/workload"), Path("/model")
 _SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")

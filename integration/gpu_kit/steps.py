@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from contextlib import contextmanager
@@ -126,14 +127,25 @@ def run(rung):
 
 
 def output_of(*command, check=True, **options):
-    """Both streams. Unlike subprocess.run, it does not wait for a child that will not die."""
+    """Both streams. It waits neither for a child that will not die, nor for that child's own."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     child = subprocess.Popen(list(map(str, command)), **pipes, **options)
+    lines = []
+
+    def read():
+        for line in child.stdout:
+            lines.append(line)
+
+    reader = threading.Thread(target=read, daemon=True)
+    reader.start()
     try:
-        text = child.stdout.read().decode(errors="replace").strip()
         child.wait()
-    finally:
+    except BaseException:
         child.kill()
+        print(b"".join(lines).decode(errors="replace"))
+        raise
+    reader.join(1)
+    text = b"".join(lines).decode(errors="replace").strip()
     if check and child.returncode:
         print(text)
         raise Failure(f"{Path(command[0]).name} ended with {child.returncode}: {text[-2000:]}")

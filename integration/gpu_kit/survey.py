@@ -58,6 +58,8 @@ def rung(run):
     if not run.is_rehearsal and shutil.which("nvidia-smi"):
         with run.step("nvidia-smi -q", 10, observes=True) as found:
             found["output"] = output_of("nvidia-smi", "-q", check=False)
+    with _trying(run, "criu", "criu check", observes=True):
+        output_of("criu", "check")
     # It also asks for features that warmpod does not use, so it decides nothing.
     with run.step("criu check --all", 15, observes=True) as found:
         found["output"] = output_of("criu", "check", "--all", check=False)
@@ -70,17 +72,17 @@ def rung(run):
             _close_gate(run)
         with _trying(run, "overlay"):
             containers.mount_image(run, run.work.scratch / "image")
-        with _trying(run, "trial", "the doctor's trial"):
+        with run.step("the doctor's trial", 20, needs=["criu"]):
             output_of(sys.executable, "-I", "-m", "installer.doctor.trial", "runc")
-    if not run.passed("the doctor's trial"):
-        with _trying(run, "criu", "criu check"):
-            output_of("criu", "check")
+            # Whatever `criu check` has missed, it can excuse no later failure.
+            run.obstacles.pop("criu", None)
+            run.facts(machine={"obstacles": run.obstacles})
 
 
 @contextmanager
-def _trying(run, feature, name=None):
+def _trying(run, feature, name=None, observes=False):
     """A failure becomes an obstacle, which the later rungs can name as their reason."""
-    with run.step(name or feature, 20, needs=[feature]) as found:
+    with run.step(name or feature, 20, [feature], observes) as found:
         try:
             yield found
         except (Exception, steps.OutOfTime) as error:

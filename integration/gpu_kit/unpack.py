@@ -10,7 +10,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-from integration.gpu_kit import layout, steps
+from integration.gpu_kit import backports, layout, steps
 from integration.gpu_kit.steps import Missing, output_of
 
 _VERSION = "{}.{}".format(*sys.version_info)
@@ -20,7 +20,8 @@ def rung(run):
     kit, work = Path(sys.argv[2]), run.work
     with run.step("programs", 20):
         _extract(kit / layout.PROGRAMS, work.top)
-    with run.step("python", 30):
+    with run.step("python", 30) as found:
+        found["backports"] = list(backports.LACKING)
         _install(kit, work)
     with run.step("python, with the kit's libraries", 10):
         _use_our_libraries(work)
@@ -50,7 +51,8 @@ def _install(kit, work):
     shutil.copytree(work.source / "integration/gpu_kit/workload", work.workload)
     venv.create(top := work.python.parents[1], symlinks=True)
     (site,) = top.glob("lib/python*/site-packages")
-    (site / "kit.pth").write_text(f"{work.source}\n{work.packages}\n")
+    hook = f"import {backports.__name__} as it; it.apply()" if backports.LACKING else ""
+    (site / "kit.pth").write_text(f"{work.source}\n{work.packages}\n{hook}\n")
     # As pip would, or each start of the shim would be timed with a compilation.
     for folder in (work.source, work.packages):
         compileall.compile_dir(folder, quiet=2)
