@@ -13,6 +13,8 @@ PREFIX = "warmpod-kit-"
 def create():
     """Returns the run's folder in each hierarchy. No controller is turned on for the caller's."""
     if not node.own():
+        # From the first cgroup namespace, a mount would reset cgroup2's options for the machine.
+        sandbox.unshare("cgroup")
         sandbox.mount("cgroup2", node.ROOT)
     folders = {names: parent / f"{PREFIX}{os.getpid()}" for names, parent in node.own().items()}
     try:
@@ -38,7 +40,7 @@ def enter(folders):
         return
     sandbox.bind(folders[""], node.ROOT)
     # A cgroup that holds a process cannot give controllers to its children.
-    (leaf := node.ROOT / "rung").mkdir()
+    (leaf := node.ROOT / "rung").mkdir(exist_ok=True)
     node.join([leaf])
     node.enable_controllers(node.ROOT)
 

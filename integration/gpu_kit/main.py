@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import signal
+import site
 import sys
 import tempfile
 import time
@@ -78,7 +79,7 @@ def main(kit):
 def _noting(obstacles, name):
     try:
         yield
-    except OSError as error:
+    except Exception as error:  # noqa: BLE001 - recorded, and the rungs that can still run do
         obstacles[name] = str(error)
 
 
@@ -115,6 +116,7 @@ def _prepared(work, is_rehearsal):
         PATH=f"{work.programs}:{os.environ.get('PATH', os.defpath)}",
         LD_LIBRARY_PATH=":".join(filter(None, libraries)),
         HOME=str(home),
+        PYTHONUSERBASE=site.getuserbase(),
         TMPDIR=str(home),
         PYTHONDONTWRITEBYTECODE="1",
         PYTHONUNBUFFERED="1",

@@ -48,8 +48,9 @@ def _made(run, engine, size):
 
 def _size(run):
     machine = run.machine
-    asked = int((machine["options"]["gibibytes"] or 0) * 2**30)
-    limits = [asked or (_REHEARSED if run.is_rehearsal else _USUAL)]
+    if asked := machine["options"]["gibibytes"]:
+        return max(_LEAST, int(asked * 2**30))
+    limits = [_REHEARSED if run.is_rehearsal else _USUAL]
     rooms = [machine.get("available_memory"), shutil.disk_usage(run.work.top).free]
     if "memory-cgroup" not in run.obstacles:
         rooms.append(cgroups.memory_room(os.getpid()))

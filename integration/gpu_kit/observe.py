@@ -35,7 +35,7 @@ def _area(start, end, rights, name, details):
         "name": name,
         "rights": rights,
         "size": int(end, 16) - int(start, 16),
-        "resident": int(fields["Rss"].split()[0]) << 10,
+        "resident": int(fields.get("Rss", "0").split()[0]) << 10,
         "huge": int(fields.get("AnonHugePages", "0").split()[0]) << 10,
         "flags": fields.get("VmFlags", ""),
     }

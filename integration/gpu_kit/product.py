@@ -19,7 +19,9 @@ class Node:
 
     def __init__(self, run, has_loader):
         self._run, self._has_loader = run, has_loader
-        self._proxy = proxy.Proxy(proxy.settings_for(run, "state", has_loader))
+        self._proxy = proxy.Proxy(
+            proxy.settings_for(run, f"state-{os.urandom(4).hex()}", has_loader)
+        )
         self._containers, self._answer = [], None
 
     def _container(self, name):
@@ -38,8 +40,11 @@ class Node:
         with self._logs(donor, "dump") as folder:
             self._proxy.plan_capture(donor)
             capture = proxy.Capture(folder)
-            donor.start()
-            _require(capture.outcome(), Event.CAPTURED, found)
+            try:
+                donor.start()
+                _require(capture.outcome(), Event.CAPTURED, found)
+            finally:
+                capture.abandon()
         (snapshot,) = self._proxy.catalog.store.find()
         manifest = snapshot.manifest
         found.update(size=manifest.size, paused=manifest.pause_seconds)

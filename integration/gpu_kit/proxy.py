@@ -98,6 +98,9 @@ class Capture:
         if (line := self._process.stdout.readline()) != Step.LISTENING.value:
             raise Failure(f"the capture did not begin: {line.decode()}")
 
+    def abandon(self):
+        self._process.stdin.close()
+
     def outcome(self):
         # `create` leaves a reason here if it could not start the container as a donor.
         if refused := self._folder.read_outcome():

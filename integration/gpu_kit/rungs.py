@@ -1,5 +1,6 @@
 """The rungs, in their order, with their shares of the time."""
 
+import os
 import sys
 
 from integration.gpu_kit import layout
@@ -47,5 +48,6 @@ def of(kit, work):
 
 def _on_machine(path, module, *arguments):
     """With the machine's own Python, which has torch."""
+    path = [*path, *filter(None, [os.environ.get("PYTHONPATH")])]
     python = ["env", f"PYTHONPATH={':'.join(map(str, path))}", sys.executable]
     return [*python, "-m", f"integration.{module}", *map(str, arguments)]

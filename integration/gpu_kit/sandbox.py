@@ -55,7 +55,8 @@ def cover(folder, keep):
             name: stack.enter_context(syscalls.closing(os.open(path, os.O_PATH)))
             for name, path in keep.items()
         }
-        mount("tmpfs", folder, "mode=755,size=90%")
+        # Not a share of the RAM, which a virtual machine may get only as it is needed.
+        mount("tmpfs", folder, "mode=755,size=1024g")
         for name, fd in opened.items():
             bind(syscalls.through(fd), Path(folder, name))
 

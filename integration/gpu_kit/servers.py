@@ -11,7 +11,7 @@ from integration.gpu_kit.steps import Failure, Missing
 from shim.runtime import processes
 from warmpod import procfs, syscalls
 
-_INHERITED = ("LD_LIBRARY_PATH", "PATH", "FAKE_CUINIT_MS")
+_INHERITED = ("LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "PYTHONUSERBASE", "FAKE_CUINIT_MS")
 # Not the one that the server tries while it starts.
 _PROMPT = 7
 
