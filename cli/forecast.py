@@ -69,7 +69,7 @@ def installed(settings: Settings) -> Versions:
     now = {"kernel": os.uname().release}
     with suppress(Refusal):
         now["criu"] = node.host((), "").criu
-    with suppress(Refusal), Driver(settings.gpu_timeout, settings.gpu_socket) as driver:
+    with suppress(Refusal), Driver(settings) as driver:
         now["driver"] = driver.inventory().driver
     return {part: version for part, version in now.items() if version}
 
@@ -102,6 +102,6 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
         print(f"{back} that do not fit today would fit again.")
     if "driver" in coming:
         try:
-            support.require_devices(printable(coming["driver"]), (), (), {})
+            support.require_driver(printable(coming["driver"]))
         except Refusal as refusal:
             print(f"No GPU pod could be captured again: {refusal.detail}.")

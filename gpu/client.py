@@ -9,13 +9,13 @@ from contextlib import suppress
 
 import msgspec
 
-from gpu.messages import JOB_VARIABLE, Call, Inventory, Reply, Request
+from gpu.messages import Call, Inventory, Reply, Request, Setup
 from warmpod.errors import Refusal
 from warmpod.reasons import Reason
-from warmpod.syscalls import through
+from warmpod.settings import Settings, allowing_for
 
-# The resident helper greets at once, unless it is serving someone else.
-_GREETING_WAIT = 0.2
+# The resident helper has only to fork, unless it is stuck.
+_GREETING_WAIT = 1
 _START_WAIT = 30
 
 
@@ -26,14 +26,14 @@ def helper_command(*arguments: str) -> list[str]:
 
 
 class Driver:
-    """Uses the resident helper if it is free, and else starts one of its own.
+    """Has a helper from its first question until it is closed. Only that process loads the driver.
 
-    `job` is an open job file. The driver learns of it from a variable, so it takes a new helper.
+    `job` is an open job file. `size` is how much GPU memory one call may have to move.
     """
 
-    def __init__(self, timeout: float, resident: str | None = None, job: int | None = None) -> None:
-        self.timeout = timeout
-        self._resident, self._job = resident if job is None else None, job
+    def __init__(self, settings: Settings, job: int | None = None, size: int = 0) -> None:
+        self.timeout = allowing_for(size, settings.gpu_timeout)
+        self._settings, self._job = settings, job
         self._socket: socket.socket | None = None
         self._helper_pid = 0
         self._child: subprocess.Popen[bytes] | None = None
@@ -53,6 +53,7 @@ class Driver:
             with suppress(subprocess.TimeoutExpired):
                 self._child.wait(1)
         self._socket = self._child = None
+        self._helper_pid = 0
 
     @property
     def is_in_job(self) -> bool:
@@ -64,9 +65,8 @@ class Driver:
     def ask(self, request: Request) -> Reply:
         name = request.call.value
         try:
-            connection = self._socket or self._connect()
+            connection = self._deliver(msgspec.structs.replace(request, timeout=self.timeout))
             connection.settimeout(self.timeout)
-            connection.sendall(msgspec.json.encode(request) + b"\n")
             reply = msgspec.json.decode(_line(connection), type=Reply)
         except TimeoutError:
             if self._helper_pid and not self._child:
@@ -79,36 +79,48 @@ class Driver:
         except ConnectionError:
             self.close()
             raise Refusal(Reason.GPU_FAILED, f"the CUDA helper died during {name}") from None
+        if reply.reason:
+            raise Refusal(reply.reason, reply.error)
         if reply.error:
             raise Refusal(Reason.GPU_FAILED, f"{name} failed: {reply.error}")
         return reply
 
+    def _deliver(self, request: Request) -> socket.socket:
+        if self._socket:
+            # A helper that died while idle has seen nothing of the request, so a new one takes it.
+            with suppress(BrokenPipeError):
+                _send(self._socket, request)
+                return self._socket
+            self.close()
+        _send(connection := self._connect(), request)
+        return connection
+
     def _connect(self) -> socket.socket:
-        if self._resident:
-            resident = socket.socket(socket.AF_UNIX)
-            try:
-                resident.settimeout(_GREETING_WAIT)
-                resident.connect(self._resident)
-                return self._greeted(resident)
-            except OSError:
-                resident.close()
+        resident = socket.socket(socket.AF_UNIX)
+        try:
+            resident.settimeout(_GREETING_WAIT)
+            resident.connect(self._settings.gpu_socket)
+            return self._greeted(resident)
+        except OSError:
+            resident.close()
         ours, theirs = socket.socketpair()
-        job = () if self._job is None else (self._job,)
         with theirs:
             self._child = subprocess.Popen(
-                helper_command(),
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                pass_fds=job,
-                env={**os.environ, JOB_VARIABLE: through(job[0])} if job else None,
+                helper_command(), stdin=theirs.fileno(), stdout=subprocess.DEVNULL
             )
         ours.settimeout(_START_WAIT)
         return self._greeted(ours)
 
     def _greeted(self, connection: socket.socket) -> socket.socket:
         self._helper_pid = int(_line(connection))
+        job = "" if self._job is None else f"/proc/{os.getpid()}/fd/{self._job}"
+        _send(connection, Setup(self._settings.gpu_driver_root, job))
         self._socket = connection
         return connection
+
+
+def _send(connection: socket.socket, message: Setup | Request) -> None:
+    connection.sendall(msgspec.json.encode(message) + b"\n")
 
 
 def _line(connection: socket.socket) -> bytes:

@@ -10,6 +10,7 @@ from warmpod.reasons import Reason
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _NODE = re.compile(r"/dev/nvidia[0-9]+")
+_DRIVER_NODE = re.compile(r"/dev/(nvidia-.+|gdrdrv)")
 _GRAPHICS_NODE = re.compile(r"/dev/dri/(card|renderD)[0-9]+")
 # A mount of /dev/null whose name asks NVIDIA's runtime for a GPU.
 REQUEST_MOUNT = re.compile(r"(/var)?/run/nvidia-container-devices/.+")
@@ -26,8 +27,13 @@ def gpu_paths(paths: Sequence[str]) -> frozenset[str]:
     return frozenset(path for pattern in patterns for path in filter(pattern.fullmatch, paths))
 
 
+def driver_nodes(paths: Sequence[str]) -> frozenset[str]:
+    """The driver's other device nodes, such as /dev/nvidia-uvm. Their numbers differ by node."""
+    return frozenset(filter(_DRIVER_NODE.fullmatch, paths if nodes(paths) else ()))
+
+
 def assigned(paths: Iterable[str], inventory: Inventory) -> tuple[Device, ...]:
-    """In NVML's order. A process that starts in a replica numbers them that way too."""
+    """In NVML's order."""
     wanted = nodes(paths)
     found = tuple(device for device in inventory.devices if device.gpu.device in wanted)
     if unknown := wanted - {device.gpu.device for device in found}:
@@ -35,16 +41,26 @@ def assigned(paths: Iterable[str], inventory: Inventory) -> tuple[Device, ...]:
     return found
 
 
+def counterparts(old: Sequence[Gpu], new: Sequence[Gpu]) -> list[Gpu]:
+    """Where each old GPU's state goes. As in NVIDIA Snapshot, a GPU in both sets stays in place."""
+    kept = {gpu.uuid: gpu for gpu in new}
+    others = (gpu for gpu in new if gpu.uuid not in {before.uuid for before in old})
+    return [kept.get(gpu.uuid) or next(others) for gpu in old]
+
+
 def remap(old: Sequence[Gpu], new: Sequence[Gpu]) -> tuple[tuple[str, str], ...]:
-    """Empty if nothing moves, so that drivers before 580 work. Else a pair for every GPU."""
-    if set(old) == set(new):
-        return ()
-    return tuple((before.uuid, after.uuid) for before, after in zip(old, new, strict=True))
+    """Empty if nothing moves. Else a pair for every GPU, used or not, as the driver demands."""
+    moves = zip(old, counterparts(old, new), strict=True)
+    pairs = tuple((before.uuid, after.uuid) for before, after in moves)
+    return pairs if any(before != after for before, after in pairs) else ()
 
 
 def memory_of(pids: Sequence[int], gpus: Sequence[Gpu], inventory: Inventory) -> tuple[int, ...]:
-    """What a checkpoint will copy from each GPU. Where NVML misses a process, assume the most."""
+    """What a checkpoint will copy from each GPU. A process that NVML does not list holds nothing.
+
+    If it lists none of them, it knows them by other pids, and each GPU's whole use is assumed.
+    """
     devices = [inventory.device(gpu) for gpu in gpus]
-    if all(any(pid in device.processes for device in devices) for pid in pids):
-        return tuple(sum(device.processes.get(pid, 0) for pid in pids) for device in devices)
-    return tuple(device.used for device in devices)
+    if pids and not any(pid in device.processes for device in devices for pid in pids):
+        return tuple(device.used for device in devices)
+    return tuple(sum(device.processes.get(pid, 0) for pid in pids) for device in devices)

@@ -11,14 +11,21 @@ from gpu.messages import Call, Request, Result
 
 
 @functools.cache
-def init() -> None:
-    """Takes seconds, and a restore needs it. It makes no context, so it uses no GPU memory."""
+def _load(library: str) -> None:
+    """The bindings ask the loader for libcuda by name, and are given the one already loaded."""
+    ctypes.CDLL(library)
+
+
+def init(library: str) -> None:
+    """Takes seconds. It makes no context, so it uses no GPU memory."""
+    _load(library)
     (status,) = cuda.cuInit(0)
     if status:
         raise RuntimeError(f"cuInit gave error {int(status)}")
 
 
-def call(request: Request, pid: int) -> Result:
+def call(library: str, request: Request, pid: int) -> Result:
+    _load(library)
     function = getattr(cuda, request.call.value)
     if request.call in (Call.FIND, Call.STATE):
         status, value = function(pid)

@@ -1,9 +1,12 @@
-"""A process that makes driver calls for others, so that a call which hangs can be killed.
+"""A process that makes driver calls for one client, so that a call which hangs can be killed.
 
-`python -m gpu.helper --listen PATH` stays resident with the driver initialised, and serves one
-client at a time. Without arguments it serves the socket on its standard input, then exits.
+`python -m gpu.helper` serves the socket on its standard input. With `--listen PATH ROOT` it stays
+resident and forks a helper for each client, which saves the start of Python. The resident process
+never loads the driver, so it does not keep an operator from unloading or upgrading it.
 """
 
+import functools
+import math
 import os
 import signal
 import socket
@@ -12,74 +15,119 @@ from contextlib import suppress
 
 import msgspec
 
-from gpu import inventory
-from gpu.messages import JOB_VARIABLE, Call, Reply, Request, Result
+from gpu import inventory, libraries
+from gpu.messages import JOB_VARIABLE, Call, Reply, Request, Result, Setup
 from warmpod import parallel, records, syscalls
+from warmpod.errors import Refusal
 from warmpod.parallel import Background
 
-NO_DRIVER = 3
 _MAX_THREADS = 64
+# A client kills a helper that is late. This much later, one whose client has died ends itself.
+_GRACE = 5
 
 
-def answer(request: Request) -> Reply:
-    if request.call is Call.INVENTORY:
-        return Reply(inventory=inventory.read())
-    # Imported late: an inventory alone should not wait for the bindings to load.
-    from gpu import driver
+class Session:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._deferred: list[Background[Reply]] = []
+        self._initialising: Background[None] | None = None
+        os.environ.pop(JOB_VARIABLE, None)
+        if setup.job:
+            os.environ[JOB_VARIABLE] = syscalls.through(os.open(setup.job, os.O_RDWR))
 
-    driver.init()
-    # NVIDIA requires the processes of a job to be taken one at a time.
-    threads = 1 if JOB_VARIABLE in os.environ else _MAX_THREADS
-    results = parallel.each(lambda pid: driver.call(request, pid), request.pids, threads)
-    return Reply(dict(zip(request.pids, results, strict=True)))
+    @functools.cached_property
+    def _libraries(self) -> libraries.Libraries:
+        return libraries.find(self._setup.driver_root)
 
-
-def _answer_or_defer(request: Request, deferred: list[Background[Reply]]) -> Reply:
-    if request.is_deferred:
-        deferred.append(Background(lambda: answer(request)))
+    def answer(self, request: Request) -> Reply:
+        if request.call is Call.INVENTORY:
+            return Reply(inventory=inventory.read(self._libraries))
+        if request.call is Call.COLLECT:
+            results: dict[int, Result] = {}
+            while self._deferred:
+                results |= self._deferred.pop().result().results
+            return Reply(results)
+        if request.call in (Call.INIT, Call.RESTORE):
+            self._initialising = self._initialising or Background(self._initialise)
+        if not request.is_deferred:
+            return self._call(request)
+        self._deferred.append(Background(lambda: self._call(request)))
         return Reply()
-    if request.call is not Call.COLLECT:
-        return answer(request)
-    results: dict[int, Result] = {}
-    while deferred:
-        results |= deferred.pop().result().results
-    return Reply(results)
+
+    def _initialise(self) -> None:
+        """A restore needs persistence mode or cuInit, which takes seconds."""
+        from gpu import driver
+
+        if not all(device.is_persistent for device in inventory.read(self._libraries).devices):
+            driver.init(self._libraries.cuda)
+
+    def _call(self, request: Request) -> Reply:
+        # Imported late: an inventory alone should not wait for the bindings to load.
+        from gpu import driver
+
+        if self._initialising and request.call in (Call.INIT, Call.RESTORE):
+            self._initialising.result()
+        call = functools.partial(driver.call, self._libraries.cuda, request)
+        if not self._setup.job:
+            results = parallel.each(call, request.pids, _MAX_THREADS)
+            return Reply(dict(zip(request.pids, results, strict=True)))
+        # NVIDIA requires the processes of a job to be taken one at a time.
+        done = {}
+        for pid in request.pids:
+            done[pid] = call(pid)
+            if done[pid].code and request.call in (Call.LOCK, Call.CHECKPOINT):
+                break
+        return Reply(done)
 
 
 def serve(connection: socket.socket) -> None:
-    deferred: list[Background[Reply]] = []
-    with suppress(ConnectionError), connection, connection.makefile("rb") as lines:
+    with suppress(ConnectionError), connection.makefile("rb") as lines:
         connection.sendall(f"{os.getpid()}\n".encode())
+        if not (first := lines.readline()):
+            return
+        session = Session(msgspec.json.decode(first, type=Setup))
         for line in lines:
+            request = msgspec.json.decode(line, type=Request)
+            signal.alarm(math.ceil(request.timeout) + _GRACE)
             try:
-                reply = _answer_or_defer(msgspec.json.decode(line, type=Request), deferred)
+                reply = session.answer(request)
+            except Refusal as refusal:
+                reply = Reply(error=refusal.detail, reason=refusal.reason)
             except Exception as error:  # noqa: BLE001 - the client falls back, with this cause
                 reply = Reply(error=f"{type(error).__name__}: {error}")
+            signal.alarm(0)
             connection.sendall(msgspec.json.encode(reply) + b"\n")
 
 
-def reside(path: str) -> None:
-    if not inventory.read().devices:
-        sys.exit(NO_DRIVER)
-    answer(Request(Call.INIT))
+def reside(path: str, driver_root: str) -> None:
+    """It exits with the proxy, and at once on a node without a driver."""
+    parent = os.getppid()
+    syscalls.signal_when_parent_dies(signal.SIGTERM)
+    try:
+        libraries.find(driver_root)
+    except Refusal:
+        return
+    # The bindings load libcuda on their first call, which only a forked helper makes.
+    from gpu import driver  # noqa: F401
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     records.remove(path)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path)
         listener.listen()
-        while True:
-            # An idle helper goes with the proxy. A busy one first finishes its client's work.
-            syscalls.signal_when_parent_dies(signal.SIGTERM)
-            if os.getppid() != _PARENT:
-                return
-            connection, _ = listener.accept()
-            syscalls.signal_when_parent_dies(0)
-            serve(connection)
+        while os.getppid() == parent:
+            with listener.accept()[0] as connection:
+                if not os.fork():
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    listener.close()
+                    serve(connection)
+                    return
 
-
-_PARENT = os.getppid()
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--listen"]:
-        reside(sys.argv[2])
+        reside(*sys.argv[2:])
     else:
         serve(socket.socket(fileno=0))
+    # A thread may be stuck in the driver, and the driver's exit handlers would wait for it.
+    os._exit(0)

@@ -1,30 +1,51 @@
 """The one adapter for NVML."""
 
+import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
+from gpu.libraries import Libraries
 from gpu.messages import Device, Inventory
+from warmpod.errors import Refusal, printable
 from warmpod.host import Gpu
+from warmpod.reasons import Reason
 
-_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _CANNOT_TELL = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_START_ERRORS = {
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "its kernel module is not loaded; load it, or wait for"
+    " the driver's installer to finish",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "its kernel module has another version; reboot the"
+    " node, or set gpu.driver_root",
+}
 
 
-def read() -> Inventory:
-    """Empty on a machine without the NVIDIA driver."""
+def read(found: Libraries) -> Inventory:
+    _start(found.nvml)
+    version = pynvml.nvmlSystemGetDriverVersion()
+    if found.version not in (version, ""):
+        raise Refusal(
+            Reason.NODE_NOT_SET_UP,
+            f"{printable(found.cuda)} is {found.version}, and the loaded driver is"
+            f" {printable(version)}; install the driver again, or set gpu.driver_root",
+        )
+    devices = tuple(_device(index) for index in range(pynvml.nvmlDeviceGetCount()))
+    return Inventory(version, devices, found.cuda)
+
+
+@functools.cache
+def _start(library: str) -> None:
+    """NVML stays open until this process exits, so GPUs without persistence mode start once."""
+    # pynvml asks the loader for the library by name, and is given the one already loaded.
+    ctypes.CDLL(library)
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        if error.value in _NO_DRIVER:
-            return Inventory()
-        raise
-    try:
-        devices = tuple(_device(index) for index in range(pynvml.nvmlDeviceGetCount()))
-        return Inventory(pynvml.nvmlSystemGetDriverVersion(), devices)
-    finally:
-        pynvml.nvmlShutdown()
+        why = _START_ERRORS.get(error.value, f"NVML gave error {error.value}; check nvidia-smi")
+        detail = f"the driver of {printable(library)} does not work: {why}"
+        raise Refusal(Reason.NODE_NOT_SET_UP, detail) from None
 
 
 def _device(index: int) -> Device:
@@ -34,8 +55,9 @@ def _device(index: int) -> Device:
         minor=pynvml.nvmlDeviceGetMinorNumber(handle),
         model=pynvml.nvmlDeviceGetName(handle),
     )
+    mig = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     # Its memory and processes belong to its slices.
-    if _if_supported(pynvml.nvmlDeviceGetMigMode, handle)[:1] == [pynvml.NVML_DEVICE_MIG_ENABLE]:
+    if mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
         return Device(gpu, 0, 0, is_mig=True)
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     processes = {
@@ -43,14 +65,20 @@ def _device(index: int) -> Device:
         for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         if process.usedGpuMemory is not None
     }
-    is_mps = bool(_if_supported(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle))
-    return Device(gpu, memory.free, memory.used, processes, is_mps=is_mps)
+    return Device(
+        gpu,
+        memory.free,
+        memory.used,
+        processes,
+        is_mps=bool(_if_supported(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)),
+        is_persistent=bool(_if_supported(pynvml.nvmlDeviceGetPersistenceMode, handle)),
+    )
 
 
-def _if_supported(query: Callable[[Any], Any], handle: Any) -> list[Any]:
+def _if_supported(query: Callable[[Any], Any], handle: Any) -> Any:
     try:
-        return list(query(handle))
+        return query(handle)
     except pynvml.NVMLError as error:
         if error.value in _CANNOT_TELL:
-            return []
+            return None
         raise

@@ -1,9 +1,10 @@
 """A CUDA job: processes that may share GPU memory, and a file in which the driver keeps track."""
 
+import os
 import shutil
 import subprocess
 
-from gpu import support
+from gpu import libraries, support
 from gpu.messages import JOB_VARIABLE
 from warmpod.errors import Refusal, printable
 from warmpod.reasons import Reason
@@ -13,16 +14,26 @@ PROGRAM = "cuda-checkpoint"
 _TIMEOUT = 30
 
 
-def is_possible(driver: str) -> bool:
-    return support.release(driver) >= support.JOBS and shutil.which(PROGRAM) is not None
+def is_possible(driver: str, driver_root: str) -> bool:
+    is_new_enough = support.release(driver) >= support.JOBS
+    return is_new_enough and _program(libraries.find(driver_root)) is not None
 
 
-def initialise(fd: int) -> None:
+def _program(found: libraries.Libraries) -> str | None:
+    """On the PATH, or else among the driver's own programs."""
+    own = shutil.which(PROGRAM, path=f"{found.root}/usr/bin:{found.root}/bin")
+    return shutil.which(PROGRAM) or (own if own and libraries.is_roots_alone(own) else None)
+
+
+def initialise(fd: int, driver_root: str) -> None:
     """The program makes a file that ends with its child, so the child copies it."""
-    command = [PROGRAM, "--launch-job", "sh", "-c", f'cat "${JOB_VARIABLE}"']
+    found = libraries.find(driver_root)
+    command = [_program(found) or PROGRAM, "--launch-job", "sh", "-c", f'cat "${JOB_VARIABLE}"']
     try:
         subprocess.run(
             command,
+            # It is linked to libcuda, which may be where the loader does not look.
+            env={**os.environ, "LD_PRELOAD": found.cuda},
             stdin=subprocess.DEVNULL,
             stdout=fd,
             stderr=subprocess.PIPE,

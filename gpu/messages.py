@@ -5,6 +5,7 @@ from enum import Enum, IntEnum
 import msgspec
 
 from warmpod.host import Gpu
+from warmpod.reasons import Reason
 
 JOB_VARIABLE = "CUDA_CHECKPOINT_JOB_FILE"
 
@@ -13,6 +14,7 @@ class Call(Enum):
     INVENTORY = "inventory"
     # Waits for the deferred requests, and gives all of their results.
     COLLECT = "a call of cuCheckpointProcessRestore"
+    # Makes the helper able to restore. With persistence mode it has nothing to do.
     INIT = "cuInit"
     FIND = "cuCheckpointProcessGetRestoreThreadId"
     STATE = "cuCheckpointProcessGetState"
@@ -37,16 +39,27 @@ class Device(msgspec.Struct, frozen=True):
     processes: dict[int, int] = {}
     is_mig: bool = False
     is_mps: bool = False
+    is_persistent: bool = False
 
 
 class Inventory(msgspec.Struct, frozen=True):
     driver: str = ""
     # In NVML's order, which is that of the PCI bus.
     devices: tuple[Device, ...] = ()
+    # The path of the node's own library.
+    libcuda: str = ""
 
     def device(self, gpu: Gpu) -> Device:
         """One that has fallen off the bus has no memory."""
         return next((device for device in self.devices if device.gpu == gpu), Device(gpu, 0, 0))
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """A client's first line."""
+
+    driver_root: str = ""
+    # The path of the job file, if the processes have one.
+    job: str = ""
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -56,6 +69,8 @@ class Request(msgspec.Struct, frozen=True):
     # Old and new UUID.
     pairs: tuple[tuple[str, str], ...] = ()
     is_deferred: bool = False
+    # The client fills it in.
+    timeout: float = 0
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -67,3 +82,5 @@ class Reply(msgspec.Struct, frozen=True):
     results: dict[int, Result] = {}
     inventory: Inventory = Inventory()
     error: str = ""
+    # Given if `error` is a whole message for a person.
+    reason: Reason | None = None

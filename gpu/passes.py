@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpu.client import Driver
-from gpu.messages import Call, ProcessState, Request
+from gpu.messages import Call, ProcessState, Request, Result
+from warmpod import procfs
 from warmpod.errors import Refusal
 from warmpod.reasons import Reason
 
@@ -17,16 +18,34 @@ _ERRORS = {
     3: "not initialised",
     304: "operating system error",
     401: "illegal state",
-    600: "not ready",
+    600: "its GPU work did not finish in time",
     801: "not supported",
 }
+_LEAVES = {
+    Call.LOCK: ProcessState.LOCKED,
+    Call.CHECKPOINT: ProcessState.CHECKPOINTED,
+    Call.RESTORE: ProcessState.LOCKED,
+    Call.COLLECT: ProcessState.LOCKED,
+    Call.UNLOCK: ProcessState.RUNNING,
+}
 _MAX_LOCK_WAIT = 10
+# Before driver 590, the answer to an abandoned call goes to the next caller, and every later answer
+# is one call late. So a state is asked for several times, and each pass is judged by it.
+_STATE_QUESTIONS = 3
 
 
 def find(driver: Driver, pids: Sequence[int]) -> tuple[int, ...]:
-    """The processes that use CUDA. NVML's list can miss some, so each one is asked."""
+    """The processes that have the driver's restore thread. It is started by cuInit."""
     results = driver.ask(Request(Call.FIND, tuple(pids))).results
     return tuple(pid for pid in pids if results[pid].code == 0)
+
+
+def try_lock(driver: Driver, pids: tuple[int, ...]) -> None:
+    """Raises unless the driver takes these processes. They must have no work on a GPU."""
+    try:
+        _lock(driver, pids)
+    finally:
+        unwind(driver, pids)
 
 
 @contextmanager
@@ -35,11 +54,20 @@ def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
 
     Whatever fails, they end up running and unlocked, or the reason raised is GPU_STUCK.
     """
+    if pids:
+        # First, because without it they could not be brought back.
+        driver.ask(Request(Call.INIT))
     try:
-        # The driver's own limit ends first, so that a lock cannot land after we have given up.
-        wait = min(_MAX_LOCK_WAIT, driver.timeout / 2)
-        _pass(driver, Request(Call.LOCK, pids, lock_timeout=wait))
+        _lock(driver, pids)
+    except BaseException:
+        unwind(driver, pids)
+        raise
+    try:
         _pass(driver, Request(Call.CHECKPOINT, pids))
+    except Refusal as refusal:
+        # NVIDIA does not promise that a process is sound after a failed checkpoint.
+        raise Refusal(Reason.GPU_STUCK, f"{refusal.detail}, so its GPU state may be lost") from None
+    try:
         yield
     finally:
         unwind(driver, pids)
@@ -66,29 +94,30 @@ def resume(driver: Driver, arriving: Iterable[int], pairs: Pairs = ()) -> None:
 def unwind(driver: Driver, pids: tuple[int, ...]) -> None:
     """Take each process from whatever state it is in to running."""
     deadline = time.monotonic() + 2 * driver.timeout
-    failures = 0
+    problems: list[str] = []
     while True:
         try:
             if _step_back(driver, pids):
                 return
-            problem = "a process never left its checkpoint"
         except Refusal as error:
-            problem = error.detail
             # Once more, with a fresh helper: the fault may have been the helper's own.
-            failures += 1
-        if failures > 1 or time.monotonic() > deadline:
+            problems.append(error.detail)
+        if len(problems) > 1 or time.monotonic() > deadline:
+            problem = next(iter(problems), "a process never left its checkpoint")
             raise Refusal(Reason.GPU_STUCK, f"GPU state could not be put back: {problem}")
         time.sleep(0.05)
 
 
+def _lock(driver: Driver, pids: tuple[int, ...]) -> None:
+    # The driver's own limit ends first, so that a lock cannot land after we have given up.
+    _pass(driver, Request(Call.LOCK, pids, lock_timeout=min(_MAX_LOCK_WAIT, driver.timeout / 2)))
+
+
 def _step_back(driver: Driver, pids: tuple[int, ...]) -> bool:
-    results = driver.ask(Request(Call.STATE, pids)).results if pids else {}
-    # A process that has exited has no state, and needs none.
-    states = {pid: result.value for pid, result in results.items() if _exists(pid)}
+    states = _states(driver, pids)
     for pid, state in states.items():
-        _require_success(Call.STATE, results[pid].code)
         if state == ProcessState.FAILED:
-            raise Refusal(Reason.GPU_FAILED, "the driver reports the process as failed")
+            raise Refusal(Reason.GPU_FAILED, f"the driver reports {procfs.named(pid)} as failed")
     checkpointed = tuple(pid for pid, state in states.items() if state == ProcessState.CHECKPOINTED)
     locked = tuple(pid for pid, state in states.items() if state == ProcessState.LOCKED)
     _pass(driver, Request(Call.RESTORE, checkpointed))
@@ -97,21 +126,31 @@ def _step_back(driver: Driver, pids: tuple[int, ...]) -> bool:
     return all(state <= ProcessState.CHECKPOINTED for state in states.values())
 
 
-def _exists(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as status:
-            return status.read().rpartition(b") ")[2][:1] != b"Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+def _states(driver: Driver, pids: tuple[int, ...]) -> dict[int, int]:
+    """A process that has exited has no state, and needs none."""
+    results: dict[int, Result] = {}
+    for _ in range(_STATE_QUESTIONS if pids else 0):
+        results = driver.ask(Request(Call.STATE, pids)).results
+    results = {pid: result for pid, result in results.items() if procfs.is_alive(pid)}
+    _require_success(Call.STATE, results)
+    return {pid: result.value for pid, result in results.items()}
 
 
 def _pass(driver: Driver, request: Request) -> None:
-    if request.pids:
-        for result in driver.ask(request).results.values():
-            _require_success(request.call, result.code)
+    if not request.pids:
+        return
+    _require_success(request.call, driver.ask(request).results)
+    states, wanted = _states(driver, request.pids), _LEAVES[request.call]
+    # An unlocked process may have gone on to its own exit.
+    for pid in states if request.call is Call.UNLOCK else request.pids:
+        if states.get(pid) != wanted:
+            detail = f"{request.call.value} did not leave {procfs.named(pid)} {wanted.name.lower()}"
+            raise Refusal(Reason.GPU_FAILED, detail)
 
 
-def _require_success(call: Call, code: int) -> None:
-    if code:
-        meaning = f" ({_ERRORS[code]})" if code in _ERRORS else ""
-        raise Refusal(Reason.GPU_FAILED, f"{call.value} gave error {code}{meaning}")
+def _require_success(call: Call, results: dict[int, Result]) -> None:
+    for pid, result in results.items():
+        if code := result.code:
+            meaning = f" ({_ERRORS[code]})" if code in _ERRORS else ""
+            detail = f"{call.value} gave error {code}{meaning} for {procfs.named(pid)}"
+            raise Refusal(Reason.GPU_FAILED, detail)

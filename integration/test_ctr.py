@@ -6,9 +6,10 @@ import os
 import pytest
 
 from integration import cluster, expect
-from integration.gpus import column, on_gpus
+from integration.gpus import QUICK_INIT, column, on_gpus
 from integration.node import images
-from integration.standin.device_plugin import LIBRARY
+from integration.standin.build import VERSION
+from integration.standin.device_plugin import DRIVER_ROOT, LIBRARIES
 
 WRAPPER = "/var/lib/warmpod/bin/runc"
 
@@ -44,9 +45,14 @@ def container(driver_faults):
     name = f"ctr-{os.urandom(4).hex()}"
 
     def start(program="gpu_user", gpus=("/dev/nvidia3",)):
-        mounts = {cluster.WORKLOADS: "/app", LIBRARY: LIBRARY}
+        mounts = {cluster.WORKLOADS: "/app"}
+        # CRIU cannot restore a mount whose source is a link, and ctr does not resolve one.
+        mounts |= {
+            DRIVER_ROOT + file.replace(".so.1", f".so.{VERSION}"): file for file in LIBRARIES
+        }
         options = [f"--mount=type=bind,src={a},dst={b},options=rbind:ro" for a, b in mounts.items()]
         options += [f"--device={gpu}" for gpu in gpus]
+        options += [f"--env={name}={value}" for name, value in QUICK_INIT.items()]
         options += ["--detach", "--null-io", "--net-host", f"--runc-binary={WRAPPER}"]
         ctr("run", *options, images.PYTHON, name, "python3", "-B", f"/app/{program}.py", "2")
         cluster.wait_for(is_serving, "the container")
@@ -95,14 +101,14 @@ def test_task_checkpoint_holds_the_gpu_state(container, shared):
 def test_driver_that_fails_is_named_and_the_container_runs_on(container, driver_faults):
     name = container()
     before = devices()
-    (driver_faults / "checkpoint-fails").touch()
+    (driver_faults / "lock-fails").touch()
 
     failed = ctr("task", "checkpoint", name, check=False)
 
-    assert "warmpod: cuCheckpointProcessCheckpoint gave error" in failed.stderr
+    assert "warmpod: cuCheckpointProcessLock gave error" in failed.stderr
     assert (status(name), devices()) == ("RUNNING", before)
 
-    (driver_faults / "checkpoint-fails").unlink()
+    (driver_faults / "lock-fails").unlink()
     ctr("container", "checkpoint", "--task", "--rw", "--image", name, name)
     remove(name)
     (driver_faults / "restore-fails").touch()

@@ -3,7 +3,7 @@
 import pytest
 
 from integration import cluster, expect
-from integration.gpus import column, give_next, on_gpus
+from integration.gpus import QUICK_INIT, column, give_next, on_gpus
 from integration.standin import build
 from integration.standin.device_plugin import DRA_DRIVER
 
@@ -42,13 +42,14 @@ def with_claim(namespace):
     )
     claim = {"name": "gpus", "resourceClaimTemplateName": "stand-in"}
     resources = {"claims": [{"name": "gpus"}]}
-    return cluster.template("gpu_user", "1", resources=resources, pod={"resourceClaims": [claim]})
+    pod = {"resourceClaims": [claim]}
+    return cluster.template("gpu_user", "1", env=QUICK_INIT, resources=resources, pod=pod)
 
 
 def seen_by(pod, has_hooks):
     routes = ["/gpu_files", "/allowed", "/visible"]
     routes += [f"/read?path={PROFILE}", "/read?path=/proc/misc"] if has_hooks else []
-    return {route: pod.get(route) for route in routes} | {"gpus": column(pod, "gpu")}
+    return {route: pod.get(route) for route in routes} | {"gpus": sorted(column(pod, "gpu"))}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from shim.runtime import processes
-from warmpod import guest_files, records, syscalls
+from warmpod import guest_files, procfs, records, syscalls
 from warmpod.errors import Refusal, printable
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Reason
@@ -120,7 +120,7 @@ class Agents:
                 if not unheard and not working:
                     break
                 # Not on an answer: that of a process which has just exited may be next in line.
-                if not pid and not all(map(processes.is_alive, working)):
+                if not pid and not all(map(procfs.is_alive, working)):
                     raise TaskError("the process exited")
                 if waited > timeout:
                     raise TaskError(f"no answer within {timeout:g} s")
@@ -158,7 +158,7 @@ class Agents:
 
 def _has_agent(pid: int) -> bool:
     """The signal would kill any other process."""
-    caught = int(processes.status(pid).get("SigCgt", "0"), 16)
+    caught = int(procfs.status(pid).get("SigCgt", "0"), 16)
     with suppress(FileNotFoundError, ProcessLookupError):
         mark = f" {guest_files.MOUNT}/{MARK}\n".encode()
         return bool(caught >> (SIGNAL - 1) & 1) and mark in records.read_bytes(f"/proc/{pid}/maps")

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from shim.filesystem.usage import Usage
-from shim.runtime import processes
 from shim.runtime.images import Summary
-from warmpod import guest_files
+from warmpod import guest_files, procfs
 from warmpod.errors import first_few, printable, quoted
 from warmpod.manifest import Finding
 from warmpod.plan import Capture, Plan
@@ -84,7 +83,7 @@ def _files(capture: Capture, usages: list[Usage]) -> Iterator[Finding]:
 
 
 def _processes(plan: Plan, capture: Capture, unreached: list[int]) -> Iterator[Finding]:
-    names = [quoted(found["Name"]) for found in map(processes.status, unreached) if found]
+    names = [quoted(found["Name"]) for found in map(procfs.status, unreached) if found]
     if not names:
         return
     variables = [

@@ -17,9 +17,8 @@ from shim.line import Line
 from shim.memory import areas, pack, segments
 from shim.memory.drain import Drain
 from shim.memory.lending import Lending
-from shim.runtime import processes
 from shim.runtime.runc import Runc
-from warmpod import outbox, records, syscalls
+from warmpod import outbox, procfs, records, syscalls
 from warmpod.demand import Demand
 from warmpod.errors import Refusal, as_refusal, printable
 from warmpod.manifest import GpuState, Manifest, Memory
@@ -67,7 +66,7 @@ def _capture(
                 manifest = donor.take(staged, drain)
             finally:
                 notes.append(str(donor.hooks.engine or ""))
-        if not processes.is_alive(init):
+        if not procfs.is_alive(init):
             raise Refusal(Reason.INTERRUPTED, "the container has exited")
         donor.files.write_inputs(staged)
         donor.clock("inputs")

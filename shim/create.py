@@ -46,7 +46,7 @@ def main(folder: Folder, runtime: str, *arguments: str) -> int:
             spec.write(launch.bundle, spec.for_snapshot(original, folder, plan))
             init = runc.create()
             if plan.container.has_cuda_job:
-                cuda_job.create(init)
+                cuda_job.create(init, plan.settings.gpu_driver_root)
             _hand_to_capture(folder, init)
         return 0
     except Exception as error:  # noqa: BLE001 - any failure ends in a cold start

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
+from gpu.sharing import EngineReport
 from shim import audit
 from shim.filesystem.files import Files
 from shim.hooks import Hooks
@@ -70,11 +71,12 @@ class Donor:
             if not self._demand:
                 self.hooks.recognise_engine()
             self.hooks.run("warmup", capture.warmup)
+            engine = self.hooks.gpu_sharing()
             with self.hooks.prepared():
                 reached = self.hooks.agents.rehearse()
                 clock("hooks")
                 paused = time.monotonic()
-                gpu, pids = self._dump(staged, drain, lock)
+                gpu, pids = self._dump(staged, drain, lock, engine)
                 pause = time.monotonic() - paused
         clock("hooks")
         dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
@@ -118,9 +120,9 @@ class Donor:
         return time.monotonic() - started
 
     def _dump(
-        self, staged: Layout, drain: Drain | None, lock: int
+        self, staged: Layout, drain: Drain | None, lock: int, engine: EngineReport
     ) -> tuple[GpuState, dict[int, int]]:
-        with self._pause.held() as gpu:
+        with self._pause.held(engine) as gpu:
             self.clock("pause")
             pids = processes.by_inner_pid(self._init)
             self.files.settle()

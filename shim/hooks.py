@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import msgspec
 
+from gpu.sharing import EngineReport
 from shim import control
 from shim.agents import Agents, TaskError
 from shim.runtime import processes
 from shim.runtime.runc import Runc
-from warmpod import records
+from warmpod import procfs, records
 from warmpod.errors import Refusal, printable
 from warmpod.manifest import Engine
 from warmpod.plan import Folder, Plan
@@ -18,7 +19,7 @@ from warmpod.probes import Probe, Protocol
 from warmpod.reasons import Reason
 
 _ENGINE_TIMEOUT = 120
-_MAX_SETTINGS = 16
+_MAX_SETTINGS = 24
 
 
 class Hooks:
@@ -41,6 +42,19 @@ class Hooks:
             name, is_adapted = printable(reports[0][0], 60), len(reports[0]) > 1
             self.engine = Engine(name, is_adapted, tuple(added)[:_MAX_SETTINGS])
 
+    def gpu_sharing(self) -> EngineReport:
+        answers: dict[int, str] = {}
+        if self._container.gpus:
+            # A container that was restored from an older snapshot has agents without this task.
+            with suppress(TaskError):
+                answers = self.agents.ask("sharing", timeout=_ENGINE_TIMEOUT)
+        # Parents first: the engine's front process knows which setting is the cause.
+        for pid in processes.tree(self._init):
+            if answers.get(pid, "") not in ("", "safe"):
+                said = printable(answers[pid].removeprefix("unsafe ").rstrip("."))
+                return EngineReport(objection=f"in {procfs.named(pid)}, {said}")
+        return EngineReport(frozenset(answers if "safe" in answers.values() else ()))
+
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """The donor leaves a capture by the same steps as a replica leaves a restore."""
@@ -58,7 +72,7 @@ class Hooks:
 
     def resume_donor(self, has_engine: bool) -> None:
         try:
-            if not processes.is_alive(self._init) or os.path.exists(self._folder.killed):
+            if not procfs.is_alive(self._init) or os.path.exists(self._folder.killed):
                 return
             if has_engine:
                 self._bring_back_or_kill()

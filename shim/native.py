@@ -15,6 +15,7 @@ import msgspec
 from gpu import devices, support, toolkit
 from gpu.client import Driver
 from shim.gpus import gpu_files, gpu_state, headroom
+from shim.gpus.gpu_restore import GpuRestore
 from shim.pause import locked
 from shim.runtime import processes, spec
 from shim.runtime.runc import Launch, Runc, RuncError
@@ -66,11 +67,11 @@ def _checkpoint(folder: Folder, settings: Settings, runc: Runc, variables: dict[
     # containerd has frozen it, and a frozen process cannot answer the driver.
     runc.thaw()
     try:
-        gpu, cuda = gpu_state.survey(plan, config, state.pid)
+        records.write_bytes(folder.paused, b"")
+        gpu, cuda = gpu_state.survey(plan, config, state.pid, None)
         headroom.require_in_cgroup(gpu.memory, state.pid)
         headroom.require_on_node(gpu.memory)
-        records.write_bytes(folder.paused, b"")
-        with gpu_state.parked(plan, state.pid, gpu, cuda), runc.frozen():
+        with gpu_state.parked(plan, state.pid, gpu, cuda) as gpu, runc.frozen():
             status = runc.launch.run(variables)
         if not status:
             records.write(_note(runc.launch), Note(FORMAT, gpu, driver))
@@ -104,22 +105,24 @@ def _restore(folder: Folder, settings: Settings, runc: Runc, variables: dict[str
     )
     if needed != here:
         raise WarmpodError(f"the checkpoint needs {needed}, and the container has {here}")
-    gpu_state.require_room(plan, note.gpu)
-    if status := launch.run(variables):
-        return status
-    try:
-        pids = processes.by_inner_pid(init := runc.pid())
-        files = gpu_files.Change(note.gpu, config, spec.rootfs(config, launch.bundle), init)
-        gpu_state.resume(plan, note.gpu, files, [pids[inner] for inner in reversed(note.gpu.pids)])
-    except Exception:
-        # Its CUDA calls would wait for ever.
-        runc.kill()
-        raise
+    with GpuRestore(plan, note.gpu) as gpus:
+        gpus.begin()
+        if status := launch.run(variables):
+            return status
+        try:
+            pids = processes.by_inner_pid(init := runc.pid())
+            gpus.join_job(init)
+            files = gpu_files.Change(note.gpu, config, spec.rootfs(config, launch.bundle), init)
+            gpus.finish(files, [pids[inner] for inner in reversed(note.gpu.pids)])
+        except Exception:
+            # Its CUDA calls would wait for ever.
+            runc.kill()
+            raise
     return 0
 
 
 def _plan(folder: Folder, settings: Settings, config: Spec) -> tuple[Plan, str]:
-    with Driver(settings.gpu_timeout, settings.gpu_socket) as helper:
+    with Driver(settings) as helper:
         inventory = helper.inventory()
     own = devices.assigned(paths := oci.paths(config), inventory)
     support.require_devices(inventory.driver, own, paths, oci.environment(config))

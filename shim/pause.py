@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from gpu.sharing import EngineReport
 from shim.gpus import gpu_state, headroom
-from shim.runtime import cgroups, criu, spec
+from shim.runtime import cgroups, criu, processes, spec, uprobes
 from shim.runtime.runc import Runc, RuncError
 from warmpod import housekeeping, records
 from warmpod.errors import Refusal
@@ -37,16 +38,20 @@ class Pause:
         self.rootfs = spec.rootfs(self._spec, runc.launch.bundle)
 
     @contextmanager
-    def held(self) -> Iterator[GpuState]:
-        """GPU state is in the processes' memory, and they are frozen. The store has room."""
-        gpu, cuda = gpu_state.survey(self._plan, self._spec, self._init)
-        size = cgroups.memory(self._init) + gpu.memory
-        housekeeping.make_room(self._plan.settings, size)
+    def held(self, engine: EngineReport | None = None) -> Iterator[GpuState]:
+        """GPU state is in the processes' memory, and they are frozen. The store has room.
+
+        A capture gives `engine`. A checkpoint does not, and is refused less often.
+        """
+        uprobes.require_none(processes.tree(self._init))
         try:
+            # The survey may lock a process for a moment, which a recovery must know to undo.
+            records.write_bytes(self._folder.paused, b"")
+            gpu, cuda = gpu_state.survey(self._plan, self._spec, self._init, engine)
+            housekeeping.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
             with ExitStack() as stack:
                 with self._room_for(gpu.memory):
-                    records.write_bytes(self._folder.paused, b"")
-                    stack.enter_context(gpu_state.parked(self._plan, self._init, gpu, cuda))
+                    gpu = stack.enter_context(gpu_state.parked(self._plan, self._init, gpu, cuda))
                 with self._runc.frozen():
                     yield gpu
         except Refusal as refusal:

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from shim.filesystem import journal
-from shim.gpus import gpu_files, gpu_state, headroom
+from shim.gpus import gpu_files, headroom
+from shim.gpus.gpu_restore import GpuRestore
 from shim.hooks import Hooks
 from shim.memory import load
 from shim.network import nft
@@ -39,7 +40,8 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         manifest = _manifest(layout, plan)
         snapshot.verify_metadata(layout, manifest)
         pages = Background(lambda: snapshot.verify_pages(layout, manifest))
-        gpu_state.require_room(plan, manifest.gpu)
+        gpus = stack.enter_context(GpuRestore(plan, manifest.gpu))
+        gpus.begin()
         headroom.require_on_node(manifest.gpu.memory)
         network = spec.namespace(original, "network") or ""
         stack.enter_context(nft.refusing(network, manifest.network))
@@ -55,6 +57,7 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
             if time.monotonic() < plan.deadline:
                 pages.result()
         pages.result()
+        gpus.join_job(init)
         clock("criu")
         pids = processes.by_inner_pid(init)
         wait = stack.enter_context(
@@ -67,7 +70,7 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
             continued = _continued(wait, pids, manifest.gpu.pids, clock)
             if manifest.gpu.gpus:
                 files = gpu_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
-                gpu_state.resume(plan, manifest.gpu, files, continued)
+                gpus.finish(files, continued)
                 clock("gpu")
             else:
                 list(continued)

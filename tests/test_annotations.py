@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from warmpod import annotations
 from warmpod.annotations import Mode
 from warmpod.errors import Refusal
+from warmpod.host import Sharing
 from warmpod.probes import Probe, Protocol
 from warmpod.reasons import Reason
 
@@ -22,6 +23,11 @@ def test_words_for_auto(word):
 def test_off_or_absent_asks_for_nothing():
     assert parse("off", ready="nonsense") is None
     assert annotations.parse({"example.com/note": "warmpod.io/snapshot"}) is None
+
+
+def test_gpu_sharing_is_declared_in_any_case_or_not_at_all():
+    assert parse(gpu_sharing=" IPC\n").gpu_sharing is Sharing.IPC
+    assert parse().gpu_sharing is None
 
 
 def test_from_never_captures():
@@ -53,6 +59,7 @@ def test_hooks_are_requests_or_commands_with_a_timeout():
     ("given", "words"),
     [
         ({"snapshot": "restor"}, "the nearest is restore"),
+        ({"gpu-sharing": "nccl"}, "it takes none or ipc"),
         ({"raedy": "tcp://:1"}, "the nearest is warmpod.io/ready"),
         ({"ready": "http://example.test:80/"}, "with no host"),
         ({"ready": "http://:80@example.test/"}, "with no host"),

@@ -28,6 +28,14 @@ def test_snapshot_that_fits_is_chosen_even_on_a_richer_cpu(store, publish):
     assert choose(store, replace(HOST, cpu_features=("amx", *HOST.cpu_features))) == found
 
 
+def test_another_driver_is_named_and_not_the_mounts_that_carry_its_version(store, publish):
+    publish(host=replace(HOST, driver="580.1"), **{"mount /lib/libcuda.so.580.1": "ro"})
+
+    miss = choose(store, replace(HOST, driver="595.2"), **{"mount /lib/libcuda.so.595.2": "ro"})
+
+    assert (miss.reason, "driver is 595.2, not 580.1" in miss.detail) == (Reason.HOST_DIFFERS, True)
+
+
 def test_miss_names_the_fields_of_the_nearest_snapshot(store, publish):
     nearest = publish("1" * 32, image="a", command="x")
     publish("2" * 32, created=2, image="b", command="y")

@@ -1,15 +1,24 @@
-import pytest
+import os
 
-from gpu import devices, support
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpu import devices, sharing, support
 from gpu.messages import Device, Inventory
+from gpu.sharing import EngineReport, Setting
+from gpu.users import User
 from warmpod.errors import Refusal
-from warmpod.host import Gpu
+from warmpod.host import Gpu, Sharing
+from warmpod.procfs import Mapping
 from warmpod.settings import Settings, allowing_for
 
 GPUS = [Gpu(f"GPU-{index}", minor, "H100") for index, minor in enumerate((2, 0, 10))]
 INVENTORY = Inventory("580.1", tuple(Device(gpu, 0, 0) for gpu in GPUS))
-CONTEXT = "205000000-205200000 rw-s 205000000 00:05 7      /dev/nvidia-uvm\n"
-NCCL = "7f0000000000-7f0000100000 r-xp 00000000 08:01 9      /usr/lib/libnccl.so.2\n"
+NCCL = [Mapping(0, 4096, "r-xp", 0, "/usr/lib/libnccl.so.2")]
+PIDS = (os.getpid(), os.getppid())
+WITHOUT_EXPORTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
+CHECKED = EngineReport(frozenset(PIDS))
 
 
 def test_gpus_are_those_with_a_device_node_in_the_order_of_the_bus():
@@ -25,29 +34,96 @@ def test_graphics_nodes_stay_in_the_key_of_a_container_without_an_nvidia_gpu():
     assert len(devices.gpu_paths(["/dev/dri/card0", "/dev/nvidia0", "/dev/nvidia-uvm"])) == 2
 
 
-def test_remap_is_empty_unless_a_gpu_moves_and_then_covers_all():
-    assert devices.remap(GPUS[:2], GPUS[1::-1]) == ()
-    assert devices.remap(GPUS[:2], GPUS[::2]) == (("GPU-0", "GPU-0"), ("GPU-1", "GPU-2"))
+@given(st.permutations(range(8)), st.permutations(range(8)), st.integers(1, 8))
+def test_map_covers_all_gpus_and_leaves_shared_ones_in_place(first, second, count):
+    old, new = ([Gpu(f"GPU-{n}", n, "H100") for n in order[:count]] for order in (first, second))
+
+    moves = dict(devices.remap(old, new))
+
+    if set(old) == set(new):
+        assert moves == {}
+    else:
+        assert list(moves) == [gpu.uuid for gpu in old]
+        assert sorted(moves.values()) == sorted(gpu.uuid for gpu in new)
+        assert all(moves[gpu.uuid] == gpu.uuid for gpu in set(old) & set(new))
+
+
+def test_process_that_nvml_does_not_list_holds_nothing_unless_it_lists_none():
+    inventory = Inventory("580.1", (Device(GPUS[0], 0, 900, {7: 100, 99: 800}),))
+
+    assert devices.memory_of([7, 8], GPUS[:1], inventory) == (100,)
+    assert devices.memory_of([], GPUS[:1], inventory) == (0,)
+    assert devices.memory_of([8], GPUS[:1], inventory) == (900,)
 
 
 @pytest.mark.parametrize(
-    ("paths", "variables", "words"),
-    [(["/dev/infiniband/uverbs0"], {}, "RDMA"), ([], {"CUDA_MPS_PIPE_DIRECTORY": "/mps"}, "MPS")],
+    ("driver", "paths", "variables", "words"),
+    [
+        ("610.2", ["/dev/infiniband/uverbs0"], {}, "RDMA"),
+        ("610.2", [], {"CUDA_MPS_PIPE_DIRECTORY": "/mps"}, "MPS"),
+        ("575.57.08", [], {}, "575.57.08 is too old"),
+    ],
 )
-def test_spec_that_shows_what_cannot_be_saved_is_refused(paths, variables, words):
+def test_spec_that_shows_what_cannot_be_saved_is_refused(driver, paths, variables, words):
     with pytest.raises(Refusal, match=words):
-        support.require_devices("610.2", INVENTORY.devices, paths, variables)
+        support.require_devices(driver, INVENTORY.devices, paths, variables)
+
+
+def objection(contexts=(1, 1), maps=NCCL, engine=EngineReport(), **known):  # noqa: B008
+    users = [User(pid, frozenset(), maps, n) for pid, n in zip(PIDS, contexts, strict=False)]
+    setting = Setting(2, True, None, {}, ())._replace(**known)
+    try:
+        if engine is None:
+            sharing.require_for_checkpoint(users, setting)
+        else:
+            sharing.require_for_capture(users, setting, engine)
+    except Refusal as refusal:
+        return refusal.detail
+    return None
 
 
 @pytest.mark.parametrize(
-    ("ranks", "gpus", "has_job", "variables"),
-    [(1, 8, False, {}), (2, 1, False, {}), (2, 2, True, {}), (2, 2, 0, {"NCCL_P2P_DISABLE": "1"})],
+    "case",
+    [
+        {"contexts": (1, 0)},
+        {"contexts": (2,), "maps": []},
+        {"declared": Sharing.NONE, "has_job": False},
+        {"declared": Sharing.IPC, "maps": []},
+        {"declared": Sharing.IPC, "variables": WITHOUT_EXPORTS},
+        {"engine": CHECKED},
+        {
+            "engine": CHECKED,
+            "has_job": False,
+            "variables": {"NCCL_P2P_DISABLE": "1"},
+            "command": ["sh", "-c", "vllm serve --disable_custom_all_reduce"],
+        },
+        {"engine": None},
+        {"engine": None, "has_job": False, "maps": []},
+    ],
 )
-def test_nccl_is_refused_only_where_it_shares_memory_without_a_job(ranks, gpus, has_job, variables):
-    support.require_processes([8 * CONTEXT + NCCL] * ranks, gpus, has_job, variables)
+def test_sharing_that_is_ruled_out_or_known_to_be_saved_is_allowed(case):
+    assert objection(**case) is None
 
-    with pytest.raises(Refusal, match="NCCL shares"):
-        support.require_processes([NCCL] * 2, 2, False, {})
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ({"maps": []}, "cannot tell"),
+        ({"maps": [], "gpu_count": 1}, "cannot tell"),
+        ({"contexts": (2,)}, "cannot tell"),
+        ({"engine": EngineReport(frozenset(PIDS[:1]))}, "cannot tell"),
+        ({"declared": Sharing.IPC}, "NCCL_CUMEM_ENABLE=0"),
+        ({"declared": Sharing.IPC, "has_job": False}, "driver 610"),
+        ({"engine": CHECKED, "has_job": False}, "driver 610"),
+        ({"engine": CHECKED, "has_job": False, "gpu_count": 1}, "gpu-sharing to none"),
+        ({"engine": CHECKED, "has_job": False, "variables": {"NCCL_P2P_DISABLE": "1"}}, "custom"),
+        ({"engine": EngineReport(objection="X is on"), "declared": Sharing.NONE}, "X is on"),
+        ({"engine": EngineReport(objection="X is on"), "contexts": (1,)}, "X is on"),
+        ({"engine": None, "has_job": False}, "NCCL shares"),
+    ],
+)
+def test_any_other_sharing_is_refused(case, words):
+    assert words in objection(**case)
 
 
 def test_time_limits_let_a_terabyte_move_at_a_slow_disks_rate():

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from cri_proxy.planning import describe
+from cri_proxy.planning.catalog import Catalog
 from cri_proxy.planning.origin import Origin
 from cri_proxy.planning.podspec import PodSpec
+from tests.conftest import HOST
 from warmpod import annotations, key
 from warmpod.errors import Refusal
 from warmpod.plan import Pod
@@ -127,6 +130,7 @@ def oci_spec(w, r, sources):
             for place, source in sources.items()
         ],
         "linux": {
+            "devices": w.get("devices", []),
             "cgroupsPath": f"/kubepods/pod{r['uid']}",
             "namespaces": [{"type": "network", "path": f"/proc/{r['uid']}/ns/net"}],
             "resources": {"memory": {"limit": w["memory limit"]}, "cpu": {"quota": w["cpu limit"]}},
@@ -203,3 +207,28 @@ def test_own_address_on_the_command_line_is_refused():
     with pytest.raises(Refusal, match=r"\$\(URL\)"):
         plan_of(workload, REPLICA)
     assert plan_of(WORKLOAD | {"args": ["$$(URL)"]}, REPLICA).key
+
+
+def with_devices(uvm_major, other_major=10):
+    numbers = {"/dev/nvidia0": 195, "/dev/nvidia-uvm": uvm_major, "/dev/fuse": other_major}
+    devices = [{"path": path, "type": "c", "major": n, "minor": 0} for path, n in numbers.items()]
+    return replace(plan_of(WORKLOAD | {"devices": devices}, REPLICA), host=HOST)
+
+
+def test_number_that_the_kernel_gives_the_drivers_device_is_not_in_the_key():
+    assert with_devices(510).key == with_devices(235).key
+    assert key.differences(with_devices(510).key, with_devices(510, 11).key) == ["device /dev/fuse"]
+
+
+def test_snapshot_with_that_number_in_its_key_still_fits_where_it_is_the_same(
+    node, publish, monkeypatch
+):
+    plan, request = with_devices(510), annotations.parse({"warmpod.io/snapshot": "auto"})
+    written = {"device /dev/nvidia-uvm": '{"major":510,"minor":0,"path":null,"type":"c"}'}
+    old = publish(key.digest(plan.key | written), **plan.key | written)
+    catalog = Catalog(node, b"secret")
+    monkeypatch.setattr("cri_proxy.planning.catalog._changed_file", lambda *_: None)
+
+    assert catalog.choose(request, plan) == old
+    miss = catalog.choose(request, with_devices(235))
+    assert (miss.snapshot, miss.differences) == (old.id, ("device /dev/nvidia-uvm",))

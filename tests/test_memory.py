@@ -13,8 +13,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu import passes
-from gpu.messages import Call, Reply, Result
 from shim.memory import compression, load, pack, segments, spans
 from shim.memory.lending import Lending
 from shim.memory.spans import Area, Pages, Source, Span
@@ -56,8 +54,8 @@ def packed(folder, parts, compress=Compress.NEVER, others=(), shared=""):
         return layout, pack.write(layout, iter(pieces), lending, compress, lambda: None)
 
 
-def loading(layout, memory):
-    return load.started(layout, memory, [], {1: os.getpid()}, huge_pages=True)
+def loading(layout, memory, huge_pages=True):
+    return load.started(layout, memory, [], {1: os.getpid()}, huge_pages)
 
 
 def room(size):
@@ -123,26 +121,22 @@ def test_a_stage_can_be_awaited_while_a_later_one_is_stuck_on_the_disk(tmp_path)
             wait(2)
 
 
-@pytest.mark.parametrize(("is_in_job", "early"), [(False, [(7,)]), (True, [])])
-def test_gpu_restore_starts_as_each_process_arrives_unless_in_a_job(is_in_job, early):
-    asked, seen = [], []
+@pytest.mark.parametrize("huge_pages", [True, False])
+@pytest.mark.parametrize("is_cuda", [True, False])
+def test_zeros_are_faulted_in_only_for_a_cuda_process(tmp_path, is_cuda, huge_pages):
+    view, base = room(80 << 20)
+    skip = -base % (2 << 20)
+    expected = bytes(40 << 20) + b"a" * PAGE + bytes((36 << 20) - PAGE)
+    layout, memory = packed(tmp_path, [(int(is_cuda), base + skip, expected)])
 
-    class Driver:
-        def ask(self, request):
-            asked.append(request)
-            return Reply(dict.fromkeys(request.pids, Result()))
+    with loading(layout, memory, huge_pages) as wait:
+        wait(math.inf)
 
-    def arriving():
-        yield 7
-        seen.extend(request.pids for request in asked if request.call is Call.RESTORE)
-        yield 5
-
-    Driver.is_in_job = is_in_job
-    passes.resume(Driver(), arriving())
-
-    assert seen == early
-    assert [request.pids for request in asked if request.call is Call.UNLOCK] == [(7, 5)]
-    assert asked[-1].call is Call.UNLOCK
+    with open("/proc/self/pagemap", "rb") as pagemap:
+        entries = os.pread(pagemap.fileno(), len(expected) // PAGE * 8, (base + skip) // PAGE * 8)
+    present = sum(entry >> 63 for entry in memoryview(entries).cast("Q")) * PAGE
+    assert present == len(expected) if is_cuda else present <= 2 << 20
+    assert (memory.loaded, view[skip : skip + len(expected)] == expected) == (PAGE, True)
 
 
 ranges = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), max_size=5)

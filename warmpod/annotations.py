@@ -8,6 +8,7 @@ from enum import Enum
 import msgspec
 
 from warmpod.errors import Refusal, quoted
+from warmpod.host import Sharing
 from warmpod.probes import Probe, Protocol
 from warmpod.reasons import Reason
 from warmpod.remote import address
@@ -26,6 +27,7 @@ NAMES = (
     "version",
     "ignore-env",
     "ignore-paths",
+    "gpu-sharing",
 )
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
@@ -68,6 +70,7 @@ class Request(msgspec.Struct, frozen=True):
     version: str = ""
     ignore_env: tuple[str, ...] = ()
     ignore_paths: tuple[str, ...] = ()
+    gpu_sharing: Sharing | None = None
 
 
 def are_present(annotations: Mapping[str, str]) -> bool:
@@ -102,6 +105,7 @@ def parse(annotations: Mapping[str, str]) -> Request | None:
         version=given.get("version", ""),
         ignore_env=_items(given, "ignore-env"),
         ignore_paths=_paths(_items(given, "ignore-paths", separators=r"[,\n]")),
+        gpu_sharing=_sharing(given["gpu-sharing"]) if "gpu-sharing" in given else None,
     )
 
 
@@ -124,6 +128,13 @@ def _mode(given: Mapping[str, str]) -> Mode:
     if mode is Mode.CAPTURE and given.get("from"):
         raise _bad(f"{PREFIX}from asks for a restore, but {PREFIX}snapshot is capture")
     return Mode.RESTORE if given.get("from") else mode
+
+
+def _sharing(word: str) -> Sharing:
+    try:
+        return Sharing(word.lower())
+    except ValueError:
+        raise _bad(f"{PREFIX}gpu-sharing cannot be {quoted(word)}; it takes none or ipc") from None
 
 
 def _source(text: str) -> str:

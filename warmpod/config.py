@@ -178,6 +178,9 @@ KEYS = {
     "memory.compress": Kind("auto, always or never", lambda v: Compress(str(v).strip().lower())),
     "gpu.timeout": _DURATION,
     "gpu.resident_helper": _FLAG,
+    "gpu.driver_root": Kind(
+        'an absolute path, or "" to search the usual places', lambda v: "" if v == "" else _path(v)
+    ),
 }
 _SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
 

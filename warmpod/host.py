@@ -1,6 +1,15 @@
 """The host part of the key: what a snapshot needs of the machine that restores it."""
 
+from enum import Enum
+
 import msgspec
+
+
+class Sharing(Enum):
+    """What GPU memory a container's processes share, as its pod declares it."""
+
+    NONE = "none"
+    IPC = "ipc"
 
 
 class Gpu(msgspec.Struct, frozen=True):

@@ -41,8 +41,8 @@ class Workload(msgspec.Struct, frozen=True):
     # Mount destinations and device paths that name one GPU or another.
     gpu_paths: frozenset[str]
     gpu_count: int
-    # Its GPUs, if the driver cannot move a process to others.
-    fixed_gpus: tuple[str, ...]
+    # Device paths whose major number the kernel chooses when it loads the driver.
+    driver_nodes: frozenset[str]
     has_cuda_job: bool
     guest: str
 
@@ -78,8 +78,6 @@ def build(workload: Workload, secret: bytes) -> Key:
         "ignore-paths": _short(request.ignore_paths),
         "warmpod guest": workload.guest,
     }
-    if workload.fixed_gpus:
-        key["gpu ids (driver 580 can change GPUs)"] = _short(workload.fixed_gpus)
     if workload.has_cuda_job:
         key["cuda job file"] = "true"
     for section, handled in ((process, _HANDLED_PROCESS), (linux, _HANDLED_LINUX)):
@@ -93,8 +91,21 @@ def build(workload: Workload, secret: bytes) -> Key:
             key[f"mount {destination}"] = " ".join([kind, *sorted(mount.get("options", []))])
     for device in linux.get("devices", []):
         if device["path"] not in workload.gpu_paths:
-            key[f"device {device['path']}"] = _short({**device, "path": None})
+            is_numbered_by_node = device["path"] in workload.driver_nodes
+            key |= _device_field({**device, "major": None} if is_numbered_by_node else device)
     return key
+
+
+def former_fields(workload: Workload) -> Key:
+    """Earlier releases kept the major number of the driver's nodes. Their snapshots still fit."""
+    fields: Key = {}
+    for device in workload.spec["linux"].get("devices", []):
+        fields |= _device_field(device) if device["path"] in workload.driver_nodes else {}
+    return fields
+
+
+def _device_field(device: dict[str, Any]) -> Key:
+    return {f"device {device['path']}": _short({**device, "path": None})}
 
 
 def portable(workload: Workload) -> Key:

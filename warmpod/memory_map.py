@@ -43,6 +43,7 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     # Ranges are then offsets in it, and not addresses.
     shared: str
     # Aligned blocks that the donor had all of, and so can be huge pages at no cost in memory.
+    # In a CUDA process they include blocks of zeros, so a batch may have no steps.
     huge: list[Range]
     steps: list[Step]
 

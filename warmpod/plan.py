@@ -11,7 +11,7 @@ from enum import Enum
 import msgspec
 
 from warmpod import records
-from warmpod.host import Gpu, Host
+from warmpod.host import Gpu, Host, Sharing
 from warmpod.probes import Probe
 from warmpod.reasons import Outcome
 from warmpod.settings import Settings
@@ -56,6 +56,7 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...] = ()
     # Whether its CUDA processes get a job file, without which they cannot share GPU memory.
     has_cuda_job: bool = False
+    gpu_sharing: Sharing | None = None
     control_dir: str = ""
     ready: Probe | None = None
     # What a restored container must pass, for its snapshot to stay in use.
@@ -96,6 +97,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     key: dict[str, str] = {}
     workload: str = ""
     portable_key: dict[str, str] = {}
+    # The fields of both keys that an earlier release wrote differently, as it wrote them.
+    former_fields: dict[str, str] = {}
     owner: Owner = Owner()
     hint: str = ""
     host: Host | None = None

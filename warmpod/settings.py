@@ -62,6 +62,8 @@ class Settings(msgspec.Struct, frozen=True):
     memory_compress: Compress = Compress.AUTO
     gpu_timeout: float = 300
     gpu_resident_helper: bool = True
+    # "": look where the GPU Operator, GKE and the distributions put it.
+    gpu_driver_root: str = ""
 
     @property
     def store_dir(self) -> str:
@@ -73,7 +75,8 @@ class Settings(msgspec.Struct, frozen=True):
 
     @property
     def gpu_socket(self) -> str:
-        return os.path.join(self.run_dir, "gpu.sock")
+        # The number is that of the helper's protocol: two releases can run during an upgrade.
+        return os.path.join(self.run_dir, "gpu-2.sock")
 
     @property
     def gpu_copy_lock(self) -> str:

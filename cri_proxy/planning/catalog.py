@@ -23,6 +23,9 @@ class Catalog:
     def choose(self, request: Request, plan: Plan) -> Snapshot | Outcome:
         names = (plan.container.pod.namespace, plan.container.name)
         folders = [plan.workload, key.portable_digest(plan.portable_key, self._secret)]
+        if former := plan.former_fields:
+            folders.append(key.digest(plan.key | former))
+            folders.append(key.portable_digest(plan.portable_key | former, self._secret))
         folders += [store.ON_DEMAND] if request.source else []
         found = store.newest_first(s for name in folders for s in self.store.find(*names, name))
         # The others are read only to say what differs.

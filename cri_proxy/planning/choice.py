@@ -99,7 +99,9 @@ def _objection(
             )
         detail = f"{name} is from an earlier namespace or service account of this name"
         return _miss(Reason.NO_SNAPSHOT, detail, snapshot)
-    if manifest and (differences := _differences(plan, manifest)):
+    # The driver's version is in the paths of its mounts, which would be a poor explanation.
+    drivers = {manifest.host.driver, plan.host.driver} - {""} if manifest else set()
+    if manifest and len(drivers) < 2 and (differences := _differences(plan, manifest)):
         shown = tuple(printable(field, 120) for field in differences)
         named = first_few(shown, _MAX_NAMED)
         detail = f"{named} {'differs' if len(shown) == 1 else 'differ'} from {name}"
@@ -122,9 +124,10 @@ def _objection(
 
 
 def _differences(plan: Plan, manifest: Manifest) -> list[str]:
+    ours, theirs = plan.key, manifest.key
     if manifest.portable_key:
-        return key.differences(plan.portable_key, manifest.portable_key)
-    return key.differences(plan.key, manifest.key)
+        ours, theirs = plan.portable_key, manifest.portable_key
+    return key.differences(ours | dict(plan.former_fields.items() & theirs.items()), theirs)
 
 
 def _miss(reason: Reason, detail: str, snapshot: Snapshot | None = None) -> Outcome:

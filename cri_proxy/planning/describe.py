@@ -14,7 +14,7 @@ from gpu.client import Driver
 from gpu.messages import JOB_VARIABLE, Inventory
 from warmpod import guest_files, key, oci
 from warmpod.annotations import Request
-from warmpod.host import Host
+from warmpod.host import Host, Sharing
 from warmpod.plan import Capture, Container, Folder, Plan, Pod, Watch
 from warmpod.probes import Protocol
 from warmpod.settings import Settings
@@ -57,6 +57,8 @@ def cold(subject: Subject, settings: Settings) -> Plan:
     own_probe = pod.readiness(origin.name) if pod else None
     ready = request.ready or own_probe
     uses_control_dir = ready is not None and ready.protocol is Protocol.CONTROL_DIR
+    # Before the annotation, this was how a pod said that its processes share nothing.
+    refuses_job = subject.variables.get(JOB_VARIABLE) == ""
     container = Container(
         id=subject.id,
         name=origin.name,
@@ -68,6 +70,7 @@ def cold(subject: Subject, settings: Settings) -> Plan:
         probation=own_probe or (None if uses_control_dir else ready),
         before_capture=request.before_capture,
         after_restore=request.after_restore,
+        gpu_sharing=request.gpu_sharing or (Sharing.NONE if refuses_job else None),
     )
     volumes = mounts.volumes(subject.spec, container, devices.gpu_paths(subject.paths))
     return Plan(
@@ -94,7 +97,10 @@ def with_gpus(subject: Subject, plan: Plan) -> Plan:
     if own:
         support.require_devices(found.driver, own, subject.paths, subject.variables)
     gpus = tuple(device.gpu for device in own)
-    has_job = JOB_VARIABLE not in subject.variables and job.is_possible(found.driver)
+    wants_job = JOB_VARIABLE not in subject.variables and (
+        plan.container.gpu_sharing is not Sharing.NONE
+    )
+    has_job = wants_job and job.is_possible(found.driver, plan.settings.gpu_driver_root)
     container = msgspec.structs.replace(plan.container, gpus=gpus, has_cuda_job=has_job)
     return msgspec.structs.replace(plan, container=container, host=node.host(gpus, found.driver))
 
@@ -115,7 +121,6 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
     process, words = subject.spec["process"], written.get("command", []) + written.get("args", [])
     arguments = environment.command(process["args"], words, parts, request.ignore_env)
     config = mounts.config(container, pod, request.ignore_paths)
-    can_move = plan.host is not None and support.release(plan.host.driver) >= support.MOVES
     workload = key.Workload(
         namespace=origin.pod.namespace,
         container=origin.name,
@@ -129,7 +134,7 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
         config_files=config.files,
         gpu_paths=devices.gpu_paths(subject.paths),
         gpu_count=len(container.gpus),
-        fixed_gpus=() if can_move else tuple(gpu.uuid for gpu in container.gpus),
+        driver_nodes=devices.driver_nodes(subject.paths),
         has_cuda_job=container.has_cuda_job,
         guest=guest_files.PROTOCOL,
     )
@@ -147,6 +152,7 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
         key=fields,
         workload=key.digest(fields),
         portable_key=key.portable(workload),
+        former_fields=key.former_fields(workload),
         hint=hint(origin.pod, origin.name, pod, request, plan.host) if pod else "",
         capture=capture,
     )
@@ -168,7 +174,8 @@ def _control_dir(variables: dict[str, str]) -> str:
 
 
 def inventory(settings: Settings) -> Inventory:
-    with Driver(min(settings.gpu_timeout, _INVENTORY_TIMEOUT), settings.gpu_socket) as driver:
+    with Driver(settings) as driver:
+        driver.timeout = min(driver.timeout, _INVENTORY_TIMEOUT)
         return driver.inventory()
 
 

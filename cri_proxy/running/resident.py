@@ -1,4 +1,4 @@
-"""Keeps a helper alive with the CUDA driver initialised, so that no restore waits for that."""
+"""Keeps the resident CUDA helper alive, so that no GPU pod waits for Python to start."""
 
 import asyncio
 
@@ -13,12 +13,13 @@ class Resident:
         self._task: asyncio.Task[None] | None = None
 
     def ensure(self) -> None:
-        """It exits where there is no driver, and is killed when a call hangs."""
+        """It exits where there is no driver, so it is started again for each GPU pod."""
         if self._settings.gpu_resident_helper and (self._task is None or self._task.done()):
             self._task = tasks.spawn("the CUDA helper", self._run())
 
     async def _run(self) -> None:
-        command = helper_command("--listen", self._settings.gpu_socket)
+        settings = self._settings
+        command = helper_command("--listen", settings.gpu_socket, settings.gpu_driver_root)
         helper = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.DEVNULL, start_new_session=True
         )

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from gpu import support
+from gpu import libraries, support
 from gpu.client import Driver
 from installer import cri
 from installer.doctor.findings import Concern, output_of
@@ -17,6 +17,11 @@ from warmpod.settings import Settings
 _CLONE_NEWNET = 0x40000000
 _CGROUPS = "/sys/fs/cgroup"
 _GET_CRIU = "Install CRIU 4.2 or later, or use the Helm chart, whose image brings it."
+# As reported in issues 53 and 58 of NVIDIA/cuda-checkpoint.
+_DRIVER_BUGS = {
+    "595.71.05": "with this version, the end of a restored process has hung a whole node",
+    "610.57.04": "with this version, a capture has crashed a process that has many threads",
+}
 
 
 def kernel() -> str:
@@ -128,23 +133,32 @@ def runtime(name: str, switches: tuple[str, ...]) -> str:
 
 def gpus(settings: Settings) -> str:
     try:
-        with Driver(settings.gpu_timeout) as driver:
+        with Driver(settings) as driver:
             found = driver.inventory()
+        support.require_driver(printable(found.driver))
     except Refusal as refusal:
-        raise WarmpodError(refusal.detail, "Check the driver with nvidia-smi.") from None
+        problem, _, fix = refusal.detail.partition("; ")
+        is_absent = problem.startswith(libraries.NOT_FOUND) and not settings.gpu_driver_root
+        if is_absent and not libraries.node_has_gpus():
+            raise Concern("no NVIDIA GPU, so only pods without a GPU are restored") from None
+        raise WarmpodError(problem, _until_you(fix or "mend what nvidia-smi shows")) from None
     if not found.devices:
-        raise Concern(
-            "no NVIDIA GPU or no driver, so only pods without a GPU are restored",
-            "On a GPU node, put libnvidia-ml.so.1 and libcuda.so.1 where ldconfig finds them.",
-        )
+        raise WarmpodError("the driver finds no GPU", _until_you("mend what nvidia-smi shows"))
     models = ", ".join(sorted({printable(device.gpu.model) for device in found.devices}))
     seen = f"{len(found.devices)} x {models}, driver {printable(found.driver)}"
+    seen += f" in {printable(os.path.dirname(found.libcuda))}"
     try:
         support.require_devices(found.driver, found.devices, (), {})
     except Refusal as refusal:
         problem, _, fix = refusal.detail.partition("; ")
-        raise Concern(f"{seen}: {problem}", f"GPU pods start cold until you {fix}.") from None
-    if support.release(found.driver) < support.MOVES:
-        fix = f"Install driver {support.MOVES} or later."
-        raise Concern(f"{seen}: a replica must get its donor's very GPU", fix)
+        raise Concern(f"{seen}: {problem}", _until_you(fix)) from None
+    if known := _DRIVER_BUGS.get(found.driver):
+        raise Concern(f"{seen}: {known}", "Install another version of the driver.")
+    if not all(device.is_persistent for device in found.devices):
+        fix = "Run nvidia-persistenced."
+        raise Concern(f"{seen}: without persistence mode, each restore waits for cuInit", fix)
     return seen
+
+
+def _until_you(fix: str) -> str:
+    return f"GPU pods start cold until you {fix}."

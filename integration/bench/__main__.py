@@ -17,6 +17,7 @@ CASES = {
         starts.model_throughput,
         starts.model_files,
         starts.many_gpus,
+        starts.gpu_zeros,
         bulk.bulk_cached,
         bulk.bulk_idle,
         bulk.bulk_disk,

@@ -93,6 +93,19 @@ def many_gpus(namespace, record):
     yield f"8 GPUs take {ratio:.2f} times as long as one (at most 1.3)", ratio <= 1.3
 
 
+def gpu_zeros(namespace, record):
+    """The driver faults in each page that the loader has not."""
+    gpus.offer()
+    env = {"MEBIBYTES": "1024"}
+    variants = {
+        name: restores(namespace, gpus.on_gpus(env={**env, "USES": name}))
+        for name in ("zeros", "random")
+    }
+    median = record(by_turns(variants))
+    ratio = median["zeros"] / median["random"]
+    yield f"1 GiB of zeros takes {ratio:.2f} times as long as random bytes (at most 1)", ratio <= 1
+
+
 def cri_call(namespace, record):
     for pod in namespace.start_many(cluster.template("plain"), 5):
         pod.ready()

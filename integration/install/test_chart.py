@@ -7,6 +7,8 @@ import os
 from integration import cluster, expect
 from integration.machine import image, software, state
 from integration.node import paths
+from integration.standin import build
+from integration.standin.device_plugin import DRIVER_ROOT
 from warmpod.travel import keys
 
 HELM = f"{paths.INSIDE_SOFTWARE}/helm/bin/helm"
@@ -49,6 +51,11 @@ def test_chart_installs_refuses_a_wrong_config_and_uninstalls(chart_image, names
     assert cluster.path("/etc/warmpod/config.toml").read_text() == CONFIG
     _, replica = expect.cloned(namespace, cluster.template("plain"))
     assert cluster.warmpod_json("status")["restored"] == 1
+    # The bundle has a loader of its own, which knows nothing of the GPU Operator's folder.
+    build.driver_root(cluster.path(DRIVER_ROOT))
+    findings = json.loads(cluster.run("warmpod", "doctor", "--json", check=False).stdout)
+    (gpus,) = (finding for finding in findings if finding["check"] == "GPUs")
+    assert (gpus["verdict"], f"{build.VERSION} in {DRIVER_ROOT}/" in gpus["detail"]) == ("ok", True)
 
     roll_out(config="lisen = 1")
 

@@ -15,7 +15,10 @@ import grpc
 FOLDER = "/var/lib/kubelet/device-plugins"
 DRA_DRIVER = "gpu.stand-in.test"
 DRA_SOCKET = "/var/lib/kubelet/plugins_registry/stand-in.sock"
-LIBRARY = "/usr/lib/libcuda.so.1"
+DRIVER_ROOT = "/run/nvidia/driver"
+LIBRARY_FOLDER = f"/usr/lib/{os.uname().machine}-linux-gnu"
+LIBRARIES = [f"{LIBRARY_FOLDER}/{name}.so.1" for name in ("libcuda", "libnvidia-ml")]
+CDI_SPEC = "/etc/cdi/stand-in.json"
 UUIDS = [f"GPU-00000000-0000-0000-0000-{minor:012x}" for minor in range(16)]
 _READ_ONLY = b"\x18\x01"
 
@@ -47,12 +50,13 @@ def allocate(request, _context):
     strategy, uuids = _next([found.decode() for found in re.findall(rb"GPU-[\w-]{36}", request)])
     names = [f"nvidia.com/gpu={uuid}" for uuid in uuids]
     variable = pair(1, "NVIDIA_VISIBLE_DEVICES", ",".join(uuids))
-    nodes = ["/dev/nvidia-uvm", *(f"/dev/nvidia{UUIDS.index(uuid)}" for uuid in uuids)]
+    nodes = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/gdrdrv"]
+    nodes += [f"/dev/nvidia{UUIDS.index(uuid)}" for uuid in uuids]
     requests = "/var/run/nvidia-container-devices"
     answers = {
         "nodes": [
             variable,
-            pair(2, LIBRARY, LIBRARY, _READ_ONLY),
+            *(pair(2, file, DRIVER_ROOT + file, _READ_ONLY) for file in LIBRARIES),
             *(pair(3, node, node, field(3, "rw")) for node in nodes),
         ],
         "envvar": [variable],

@@ -1,38 +1,35 @@
 /* libnvidia-ml: sixteen equal GPUs. A device's handle is its minor number plus one. */
 #include "mailbox.h"
-#include <dirent.h>
-
-struct process {
-    unsigned pid;
-    uint64_t used;
-    unsigned gpu_instance, compute_instance;
-};
 
 struct memory {
     uint64_t total, free, used;
 };
 
-static unsigned list(intptr_t handle, struct process *found, unsigned room) {
-    unsigned count = 0;
-    DIR *proc = opendir("/proc");
-    for (struct dirent *entry; count < room && (entry = readdir(proc));) {
-        struct mailbox seen;
-        int pid = atoi(entry->d_name);
-        if (pid && read_mailbox(pid, &seen) && seen.state <= LOCKED)
-            for (int i = 0; i < seen.count; i++)
-                if (seen.gpu[i] == handle - 1)
-                    found[count++] = (struct process){pid, seen.held[i], -1, -1};
-    }
-    closedir(proc);
-    return count;
+static int users, control = -1;
+
+/* It holds the driver open until it is shut down. */
+int nvmlInitWithFlags(unsigned flags) {
+    if (is_set("module", "is-unloaded"))
+        return 9;
+    if (is_set("module", "is-another"))
+        return 18;
+    if (!users++)
+        control = hold("/dev/nvidiactl");
+    return 0;
 }
 
-int nvmlInitWithFlags(unsigned flags) { return 0; }
-int nvmlShutdown(void) { return 0; }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
+int nvmlShutdown(void) {
+    if (users && !--users)
+        close(control);
+    return 0;
+}
+
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 
 int nvmlSystemGetDriverVersion(char *text, unsigned size) {
-    snprintf(text, size, "%d.0.stand-in", DRIVER);
+    snprintf(text, size, "%s", VERSION);
     return 0;
 }
 
@@ -62,12 +59,14 @@ int nvmlDeviceGetMinorNumber(intptr_t handle, unsigned *minor) {
 }
 
 int nvmlDeviceGetMemoryInfo(intptr_t handle, struct memory *memory) {
-    struct process found[64];
     memory->total = GPU_BYTES;
-    memory->used = 0;
-    for (unsigned i = list(handle, found, 64); i--;)
-        memory->used += found[i].used;
+    memory->used = used_on(handle - 1);
     memory->free = setting("full-gpu", -1) == handle - 1 ? 0 : GPU_BYTES - memory->used;
+    return 0;
+}
+
+int nvmlDeviceGetPersistenceMode(intptr_t handle, unsigned *mode) {
+    *mode = !is_set("persistence", "is-off");
     return 0;
 }
 
@@ -88,7 +87,7 @@ int nvmlDeviceGetMPSComputeRunningProcesses_v3(intptr_t handle, unsigned *count,
 int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, struct process *out) {
     struct process found[64];
     unsigned room = *count;
-    if ((*count = list(handle, found, 64)) > room)
+    if ((*count = list_processes(handle - 1, found, 64)) > room)
         return 7;
     memcpy(out, found, *count * sizeof *found);
     return 0;

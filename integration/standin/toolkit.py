@@ -45,10 +45,10 @@ def _apply(edits, spec, variables):
         spec.setdefault("hooks", {}).setdefault(hook["hookName"], []).append(entry)
 
 
-def create_symlinks(root, _flag, link):
-    target, name = link.split("::")
-    (root / name[1:]).parent.mkdir(parents=True, exist_ok=True)
-    (root / name[1:]).symlink_to(target)
+def create_symlinks(root, *flags_and_links):
+    for target, name in (link.split("::") for link in flags_and_links[1::2]):
+        (root / name[1:]).parent.mkdir(parents=True, exist_ok=True)
+        (root / name[1:]).symlink_to(target)
 
 
 def update_application_profile(root):

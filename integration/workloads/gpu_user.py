@@ -1,19 +1,25 @@
 """Puts random bytes on each of its GPUs, in each of several processes, and reads them back."""
 
+import _ctypes
 import ctypes
 import glob
 import hashlib
 import multiprocessing
 import os
 import shutil
+import subprocess
 import sys
+import time
 
 from serve import serve
 
 SIZE = ctypes.c_size_t(int(os.environ.get("MEBIBYTES", "1")) << 20)
 SAMPLE = ctypes.c_size_t(1 << 16)
-# Any of: ipc, managed, nccl.
+# Any of: ipc, export, multicast, managed, nccl, pinned, nvml, busy, gdrdrv, first-gpu, random.
 USES = os.environ.get("USES", "").split()
+# A process beside the workers. Any of: forked, nvml, no-context, no-gpu, bad-job.
+HELPER = os.environ.get("HELPER", "")
+LIBCUDA = os.environ.get("LIBCUDA", "libcuda.so.1")
 
 
 class Handle(ctypes.Structure):
@@ -22,15 +28,20 @@ class Handle(ctypes.Structure):
 
 def work(line, name):
     ctypes.CDLL(None).prctl(15, name)
-    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda = ctypes.CDLL(LIBCUDA)
+    assert cuda.cuInit(0) == 0
     context, pointers, uuid = ctypes.c_void_p(), [], ctypes.create_string_buffer(16)
     while cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), len(pointers)) == 0:
         pointers.append(ctypes.c_uint64())
         cuda.cuCtxSetCurrent(context)
         assert cuda.cuMemAlloc_v2(ctypes.byref(pointers[-1]), SIZE) == 0
         assert cuda.cuMemcpyHtoD_v2(pointers[-1], os.urandom(SAMPLE.value), SAMPLE) == 0
-    if "managed" in USES:
-        assert cuda.cuMemAllocManaged(ctypes.byref(context), ctypes.c_size_t(64 << 20), 1) == 0
+        if "first-gpu" in USES:
+            break
+    pinned = use_more(cuda, pointers[0])
+    if HELPER == "forked" and not os.fork():
+        ctypes.CDLL(None).prctl(15, b"pt_data_worker")
+        time.sleep(1e6)
     if "ipc" in USES:
         handle = Handle()
         assert cuda.cuIpcGetMemHandle(ctypes.byref(handle), pointers[0]) == 0
@@ -44,10 +55,62 @@ def work(line, name):
             data = ctypes.create_string_buffer(SAMPLE.value)
             assert cuda.cuMemcpyDtoH_v2(data, pointer, SAMPLE) == 0
             cuda.cuDeviceGetUuid_v2(uuid, ordinal)
-            found.append({"gpu": uuid.raw[15], "bytes": hashlib.sha256(data).hexdigest()})
+            digest = hashlib.sha256(data.raw + bytes(pinned)).hexdigest()
+            found.append({"gpu": uuid.raw[15], "bytes": digest})
             # So that a snapshot can hold the bytes only by way of the driver.
             ctypes.memset(data, 0, len(data))
         line.send(found)
+
+
+def use_more(cuda, pointer):
+    """Returns the pinned buffer, if there is one."""
+    out, fd = ctypes.c_void_p(), ctypes.c_int()
+    if "managed" in USES:
+        assert cuda.cuMemAllocManaged(ctypes.byref(out), ctypes.c_size_t(64 << 20), 1) == 0
+    if "export" in USES:
+        assert cuda.cuMemExportToShareableHandle(ctypes.byref(fd), pointer, 1, 0) == 0
+        os.close(fd.value)
+    if "multicast" in USES:
+        assert cuda.cuMulticastCreate(ctypes.byref(out), None) == 0
+    for offset in range(SAMPLE.value, SIZE.value, SAMPLE.value) if "random" in USES else ():
+        place = ctypes.c_uint64(pointer.value + offset)
+        assert cuda.cuMemcpyHtoD_v2(place, os.urandom(SAMPLE.value), SAMPLE) == 0
+    if "nvml" in USES:
+        assert ctypes.CDLL("libnvidia-ml.so.1").nvmlInit_v2() == 0
+    if "gdrdrv" in USES:
+        os.open("/dev/gdrdrv", os.O_PATH)
+    if "busy" in USES:
+        arguments = ctypes.pointer(ctypes.pointer(ctypes.c_uint64(3600 * 10**9)))
+        assert cuda.cuLaunchKernel(None, 1, 1, 1, 1, 1, 1, 0, None, arguments, None) == 0
+    if "pinned" not in USES:
+        return b""
+    assert cuda.cuMemHostAlloc(ctypes.byref(out), SIZE, 0) == 0
+    ctypes.memmove(out, os.urandom(SAMPLE.value), SAMPLE.value)
+    return (ctypes.c_char * SAMPLE.value).from_address(out.value)
+
+
+def start_helper():
+    call = "nvmlInit_v2()" if HELPER == "nvml" else "cuInit(0)"
+    library = "libnvidia-ml.so.1" if HELPER == "nvml" else LIBCUDA
+    code = f"""import ctypes, time
+ctypes.CDLL(None).prctl(15, b"helper")
+print(ctypes.CDLL({library!r}).{call}, flush=True)
+time.sleep(1e6)"""
+    variables = {
+        "no-gpu": {"CUDA_VISIBLE_DEVICES": ""},
+        "bad-job": {"CUDA_CHECKPOINT_JOB_FILE": "/nowhere"},
+    }
+    environment = os.environ | variables.get(HELPER, {})
+    helper = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, env=environment)
+    return int(helper.stdout.readline())
+
+
+def helpers_result():
+    return HELPERS_RESULT
+
+
+def uvm_major():
+    return os.major(os.stat("/dev/nvidia-uvm").st_rdev)
 
 
 def devices():
@@ -81,7 +144,8 @@ def visible():
 
 
 if "nccl" in USES:
-    ctypes.CDLL(shutil.copy("/usr/lib/libcuda.so.1", "/tmp/libnccl.so.2"))
+    ctypes.CDLL(shutil.copy(_ctypes.__file__, "/tmp/libnccl.so.2"))
+HELPERS_RESULT = start_helper() if HELPER not in ("", "forked") else None
 lines = []
 for number in range(int(sys.argv[1])):
     ours, theirs = multiprocessing.Pipe()
@@ -93,4 +157,4 @@ if "ipc" in USES:
     for number, line in enumerate(lines):
         line.send(handles[number - 1])
 devices()
-serve(devices, gpu_files, allowed, visible)
+serve(devices, gpu_files, allowed, visible, helpers_result, uvm_major)

@@ -6,10 +6,9 @@ and each replica gets a copy of its own.
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from gpu import job
 from shim.runtime import processes
 from warmpod.plan import Container
 from warmpod.syscalls import closing, open_in_root, through
@@ -20,25 +19,40 @@ PATH = f"{FOLDER}/job"
 _WORKLOADS_OWN = "cuda-checkpoint-job"
 
 
-def create(init: int) -> None:
+def create(init: int, driver_root: str) -> None:
     """Before the container's first instruction."""
+    # Imported here, because a restore does not need it.
+    from gpu import job
+
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with closing(processes.root(init)) as root, closing(open_in_root(root, PATH, flags)) as fd:
         os.fchmod(fd, 0o666)
-        job.initialise(fd)
+        job.initialise(fd, driver_root)
 
 
 @contextmanager
 def opened(container: Container, init: int) -> Iterator[int | None]:
     """None if the container's processes are in no job."""
-    places = [f"{container.control_dir}/{_WORKLOADS_OWN}"] if container.control_dir else []
-    with closing(processes.root(init)) as root:
-        fd = next(filter(None, (_open(root, path) for path in (*places, PATH))), None)
-    if fd is None:
+    if (fd := _first(init, (*_workloads_places(container), PATH))) is None:
         yield None
         return
     with closing(fd):
         yield fd
+
+
+def is_workloads_own(container: Container, init: int) -> bool:
+    if (fd := _first(init, _workloads_places(container))) is not None:
+        os.close(fd)
+    return fd is not None
+
+
+def _workloads_places(container: Container) -> list[str]:
+    return [f"{container.control_dir}/{_WORKLOADS_OWN}"] if container.control_dir else []
+
+
+def _first(init: int, paths: Sequence[str]) -> int | None:
+    with closing(processes.root(init)) as root:
+        return next(filter(None, (_open(root, path) for path in paths)), None)
 
 
 def _open(root: int, path: str) -> int | None:

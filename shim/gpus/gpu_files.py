@@ -1,4 +1,4 @@
-"""The files in a container that name its GPUs. After a restore they are still the donor's."""
+"""The files in a container that lead to its GPUs. After a restore they are still the donor's."""
 
 import os
 import re
@@ -24,22 +24,21 @@ _VISIBLE_MASK = re.compile(rb'(?<="EGLVisibleDGPUDevices",)0x[0-9a-f]+')
 
 class Change:
     def __init__(self, saved: GpuState, spec: Spec, rootfs: str, init: int) -> None:
-        self._spec, self._rootfs, self.init = spec, rootfs, init
+        self._spec, self._rootfs, self._init = spec, rootfs, init
         self._donors = {*saved.paths, *(gpu.device for gpu in saved.gpus)}
         self._own = devices.gpu_paths(oci.paths(spec))
-        self._nodes = [node for node in spec["linux"]["devices"] if node["path"] in self._own]
+        paths = self._own | devices.driver_nodes(oci.paths(spec))
+        self._nodes = [node for node in spec["linux"]["devices"] if node["path"] in paths]
 
     @contextmanager
     def made(self) -> Iterator[None]:
         """The driver needs both nodes while it moves a process. The cgroup allows only the new."""
-        if self._own == self._donors:
-            yield
-            return
-        with closing(processes.root(self.init)) as root:
+        with closing(processes.root(self._init)) as root:
             for node in self._nodes:
-                if node["path"] not in self._donors:
-                    _make(root, node)
+                _make(root, node)
             yield
+            if self._own == self._donors:
+                return
             # Through the node's view as well, where the root filesystem is never read-only.
             with closing(os.open(self._rootfs, os.O_PATH)) as writable:
                 for path in self._donors - self._own:
@@ -74,8 +73,14 @@ class Change:
 def _make(root: int, node: dict[str, Any]) -> None:
     parent, name = os.path.split(node["path"].lstrip("/"))
     mode = stat.S_IFCHR | stat.S_IMODE(node.get("fileMode", 0o666))
+    number = os.makedev(node["major"], node["minor"])
     with closing(open_beneath(root, parent, os.O_PATH | os.O_DIRECTORY)) as folder:
-        make_node(folder, name, mode, os.makedev(node["major"], node["minor"]))
+        with suppress(FileNotFoundError):
+            if os.lstat(name, dir_fd=folder).st_rdev == number:
+                return
+            # The kernel gave the device another number on the node where the snapshot was made.
+            os.unlink(name, dir_fd=folder)
+        make_node(folder, name, mode, number)
         os.chown(name, node.get("uid", 0), node.get("gid", 0), dir_fd=folder, follow_symlinks=False)
 
 

@@ -1,86 +1,70 @@
-"""A container's GPU state: parked for a dump, and returned after a restore."""
+"""A running container's GPU state: surveyed, parked for a dump, and put back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpu import devices, passes, support
+import msgspec
+
+from gpu import devices, passes, sharing, users
 from gpu.client import Driver
-from shim.gpus import cuda_job, gpu_files
+from gpu.sharing import EngineReport
+from shim.gpus import cuda_job
 from shim.runtime import processes
 from shim.runtime.spec import Spec
-from warmpod import oci, records
-from warmpod.errors import Refusal
+from warmpod import oci, procfs
+from warmpod.host import Sharing
 from warmpod.manifest import GpuState
 from warmpod.plan import Plan
-from warmpod.reasons import Reason
-from warmpod.settings import allowing_for
-from warmpod.units import format_size
 
 
-def survey(plan: Plan, spec: Spec, init: int) -> tuple[GpuState, tuple[int, ...]]:
-    """What a dump would hold, and the node's pids of the CUDA processes."""
+def survey(
+    plan: Plan, spec: Spec, init: int, engine: EngineReport | None
+) -> tuple[GpuState, tuple[int, ...]]:
+    """What a dump would hold, and the node's pids of the CUDA processes. Raises Refusal.
+
+    `engine` is None for a checkpoint that an operator has asked for.
+    """
     if not (gpus := plan.container.gpus):
         return GpuState(), ()
     pids = processes.by_inner_pid(init)
-    with _driver(plan) as driver:
-        found = passes.find(driver, list(pids.values()))
-        memory = devices.memory_of(found, gpus, driver.inventory())
-    maps = [records.read_text(f"/proc/{pid}/maps") for pid in found]
-    with cuda_job.opened(plan.container, init) as job:
-        support.require_processes(maps, len(gpus), job is not None, oci.environment(spec))
-    inner = tuple(number for number, pid in pids.items() if pid in found)
+    with cuda_job.opened(plan.container, init) as job, Driver(plan.settings, job) as driver:
+        inventory = driver.inventory()
+        found = users.survey(driver, list(pids.values()), inventory)
+    # A workload that keeps its own job file was written for the driver's checkpoints.
+    has_own_job = job is not None and cuda_job.is_workloads_own(plan.container, init)
+    declared = plan.container.gpu_sharing or (Sharing.IPC if has_own_job else None)
+    variables, command = oci.environment(spec), spec["process"]["args"]
+    setting = sharing.Setting(len(gpus), job is not None, declared, variables, command)
+    if engine is None:
+        sharing.require_for_checkpoint(found, setting)
+    else:
+        sharing.require_for_capture(found, setting, engine)
+    memory = devices.memory_of([user.pid for user in found if user.contexts], gpus, inventory)
+    cuda = tuple(user.pid for user in found)
+    inner = tuple(number for number, pid in pids.items() if pid in cuda)
     paths = tuple(sorted(devices.gpu_paths(oci.paths(spec))))
-    return GpuState(gpus, inner, sum(memory), memory, paths), found
+    return GpuState(gpus, inner, sum(memory), memory, paths), cuda
 
 
 @contextmanager
-def parked(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> Iterator[None]:
-    with _job_driver(plan, init, state.memory) as driver, passes.parked(driver, pids):
-        yield
+def parked(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> Iterator[GpuState]:
+    """Yields the state with the size that the copy really has. `state` has NVML's estimate."""
+    before = sum(map(procfs.resident_bytes, pids))
+    with (
+        cuda_job.opened(plan.container, init) as job,
+        Driver(plan.settings, job, state.memory) as driver,
+        passes.parked(driver, pids),
+    ):
+        grown = sum(map(procfs.resident_bytes, pids)) - before
+        yield msgspec.structs.replace(state, memory=grown) if grown > 0 else state
 
 
 def unwind(plan: Plan, init: int) -> None:
     if not plan.container.gpus:
         return
-    with _driver(plan) as driver:
-        pids, inventory = passes.find(driver, processes.tree(init)), driver.inventory()
-    most = sum(device.free + device.used for device in map(inventory.device, plan.container.gpus))
-    with _job_driver(plan, init, most) as driver:
-        passes.unwind(driver, pids)
-
-
-def require_room(plan: Plan, saved: GpuState) -> None:
-    """Before the restore, because a failed GPU restore is final for the process."""
-    if not saved.gpus:
-        return
-    with _driver(plan) as driver:
+    with Driver(plan.settings) as driver:
         inventory = driver.inventory()
-    gpus = plan.container.gpus if devices.remap(saved.gpus, plan.container.gpus) else saved.gpus
-    even_shares = [saved.memory // len(gpus)] * len(gpus)
-    for gpu, needed in zip(gpus, saved.memory_by_gpu or even_shares, strict=True):
-        if (free := inventory.device(gpu).free) < needed:
-            raise Refusal(
-                Reason.GPU_FULL,
-                f"the snapshot needs {format_size(needed)} on {gpu.uuid},"
-                f" and {format_size(free)} is free",
-            )
-
-
-def resume(plan: Plan, saved: GpuState, files: gpu_files.Change, cuda: Iterable[int]) -> None:
-    with files.made(), _job_driver(plan, files.init, saved.memory) as driver:
-        passes.resume(driver, cuda, devices.remap(saved.gpus, plan.container.gpus))
-
-
-def _driver(plan: Plan) -> Driver:
-    return Driver(plan.settings.gpu_timeout, plan.settings.gpu_socket)
-
-
-@contextmanager
-def _job_driver(plan: Plan, init: int, size: int) -> Iterator[Driver]:
-    """For the passes. It starts no helper until it is asked something."""
-    timeout = allowing_for(size, plan.settings.gpu_timeout)
-    with (
-        cuda_job.opened(plan.container, init) as job,
-        Driver(timeout, plan.settings.gpu_socket, job) as driver,
-    ):
-        yield driver
+        pids = passes.find(driver, users.speaking_our_protocol(processes.tree(init), inventory))
+    most = sum(device.free + device.used for device in map(inventory.device, plan.container.gpus))
+    with cuda_job.opened(plan.container, init) as job, Driver(plan.settings, job, most) as driver:
+        passes.unwind(driver, pids)

@@ -41,7 +41,9 @@ def started(
     """
     huge = huge_pages and remote.huge_page_size() > 0
     shared = _Load(layout, memory.shared, pids, huge, is_shared=True)
-    private = _Load(layout, memory.loaded - memory.shared, pids, huge, is_shared=False)
+    # Zeros count, because those of a CUDA process are faulted in.
+    private_size = memory.loaded - memory.shared + memory.zero
+    private = _Load(layout, private_size, pids, huge, is_shared=False)
 
     def load_shared() -> None:
         shared.start()
@@ -137,10 +139,17 @@ class _Load:
     def _load(self, batch: Batch, reader: Reader) -> None:
         blocks = list(batch.huge)
         with remote.opened(self._pids[batch.pid], batch.shared) as target:
+
+            def allocate_up_to(address: float) -> None:
+                while blocks and blocks[0][0] < address:
+                    if self._huge and not target.make_huge(blocks[:_HUGE_AT_ONCE]):
+                        self._huge = False
+                    if batch.stage and not self._huge:
+                        target.fault_in(blocks[:_HUGE_AT_ONCE])
+                    del blocks[:_HUGE_AT_ONCE]
+
             for step in batch.steps:
                 # Just ahead of the writes, which then find the zeroed pages in the CPU's cache.
-                while self._huge and blocks and blocks[0][0] < sum(step.ranges[-1]):
-                    if not target.make_huge(blocks[:_HUGE_AT_ONCE]):
-                        self._huge = False
-                    del blocks[:_HUGE_AT_ONCE]
+                allocate_up_to(sum(step.ranges[-1]))
                 target.write(page_cache.address_of(reader.read(step)), step.ranges)
+            allocate_up_to(math.inf)

@@ -27,6 +27,8 @@ _USUAL_STEP = 768 << 10
 # Each holds a segment.
 _MAX_THREADS = 4
 _AT_ONCE = 32
+# On a node without huge pages, zeros are faulted in for the GPU driver in blocks of this size.
+_PREFAULT_BLOCK = 2 << 20
 # Below this, the time to read a snapshot is not worth a measurement.
 _LEAST_COMPRESSED = 16 << 20
 
@@ -51,7 +53,7 @@ def write(
         while some := list(itertools.islice(pieces, _AT_ONCE)):
             packer.consider(some)
             for batch, chunks, counts in parallel.each(packer.pack, some, threads):
-                if batch.steps:
+                if batch.steps or batch.huge:
                     memory_map.write_batch(plan, batch)
                 memory_map.write_chunks(index, chunks)
                 used |= {step.pack for step in batch.steps}
@@ -81,7 +83,8 @@ class _Packer:
             buffer = self._spare.pop()
         except IndexError:
             buffer = page_cache.aligned_buffer(segments.SIZE)
-        ranges, huge = segments.read(segment, buffer, self._huge)
+        block = self._huge or (_PREFAULT_BLOCK if segment.source.stage else 0)
+        ranges, huge = segments.read(segment, buffer, block)
         data = buffer[: sum(size for _, size in ranges)]
         counts = Counter(loaded=len(data), zero=segment.size - len(data))
         chunks, checksums = self._store(data, counts)

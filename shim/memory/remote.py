@@ -16,6 +16,7 @@ from warmpod.syscalls import closing
 _SYS_PROCESS_MADVISE = 440
 _MADV_COLLAPSE = 25
 _MAP_FIXED = 0x10
+_MAX_VECTORS = 1024
 _THP = "/sys/kernel/mm/transparent_hugepage"
 # Shared memory gets huge pages only where an address and its offset are aligned alike.
 _ALIGNMENT = 512 << 20
@@ -53,9 +54,8 @@ class Target:
         False if it is not worth trying again.
         """
         # The kernel collapses only a block that has a page.
-        firsts = [(start, 1) for start, _ in blocks]
-        zeros, vectors = create_string_buffer(len(firsts)), _vectors(blocks, self._base)
-        self.write(addressof(zeros), firsts)
+        self._touch([start for start, _ in blocks])
+        vectors = _vectors(blocks, self._base)
         try:
             syscalls.call(
                 "syscall", _SYS_PROCESS_MADVISE, self._handle, *vectors, _MADV_COLLAPSE, 0
@@ -64,6 +64,16 @@ class Target:
             # These concern one mapping or one moment. Small pages serve as well.
             return error.errno in (errno.EAGAIN, errno.EINVAL)
         return True
+
+    def fault_in(self, blocks: Sequence[Range]) -> None:
+        """Give each small page its memory. No other process can do that with madvise."""
+        pages = [at for start, size in blocks for at in range(start, start + size, mmap.PAGESIZE)]
+        for first in range(0, len(pages), _MAX_VECTORS):
+            self._touch(pages[first : first + _MAX_VECTORS])
+
+    def _touch(self, addresses: Sequence[int]) -> None:
+        zeros = create_string_buffer(len(addresses))
+        self.write(addressof(zeros), [(address, 1) for address in addresses])
 
 
 @contextmanager

@@ -59,6 +59,7 @@ def read(segment: Segment, buffer: memoryview, huge: int) -> tuple[list[Range], 
     """Put the pages that are not zero at the start of the buffer.
 
     Returns where those go, and the blocks of `huge` bytes without a hole that are mostly not zero.
+    In a CUDA process zero blocks count too: the driver would fault their pages in one by one.
     """
     blocks: list[Range] = []
     ranges, filled = [], 0
@@ -72,7 +73,8 @@ def read(segment: Segment, buffer: memoryview, huge: int) -> tuple[list[Range], 
                 buffer[filled : filled + end - start] = data[start:end]
             filled += end - start
             ranges.append((span.address + start, end - start))
-        blocks += _dense_blocks(span, runs, huge) if huge else []
+        wanted = [(0, span.size)] if segment.source.stage else runs
+        blocks += _dense_blocks(span, wanted, huge) if huge else []
     return ranges, blocks
 
 

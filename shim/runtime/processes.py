@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from warmpod import records
+from warmpod.procfs import GONE, status
 from warmpod.syscalls import closing
 
-_GONE = (FileNotFoundError, ProcessLookupError)
 DELETED = " (deleted)"
 
 
@@ -27,24 +27,12 @@ def tree(init: int) -> list[int]:
     """The processes that CRIU saves. Parents come before their children."""
     found = [init]
     for pid in found:
-        with suppress(*_GONE):
+        with suppress(*GONE):
             for thread in os.listdir(f"/proc/{pid}/task"):
-                with suppress(*_GONE):
+                with suppress(*GONE):
                     children = records.read_bytes(f"/proc/{pid}/task/{thread}/children")
                     found.extend(map(int, children.split()))
     return found
-
-
-def status(pid: int) -> dict[str, str]:
-    """Empty once the process has gone."""
-    with suppress(*_GONE):
-        lines = records.read_text(f"/proc/{pid}/status").splitlines()
-        return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
-    return {}
-
-
-def is_alive(pid: int) -> bool:
-    return not status(pid).get("State", "Z").startswith("Z")
 
 
 def by_inner_pid(init: int) -> dict[int, int]:
@@ -71,7 +59,7 @@ def open_files(pids: list[int]) -> Iterator[OpenFile]:
     """Every regular file that is open or mapped."""
     for pid in pids:
         for table in ("fd", "map_files"):
-            with suppress(*_GONE):
+            with suppress(*GONE):
                 for name in os.listdir(f"/proc/{pid}/{table}"):
                     if found := _open_file(pid, table, name):
                         yield found
@@ -79,7 +67,7 @@ def open_files(pids: list[int]) -> Iterator[OpenFile]:
 
 def _open_file(pid: int, table: str, name: str) -> OpenFile | None:
     link = f"/proc/{pid}/{table}/{name}"
-    with suppress(*_GONE):
+    with suppress(*GONE):
         if stat.S_ISREG((found := os.stat(link)).st_mode):
             # The link's own mode tells how the file was opened.
             writable, mapped = bool(os.lstat(link).st_mode & stat.S_IWUSR), table == "map_files"

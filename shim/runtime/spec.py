@@ -74,6 +74,10 @@ def namespace(spec: Spec, kind: str) -> str | None:
 def for_cold_start(spec: Spec, folder: Folder, plan: Plan) -> Spec:
     spec = {**spec, "annotations": {**spec.get("annotations", {})}}
     spec["annotations"]["org.criu.config"] = folder.criu_config
+    if (given := oci.environment(spec)).get(JOB_VARIABLE) == "":
+        # It asks warmpod for no job file. The driver would fail to open it, and cuInit with it.
+        del given[JOB_VARIABLE]
+        spec = _with_variables(spec, given)
     if not (control_dir := plan.container.control_dir):
         return spec
     if all(mount["destination"] != control_dir for mount in spec["mounts"]):

@@ -1,0 +1,98 @@
+"""The passes against a model of the driver, whose answers may be late as they are before 590."""
+
+import os
+from collections import deque
+
+import pytest
+
+from gpu import passes
+from gpu.messages import Call, ProcessState, Reply, Result
+from warmpod.errors import Refusal
+from warmpod.reasons import Reason
+
+PIDS = (os.getpid(), os.getppid())
+RUNNING, LOCKED, CHECKPOINTED, _ = ProcessState
+MOVES = {
+    Call.LOCK: (RUNNING, LOCKED),
+    Call.CHECKPOINT: (LOCKED, CHECKPOINTED),
+    Call.RESTORE: (CHECKPOINTED, LOCKED),
+    Call.UNLOCK: (LOCKED, RUNNING),
+}
+
+
+class Driver:
+    timeout = 1
+
+    def __init__(self, state=RUNNING, fails=None, stale=(), is_in_job=False):
+        self.states, self.asked = dict.fromkeys(PIDS, state), []
+        self.is_in_job, self._fails = is_in_job, fails
+        self._answers = {pid: deque(stale) for pid in PIDS}
+
+    def ask(self, request):
+        self.asked.append(request)
+        if request.call is Call.INIT and self._fails is Call.INIT:
+            raise Refusal(Reason.GPU_FAILED, "cuInit failed")
+        return Reply({pid: self._answer(request.call, pid) for pid in request.pids})
+
+    def _answer(self, call, pid):
+        result = Result(0, self.states[pid] if call is Call.STATE else 0)
+        if call is self._fails and pid == PIDS[1]:
+            result = Result(801)
+        elif call in MOVES and self.states[pid] != MOVES[call][0]:
+            result = Result(401)
+        elif call in MOVES:
+            self.states[pid] = MOVES[call][1]
+        self._answers[pid].append(result)
+        return self._answers[pid].popleft()
+
+
+def park(driver):
+    with passes.parked(driver, PIDS):
+        assert set(driver.states.values()) == {CHECKPOINTED}
+
+
+@pytest.mark.parametrize("state", [RUNNING, LOCKED, CHECKPOINTED])
+@pytest.mark.parametrize("stale", [[], [Result(0)], [Result(801)], [Result(0), Result(600)]])
+def test_processes_run_again_whatever_answers_were_left_behind(state, stale):
+    driver = Driver(state, stale=stale)
+
+    passes.unwind(driver, PIDS)
+
+    assert set(driver.states.values()) == {RUNNING}
+
+
+@pytest.mark.parametrize("stale", [[], [Result(0)]])
+@pytest.mark.parametrize("fails", [Call.INIT, Call.LOCK])
+def test_failure_before_the_checkpoint_leaves_all_running(fails, stale):
+    driver = Driver(fails=fails, stale=stale)
+
+    with pytest.raises(Refusal) as raised:
+        park(driver)
+
+    assert (raised.value.reason, set(driver.states.values())) == (Reason.GPU_FAILED, {RUNNING})
+
+
+@pytest.mark.parametrize("stale", [[], [Result(0)]])
+def test_process_whose_checkpoint_failed_is_never_let_run(stale):
+    driver = Driver(fails=Call.CHECKPOINT, stale=stale)
+
+    with pytest.raises(Refusal, match=r"process '.*' \(pid") as raised:
+        park(driver)
+
+    assert (raised.value.reason, driver.states[PIDS[1]]) == (Reason.GPU_STUCK, LOCKED)
+
+
+@pytest.mark.parametrize(("is_in_job", "early"), [(False, [PIDS[:1]]), (True, [])])
+def test_restore_starts_as_each_process_arrives_unless_in_a_job(is_in_job, early):
+    driver, seen = Driver(CHECKPOINTED, is_in_job=is_in_job), []
+
+    def arriving():
+        yield PIDS[0]
+        seen.extend(request.pids for request in driver.asked if request.call is Call.RESTORE)
+        yield PIDS[1]
+
+    passes.resume(driver, arriving())
+
+    assert seen == early
+    assert [request.pids for request in driver.asked if request.call is Call.UNLOCK] == [PIDS]
+    assert set(driver.states.values()) == {RUNNING}
