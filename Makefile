@@ -51,9 +51,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs nothing: the machine may have no network. PYTHON must have torch.
+# Installs nothing: the machine may have no network. docs/gpu.md says what PYTHON needs.
 gpu-check:
-	$(PYTHON) -m integration.gpu_check
+	$(PYTHON) -m integration.conformance --only safe --require-gpu
 
 # For a GPU machine with no network, CRIU or Kubernetes. docs/gpu-kit.md describes these three.
 gpu-kit gpu-rehearsal: HOST_PACKAGES += patchelf

@@ -67,7 +67,7 @@ def shared(namespace):
 
 @pytest.fixture
 def driver_faults():
-    """The folder in which a file such as checkpoint-fails makes the stand-in misbehave."""
+    """The folder in which a file such as checkpoint-fails makes the fake driver misbehave."""
     gpus.offer()
     yield cluster.path(gpus.SETTINGS)
     shutil.rmtree(cluster.path(gpus.SETTINGS))

@@ -10,6 +10,7 @@ from integration.node import paths
 from integration.node.lifecycle import NODE_EXEC
 from integration.standin import build
 from integration.standin.device_plugin import DRIVER_ROOT, LIBRARY_FOLDER
+from tests.test_engines import write_outlines
 
 pytestmark = pytest.mark.usefixtures("driver_faults")
 
@@ -77,6 +78,27 @@ def test_sharing_that_is_not_known_to_be_saved_skips_the_capture(
     pod = namespace.start(on_gpus(2, 2, env={"USES": uses}, sharing=sharing))
 
     assert expect.not_captured(pod, "GpuUnsupported", "'unlucky'", words).get("/devices")
+
+
+def test_engine_on_several_gpus_is_captured_only_if_its_adapter_vouches_for_it(namespace, shared):
+    gpus.install_driver(build.WITH_JOBS)
+    inside, folder = shared
+    write_outlines(folder / "known", "0.35.1")
+    write_outlines(folder / "newer", "0.99.0")
+    first = "from vllm.engine.arg_utils import EngineArgs as E\n"
+    first += "config = E(tensor_parallel_size=2).create_engine_config()"
+
+    def engine(version, uses, **env):
+        env |= {"FIRST": first, "PYTHONPATH": f"/engines/{version}", "USES": uses}
+        return on_gpus(2, 2, env=env, sharing="", volumes=[("/engines", cluster.host_path(inside))])
+
+    donor, replica = expect.cloned(namespace, engine("known", "nccl ipc"))
+    exporting = namespace.start(engine("known", "nccl export", VLLM_ALLREDUCE_USE_SYMM_MEM="1"))
+    unknown = namespace.start(engine("newer", "nccl export"))
+
+    assert column(replica, "bytes") == column(donor, "bytes")
+    expect.not_captured(exporting, "GpuUnsupported", "(pid 1)", "VLLM_ALLREDUCE_USE_SYMM_MEM=1")
+    expect.not_captured(unknown, "GpuUnsupported", "cannot tell")
 
 
 @pytest.mark.parametrize("name", ["libcuda.so.595.45.04", f"libcuda.so.{build.VERSION}"])

@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -145,6 +144,14 @@ asyncio.run(serve())
 """
 
 
+def write_outlines(folder, version):
+    versions = {"vllm/_version": f"__version__ = version = '{version}'", "vllm/__init__": ""}
+    versions |= {"sglang/version": f'__version__ = "{version}"', "sglang/__init__": ""}
+    for name, text in (OUTLINES | versions).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.py").write_text(text)
+
+
 @pytest.fixture
 def start(node, tmp_path, monkeypatch):
     folder, gpus = Folder(str(tmp_path)), (Gpu("GPU-0", 0, "H100"),)
@@ -155,11 +162,7 @@ def start(node, tmp_path, monkeypatch):
     children = []
 
     def start(package, version, *arguments, first="", then="", **variables):
-        versions = {"vllm/_version": f"__version__ = version = '{version}'", "vllm/__init__": ""}
-        versions |= {"sglang/version": f'__version__ = "{version}"', "sglang/__init__": ""}
-        for name, text in (OUTLINES | versions).items():
-            Path(name).parent.mkdir(parents=True, exist_ok=True)
-            Path(f"{name}.py").write_text(text)
+        write_outlines(tmp_path, version)
         child = subprocess.Popen(
             [
                 sys.executable,

@@ -80,7 +80,7 @@ static int converse(int pid, struct order order, const char *name, int *state) {
     if (order.step == RESTORE && init_result && is_set("persistence", "is-off"))
         return 3;
     if (order.pairs && RELEASE < 580)
-        return 801;
+        return 1;
     if (!is_spared(pid)) {
         while (is_set(name, "never-returns"))
             pause();

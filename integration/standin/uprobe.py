@@ -12,7 +12,8 @@ from pathlib import Path
 from warmpod import procfs, syscalls
 
 PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}[os.uname().machine]
-ATTRIBUTES_SIZE = 128
+# Of perf_event_attr, and its config bit for a probe of the function's return.
+SIZE, ON_RETURN = 128, 1
 
 pid, library, function = sys.argv[1:]
 address = ctypes.cast(getattr(ctypes.CDLL(library), function), ctypes.c_void_p).value
@@ -20,7 +21,7 @@ address = ctypes.cast(getattr(ctypes.CDLL(library), function), ctypes.c_void_p).
 path = ctypes.create_string_buffer(os.fsencode(library))
 kind = int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
 place = ctypes.addressof(path), address - code.start + code.offset
-attributes = struct.pack("II48xQQ", kind, ATTRIBUTES_SIZE, *place).ljust(ATTRIBUTES_SIZE, b"\0")
+attributes = struct.pack("IIQ40xQQ", kind, SIZE, ON_RETURN, *place).ljust(SIZE, b"\0")
 syscalls.call("syscall", PERF_EVENT_OPEN, attributes, int(pid), -1, -1, 0)
 print("set", flush=True)
 sys.stdin.read()

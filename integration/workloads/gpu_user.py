@@ -145,6 +145,8 @@ def visible():
 
 if "nccl" in USES:
     ctypes.CDLL(shutil.copy(_ctypes.__file__, "/tmp/libnccl.so.2"))
+# Code that makes this an engine's front process.
+exec(os.environ.get("FIRST", ""))
 HELPERS_RESULT = start_helper() if HELPER not in ("", "forked") else None
 lines = []
 for number in range(int(sys.argv[1])):
