@@ -109,7 +109,8 @@ class Ladder:
             self._record.add(rung.name, line)
             if line.get("verdict") in (Verdict.FAILED, Verdict.NOT_ALLOWED):
                 name = line.get("step") or line["case"]
-                say(f"  {name}: {line['verdict']}. {line.get('error', '')[:300]}")
+                why = line.get("error") or line.get("why", "")
+                say(f"  {name}: {line['verdict']}. {why[:300]}")
         # The rest of the last line is still to come.
         lines.seek(-len(text), os.SEEK_CUR)
 
