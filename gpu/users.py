@@ -124,6 +124,9 @@ def _require_closable(user: User) -> None:
 
 
 def _require_reachable(user: User, has_thread: bool) -> None:
+    # Its own thread does the driver's work, so a call would wait until it runs again.
+    if procfs.status(user.pid).get("State", "").startswith(("T", "t")):
+        raise unsupported(f"{procfs.named(user.pid)} is stopped; let it run, or end it")
     has_libcuda = any(LIBCUDA.fullmatch(mapping.path) for mapping in user.mappings)
     if has_thread and has_libcuda:
         return

@@ -35,6 +35,7 @@ def test_gpu_that_cannot_be_saved_starts_cold(namespace, driver_faults, file, wo
         ({"USES": "gdrdrv"}, ["'worker'", "/dev/gdrdrv", "turn GDRCopy off"]),
         ({"HELPER": "forked"}, ["'pt_data_worker'", "forked after CUDA started", "spawn"]),
         ({"HELPER": "nvml"}, ["'helper'", "/dev/nvidiactl", "nvmlShutdown"]),
+        ({"HELPER": "stopped"}, ["'helper'", "is stopped"]),
         ({"HELPER": "no-gpu"}, ["'helper'", "error 801", "cuInit fail"]),
     ],
     ids=lambda value: next(iter(value.values())) if isinstance(value, dict) else "",

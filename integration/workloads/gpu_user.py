@@ -7,6 +7,7 @@ import hashlib
 import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ SIZE = ctypes.c_size_t(int(os.environ.get("MEBIBYTES", "1")) << 20)
 SAMPLE = ctypes.c_size_t(1 << 16)
 # Any of: ipc, export, multicast, managed, nccl, pinned, nvml, busy, gdrdrv, first-gpu, random.
 USES = os.environ.get("USES", "").split()
-# A process beside the workers. Any of: forked, nvml, no-context, no-gpu, bad-job.
+# A process beside the workers. Any of: forked, nvml, no-context, stopped, no-gpu, bad-job.
 HELPER = os.environ.get("HELPER", "")
 LIBCUDA = os.environ.get("LIBCUDA", "libcuda.so.1")
 
@@ -102,7 +103,10 @@ time.sleep(1e6)"""
     }
     environment = os.environ | variables.get(HELPER, {})
     helper = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, env=environment)
-    return int(helper.stdout.readline())
+    result = int(helper.stdout.readline())
+    if HELPER == "stopped":
+        helper.send_signal(signal.SIGSTOP)
+    return result
 
 
 def helpers_result():
