@@ -105,3 +105,11 @@ def test_start_that_waits_for_a_peer_is_let_through(namespace):
 
     assert "StartNeedsTraffic" in donor.event("SnapshotNotCaptured")["message"]
     cluster.wait_for(lambda: donor.get("/has_heard?text=peer"), "the peer to be heard")
+
+
+def test_node_without_etc_protocols_captures_and_restores(namespace):
+    hidden = cluster.path("/etc/protocols").rename(cluster.path("/etc/protocols.hidden"))
+    try:
+        expect.cloned(namespace, template("plain"))
+    finally:
+        hidden.rename(cluster.path("/etc/protocols"))

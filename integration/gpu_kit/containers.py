@@ -24,7 +24,6 @@ _WORKLOAD, _MODEL = Path("/workload"), Path("/model")
 _SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 # Without MKNOD, so that libcuda makes no nodes for other GPUs. NVIDIA's toolkit stops it too.
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID")
-_PROTOCOLS = "icmp 1\ntcp 6\nudp 17\nipv6-icmp 58\n"
 # For Python, torch and the CUDA context.
 _BESIDE_WEIGHTS = 12 << 30
 
@@ -36,17 +35,6 @@ def enter(run):
             raise Missing(f"{name}: {run.obstacles[name]}")
     sandbox.unshare("mnt")
     cgroups.enter(run.machine["cgroups"])
-    if not os.path.exists("/etc/protocols"):
-        _add_protocols(run.work.scratch / "etc")
-
-
-def _add_protocols(layer):
-    """libnftables looks names up there. A node has the file, and a container's image may not."""
-    layer.mkdir()
-    (layer / "protocols").write_text(_PROTOCOLS)
-    # Without overlayfs, the survey's next steps say what is missing.
-    with suppress(OSError):
-        sandbox.mount("overlay", "/etc", f"lowerdir={layer}:/etc")
 
 
 def namespace(kind, folder):

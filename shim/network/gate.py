@@ -14,6 +14,8 @@ from warmpod.reasons import Reason
 
 # How long a peer may knock on an undeclared port before the start is taken to depend on it.
 PATIENCE = 30
+# By number, because nftables looks their names up in /etc/protocols, which a node may lack.
+_ICMP, _TCP, _UDP, _ICMP6 = 1, 6, 17, 58
 
 
 class Gate:
@@ -40,22 +42,24 @@ class Gate:
         ours = f"{responder.PORTS.start}-{responder.PORTS.stop - 1}"
         # Connections that other containers opened earlier are unknown to conntrack, and go on.
         not_inbound = f"tcp dport != {nft.ports(self._pod.tcp_listeners())} tcp flags & syn == 0"
+        # nftables 1.0.6 takes a port in a redirect only after a match on the protocol.
+        local = f"meta iiftype != loopback fib daddr type local meta l4proto {_TCP}"
         self._table.create(f"""
             map probed {{ type inet_service : inet_service; }}
             set knocked {{ type inet_service; flags dynamic; size 65535; }}
             chain probes {{
                 type nat hook prerouting priority -110
                 tcp flags & (syn | ack) != syn accept
-                meta iiftype != loopback fib daddr type local redirect to tcp dport map @probed
+                {local} redirect to tcp dport map @probed
             }}
             chain input {{
                 type filter hook input priority -10
                 meta iiftype loopback accept
-                meta l4proto {{ icmp, ipv6-icmp }} accept
+                meta l4proto {{ {_ICMP}, {_ICMP6} }} accept
                 ct direction reply accept
                 ct status dnat tcp dport {ours} accept
                 {not_inbound} accept
-                meta l4proto {{ tcp, udp }} add @knocked {{ th dport }}
+                meta l4proto {{ {_TCP}, {_UDP} }} add @knocked {{ th dport }}
                 drop
             }}""")
         try:
