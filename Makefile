@@ -2,11 +2,12 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-HOST_PACKAGES := mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
+HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
 # Folders of integration/ that have targets of their own.
 APART := engines install reboot
+UPGRADE := integration/install/test_upgrade.py
 
-.PHONY: demo test unit integration test-faults test-install test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
+.PHONY: demo test unit integration test-faults test-install test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -26,7 +27,11 @@ test-faults: host-packages node-down
 
 # install, uninstall, the chart and pipx, on a machine of namespaces whose init is systemd.
 test-install: host-packages node-down
-	$(BIN)/pytest -q --durations=3 integration/install $(TESTS)
+	$(BIN)/pytest -q --durations=3 integration/install --ignore=$(UPGRADE) $(TESTS)
+
+# From the last release to this working tree, on the same kind of machine.
+test-upgrade: host-packages node-down
+	$(BIN)/pytest -q $(UPGRADE)
 
 # An install and a real reboot, on cgroup v2 in a QEMU guest.
 test-reboot: HOST_PACKAGES += qemu-system-x86 e2fsprogs
@@ -74,7 +79,7 @@ node-down: .venv/installed
 	$(BIN)/python -m integration.node down
 
 proto: .venv/installed
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. cri_proxy/cri.proto
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. warmpod/cri_proxy/cri.proto
 
 host-packages:
 	@missing=$$(for package in $(HOST_PACKAGES); do \

@@ -1,1 +1,1 @@
-"""The operator's commands."""
+"""Installed nodes start the proxy with `python -m cli`, so this name must stay."""

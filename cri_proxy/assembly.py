@@ -5,25 +5,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from cri_proxy import containerd, handlers, tasks
-from cri_proxy.forward import Forwarder
-from cri_proxy.intercept import Interceptor
-from cri_proxy.kube import Kube
-from cri_proxy.planning.catalog import Catalog
-from cri_proxy.planning.inspector import Inspector
-from cri_proxy.planning.pods import Pods
-from cri_proxy.reporting.reporter import Reporter
-from cri_proxy.running.captures import Captures
-from cri_proxy.running.demands import Demands
-from cri_proxy.running.donors import Donors
-from cri_proxy.running.probation import Probation
-from cri_proxy.running.read_ahead import ReadAhead
-from cri_proxy.running.resident import Resident
-from cri_proxy.running.restore_queue import RestoreQueue
-from cri_proxy.starts import Starts
-from cri_proxy.stores import tidying
-from cri_proxy.stores.fetches import Fetches
-from cri_proxy.stores.sharing import Sharing
+from warmpod.cri_proxy import containerd, handlers, tasks
+from warmpod.cri_proxy.forward import Forwarder
+from warmpod.cri_proxy.intercept import Interceptor
+from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.inspector import Inspector
+from warmpod.cri_proxy.planning.pods import Pods
+from warmpod.cri_proxy.reporting.reporter import Reporter
+from warmpod.cri_proxy.running.captures import Captures
+from warmpod.cri_proxy.running.demands import Demands
+from warmpod.cri_proxy.running.donors import Donors
+from warmpod.cri_proxy.running.probation import Probation
+from warmpod.cri_proxy.running.read_ahead import ReadAhead
+from warmpod.cri_proxy.running.resident import Resident
+from warmpod.cri_proxy.running.restore_queue import RestoreQueue
+from warmpod.cri_proxy.starts import Starts
+from warmpod.cri_proxy.stores import tidying
+from warmpod.cri_proxy.stores.fetches import Fetches
+from warmpod.cri_proxy.stores.sharing import Sharing
 from warmpod.settings import Settings
 
 # Made as they are needed. One that is stuck on a pod's volume or GPU must not be missed by others.

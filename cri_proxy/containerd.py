@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import grpc
 import msgspec
 
-from cri_proxy import cri_pb2 as cri
-from cri_proxy.forward import LIMITS, RUNTIME
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy.forward import LIMITS, RUNTIME
 
 _TIMEOUT = 10
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from cri_proxy.reporting.tally import TALLY
+from warmpod.cri_proxy.reporting.tally import TALLY
 
 log = logging.getLogger(__name__)
 

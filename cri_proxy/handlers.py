@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from cri_proxy import cri_pb2 as cri
-from cri_proxy.forward import RUNTIME, Rewrite
 from warmpod import annotations
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy.forward import RUNTIME, Rewrite
 from warmpod.errors import Refusal, quoted
 from warmpod.reasons import Reason
 from warmpod.settings import Settings

@@ -5,16 +5,16 @@ import os
 import shutil
 from dataclasses import dataclass
 
-from cri_proxy import cri_pb2 as cri
-from cri_proxy import handlers, tasks
-from cri_proxy.containerd import Containerd
-from cri_proxy.forward import RUNTIME, Call, Hook, failing_open
-from cri_proxy.planning import origin
-from cri_proxy.running import checkpoints
-from cri_proxy.running.captures import Captures
-from cri_proxy.running.read_ahead import ReadAhead
-from cri_proxy.starts import Starts
 from warmpod import annotations, records
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import handlers, tasks
+from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
+from warmpod.cri_proxy.planning import origin
+from warmpod.cri_proxy.running import checkpoints
+from warmpod.cri_proxy.running.captures import Captures
+from warmpod.cri_proxy.running.read_ahead import ReadAhead
+from warmpod.cri_proxy.starts import Starts
 from warmpod.errors import Refusal
 from warmpod.plan import Folder
 from warmpod.probes import Protocol

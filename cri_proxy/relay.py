@@ -8,7 +8,7 @@ import asyncio
 import socket
 from typing import cast
 
-from cri_proxy import tasks
+from warmpod.cri_proxy import tasks
 
 _BACKLOG = 4096
 

@@ -13,11 +13,11 @@ from collections.abc import Callable
 import grpc
 import uvloop
 
-from cri_proxy import relay, systemd, tasks
-from cri_proxy.assembly import Proxy
-from cri_proxy.forward import LIMITS, failing_open
-from cri_proxy.reporting import introspection
-from cri_proxy.reporting.tally import TALLY
+from warmpod.cri_proxy import relay, systemd, tasks
+from warmpod.cri_proxy.assembly import Proxy
+from warmpod.cri_proxy.forward import LIMITS, failing_open
+from warmpod.cri_proxy.reporting import introspection
+from warmpod.cri_proxy.reporting.tally import TALLY
 from warmpod.errors import WarmpodError
 from warmpod.secret import of_node
 from warmpod.settings import Settings
@@ -96,5 +96,7 @@ async def _serve(
 
 async def _monitor(settings: Settings, config_problem: str) -> None:
     # Loaded late and aside, so that a restarted proxy forwards first.
-    monitor = await asyncio.to_thread(importlib.import_module, "cri_proxy.reporting.monitor")
+    monitor = await asyncio.to_thread(
+        importlib.import_module, "warmpod.cri_proxy.reporting.monitor"
+    )
     await monitor.serve(settings, config_problem)

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 
 import msgspec
 
-from cri_proxy import tasks
-from cri_proxy.planning import choice, describe
-from cri_proxy.planning.catalog import Catalog
-from cri_proxy.planning.describe import Subject
-from cri_proxy.planning.inspector import Inspector
-from cri_proxy.planning.origin import Origin
-from cri_proxy.planning.pods import Pods
-from cri_proxy.reporting.reporter import Reporter
-from cri_proxy.running.captures import Capture
-from cri_proxy.running.donors import Donors
-from cri_proxy.running.probation import Probation
-from cri_proxy.running.resident import Resident
-from cri_proxy.running.restore_queue import RestoreQueue
-from cri_proxy.stores.fetches import Fetches
 from warmpod import records
 from warmpod.annotations import Mode, Request
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.planning import choice, describe
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.describe import Subject
+from warmpod.cri_proxy.planning.inspector import Inspector
+from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.planning.pods import Pods
+from warmpod.cri_proxy.reporting.reporter import Reporter
+from warmpod.cri_proxy.running.captures import Capture
+from warmpod.cri_proxy.running.donors import Donors
+from warmpod.cri_proxy.running.probation import Probation
+from warmpod.cri_proxy.running.resident import Resident
+from warmpod.cri_proxy.running.restore_queue import RestoreQueue
+from warmpod.cri_proxy.stores.fetches import Fetches
 from warmpod.errors import Refusal, as_refusal, printable
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Outcome, Reason

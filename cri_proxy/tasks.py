@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
-from cri_proxy.forward import failing_open
+from warmpod.cri_proxy.forward import failing_open
 from warmpod.plan import Folder
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Once(Generic[T]):
 async def shim(command: str, folder: Folder, *arguments: str) -> asyncio.subprocess.Process:
     """In a session of its own: a signal meant for the proxy must not stop a dump half-way."""
     pipe = asyncio.subprocess.PIPE
-    argv = [sys.executable, "-I", "-m", "shim", command, folder.path, *arguments]
+    argv = [sys.executable, "-I", "-m", "warmpod.shim", command, folder.path, *arguments]
     return await asyncio.create_subprocess_exec(
         *argv, stdin=pipe, stdout=pipe, start_new_session=True
     )

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import msgspec
 
-from gpu.messages import Call, Inventory, Reply, Request, Setup
 from warmpod.errors import Refusal
+from warmpod.gpu.messages import Call, Inventory, Reply, Request, Setup
 from warmpod.reasons import Reason
 from warmpod.settings import Settings, allowing_for
 
@@ -22,7 +22,13 @@ _START_WAIT = 30
 def helper_command(*arguments: str) -> list[str]:
     # Our own search path: `make gpu-check` runs from a checkout that is not installed.
     start = f"import sys, runpy; sys.path[:] = {sys.path!r}; runpy.run_module"
-    return [sys.executable, "-I", "-c", f"{start}('gpu.helper', run_name='__main__')", *arguments]
+    return [
+        sys.executable,
+        "-I",
+        "-c",
+        f"{start}('warmpod.gpu.helper', run_name='__main__')",
+        *arguments,
+    ]
 
 
 class Driver:

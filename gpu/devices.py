@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from gpu.messages import Device, Inventory
 from warmpod.errors import Refusal
+from warmpod.gpu.messages import Device, Inventory
 from warmpod.host import Gpu
 from warmpod.reasons import Reason
 

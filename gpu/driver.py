@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from gpu.messages import Call, Request, Result
+from warmpod.gpu.messages import Call, Request, Result
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """A process that makes driver calls for one client, so that a call which hangs can be killed.
 
-`python -m gpu.helper` serves the socket on its standard input. With `--listen PATH ROOT` it stays
-resident and forks a helper for each client, which saves the start of Python. The resident process
-never loads the driver, so it does not keep an operator from unloading or upgrading it.
+`python -m warmpod.gpu.helper` serves the socket on its standard input. With `--listen PATH ROOT`
+it stays resident and forks a helper for each client, which saves the start of Python. The resident
+process never loads the driver, so it does not keep an operator from unloading or upgrading it.
 """
 
 import functools
@@ -15,10 +15,10 @@ from contextlib import suppress
 
 import msgspec
 
-from gpu import inventory, libraries
-from gpu.messages import JOB_VARIABLE, Call, Reply, Request, Result, Setup
 from warmpod import parallel, records, syscalls
 from warmpod.errors import Refusal
+from warmpod.gpu import inventory, libraries
+from warmpod.gpu.messages import JOB_VARIABLE, Call, Reply, Request, Result, Setup
 from warmpod.parallel import Background
 
 _MAX_THREADS = 64
@@ -56,14 +56,14 @@ class Session:
 
     def _initialise(self) -> None:
         """A restore needs persistence mode or cuInit, which takes seconds."""
-        from gpu import driver
+        from warmpod.gpu import driver
 
         if not all(device.is_persistent for device in inventory.read(self._libraries).devices):
             driver.init(self._libraries.cuda)
 
     def _call(self, request: Request) -> Reply:
         # Imported late: an inventory alone should not wait for the bindings to load.
-        from gpu import driver
+        from warmpod.gpu import driver
 
         if self._initialising and request.call in (Call.INIT, Call.RESTORE):
             self._initialising.result()
@@ -108,7 +108,7 @@ def reside(path: str, driver_root: str) -> None:
     except Refusal:
         return
     # The bindings load libcuda on their first call, which only a forked helper makes.
-    from gpu import driver  # noqa: F401
+    from warmpod.gpu import driver  # noqa: F401
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     records.remove(path)

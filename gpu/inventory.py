@@ -7,9 +7,9 @@ from typing import Any
 
 import pynvml
 
-from gpu.libraries import Libraries
-from gpu.messages import Device, Inventory
 from warmpod.errors import Refusal, printable
+from warmpod.gpu.libraries import Libraries
+from warmpod.gpu.messages import Device, Inventory
 from warmpod.host import Gpu
 from warmpod.reasons import Reason
 

@@ -4,9 +4,9 @@ import os
 import shutil
 import subprocess
 
-from gpu import libraries, support
-from gpu.messages import JOB_VARIABLE
 from warmpod.errors import Refusal, printable
+from warmpod.gpu import libraries, support
+from warmpod.gpu.messages import JOB_VARIABLE
 from warmpod.reasons import Reason
 
 # The driver API has no call that makes the file.

@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from gpu.client import Driver
-from gpu.messages import Call, ProcessState, Request, Result
 from warmpod import procfs
 from warmpod.errors import Refusal
+from warmpod.gpu.client import Driver
+from warmpod.gpu.messages import Call, ProcessState, Request, Result
 from warmpod.reasons import Reason
 
 Pairs = tuple[tuple[str, str], ...]

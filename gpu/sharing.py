@@ -9,10 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpu.support import JOBS, unsupported
-from gpu.users import User
 from warmpod import procfs
 from warmpod.errors import first_few
+from warmpod.gpu.support import JOBS, unsupported
+from warmpod.gpu.users import User
 from warmpod.host import Sharing
 
 _NCCL = re.compile(r".*/libnccl\.so[^/]*")

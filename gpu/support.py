@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpu.messages import Device
 from warmpod.errors import Refusal
+from warmpod.gpu.messages import Device
 from warmpod.reasons import Reason
 
 # 570 has the calls, but fails in a container that has only some of the node's GPUs.

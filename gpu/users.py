@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpu import libraries, passes
-from gpu.client import Driver
-from gpu.messages import Inventory
-from gpu.support import unsupported
 from warmpod import procfs
 from warmpod.errors import Refusal, printable, quoted
+from warmpod.gpu import libraries, passes
+from warmpod.gpu.client import Driver
+from warmpod.gpu.messages import Inventory
+from warmpod.gpu.support import unsupported
 from warmpod.procfs import Mapping
 from warmpod.reasons import Reason
 from warmpod.units import format_size

@@ -17,7 +17,8 @@ GKE_ROOT = "/home/kubernetes/bin/nvidia"
 
 def doctors_line():
     code = (
-        "import msgspec; from installer.doctor import findings, machine; from warmpod import config"
+        "import msgspec; from warmpod.installer.doctor import findings, machine"
+        "\nfrom warmpod import config"
         "\ncheck = findings.Check('GPUs', lambda: machine.gpus(config.load()))"
         "\nprint(msgspec.json.encode(check.run()).decode())"
     )
@@ -36,7 +37,7 @@ def holders():
 
 
 def helpers():
-    return cluster.run("pgrep", "-f", "gpu.helper").stdout.split()
+    return cluster.run("pgrep", "-f", "warmpod.gpu.helper").stdout.split()
 
 
 def own_devices(namespace):

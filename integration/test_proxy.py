@@ -7,10 +7,10 @@ import grpc
 import pytest
 from google.protobuf import descriptor_pb2
 
-from cri_proxy import cri_pb2, forward
 from integration import cluster, cri, expect
 from integration.cluster import template
 from integration.cri import SOCKETS
+from warmpod.cri_proxy import cri_pb2, forward
 
 UNKNOWN_FIELD = b"\xfa\x3f\x03new"
 LIFE = ["RunPodSandbox", "CreateContainer", "StartContainer"]

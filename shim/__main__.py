@@ -1,4 +1,4 @@
-"""python -m shim COMMAND FOLDER [ARGUMENT...]. Only the wrapper and the proxy run this."""
+"""python -m warmpod.shim COMMAND FOLDER [ARGUMENT...]. Only the wrapper and the proxy run this."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ def main() -> None:
         sys.exit(f"usage: {__doc__}")
     hidden = [name for name in _OPTIONAL if sys.argv[1] == "create" and name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    command = importlib.import_module(f"shim.{sys.argv[1]}")
+    command = importlib.import_module(f"warmpod.shim.{sys.argv[1]}")
     for name in hidden:
         del sys.modules[name]
     from warmpod.plan import Folder

@@ -1,4 +1,4 @@
-"""The node's side of guest/warmpod_agent.py."""
+"""The node's side of warmpod/guest/warmpod_agent.py."""
 
 import marshal
 import os
@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from shim.runtime import processes
 from warmpod import guest_files, procfs, records, syscalls
 from warmpod.errors import Refusal, printable
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Reason
+from warmpod.shim.runtime import processes
 
 # The agent spells these too: it can import nothing of ours.
 SIGNAL = 61

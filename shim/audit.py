@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from shim.filesystem.usage import Usage
-from shim.runtime.images import Summary
 from warmpod import guest_files, procfs
 from warmpod.errors import first_few, printable, quoted
 from warmpod.manifest import Finding
 from warmpod.plan import Capture, Plan
+from warmpod.shim.filesystem.usage import Usage
+from warmpod.shim.runtime.images import Summary
 from warmpod.volumes import Kind
 
 _MAX_LISTED = 8

@@ -12,12 +12,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 import msgspec
 
-from shim.donor import Donor
-from shim.line import Line
-from shim.memory import areas, pack, segments
-from shim.memory.drain import Drain
-from shim.memory.lending import Lending
-from shim.runtime.runc import Runc
 from warmpod import outbox, procfs, records, syscalls
 from warmpod.demand import Demand
 from warmpod.errors import Refusal, as_refusal, printable
@@ -25,6 +19,12 @@ from warmpod.manifest import GpuState, Manifest, Memory
 from warmpod.phases import described
 from warmpod.plan import Folder, Plan, Step
 from warmpod.reasons import Event, Outcome, Reason
+from warmpod.shim.donor import Donor
+from warmpod.shim.line import Line
+from warmpod.shim.memory import areas, pack, segments
+from warmpod.shim.memory.drain import Drain
+from warmpod.shim.memory.lending import Lending
+from warmpod.shim.runtime.runc import Runc
 from warmpod.snapshot import Layout, Snapshot
 from warmpod.store import Store
 from warmpod.units import format_duration, format_size

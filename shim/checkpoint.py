@@ -2,16 +2,16 @@
 
 import os
 
-from shim.filesystem import changes, files, trees
-from shim.filesystem.overlay import Overlay
-from shim.line import Line
-from shim.pause import Pause, locked
-from shim.runtime import spec
-from shim.runtime.runc import Runc
 from warmpod import archive, inputs, records, store
 from warmpod.errors import Refusal
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Reason
+from warmpod.shim.filesystem import changes, files, trees
+from warmpod.shim.filesystem.overlay import Overlay
+from warmpod.shim.line import Line
+from warmpod.shim.pause import Pause, locked
+from warmpod.shim.runtime import spec
+from warmpod.shim.runtime.runc import Runc
 from warmpod.snapshot import Layout
 from warmpod.store import Store
 from warmpod.syscalls import closing

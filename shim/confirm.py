@@ -1,14 +1,14 @@
 """Find out whether a restored container gets ready. Reports an outcome only if it does not."""
 
-from shim.line import Line
-from shim.network import readiness
-from shim.network.pod_network import PodNetwork
-from shim.network.prober import Prober
-from shim.runtime import processes
-from shim.runtime.runc import Runc
 from warmpod.errors import Refusal
 from warmpod.plan import Folder
 from warmpod.reasons import Event
+from warmpod.shim.line import Line
+from warmpod.shim.network import readiness
+from warmpod.shim.network.pod_network import PodNetwork
+from warmpod.shim.network.prober import Prober
+from warmpod.shim.runtime import processes
+from warmpod.shim.runtime.runc import Runc
 
 
 def main(folder: Folder, pid: str, seconds: str) -> int:

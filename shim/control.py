@@ -4,9 +4,9 @@ import os
 import stat
 from contextlib import suppress
 
-from shim.runtime import processes
 from warmpod import records
 from warmpod.plan import Folder
+from warmpod.shim.runtime import processes
 from warmpod.syscalls import closing, make_node, open_in_root
 
 READY = "ready-for-snapshot"

@@ -8,14 +8,14 @@ import signal
 import socket
 import sys
 
-from shim import agents, restore, undo
-from shim.gpus import cuda_job
-from shim.runtime import cgroups, criu, spec
-from shim.runtime.runc import Launch, Runc
 from warmpod import records, syscalls
 from warmpod.errors import Refusal, as_refusal
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Reason
+from warmpod.shim import agents, restore, undo
+from warmpod.shim.gpus import cuda_job
+from warmpod.shim.runtime import cgroups, criu, spec
+from warmpod.shim.runtime.runc import Launch, Runc
 
 _CAPTURE_SET_UP = 60
 

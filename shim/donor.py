@@ -5,24 +5,24 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
-from gpu.sharing import EngineReport
-from shim import audit
-from shim.filesystem.files import Files
-from shim.hooks import Hooks
-from shim.line import Line
-from shim.memory.drain import Drain
-from shim.network import readiness
-from shim.network.gate import Gate
-from shim.network.pod_network import PodNetwork
-from shim.network.prober import Prober
-from shim.pause import Pause, locked
-from shim.runtime import images, processes
-from shim.runtime.runc import Runc
 from warmpod import inputs, records, snapshot
 from warmpod.demand import Demand
+from warmpod.gpu.sharing import EngineReport
 from warmpod.manifest import GpuState, Manifest
 from warmpod.phases import Clock
 from warmpod.plan import Folder, Plan, Step
+from warmpod.shim import audit
+from warmpod.shim.filesystem.files import Files
+from warmpod.shim.hooks import Hooks
+from warmpod.shim.line import Line
+from warmpod.shim.memory.drain import Drain
+from warmpod.shim.network import readiness
+from warmpod.shim.network.gate import Gate
+from warmpod.shim.network.pod_network import PodNetwork
+from warmpod.shim.network.prober import Prober
+from warmpod.shim.pause import Pause, locked
+from warmpod.shim.runtime import images, processes
+from warmpod.shim.runtime.runc import Runc
 from warmpod.snapshot import Layout, Snapshot
 
 

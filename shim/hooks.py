@@ -6,17 +6,17 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from gpu.sharing import EngineReport
-from shim import control
-from shim.agents import Agents, TaskError
-from shim.runtime import processes
-from shim.runtime.runc import Runc
 from warmpod import procfs, records
 from warmpod.errors import Refusal, printable
+from warmpod.gpu.sharing import EngineReport
 from warmpod.manifest import Engine
 from warmpod.plan import Folder, Plan
 from warmpod.probes import Probe, Protocol
 from warmpod.reasons import Reason
+from warmpod.shim import control
+from warmpod.shim.agents import Agents, TaskError
+from warmpod.shim.runtime import processes
+from warmpod.shim.runtime.runc import Runc
 
 _ENGINE_TIMEOUT = 120
 _MAX_SETTINGS = 24
@@ -118,8 +118,8 @@ class Hooks:
 
     def _send(self, call: Probe) -> str:
         # These bring asyncio and an HTTP client with them, which most restores do without.
-        from shim.network.pod_network import PodNetwork
-        from shim.network.prober import Prober
+        from warmpod.shim.network.pod_network import PodNetwork
+        from warmpod.shim.network.prober import Prober
 
         with PodNetwork(processes.namespace(self._init, "net")) as pod:
             failure = Prober(pod, self._runc, self._container.addresses).check(call)

@@ -12,20 +12,20 @@ from contextlib import ExitStack, suppress
 
 import msgspec
 
-from gpu import devices, support, toolkit
-from gpu.client import Driver
-from shim.gpus import gpu_files, gpu_state, headroom
-from shim.gpus.gpu_restore import GpuRestore
-from shim.pause import locked
-from shim.runtime import processes, spec
-from shim.runtime.runc import Launch, Runc, RuncError
-from shim.runtime.spec import Spec
 from warmpod import oci, records
 from warmpod.errors import Refusal, WarmpodError
+from warmpod.gpu import devices, support, toolkit
+from warmpod.gpu.client import Driver
 from warmpod.manifest import GpuState
 from warmpod.plan import Container, Folder, Plan, Pod
 from warmpod.reasons import Reason
 from warmpod.settings import Settings
+from warmpod.shim.gpus import gpu_files, gpu_state, headroom
+from warmpod.shim.gpus.gpu_restore import GpuRestore
+from warmpod.shim.pause import locked
+from warmpod.shim.runtime import processes, spec
+from warmpod.shim.runtime.runc import Launch, Runc, RuncError
+from warmpod.shim.runtime.spec import Spec
 
 FORMAT = 1
 NOTE = "warmpod-gpu.json"

@@ -7,16 +7,16 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from gpu.sharing import EngineReport
-from shim.gpus import gpu_state, headroom
-from shim.runtime import cgroups, criu, processes, spec, uprobes
-from shim.runtime.runc import Runc, RuncError
 from warmpod import housekeeping, records
 from warmpod.errors import Refusal
+from warmpod.gpu.sharing import EngineReport
 from warmpod.manifest import GpuState
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Reason
 from warmpod.settings import allowing_for
+from warmpod.shim.gpus import gpu_state, headroom
+from warmpod.shim.runtime import cgroups, criu, processes, spec, uprobes
+from warmpod.shim.runtime.runc import Runc, RuncError
 from warmpod.syscalls import closing
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")

@@ -12,15 +12,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from shim.filesystem import journal
-from shim.gpus import gpu_files, headroom
-from shim.gpus.gpu_restore import GpuRestore
-from shim.hooks import Hooks
-from shim.memory import load
-from shim.network import nft
-from shim.runtime import criu, processes, spec
-from shim.runtime.runc import POD_STDERR, Runc, RuncError
-from shim.runtime.spec import Spec
 from warmpod import records, snapshot, store
 from warmpod.errors import Refusal
 from warmpod.manifest import Manifest, Network
@@ -28,6 +19,15 @@ from warmpod.parallel import Background
 from warmpod.phases import Clock, Phases, described
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Outcome, Reason
+from warmpod.shim.filesystem import journal
+from warmpod.shim.gpus import gpu_files, headroom
+from warmpod.shim.gpus.gpu_restore import GpuRestore
+from warmpod.shim.hooks import Hooks
+from warmpod.shim.memory import load
+from warmpod.shim.network import nft
+from warmpod.shim.runtime import criu, processes, spec
+from warmpod.shim.runtime.runc import POD_STDERR, Runc, RuncError
+from warmpod.shim.runtime.spec import Spec
 from warmpod.snapshot import Layout, State
 from warmpod.units import format_duration
 
@@ -166,7 +166,7 @@ def _images(plan: Plan, layout: Layout, network: Network) -> Iterator[str]:
         yield layout.images
         return
     # pycriu is slow to import, and most snapshots do not need it.
-    from shim.runtime import images
+    from warmpod.shim.runtime import images
 
     with store.Store(plan.settings.store_dir).staging() as fitted:
         images.readdress(layout.images, fitted.images, network.addresses, plan.container.addresses)

@@ -6,14 +6,14 @@ when it starts.
 
 import os
 
-from shim import control, pause
-from shim.gpus import gpu_state
-from shim.hooks import Hooks
-from shim.runtime import processes
-from shim.runtime.runc import Runc
 from warmpod import records
 from warmpod.errors import Refusal
 from warmpod.plan import Folder
+from warmpod.shim import control, pause
+from warmpod.shim.gpus import gpu_state
+from warmpod.shim.hooks import Hooks
+from warmpod.shim.runtime import processes
+from warmpod.shim.runtime.runc import Runc
 from warmpod.store import Store
 
 _POLL = 0.1

@@ -2,11 +2,11 @@
 
 import os
 
-from shim.filesystem import journal
-from shim.runtime import cgroups, spec
-from shim.runtime.runc import Runc
 from warmpod import records
 from warmpod.plan import Folder
+from warmpod.shim.filesystem import journal
+from warmpod.shim.runtime import cgroups, spec
+from warmpod.shim.runtime.runc import Runc
 
 
 def main(folder: Folder) -> int:

@@ -28,8 +28,8 @@ for id; do
 done
 folder={containers}/$id
 if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
-    {python} -I -m shim create "$folder" {runtime} "$@" 3>&2 2>>"$folder/{log}" && exit 0
-    {python} -I -m shim undo "$folder" </dev/null >>"$folder/{log}" 2>&1
+    {python} -I -m warmpod.shim create "$folder" {runtime} "$@" 3>&2 2>>"$folder/{log}" && exit 0
+    {python} -I -m warmpod.shim undo "$folder" </dev/null >>"$folder/{log}" 2>&1
     if [ -e "$folder/{dirty}" ]; then
         echo "warmpod: a failed restore could not be undone; the kubelet will try again" >&2
         exit 1
@@ -38,7 +38,7 @@ elif [ "$verb" = start ] && [ -e "$folder/{restored}" ]; then
     exit 0
 elif [ "$verb" = checkpoint -o "$verb" = restore ] && [ -x {python} -a -f {settings} ]; then
     # Not exec: containerd kills a call that it gives up on, and the GPU state must be put back.
-    {python} -I -m shim native "$folder" {settings} "$verb" {runtime} "$@"
+    {python} -I -m warmpod.shim native "$folder" {settings} "$verb" {runtime} "$@"
     exit
 fi
 exec {runtime} "$@"

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from cri_proxy.stores.arrivals import Pace, require_worth_waiting
+from warmpod.cri_proxy.stores.arrivals import Pace, require_worth_waiting
 from warmpod.errors import Refusal
 
 

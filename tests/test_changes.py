@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shim.filesystem import changes, trees
 from warmpod import inputs
 from warmpod.errors import Refusal
 from warmpod.inputs import Input, Use, VolumeInputs
 from warmpod.settings import Floor
+from warmpod.shim.filesystem import changes, trees
 from warmpod.syscalls import closing
 from warmpod.volumes import Kind, Volume
 

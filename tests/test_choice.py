@@ -1,11 +1,11 @@
 import pytest
 from msgspec.structs import replace
 
-from cri_proxy.planning import choice
 from tests.conftest import HOST
 from warmpod import records
 from warmpod import store as stores
 from warmpod.annotations import Mode, Request
+from warmpod.cri_proxy.planning import choice
 from warmpod.plan import Container, Owner, Plan, Pod
 from warmpod.reasons import Reason
 from warmpod.settings import Settings

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from cli import forecast, main
-from cri_proxy.reporting.tally import Tally
 from warmpod import history
+from warmpod.cli import forecast, main
+from warmpod.cri_proxy.reporting.tally import Tally
 from warmpod.host import Host
 from warmpod.plan import Pod
 from warmpod.reasons import Event, Outcome, Reason

@@ -9,11 +9,11 @@ import pytest
 import yaml
 from google.protobuf import descriptor_pb2
 
-from cli import main
-from cri_proxy import cri_pb2
-from cri_proxy.reporting import disk_use, metrics
-from cri_proxy.reporting.tally import Tally
 from warmpod import annotations, config
+from warmpod.cli import main
+from warmpod.cri_proxy import cri_pb2
+from warmpod.cri_proxy.reporting import disk_use, metrics
+from warmpod.cri_proxy.reporting.tally import Tally
 from warmpod.reasons import Event, Reason
 from warmpod.settings import Settings
 
@@ -102,7 +102,7 @@ def test_generated_code_matches_the_proto_file(tmp_path):
         "-I.",
         f"--descriptor_set_out={tmp_path}/set",
     ]
-    subprocess.run([*command, "cri_proxy/cri.proto"], cwd=TOP, check=True)
+    subprocess.run([*command, "warmpod/cri_proxy/cri.proto"], cwd=TOP, check=True)
 
     (fresh,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     ours = descriptor_pb2.FileDescriptorProto.FromString(cri_pb2.DESCRIPTOR.serialized_pb)

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from shim import agents
-from shim.hooks import Hooks
 from warmpod import guest_files
 from warmpod.errors import Refusal
 from warmpod.host import Gpu
 from warmpod.plan import Container, Folder, Plan, Pod
+from warmpod.shim import agents
+from warmpod.shim.hooks import Hooks
 
 RECORDER = """
 class Recorder:

@@ -5,9 +5,9 @@ from collections import deque
 
 import pytest
 
-from gpu import passes
-from gpu.messages import Call, ProcessState, Reply, Result
 from warmpod.errors import Refusal
+from warmpod.gpu import passes
+from warmpod.gpu.messages import Call, ProcessState, Reply, Result
 from warmpod.reasons import Reason
 
 PIDS = (os.getpid(), os.getppid())

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu import devices, sharing, support
-from gpu.messages import Device, Inventory
-from gpu.sharing import EngineReport, Setting
-from gpu.users import User
 from warmpod.errors import Refusal
+from warmpod.gpu import devices, sharing, support
+from warmpod.gpu.messages import Device, Inventory
+from warmpod.gpu.sharing import EngineReport, Setting
+from warmpod.gpu.users import User
 from warmpod.host import Gpu, Sharing
 from warmpod.procfs import Mapping
 from warmpod.settings import Settings, allowing_for

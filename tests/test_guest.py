@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from shim import agents
 from warmpod.plan import Container, Folder, Plan, Pod
+from warmpod.shim import agents
 
 
 @pytest.fixture

@@ -154,7 +154,7 @@ def test_commands_pin_collect_verify_and_move_snapshots(node, tmp_path):
     )
 
     def warmpod(*arguments, status=0):
-        command = [sys.executable, "-m", "cli", "--config", config, *arguments]
+        command = [sys.executable, "-m", "warmpod.cli", "--config", config, *arguments]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == status, done.stderr
         return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr

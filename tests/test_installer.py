@@ -10,13 +10,22 @@ import tomli
 import tomlkit
 import yaml
 
-from installer import edits, kubelet_config, layout, proposal, record, release, rollout, systemd
-from installer import units as unit_files
-from installer.command_line import CommandLine
-from installer.doctor import storage
-from installer.edits import Edit, Role
 from warmpod import config
 from warmpod.errors import WarmpodError
+from warmpod.installer import (
+    edits,
+    kubelet_config,
+    layout,
+    proposal,
+    record,
+    release,
+    rollout,
+    systemd,
+)
+from warmpod.installer import units as unit_files
+from warmpod.installer.command_line import CommandLine
+from warmpod.installer.doctor import storage
+from warmpod.installer.edits import Edit, Role
 from warmpod.settings import Settings
 
 OLD, NEW = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"

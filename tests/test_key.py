@@ -8,12 +8,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from cri_proxy.planning import describe
-from cri_proxy.planning.catalog import Catalog
-from cri_proxy.planning.origin import Origin
-from cri_proxy.planning.podspec import PodSpec
 from tests.conftest import HOST
 from warmpod import annotations, key
+from warmpod.cri_proxy.planning import describe
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.errors import Refusal
 from warmpod.plan import Pod
 from warmpod.settings import Settings
@@ -227,7 +227,7 @@ def test_snapshot_with_that_number_in_its_key_still_fits_where_it_is_the_same(
     written = {"device /dev/nvidia-uvm": '{"major":510,"minor":0,"path":null,"type":"c"}'}
     old = publish(key.digest(plan.key | written), **plan.key | written)
     catalog = Catalog(node, b"secret")
-    monkeypatch.setattr("cri_proxy.planning.catalog._changed_file", lambda *_: None)
+    monkeypatch.setattr("warmpod.cri_proxy.planning.catalog._changed_file", lambda *_: None)
 
     assert catalog.choose(request, plan) == old
     miss = catalog.choose(request, with_devices(235))

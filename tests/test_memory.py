@@ -13,13 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shim.memory import compression, load, pack, segments, spans
-from shim.memory.lending import Lending
-from shim.memory.spans import Area, Pages, Source, Span
-from shim.runtime import cgroups
 from warmpod import page_cache, snapshot
 from warmpod.errors import Refusal
 from warmpod.settings import Compress
+from warmpod.shim.memory import compression, load, pack, segments, spans
+from warmpod.shim.memory.lending import Lending
+from warmpod.shim.memory.spans import Area, Pages, Source, Span
+from warmpod.shim.runtime import cgroups
 from warmpod.snapshot import Layout
 from warmpod.store import Store
 

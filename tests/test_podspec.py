@@ -3,13 +3,13 @@ import os
 
 import pytest
 
-from cri_proxy import cri_pb2 as cri
-from cri_proxy import handlers
-from cri_proxy.planning.podspec import PodSpec
-from shim import wrapper
 from warmpod.annotations import Mode, Request
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import handlers
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.errors import Refusal
 from warmpod.probes import Probe, Protocol
+from warmpod.shim import wrapper
 
 
 def pod(*containers, **more):

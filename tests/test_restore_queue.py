@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from cri_proxy.running import restore_queue
-from cri_proxy.running.restore_queue import RestoreQueue
+from warmpod.cri_proxy.running import restore_queue
+from warmpod.cri_proxy.running.restore_queue import RestoreQueue
 from warmpod.errors import Refusal
 
 

@@ -18,8 +18,8 @@ import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from cri_proxy import cri_pb2 as cri
-from cri_proxy.forward import LIMITS, RUNTIME, UNARY
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy.forward import LIMITS, RUNTIME, UNARY
 
 # Fields that warmpod does not know, out of order, one of them not UTF-8.
 UNKNOWN = b"\xfa\x3f\x02\xff\xfe\x98\x06\x01"
@@ -47,7 +47,7 @@ class Recorder(grpc.GenericRpcHandler):
 
 
 def warmpod(*arguments, **options):
-    return subprocess.Popen([sys.executable, "-m", "cli", *arguments], text=True, **options)
+    return subprocess.Popen([sys.executable, "-m", "warmpod.cli", *arguments], text=True, **options)
 
 
 class Bench:
@@ -78,7 +78,15 @@ class Bench:
         return self.channel
 
     def launch(self, *arguments, **variables):
-        command = [sys.executable, "-m", "cli", "serve", "--config", self.config, *arguments]
+        command = [
+            sys.executable,
+            "-m",
+            "warmpod.cli",
+            "serve",
+            "--config",
+            self.config,
+            *arguments,
+        ]
         if self.listener:
             script = 'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null'
             command = ["sh", "-c", script, "sh", *command]

@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from cri_proxy.reporting import tally
-from installer import record
-from shim import native
-from shim.filesystem import changes
 from tests.conftest import HOST
 from warmpod import backoff, checksums, history, inputs, outbox, records, snapshot
 from warmpod import store as stores
+from warmpod.cri_proxy.reporting import tally
 from warmpod.errors import Refusal, WarmpodError
+from warmpod.installer import record
 from warmpod.manifest import FORMAT
 from warmpod.plan import Folder
 from warmpod.reasons import Event
 from warmpod.settings import Floor, Settings
+from warmpod.shim import native
+from warmpod.shim.filesystem import changes
 from warmpod.snapshot import State
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from shim import wrapper
 from warmpod.plan import Folder
+from warmpod.shim import wrapper
 
 ID = "a" * 64
 OPTIONS = ["--root", "/run/runc", "--log", "create", "--log-format", "json"]

@@ -15,7 +15,7 @@ MODULES = (
 # Part of the key, because a snapshot's memory holds the agent that its donor loaded. Change it only
 # when the shim can no longer talk to such an agent: every workload is then captured again.
 PROTOCOL = "3ef4decf888a"
-_SOURCE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "guest")
+_SOURCE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "guest")
 
 
 def read(name: str) -> bytes:

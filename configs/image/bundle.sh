@@ -46,8 +46,8 @@ for script in "$top/bin/python3" "$top/bundled/criu"; do
     chmod 755 "$script"
 done
 
-printf '#!/bin/sh\nexec %s -I -m cli "$@"\n' "$top/bin/python3" >"$top/bin/warmpod"
+printf '#!/bin/sh\nexec %s -I -m warmpod.cli "$@"\n' "$top/bin/python3" >"$top/bin/warmpod"
 chmod 755 "$top/bin/warmpod"
 "$top/bin/warmpod" --version
 "$top/bundled/criu" --version
-"$top/bin/python3" -I -c 'import cri_proxy.server, shim.runtime.images'
+"$top/bin/python3" -I -c 'import warmpod.cri_proxy.server, warmpod.shim.runtime.images'

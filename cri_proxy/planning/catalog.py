@@ -2,9 +2,9 @@
 
 import time
 
-from cri_proxy.planning import choice
 from warmpod import backoff, housekeeping, inputs, key, snapshot, store
 from warmpod.annotations import Request
+from warmpod.cri_proxy.planning import choice
 from warmpod.errors import Refusal
 from warmpod.plan import Plan
 from warmpod.reasons import Outcome, Reason

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from cri_proxy.stores.errands import Offer
 from warmpod import key
 from warmpod.annotations import Mode, Request
+from warmpod.cri_proxy.stores.errands import Offer
 from warmpod.errors import Refusal, first_few, printable, quoted
 from warmpod.host import misfits
 from warmpod.manifest import Manifest

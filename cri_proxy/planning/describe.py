@@ -6,14 +6,14 @@ from typing import Any
 
 import msgspec
 
-from cri_proxy.planning import environment, injection, mounts, node
-from cri_proxy.planning.origin import Origin, require_support
-from cri_proxy.planning.podspec import PodSpec
-from gpu import devices, job, support, toolkit
-from gpu.client import Driver
-from gpu.messages import JOB_VARIABLE, Inventory
 from warmpod import guest_files, key, oci
 from warmpod.annotations import Request
+from warmpod.cri_proxy.planning import environment, injection, mounts, node
+from warmpod.cri_proxy.planning.origin import Origin, require_support
+from warmpod.cri_proxy.planning.podspec import PodSpec
+from warmpod.gpu import devices, job, support, toolkit
+from warmpod.gpu.client import Driver
+from warmpod.gpu.messages import JOB_VARIABLE, Inventory
 from warmpod.host import Host, Sharing
 from warmpod.plan import Capture, Container, Folder, Plan, Pod, Watch
 from warmpod.probes import Protocol

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from gpu.devices import VISIBLE_DEVICES
 from warmpod.errors import Refusal, printable
+from warmpod.gpu.devices import VISIBLE_DEVICES
 from warmpod.reasons import Reason
 
 # Other labels and annotations can choose what the program loads, so they stay in the key.

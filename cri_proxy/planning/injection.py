@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from gpu import toolkit
 from warmpod import records
 from warmpod.errors import Refusal
+from warmpod.gpu import toolkit
 from warmpod.plan import Folder
 from warmpod.reasons import Reason
 

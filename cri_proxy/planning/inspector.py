@@ -4,13 +4,13 @@ import asyncio
 import os
 from dataclasses import dataclass
 
-from cri_proxy import handlers
-from cri_proxy.containerd import Containerd
-from cri_proxy.planning.describe import Subject
-from cri_proxy.planning.origin import Origin
-from cri_proxy.planning.pods import Pods
-from gpu import toolkit
 from warmpod import annotations
+from warmpod.cri_proxy import handlers
+from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.planning.describe import Subject
+from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.planning.pods import Pods
+from warmpod.gpu import toolkit
 from warmpod.plan import Folder
 from warmpod.settings import Settings
 

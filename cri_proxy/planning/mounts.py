@@ -6,9 +6,9 @@ import re
 import stat
 from typing import Any, NamedTuple
 
-from cri_proxy.planning.environment import OWN_FIELDS
-from cri_proxy.planning.podspec import PodSpec
 from warmpod import records
+from warmpod.cri_proxy.planning.environment import OWN_FIELDS
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.plan import Container
 from warmpod.volumes import Kind, Volume, is_ignored
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.errors import Refusal
 from warmpod.plan import Pod
 from warmpod.reasons import Reason

@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections import OrderedDict
 
-from cri_proxy.kube import Kube
-from cri_proxy.planning.origin import Origin
-from cri_proxy.planning.podspec import PodSpec
 from warmpod.annotations import Request
+from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.errors import Refusal, printable
 from warmpod.plan import Owner, Pod
 from warmpod.reasons import Reason

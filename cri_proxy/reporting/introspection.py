@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import msgspec
 
-from cri_proxy.reporting.tally import TALLY
+from warmpod.cri_proxy.reporting.tally import TALLY
 
 _SERVICE, _NAME = "warmpod.v1.Proxy", "About"
 METHOD = f"/{_SERVICE}/{_NAME}"

@@ -16,5 +16,4 @@ def configure(settings: Settings) -> None:
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    for package in ("cri_proxy", "warmpod"):
-        logging.getLogger(package).setLevel(settings.log_level.upper())
+    logging.getLogger("warmpod").setLevel(settings.log_level.upper())

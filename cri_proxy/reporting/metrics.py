@@ -13,8 +13,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from cri_proxy.reporting.disk_use import DiskUse
-from cri_proxy.reporting.tally import Spread, Tally
+from warmpod.cri_proxy.reporting.disk_use import DiskUse
+from warmpod.cri_proxy.reporting.tally import Spread, Tally
 from warmpod.reasons import Event, Reason
 
 Values = Mapping[Any, float]

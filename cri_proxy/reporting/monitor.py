@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import grpc
 from prometheus_client.core import Metric
 
-from cri_proxy import containerd
-from cri_proxy.forward import RUNTIME, failing_open
-from cri_proxy.reporting import disk_use, metrics
-from cri_proxy.reporting.tally import TALLY
+from warmpod.cri_proxy import containerd
+from warmpod.cri_proxy.forward import RUNTIME, failing_open
+from warmpod.cri_proxy.reporting import disk_use, metrics
+from warmpod.cri_proxy.reporting.tally import TALLY
 from warmpod.settings import Settings
 
 log = logging.getLogger(__name__)

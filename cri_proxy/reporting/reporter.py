@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 
-from cri_proxy import tasks
-from cri_proxy.forward import failing_open
-from cri_proxy.kube import Kube
-from cri_proxy.reporting.tally import TALLY
 from warmpod import history
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.forward import failing_open
+from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.reporting.tally import TALLY
 from warmpod.errors import printable
 from warmpod.plan import Pod
 from warmpod.reasons import Outcome

@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack, suppress
 
 import msgspec
 
-from cri_proxy import cri_pb2 as cri
-from cri_proxy import tasks
-from cri_proxy.forward import Call
-from cri_proxy.planning.catalog import Catalog
-from cri_proxy.reporting.reporter import Reporter
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.forward import Call
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.reporting.reporter import Reporter
 from warmpod.errors import Refusal
 from warmpod.plan import Folder, Plan, Step
 from warmpod.reasons import Event, Outcome, Reason

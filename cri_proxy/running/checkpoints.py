@@ -7,11 +7,11 @@ import os
 import grpc
 import msgspec
 
-from cri_proxy import cri_pb2 as cri
-from cri_proxy import tasks
-from cri_proxy.containerd import Containerd
-from cri_proxy.forward import CallError
 from warmpod import archive, records
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.forward import CallError
 from warmpod.errors import printable
 from warmpod.plan import Folder
 from warmpod.reasons import ADVICE, Outcome

@@ -7,10 +7,10 @@ from typing import Any
 import grpc
 import msgspec
 
-from cri_proxy.planning.inspector import Inspector
-from cri_proxy.planning.origin import Origin
-from cri_proxy.running.donors import Donors
 from warmpod import annotations, records
+from warmpod.cri_proxy.planning.inspector import Inspector
+from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.running.donors import Donors
 from warmpod.demand import METHOD, Asked
 from warmpod.errors import Refusal, WarmpodError, as_refusal, quoted
 from warmpod.plan import Folder, Plan

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from cri_proxy.planning import describe
-from cri_proxy.planning.catalog import Catalog
-from cri_proxy.planning.describe import Subject
-from cri_proxy.running.captures import Capture, Captures
-from cri_proxy.stores.sharing import Sharing, Term
 from warmpod import history, records
+from warmpod.cri_proxy.planning import describe
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.describe import Subject
+from warmpod.cri_proxy.running.captures import Capture, Captures
+from warmpod.cri_proxy.stores.sharing import Sharing, Term
 from warmpod.demand import Demand
 from warmpod.errors import Refusal
 from warmpod.plan import Container, Folder, Plan

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from cri_proxy import tasks
-from cri_proxy.containerd import Containerd
-from cri_proxy.planning.catalog import Catalog
-from cri_proxy.reporting.reporter import Reporter
 from warmpod import snapshot
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.reporting.reporter import Reporter
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Event, Outcome, Reason
 from warmpod.syscalls import closing

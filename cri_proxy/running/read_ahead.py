@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from cri_proxy.planning import choice
-from cri_proxy.planning.pods import Pods
-from cri_proxy.planning.podspec import PodSpec
 from warmpod import page_cache, parallel, store
 from warmpod.annotations import Mode, Request
+from warmpod.cri_proxy.planning import choice
+from warmpod.cri_proxy.planning.pods import Pods
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.errors import Refusal
 from warmpod.plan import Pod
 from warmpod.snapshot import Layout, Snapshot, State

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from cri_proxy import tasks
-from gpu.client import helper_command
+from warmpod.cri_proxy import tasks
+from warmpod.gpu.client import helper_command
 from warmpod.settings import Settings
 
 

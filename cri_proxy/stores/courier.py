@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from cri_proxy.stores.errands import Offer, Order, Report, Verb
 from warmpod import checksums, housekeeping, secret, snapshot
+from warmpod.cri_proxy.stores.errands import Offer, Order, Report, Verb
 from warmpod.errors import Refusal, as_refusal, printable
 from warmpod.reasons import Reason
 from warmpod.remote import address, connect

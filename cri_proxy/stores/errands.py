@@ -113,7 +113,7 @@ class Errand:
                 sys.executable,
                 "-I",
                 "-m",
-                "cri_proxy.stores.courier",
+                "warmpod.cri_proxy.stores.courier",
                 stdin=pipe,
                 stdout=pipe,
                 limit=_MAX_LINE,

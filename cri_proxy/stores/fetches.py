@@ -8,14 +8,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from cri_proxy import tasks
-from cri_proxy.planning import choice, describe, node
-from cri_proxy.planning.pods import Pods
-from cri_proxy.planning.podspec import PodSpec
-from cri_proxy.stores import arrivals
-from cri_proxy.stores.arrivals import Pace
-from cri_proxy.stores.errands import Errand, Offer, Order, Verb
 from warmpod.annotations import PREFIX, Mode, Request
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.planning import choice, describe, node
+from warmpod.cri_proxy.planning.pods import Pods
+from warmpod.cri_proxy.planning.podspec import PodSpec
+from warmpod.cri_proxy.stores import arrivals
+from warmpod.cri_proxy.stores.arrivals import Pace
+from warmpod.cri_proxy.stores.errands import Errand, Offer, Order, Verb
 from warmpod.errors import Refusal, quoted
 from warmpod.host import misfits
 from warmpod.manifest import Manifest

@@ -5,10 +5,10 @@ import logging
 import os
 from contextlib import ExitStack, suppress
 
-from cri_proxy import tasks
-from cri_proxy.reporting.reporter import Reporter
-from cri_proxy.stores.errands import Errand, Order, Verb
 from warmpod import outbox
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.reporting.reporter import Reporter
+from warmpod.cri_proxy.stores.errands import Errand, Order, Verb
 from warmpod.errors import Refusal
 from warmpod.plan import Plan
 from warmpod.reasons import Event, Outcome, Reason

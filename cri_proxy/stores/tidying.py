@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 
-from cri_proxy.forward import failing_open
-from cri_proxy.stores.errands import Errand, Order, Verb
 from warmpod import housekeeping
+from warmpod.cri_proxy.forward import failing_open
+from warmpod.cri_proxy.stores.errands import Errand, Order, Verb
 from warmpod.settings import Settings
 
 log = logging.getLogger(__name__)

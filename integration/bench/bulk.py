@@ -148,7 +148,7 @@ def _peak_of_shims():
             for process in cluster.path("/proc").glob("[0-9]*"):
                 with suppress(OSError, TypeError):
                     words = (process / "cmdline").read_text().split("\0")
-                    if words[2:4] == ["-m", "shim"] and words[4] in peak:
+                    if words[2:4] == ["-m", "warmpod.shim"] and words[4] in peak:
                         found = re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())
                         peak[words[4]] = max(peak[words[4]], int(found[1]) / 1024)
 

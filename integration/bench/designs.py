@@ -10,8 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from shim.memory import remote
 from warmpod import memory_map, page_cache, parallel
+from warmpod.shim.memory import remote
 
 STEP, SLOT, HUGE = 1 << 20, 32 << 20, remote.huge_page_size()
 PACKS, DESIGN = list(Path(sys.argv[1]).iterdir()), sys.argv[2]

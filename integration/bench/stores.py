@@ -12,13 +12,13 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from cri_proxy.planning.catalog import Catalog
 from integration import servers
 from integration.bench.running import by_turns, warm_memory
 from integration.node import paths
 from tests.cluster_of_two import HOST, MIB, nodes
 from warmpod import checksums, key, records, snapshot
 from warmpod.annotations import Mode, Request
+from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.manifest import File, Manifest
 from warmpod.plan import Container, Plan, Pod
 from warmpod.snapshot import Layout, Snapshot
@@ -78,7 +78,13 @@ def fetch(_, record):
                 f'state_dir = "{settings.state_dir}"\nstore.shared = "s3://{servers.BUCKET}"\n'
                 f'store.min_free = 0\nsecurity.key_file = "{settings.security_key_file}"'
             )
-            command = [sys.executable, "-m", "cli", f"--config={top}/config.toml", *arguments]
+            command = [
+                sys.executable,
+                "-m",
+                "warmpod.cli",
+                f"--config={top}/config.toml",
+                *arguments,
+            ]
             seconds, peak = _timed(command, environment)
             peaks.append(peak)
             return seconds

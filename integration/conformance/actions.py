@@ -7,14 +7,14 @@ import tempfile
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from gpu import devices, job, passes, users
-from gpu.client import Driver
-from gpu.libraries import Libraries
-from gpu.messages import JOB_VARIABLE, ProcessState
 from integration.conformance import table
 from integration.conformance.child import Child
 from warmpod import procfs
 from warmpod.errors import Refusal
+from warmpod.gpu import devices, job, passes, users
+from warmpod.gpu.client import Driver
+from warmpod.gpu.libraries import Libraries
+from warmpod.gpu.messages import JOB_VARIABLE, ProcessState
 from warmpod.settings import Settings
 
 CALLS = {

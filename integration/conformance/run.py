@@ -6,13 +6,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpu import job, libraries, support
-from gpu.client import Driver
 from integration.conformance import table
 from integration.conformance.actions import CALLS, Actions, Machine
 from integration.conformance.child import Child
 from integration.gpu_kit import observe
 from warmpod.errors import Refusal
+from warmpod.gpu import job, libraries, support
+from warmpod.gpu.client import Driver
 from warmpod.settings import Settings
 
 PASSED, FAILED, SKIPPED, OBSERVED = "passed", "failed", "skipped", "observed"

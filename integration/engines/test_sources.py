@@ -13,7 +13,7 @@ from integration.engines import exporters
 from integration.node import engines
 
 # Guest modules import each other by the names that they have in a container.
-with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "guest"), *sys.path]):
+with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "warmpod/guest"), *sys.path]):
     from warmpod_adapters import ADAPTERS
     from warmpod_engines import _version
     from warmpod_sharing import WATCHED

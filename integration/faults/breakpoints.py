@@ -16,40 +16,40 @@ import time
 FOLDER = "/run/faults"
 # Each step is just before this function is called.
 STEPS = {
-    "capture-gated": "shim.network.readiness:wait",
-    "capture-hooks": "shim.agents:Agents.rehearse",
-    "capture-gpu-locked": "gpu.passes:_pass",
-    "capture-gpu-parked": "shim.runtime.runc:Runc.freeze",
-    "capture-frozen": "shim.pause:Pause.dump",
-    "capture-in-criu": "shim.memory.drain:_Stream._copy",
-    "capture-files": "shim.filesystem.files:Files.save",
-    "capture-thawed": "gpu.passes:unwind",
-    "capture-pack": "shim.memory.pack:write",
+    "capture-gated": "warmpod.shim.network.readiness:wait",
+    "capture-hooks": "warmpod.shim.agents:Agents.rehearse",
+    "capture-gpu-locked": "warmpod.gpu.passes:_pass",
+    "capture-gpu-parked": "warmpod.shim.runtime.runc:Runc.freeze",
+    "capture-frozen": "warmpod.shim.pause:Pause.dump",
+    "capture-in-criu": "warmpod.shim.memory.drain:_Stream._copy",
+    "capture-files": "warmpod.shim.filesystem.files:Files.save",
+    "capture-thawed": "warmpod.gpu.passes:unwind",
+    "capture-pack": "warmpod.shim.memory.pack:write",
     "publish-rename": "warmpod.store:Store.admit",
     "publish-blob": "warmpod.travel.blobs:Outgoing._made",
     "publish-pointer": "warmpod.travel.shared:Shared._point",
     "fetch-blob": "warmpod.travel.blobs:Files.write",
     "fetch-manifest": "warmpod.snapshot:write_manifest",
-    "restore-files": "shim.filesystem.changes:apply",
-    "restore-in-criu": "shim.runtime.runc:_wait",
-    "restore-memory": "shim.memory.load:started",
-    "restore-gpu": "gpu.passes:resume",
-    "restore-hooks": "shim.hooks:Hooks.resume_replica",
+    "restore-files": "warmpod.shim.filesystem.changes:apply",
+    "restore-in-criu": "warmpod.shim.runtime.runc:_wait",
+    "restore-memory": "warmpod.shim.memory.load:started",
+    "restore-gpu": "warmpod.gpu.passes:resume",
+    "restore-hooks": "warmpod.shim.hooks:Hooks.resume_replica",
 }
 # The proxy's part in a pod's life, which raises while /run/faults/bug names it.
 BUGS = [
     "warmpod.annotations:parse",
-    "cri_proxy.handlers:twin",
-    "cri_proxy.handlers:_rename",
-    "cri_proxy.planning.origin:of",
-    "cri_proxy.planning.describe:cold",
-    "cri_proxy.planning.describe:with_key",
-    "cri_proxy.planning.catalog:Catalog.choose",
-    "cri_proxy.running.restore_queue:RestoreQueue.turn",
-    "cri_proxy.starts:Starts.follow_up",
-    "cri_proxy.reporting.reporter:Reporter.report",
-    "cri_proxy.intercept:Interceptor._folder",
-    "shim.runtime.spec:original",
+    "warmpod.cri_proxy.handlers:twin",
+    "warmpod.cri_proxy.handlers:_rename",
+    "warmpod.cri_proxy.planning.origin:of",
+    "warmpod.cri_proxy.planning.describe:cold",
+    "warmpod.cri_proxy.planning.describe:with_key",
+    "warmpod.cri_proxy.planning.catalog:Catalog.choose",
+    "warmpod.cri_proxy.running.restore_queue:RestoreQueue.turn",
+    "warmpod.cri_proxy.starts:Starts.follow_up",
+    "warmpod.cri_proxy.reporting.reporter:Reporter.report",
+    "warmpod.cri_proxy.intercept:Interceptor._folder",
+    "warmpod.shim.runtime.spec:original",
 ]
 _courier = {}
 
@@ -64,7 +64,7 @@ def _read(path):
 
 def _whose():
     """A shim works for a pod, and a courier for a container."""
-    if "shim" in sys.orig_argv[:4]:
+    if "warmpod.shim" in sys.orig_argv[:4]:
         return json.loads(_read(f"{sys.orig_argv[5]}/origin.json"))["pod"]["name"]
     return _courier.get("container", "")
 

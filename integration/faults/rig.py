@@ -136,7 +136,7 @@ class Rig:
         if fault == "kill-worker":
             cluster.run("kill", "-9", *workers)
         elif fault == "kill-cuda-helper":
-            cluster.run("kill", "-9", *_processes("-f", "gpu.helper"))
+            cluster.run("kill", "-9", *_processes("-f", "warmpod.gpu.helper"))
         elif fault == "kill-criu":
             # By name, because it rewrites its command line. What it has forked may die with it.
             found = _processes("-x", "criu")

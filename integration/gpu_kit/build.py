@@ -20,7 +20,7 @@ from integration.standin import build as standin
 MAX_SIZE = 55 << 20
 TARGET_PYTHON = "3.12"
 OTHER_RELEASE, OTHER_FAKE = "595", "595.45.04"
-SOURCES = ("warmpod", "gpu", "shim", "cri_proxy", "installer", "guest", "integration")
+SOURCES = ("warmpod", "integration")
 # Of warmpod's dependencies, those that a plan, a capture and a restore import.
 DEPENDENCIES = (
     "cuda-bindings",
@@ -53,7 +53,7 @@ def build(kit):
         shutil.copytree(_wheels(version), kit / layout.WHEELS / version)
     about = {
         "commit": _output("git", "-C", REPO, "rev-parse", "HEAD"),
-        "has_uncommitted_changes": bool(_output("git", "-C", REPO, "status", "-s", *SOURCES)),
+        "has_uncommitted_changes": bool(_output("git", "-C", REPO, "status", "-s")),
     }
     (kit / layout.ABOUT).write_text(json.dumps(about))
     size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file())

@@ -7,17 +7,17 @@ import time
 
 import msgspec
 
-from cri_proxy.planning import describe
-from cri_proxy.planning.catalog import Catalog
-from cri_proxy.planning.origin import Origin
-from gpu.client import helper_command
 from integration.gpu_kit.containers import PORT
 from integration.gpu_kit.steps import Failure
-from shim import wrapper
 from warmpod import annotations, records, secret
+from warmpod.cri_proxy.planning import describe
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.gpu.client import helper_command
 from warmpod.plan import Folder, Pod, Step
 from warmpod.reasons import Outcome
 from warmpod.settings import Floor, Settings
+from warmpod.shim import wrapper
 
 _ANNOTATIONS = {"warmpod.io/snapshot": "auto", "warmpod.io/ready": f"http://:{PORT}/health"}
 _ANSWERS = {Step.MAY_I_PAUSE: Step.PAUSE, Step.MAY_I_PUBLISH: Step.PUBLISH}
@@ -91,7 +91,7 @@ class Capture:
     """Once this is made, the container may be started."""
 
     def __init__(self, folder):
-        command = [sys.executable, "-I", "-m", "shim", "capture", folder.path]
+        command = [sys.executable, "-I", "-m", "warmpod.shim", "capture", folder.path]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         self._folder = folder
         self._process = subprocess.Popen(command, start_new_session=True, **pipes)

@@ -12,7 +12,7 @@ _VARIABLE = "WARMPOD_KIT_STUBS"
 
 
 def _no_nftables():
-    from shim.network import nft
+    from warmpod.shim.network import nft
 
     class Table:
         name = ""
@@ -36,7 +36,7 @@ def _no_fanotify():
 
 
 def _no_memory_cgroup():
-    from shim.runtime import cgroups
+    from warmpod.shim.runtime import cgroups
 
     cgroups.memory = lambda _: 0
     cgroups.memory_room = cgroups.share_memory_of = lambda _: None

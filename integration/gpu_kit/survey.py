@@ -9,17 +9,17 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpu import libraries
 from integration.gpu_kit import containers, proxy, steps
 from integration.gpu_kit.steps import Missing, output_of
-from shim.filesystem.watcher import Watcher
-from shim.network import nft
-from shim.network.gate import Gate
-from shim.network.pod_network import PodNetwork
 from warmpod import page_cache
 from warmpod.errors import Refusal
+from warmpod.gpu import libraries
 from warmpod.manifest import Network
 from warmpod.plan import Watch
+from warmpod.shim.filesystem.watcher import Watcher
+from warmpod.shim.network import nft
+from warmpod.shim.network.gate import Gate
+from warmpod.shim.network.pod_network import PodNetwork
 
 _CONFIG = re.compile(
     r"CONFIG_(CHECKPOINT_RESTORE|PROC_CHILDREN|\w+_NS|\w+_DIAG|NF_TABLES\w*|NFT_\w+|NF_NAT"
@@ -73,7 +73,7 @@ def rung(run):
         with _trying(run, "overlay"):
             containers.mount_image(run, run.work.scratch / "image")
         with run.step("the doctor's trial", 20, needs=["criu"]):
-            output_of(sys.executable, "-I", "-m", "installer.doctor.trial", "runc")
+            output_of(sys.executable, "-I", "-m", "warmpod.installer.doctor.trial", "runc")
             # Whatever `criu check` has missed, it can excuse no later failure.
             run.obstacles.pop("criu", None)
             run.facts(machine={"obstacles": run.obstacles})

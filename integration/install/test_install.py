@@ -7,38 +7,24 @@ from contextlib import contextmanager
 import pytest
 
 from integration import cluster, expect
-from integration.machine import lifecycle, software, state
+from integration.machine import lifecycle, packages, state
+from integration.machine.packages import CONFIG, CRIU
 from integration.node import paths
 
-CRIU = "/usr/sbin/criu"
-CONFIG = "/etc/warmpod/config.toml"
 SERVICES = ("warmpod", "containerd", "kubelet")
-PIPX = f"""
-cd /srv/clone
-git init -q && git add . && git -c user.name=test -c user.email=test@node commit -qm all
-cd /
-export PIP_NO_INDEX=1 PIP_FIND_LINKS={paths.INSIDE_SOFTWARE}/trixie-wheels
-pipx install --global --system-site-packages git+file://localhost/srv/clone
-rm -r /srv/clone
-"""
 
 
 @pytest.fixture(scope="module", autouse=True)
 def program(node, chart_image):
-    """The clone is gone afterwards. The distribution's CRIU is too old, so the image lends its."""
-    software.wheels()
+    """The clone is gone afterwards."""
+    packages.prepare(chart_image)
+    # With its links, as a clone has them.
     ignored = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
-    shutil.copytree(paths.REPO, cluster.path("/srv/clone"), ignore=ignored)
-    cluster.run("sh", "-ec", PIPX)
-    (bundle,) = chart_image.parent.glob("layer/opt/warmpod-image/*")
-    inside = f"/opt/warmpod-image/{bundle.name}"
-    for part in ("bundled", "libs"):
-        shutil.copytree(bundle / part, cluster.path(f"{inside}/{part}"))
-    cluster.path(CRIU).symlink_to(f"{inside}/bundled/criu")
-    pycriu = "lib/python3/dist-packages/pycriu"
-    shutil.copytree(bundle / pycriu, cluster.path(f"/usr/{pycriu}"))
-    cluster.path(CONFIG).parent.mkdir()
-    cluster.path(CONFIG).write_text('# Mine.\n[store]\nmin_free = "1Gi"\n')
+    shutil.copytree(paths.REPO, cluster.path("/srv/clone"), symlinks=True, ignore=ignored)
+    commit = "git -c user.name=test -c user.email=test@node commit -qm all"
+    cluster.run("sh", "-ec", f"cd /srv/clone; git init -q; git add .; {commit}")
+    packages.pipx_install("git+file://localhost/srv/clone")
+    cluster.run("rm", "-r", "/srv/clone")
 
 
 def warmpod(*arguments, check=True):

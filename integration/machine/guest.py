@@ -45,7 +45,7 @@ def _disk():
     os.link((software.kubernetes() / "bin/kubelet").resolve(), root / "usr/local/bin/kubelet")
     os.link(images.pause(), root / "srv/pause.tar")
     os.link(images.python(), root / "srv/python.tar")
-    software.build_wheel(root / "srv")
+    software.build_package(root / "srv")
     shutil.copytree(paths.REPO / "integration/workloads", f"{root}{cluster.WORKLOADS}")
     layout.kubelet(root, "", "systemd", dropping=("tls", "authentication", "x509", "clientCAFile"))
     with open(root / "var/lib/kubelet/config.yaml", "a") as config:

@@ -24,7 +24,7 @@ def build(folder):
     """Returns the archive."""
     for name in ("upper/usr/local/bin", "work", "root", "layer/opt", "layer/usr/local/bin"):
         (folder / name).mkdir(parents=True)
-    software.build_wheel(folder / "upper/wheel")
+    software.build_package(folder / "upper/wheel")
     shutil.copy(RECIPE / "bundle.sh", folder / "upper/usr/local/bin")
     command = ["unshare", "--mount", "sh", "-c", BUILD, "sh", folder, software.root_filesystem()]
     subprocess.run(command, check=True)

@@ -41,7 +41,7 @@ def up(system="forky", init="integration.node.init"):
     software.root_filesystem()
     software.kubernetes()
     archives = [images.pause(), images.python()]
-    software.build_wheel(paths.STATE / "var/lib/wheel")
+    software.build_package(paths.STATE / "var/lib/wheel")
     start(system, init, archives)
 
 

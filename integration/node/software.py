@@ -96,10 +96,10 @@ def from_conda(name, specs):
     return cached(name, specs, lambda folder: asyncio.run(install(folder)))
 
 
-def build_wheel(folder):
+def build_package(folder, kind="wheel"):
     """warmpod as it stands in the working tree."""
     subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "--target=wheel", "--directory", folder],
+        [sys.executable, "-m", "hatchling", "build", f"--target={kind}", "--directory", folder],
         cwd=REPO,
         capture_output=True,
         check=True,

@@ -5,11 +5,11 @@ import os
 import signal
 import sys
 
-from gpu import passes, users
-from gpu.client import Driver
-from gpu.messages import Call, Request
 from warmpod import procfs
 from warmpod.errors import Refusal
+from warmpod.gpu import passes, users
+from warmpod.gpu.client import Driver
+from warmpod.gpu.messages import Call, Request
 from warmpod.settings import Settings
 
 PIDS = (int(sys.argv[2]),)

@@ -11,10 +11,10 @@ import tarfile
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 
-from shim.filesystem import trees
 from warmpod.errors import Refusal, quoted
 from warmpod.reasons import Reason
 from warmpod.settings import Floor
+from warmpod.shim.filesystem import trees
 from warmpod.store import require_room
 from warmpod.syscalls import closing, open_beneath, through
 

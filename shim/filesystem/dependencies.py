@@ -7,12 +7,12 @@ from contextlib import suppress
 
 import msgspec
 
-from shim.filesystem import trees
-from shim.filesystem.usage import Usage
 from warmpod import inputs
 from warmpod.errors import Refusal, quoted
 from warmpod.inputs import Input, Use
 from warmpod.reasons import Reason
+from warmpod.shim.filesystem import trees
+from warmpod.shim.filesystem.usage import Usage
 from warmpod.syscalls import closing, open_in_root, through
 from warmpod.volumes import Volume, is_ignored
 

@@ -6,18 +6,18 @@ from contextlib import ExitStack
 
 import msgspec
 
-from shim.filesystem import changes, dependencies, usage
-from shim.filesystem.changes import Writer
-from shim.filesystem.overlay import Overlay
-from shim.filesystem.scratch import Scratch
-from shim.filesystem.usage import Usage
-from shim.filesystem.watcher import Watcher
-from shim.runtime import processes
 from warmpod import inputs
 from warmpod.errors import Refusal, quoted
 from warmpod.inputs import Inputs, VolumeInputs
 from warmpod.plan import Plan
 from warmpod.reasons import Reason
+from warmpod.shim.filesystem import changes, dependencies, usage
+from warmpod.shim.filesystem.changes import Writer
+from warmpod.shim.filesystem.overlay import Overlay
+from warmpod.shim.filesystem.scratch import Scratch
+from warmpod.shim.filesystem.usage import Usage
+from warmpod.shim.filesystem.watcher import Watcher
+from warmpod.shim.runtime import processes
 from warmpod.snapshot import Layout
 from warmpod.syscalls import closing
 from warmpod.volumes import Kind, is_ignored

@@ -6,12 +6,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from shim.filesystem import changes, trees
-from shim.filesystem.changes import Entry
-from shim.filesystem.overlay import Overlay
-from shim.runtime import spec
-from shim.runtime.pod_state import PodState
-from shim.runtime.spec import Spec
 from warmpod import inputs, records
 from warmpod.errors import Refusal, quoted
 from warmpod.inputs import VolumeInputs
@@ -19,6 +13,12 @@ from warmpod.manifest import Manifest
 from warmpod.plan import Folder, Plan
 from warmpod.reasons import Reason
 from warmpod.settings import Floor
+from warmpod.shim.filesystem import changes, trees
+from warmpod.shim.filesystem.changes import Entry
+from warmpod.shim.filesystem.overlay import Overlay
+from warmpod.shim.runtime import spec
+from warmpod.shim.runtime.pod_state import PodState
+from warmpod.shim.runtime.spec import Spec
 from warmpod.snapshot import Layout
 from warmpod.syscalls import closing, is_in_ram
 from warmpod.volumes import Kind, Volume, is_ignored

@@ -3,13 +3,13 @@
 import os
 import stat
 
-from shim.filesystem import changes, dependencies, trees
-from shim.filesystem.changes import Writer
-from shim.filesystem.usage import Usage
 from warmpod import inputs
 from warmpod.errors import Refusal, quoted
 from warmpod.inputs import Input, Use, VolumeInputs
 from warmpod.reasons import Reason
+from warmpod.shim.filesystem import changes, dependencies, trees
+from warmpod.shim.filesystem.changes import Writer
+from warmpod.shim.filesystem.usage import Usage
 from warmpod.volumes import Kind, Volume, is_ignored
 
 # The container waits while files that it may later overwrite are summed, smallest first.

@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, field
 
-from shim.filesystem.watcher import Touch, Watcher
-from shim.runtime import processes
 from warmpod import inputs
+from warmpod.shim.filesystem.watcher import Touch, Watcher
+from warmpod.shim.runtime import processes
 from warmpod.volumes import Volume
 
 

@@ -11,11 +11,11 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shim.runtime import processes
 from warmpod import inputs, syscalls
 from warmpod.errors import Refusal, quoted
 from warmpod.parallel import Background
 from warmpod.reasons import Reason
+from warmpod.shim.runtime import processes
 from warmpod.volumes import Volume
 
 MAX_FILES = 200_000

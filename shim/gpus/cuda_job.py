@@ -9,8 +9,8 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from shim.runtime import processes
 from warmpod.plan import Container
+from warmpod.shim.runtime import processes
 from warmpod.syscalls import closing, open_in_root, through
 
 FOLDER = "/.warmpod-cuda"
@@ -22,7 +22,7 @@ _WORKLOADS_OWN = "cuda-checkpoint-job"
 def create(init: int, driver_root: str) -> None:
     """Before the container's first instruction."""
     # Imported here, because a restore does not need it.
-    from gpu import job
+    from warmpod.gpu import job
 
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     with closing(processes.root(init)) as root, closing(open_in_root(root, PATH, flags)) as fd:

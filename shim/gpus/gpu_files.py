@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from gpu import devices
-from shim.filesystem import trees
-from shim.runtime import processes
-from shim.runtime.spec import Spec
 from warmpod import oci
+from warmpod.gpu import devices
 from warmpod.manifest import GpuState
+from warmpod.shim.filesystem import trees
+from warmpod.shim.runtime import processes
+from warmpod.shim.runtime.spec import Spec
 from warmpod.syscalls import closing, make_node, open_beneath, open_in_root
 
 # NVIDIA's createContainer hooks write these two. No hook of that kind runs on a restore.

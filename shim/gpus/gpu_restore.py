@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from gpu import devices, passes
-from gpu.client import Driver
-from gpu.messages import Call, Request
-from shim.gpus import cuda_job, gpu_files
 from warmpod.errors import Refusal
+from warmpod.gpu import devices, passes
+from warmpod.gpu.client import Driver
+from warmpod.gpu.messages import Call, Request
 from warmpod.manifest import GpuState
 from warmpod.plan import Plan
 from warmpod.reasons import Reason
+from warmpod.shim.gpus import cuda_job, gpu_files
 from warmpod.units import format_size
 
 

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 
 import msgspec
 
-from gpu import devices, passes, sharing, users
-from gpu.client import Driver
-from gpu.sharing import EngineReport
-from shim.gpus import cuda_job
-from shim.runtime import processes
-from shim.runtime.spec import Spec
 from warmpod import oci, procfs
+from warmpod.gpu import devices, passes, sharing, users
+from warmpod.gpu.client import Driver
+from warmpod.gpu.sharing import EngineReport
 from warmpod.host import Sharing
 from warmpod.manifest import GpuState
 from warmpod.plan import Plan
+from warmpod.shim.gpus import cuda_job
+from warmpod.shim.runtime import processes
+from warmpod.shim.runtime.spec import Spec
 
 
 def survey(

@@ -1,9 +1,9 @@
 """Whether there is RAM for a copy of GPU memory, which a capture and a restore both go through."""
 
-from shim.runtime import cgroups
 from warmpod import page_cache
 from warmpod.errors import Refusal
 from warmpod.reasons import Reason
+from warmpod.shim.runtime import cgroups
 from warmpod.units import format_size
 
 # What the driver and CRIU's parasite need in the container, beyond the copy itself.

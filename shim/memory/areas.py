@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shim.memory.drain import Drain
-from shim.memory.spans import Area, Pages, Source, Span, without
-from shim.runtime.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, pb
+from warmpod.shim.memory.drain import Drain
+from warmpod.shim.memory.spans import Area, Pages, Source, Span, without
+from warmpod.shim.runtime.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, pb
 
 # From CRIU's image.h and pagemap.h.
 _REGULAR, _ANON_SHARED, _ANON_PRIVATE = 1, 1 << 8, 1 << 9

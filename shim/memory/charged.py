@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import msgspec
 
-from shim.runtime import cgroups
 from warmpod import syscalls
 from warmpod.errors import Refusal, as_refusal
 from warmpod.reasons import Event, Outcome, Reason
+from warmpod.shim.runtime import cgroups
 
 
 class Child:

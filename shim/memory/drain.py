@@ -11,9 +11,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from shim.memory.spans import STRIPE, Pages
-from shim.runtime import images
 from warmpod import parallel
+from warmpod.shim.memory.spans import STRIPE, Pages
+from warmpod.shim.runtime import images
 from warmpod.syscalls import closing
 
 _MAX_FILES = 16

@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from shim.filesystem.journal import Unfilled
-from shim.memory import charged, remote
-from shim.memory.reader import Reader
 from warmpod import memory_map, page_cache, parallel, store
 from warmpod.errors import Refusal, printable
 from warmpod.manifest import Memory
 from warmpod.memory_map import Batch
 from warmpod.reasons import Reason
+from warmpod.shim.filesystem.journal import Unfilled
+from warmpod.shim.memory import charged, remote
+from warmpod.shim.memory.reader import Reader
 from warmpod.snapshot import Layout
 
 # One thread for each core copies. These join them to keep a disk's queue full, and only then:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from pyfastcdc import FastCDC
 
-from shim.memory import compression, remote, segments
-from shim.memory.lending import Lending
-from shim.memory.segments import Segment
 from warmpod import memory_map, page_cache, parallel
 from warmpod.manifest import Memory
 from warmpod.memory_map import Batch, Chunk, Range, Step
 from warmpod.settings import Compress
+from warmpod.shim.memory import compression, remote, segments
+from warmpod.shim.memory.lending import Lending
+from warmpod.shim.memory.segments import Segment
 from warmpod.snapshot import Layout
 from warmpod.syscalls import closing
 

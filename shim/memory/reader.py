@@ -33,7 +33,7 @@ class Reader:
             return stored
         if self._expand is None:
             # Most snapshots do without, and the import takes time.
-            from shim.memory import compression
+            from warmpod.shim.memory import compression
 
             self._expand = compression.Expander()
         return self._expand(stored, step.size)

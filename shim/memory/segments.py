@@ -4,8 +4,8 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from shim.memory.spans import Pages, Source, Span
 from warmpod.memory_map import Range
+from warmpod.shim.memory.spans import Pages, Source, Span
 
 SIZE = 32 << 20
 _PAGE = mmap.PAGESIZE

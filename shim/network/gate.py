@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shim.network import nft, responder
-from shim.network.pod_network import PodNetwork
-from shim.network.responder import Responder
 from warmpod.errors import Refusal
 from warmpod.plan import Watch
 from warmpod.reasons import Reason
+from warmpod.shim.network import nft, responder
+from warmpod.shim.network.pod_network import PodNetwork
+from warmpod.shim.network.responder import Responder
 
 # How long a peer may knock on an undeclared port before the start is taken to depend on it.
 PATIENCE = 30

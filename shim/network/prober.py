@@ -6,10 +6,10 @@ import socket
 import ssl
 from typing import NamedTuple
 
-from shim.network.pod_network import PodNetwork
-from shim.runtime.runc import Runc, RuncError
 from warmpod.errors import printable
 from warmpod.probes import Probe, Protocol
+from warmpod.shim.network.pod_network import PodNetwork
+from warmpod.shim.runtime.runc import Runc, RuncError
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _SERVING = 1

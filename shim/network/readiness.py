@@ -4,13 +4,13 @@ import os
 import time
 from collections.abc import Callable
 
-from shim import control
-from shim.line import Line
-from shim.network.prober import Failure, Prober
 from warmpod.errors import Refusal
 from warmpod.plan import Container
 from warmpod.probes import Probe, Protocol
 from warmpod.reasons import Reason
+from warmpod.shim import control
+from warmpod.shim.line import Line
+from warmpod.shim.network.prober import Failure, Prober
 from warmpod.syscalls import closing
 from warmpod.units import format_duration
 

@@ -13,9 +13,9 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from shim.network import prober
 from warmpod.plan import Watch
 from warmpod.probes import Probe, Protocol
+from warmpod.shim.network import prober
 from warmpod.syscalls import closing, through
 
 # Above the ephemeral range, where servers seldom listen.

@@ -5,8 +5,8 @@ import signal
 import time
 from contextlib import suppress
 
-from shim.runtime.spec import Spec, namespace
 from warmpod import records
+from warmpod.shim.runtime.spec import Spec, namespace
 
 _ROOT = "/sys/fs/cgroup"
 _EMPTYING = 5

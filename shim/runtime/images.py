@@ -8,9 +8,9 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from gpu.devices import REQUEST_MOUNT
 from warmpod import records
 from warmpod.errors import Refusal, quoted
+from warmpod.gpu.devices import REQUEST_MOUNT
 from warmpod.manifest import Network
 from warmpod.reasons import Reason
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import msgspec
 
-from shim.runtime import spec
-from shim.runtime.spec import Spec
 from warmpod import records, syscalls
+from warmpod.shim.runtime import spec
+from warmpod.shim.runtime.spec import Spec
 
 _IPC_RMID = 0
 _REMOVE = {

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from shim.runtime import processes
 from warmpod import records, syscalls
 from warmpod.errors import printable
 from warmpod.plan import Folder
+from warmpod.shim.runtime import processes
 
 # The wrapper keeps the container's own stderr on this descriptor.
 POD_STDERR = 3

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from gpu.messages import JOB_VARIABLE
-from shim.gpus import cuda_job
 from warmpod import guest_files, oci, records
+from warmpod.gpu.messages import JOB_VARIABLE
 from warmpod.plan import Folder, Plan
+from warmpod.shim.gpus import cuda_job
 
 Spec = dict[str, Any]
 

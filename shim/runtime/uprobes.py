@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from gpu.users import LIBCUDA
 from warmpod import procfs
 from warmpod.errors import Refusal, quoted
+from warmpod.gpu.users import LIBCUDA
 from warmpod.reasons import Reason
 from warmpod.syscalls import closing
 

@@ -1,0 +1,80 @@
+"""What a build holds, and what it needs."""
+
+import ast
+import re
+import subprocess
+import sys
+import tarfile
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import tomli
+
+TOP = Path(__file__).parents[1]
+# pycriu comes with CRIU. The guest's modules import each other by their names in a container.
+NOT_FROM_PYPI = {"warmpod", "pycriu", "warmpod_adapters", "warmpod_sharing"}
+
+
+def build(source, kind, folder):
+    command = [
+        sys.executable,
+        "-m",
+        "hatchling",
+        "build",
+        f"--target={kind}",
+        "--directory",
+        folder,
+    ]
+    subprocess.run(command, cwd=source, capture_output=True, check=True)
+    (built,) = folder.iterdir()
+    return built
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if "dist-info" not in name}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return contents(build(TOP, "wheel", tmp_path_factory.mktemp("wheel")))
+
+
+def test_wheel_has_one_package_with_the_linked_folders_and_the_stub(files):
+    assert {name for name in files if not name.startswith("warmpod/")} == {
+        "cli/__init__.py",
+        "cli/__main__.py",
+    }
+    for file in (
+        file for name in ("shim", "gpu", "cri_proxy") for file in (TOP / name).rglob("*.py")
+    ):
+        assert files[f"warmpod/{file.relative_to(TOP)}"] == file.read_bytes()
+
+
+def test_sdist_builds_the_same_wheel(files, tmp_path):
+    with tarfile.open(build(TOP, "sdist", tmp_path / "sdist")) as sdist:
+        sdist.extractall(tmp_path / "source", filter="data")
+    (source,) = (tmp_path / "source").iterdir()
+
+    assert contents(build(source, "wheel", tmp_path / "wheel")) == files
+
+
+def test_every_import_is_declared(files):
+    def plain(name):
+        return re.sub(r"[-_.]", "-", re.match(r"[\w.-]+", name)[0]).lower()
+
+    imported = set()
+    for code in (code for name, code in files.items() if name.endswith(".py")):
+        for node in ast.walk(ast.parse(code)):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    project = tomli.loads((TOP / "pyproject.toml").read_text())["project"]
+    declared, owners = set(map(plain, project["dependencies"])), metadata.packages_distributions()
+    outside = imported - sys.stdlib_module_names - NOT_FROM_PYPI
+
+    assert "grpc" in outside
+    assert [name for name in outside if not declared & set(map(plain, owners[name]))] == []

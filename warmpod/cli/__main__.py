@@ -1,0 +1,3 @@
+from warmpod.cli.main import main
+
+main()

@@ -1,0 +1,71 @@
+"""warmpod capture."""
+
+import argparse
+import re
+import sys
+from typing import Any
+
+import msgspec
+
+from warmpod import demand
+from warmpod.cli import output
+from warmpod.cli.commands import Commands
+from warmpod.cli.snapshots import summary
+from warmpod.errors import WarmpodError, quoted
+from warmpod.reasons import Event, Outcome
+from warmpod.settings import Settings
+from warmpod.store import Store
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,62}")
+_LIKE_AN_ID = re.compile(r"[0-9a-f]{1,12}")
+_WARNING = (
+    "This snapshot may hold request data, and so may every replica of it."
+    " Only a pod that names it will use it:"
+)
+
+
+def register(commands: Commands) -> None:
+    about = "take a snapshot of a running pod; it may hold request data"
+    command = commands.add("capture", run, about, "prod/llm-7d4b --name tuned")
+    command.add_argument("pod", metavar="NAMESPACE/POD")
+    command.add_argument("-c", "--container", default="", help="needed if it has several")
+    command.add_argument("--name", default="", help="what warmpod.io/from can call it")
+
+
+def run(settings: Settings, arguments: argparse.Namespace) -> None:
+    name, pod = arguments.name.strip().lower(), arguments.pod.strip()
+    if name and (not _NAME.fullmatch(name) or _LIKE_AN_ID.fullmatch(name)):
+        raise WarmpodError(
+            f"{quoted(arguments.name)} cannot be a name",
+            "Use up to 63 letters, digits, dots and hyphens, and not only hexadecimal digits.",
+        )
+    asked = demand.Asked(pod if "/" in pod else f"default/{pod}", arguments.container, name)
+    with output.progress("Capturing"):
+        outcome = _ask(settings, asked)
+    if outcome.event is not Event.CAPTURED or not outcome.snapshot:
+        raise WarmpodError(outcome.message().rstrip("."))
+    found = Store(settings.store_dir).get(outcome.snapshot)
+    if arguments.json:
+        output.json(summary(found))
+    else:
+        print(outcome.message())
+    advice = f"{_WARNING}\n  warmpod.io/from: {name or found.id}"
+    print(advice, file=sys.stderr if arguments.json else sys.stdout)
+
+
+def _ask(settings: Settings, asked: demand.Asked) -> Outcome:
+    # Imported here: no other command should wait for gRPC to load.
+    import grpc
+
+    with grpc.insecure_channel(f"unix:{settings.listen}") as channel:
+        call: Any = channel.unary_unary(demand.METHOD)
+        try:
+            reply: bytes = call(msgspec.json.encode(asked))
+        except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
+                raise WarmpodError(str(error.details()).rstrip(".")) from None
+            raise WarmpodError(
+                f"`warmpod serve` did not answer on {settings.listen} ({error.code().name})",
+                "Run this as root, and check that the service runs this release.",
+            ) from None
+    return msgspec.json.decode(reply, type=Outcome)

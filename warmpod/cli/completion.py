@@ -1,0 +1,20 @@
+"""warmpod completion."""
+
+import argparse
+
+from warmpod.cli.commands import Commands
+from warmpod.settings import Settings
+
+
+def register(commands: Commands) -> None:
+    summary = "print a script that completes these commands in a shell"
+    example = "bash >/etc/bash_completion.d/warmpod"
+    command = commands.add("completion", show, summary, example, reports=False)
+    command.add_argument("shell", choices=("bash", "zsh", "tcsh"))
+    command.set_defaults(load=lambda _: Settings())
+
+
+def show(_: Settings, arguments: argparse.Namespace) -> None:
+    import shtab
+
+    print(shtab.complete(arguments.top, arguments.shell))

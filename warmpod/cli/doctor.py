@@ -1,0 +1,120 @@
+"""warmpod doctor and status. The checks are imported late: they load gRPC."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from warmpod.cli import output
+from warmpod.cli.commands import Commands
+from warmpod.errors import WarmpodError
+from warmpod.reasons import Event
+from warmpod.settings import Settings
+from warmpod.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from warmpod.installer.doctor.findings import Check, Finding
+
+
+def register(commands: Commands) -> None:
+    commands.add("doctor", doctor, "check this node, with a real capture and restore", "--json")
+    commands.add("status", status, "show health, hit rate, time saved and disk use", "--json")
+
+
+def require_root() -> None:
+    if os.geteuid():
+        raise WarmpodError("This needs root", "Run it with sudo.")
+
+
+def examine(checks: Iterable["Check"]) -> list["Finding"]:
+    findings = []
+    for check in checks:
+        with output.progress(f"Checking: {check.name}"):
+            findings.append(check.run())
+    return findings
+
+
+def show(findings: Iterable["Finding"]) -> None:
+    rows = (
+        (item.verdict.value, item.check, item.detail + (f"\nFix: {item.fix}" if item.fix else ""))
+        for item in findings
+    )
+    output.table(rows, whole=2)
+
+
+def failures(findings: Iterable["Finding"]) -> list["Finding"]:
+    return [item for item in findings if item.verdict is item.verdict.FAIL]
+
+
+def _conclude(findings: list["Finding"]) -> None:
+    sys.stdout.flush()
+    if failed := failures(findings):
+        raise WarmpodError(f"These checks failed: {', '.join(item.check for item in failed)}")
+
+
+def doctor(settings: Settings, arguments: argparse.Namespace) -> None:
+    from warmpod.installer.doctor import checklist
+
+    require_root()
+    findings = examine(checklist.everything(settings))
+    if arguments.json:
+        output.json(findings)
+    else:
+        show(findings)
+    _conclude(findings)
+
+
+def status(settings: Settings, arguments: argparse.Namespace) -> None:
+    from warmpod.cri_proxy.reporting import disk_use, tally
+    from warmpod.installer.doctor import checklist
+
+    totals, use = tally.read_totals(settings), disk_use.measure(settings)
+    findings = examine(checklist.of_install(settings))
+    restored, captured = totals.count(Event.RESTORED), totals.count(Event.CAPTURED)
+    starts = restored + totals.count(Event.MISS) + totals.count(Event.FALLBACK)
+    if arguments.json:
+        output.json(
+            {
+                "healthy": not failures(findings),
+                "checks": findings,
+                "since": output.timestamp(totals.since),
+                "starts": starts,
+                "restored": restored,
+                "hit_rate": restored / starts if starts else None,
+                "saved_seconds": totals.saved_seconds,
+                "captured": captured,
+                "capture_seconds": totals.capture_seconds,
+                "outcomes": [
+                    {"event": event, "reason": reason or None, "count": count}
+                    for event, reasons in totals.outcomes.items()
+                    for reason, count in reasons.items()
+                ],
+                "disk": use,
+            }
+        )
+        return _conclude(findings)
+
+    def reasons(*events: Event) -> str:
+        found = [item for event in events for item in totals.outcomes.get(event.value, {}).items()]
+        ranked = sorted(found, key=lambda item: -item[1])
+        return ", ".join(f"{count} {reason}" for reason, count in ranked) or "none"
+
+    rate = f"{restored / starts:.0%}: {restored} of {starts} starts" if starts else "no starts yet"
+    kept = ", ".join(f"{count} {state}" for state, count in use.snapshots.items() if count)
+    room = f"{format_size(use.free_bytes)} free, of which {format_size(use.min_free_bytes)} is kept"
+    show(findings)
+    print()
+    output.table(
+        [
+            ("Since", output.timestamp(totals.since)),
+            ("Hit rate", rate),
+            ("Time saved", format_duration(totals.saved_seconds)),
+            ("Cold starts", reasons(Event.MISS, Event.FALLBACK)),
+            ("Captures", f"{captured}, which took {format_duration(totals.capture_seconds)}"),
+            ("Not captured", reasons(Event.NOT_CAPTURED)),
+            ("Snapshots", kept or "none"),
+            ("Disk", f"{format_size(use.bytes)} used; {room}"),
+        ]
+    )
+    return _conclude(findings)

@@ -1,0 +1,39 @@
+"""warmpod serve."""
+
+import argparse
+import os
+
+from warmpod import config
+from warmpod.cli.commands import Commands
+from warmpod.errors import WarmpodError
+from warmpod.settings import Settings
+
+
+def register(commands: Commands) -> None:
+    summary = "run the proxy between the kubelet and containerd"
+    command = commands.add("serve", serve, summary, "--config my.toml", reports=False)
+    command.add_argument(
+        "--fallback-config", metavar="FILE", help="serve with this file if the config is wrong"
+    )
+    command.set_defaults(load=_load, config_problem="")
+
+
+def _load(arguments: argparse.Namespace) -> Settings:
+    """A slip in the config must not leave the kubelet without a runtime at the next reboot."""
+    try:
+        return config.load(arguments.config)
+    except WarmpodError as error:
+        if not os.path.exists(arguments.fallback_config or ""):
+            raise
+        arguments.config_problem = f"{error} {arguments.fallback_config} is used in its place."
+        return config.load(arguments.fallback_config)
+
+
+def serve(settings: Settings, arguments: argparse.Namespace) -> None:
+    # Imported here: no other command should wait for gRPC to load.
+    from warmpod.cri_proxy import server
+    from warmpod.cri_proxy.reporting import logs
+    from warmpod.shim import wrapper
+
+    logs.configure(settings)
+    server.serve(settings, wrapper.install, arguments.config_problem)

@@ -1,0 +1,110 @@
+"""Capture and restore a tiny container, with the shim's own calls to the runtime and to CRIU.
+
+python -m warmpod.installer.doctor.trial RUNTIME [--systemd-cgroup]
+
+The container is the node's own shell, so it needs no image. It is a process of its own because the
+runtime's calls inherit its streams, which must be pipes, as containerd's are.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from typing import Any
+
+from warmpod import records
+from warmpod.installer import edits
+from warmpod.plan import Folder
+from warmpod.shim.pause import locked
+from warmpod.shim.runtime import criu, spec
+from warmpod.shim.runtime.runc import POD_STDERR, Launch, Runc, RuncError
+
+_TIMEOUT = 120
+_SCRIPT = """
+read token </proc/sys/kernel/random/uuid
+trap 'echo $token >/out/remembered' USR1
+echo $token >/out/born
+while :; do sleep 0.05; done
+"""
+_SYSTEM = ("usr", "bin", "sbin", "lib", "lib64")
+
+
+def main(runtime: str, *switches: str) -> None:
+    os.dup2(2, POD_STDERR)
+    top = tempfile.mkdtemp(prefix="warmpod-trial-", dir="/run")
+    folder, name = Folder(top), os.path.basename(top)
+    run = ["run", "--detach", "--bundle", top, "--pid-file", f"{top}/pid", name]
+    runc = Runc(folder, Launch(runtime, ("--root", f"{top}/state", *switches, *run)))
+    action = "start"
+    try:
+        criu.configure_dump(folder)
+        # Never empty: crun would take that for the top cgroup, and freeze all that is in it.
+        bundle = _bundle(folder, f"system.slice:warmpod:{name}" if switches else f"/{name}")
+        spec.write(top, bundle)
+        runc.create()
+        token = _written(f"{top}/out/born")
+        action = "dump"
+        with runc.frozen(), locked(folder.lock) as lock:
+            runc.dump(f"{top}/images", spec.cgroups_mode(bundle), _TIMEOUT, lock)
+        runc.delete(f"{top}/rootfs")
+        records.remove(f"{top}/pid")
+        action = "restore"
+        os.kill(runc.restore(f"{top}/images", spec.cgroups_mode(bundle)), signal.SIGUSR1)
+        if _written(f"{top}/out/remembered") != token:
+            sys.exit("the restored container does not remember what the first one knew")
+    except RuncError as error:
+        sys.exit(f"the {action} failed: {criu.explain(folder, action, error)}")
+    finally:
+        with suppress(RuncError):
+            runc.delete(f"{top}/rootfs")
+        # The node's folders are bound only in the container's own mount namespace.
+        shutil.rmtree(top, ignore_errors=True)
+
+
+def _bundle(folder: Folder, cgroup: str) -> dict[str, Any]:
+    root, out = f"{folder.path}/rootfs", f"{folder.path}/out"
+    for path in (root, out):
+        os.mkdir(path)
+    mounts: list[dict[str, Any]] = [
+        {"destination": "/proc", "type": "proc", "source": "proc"},
+        {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
+        {"destination": "/out", "type": "bind", "source": out, "options": ["bind"]},
+    ]
+    for path in (f"/{name}" for name in _SYSTEM):
+        if os.path.islink(path):
+            os.symlink(os.readlink(path), root + path)
+        elif os.path.isdir(path):
+            options = ["bind", "ro"]
+            mounts.append({"destination": path, "type": "bind", "source": path, "options": options})
+    return {
+        "ociVersion": "1.0.2",
+        "annotations": {"org.criu.config": folder.criu_config},
+        "root": {"path": root},
+        "process": {
+            "args": ["/bin/sh", "-c", _SCRIPT],
+            "cwd": "/",
+            "env": ["PATH=/usr/bin:/bin"],
+            "user": {"uid": 0, "gid": 0},
+        },
+        "mounts": mounts,
+        "linux": {
+            "cgroupsPath": cgroup,
+            "namespaces": [{"type": kind} for kind in ("pid", "mount", "ipc", "uts")],
+        },
+    }
+
+
+def _written(path: str) -> bytes:
+    deadline = time.monotonic() + _TIMEOUT / 4
+    while not (content := edits.read(path)):
+        if time.monotonic() > deadline:
+            sys.exit("the container does not answer")
+        time.sleep(0.02)
+    return content
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,73 @@
+"""Checks of an install: the proxy, containerd's handlers, and the kubelet's endpoint."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from warmpod.cri_proxy import handlers, kube
+from warmpod.errors import Refusal, WarmpodError, printable
+from warmpod.installer import containerd_config, cri, health
+from warmpod.installer.doctor.findings import Concern
+from warmpod.settings import Settings
+
+_INSTALL = "Run `warmpod install`."
+
+
+def proxy(settings: Settings) -> str:
+    try:
+        about = cri.about(settings.listen)
+    except WarmpodError as error:
+        fix = "Run `warmpod install`. If you have, see `journalctl -u warmpod`."
+        raise WarmpodError(error.detail, fix) from None
+    if about.config_problem:
+        raise Concern(about.config_problem, "Correct the config, and run `warmpod install`.")
+    return f"answers on {settings.listen}"
+
+
+def kubelet(settings: Settings) -> str:
+    try:
+        health.require_called(settings.listen)
+    except WarmpodError as error:
+        raise WarmpodError(error.detail, f"Check that the kubelet runs. {_INSTALL}") from None
+    return "calls warmpod"
+
+
+def live_handlers(settings: Settings) -> dict[str, Any]:
+    """By name, as the running containerd has them. "" is its default."""
+    status = cri.status(settings.containerd)
+    config = msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {})
+    found = config.get("runtimes") or {}
+    return {"": found.get(config.get("defaultRuntimeName"), {}), **found}
+
+
+def twins(settings: Settings) -> str:
+    try:
+        found, status = live_handlers(settings), cri.status(settings.containerd)
+    except WarmpodError as error:
+        raise WarmpodError(error.detail, "Start containerd.") from None
+    wrapped = []
+    for name, handler in found.items():
+        runtime = (handler.get("options") or {}).get("BinaryName") or "runc"
+        is_default = bool(name) and handler == found[""]
+        if handlers.is_ours(name) or not containerd_config.can_wrap(
+            handler.get("runtimeType", ""), runtime
+        ):
+            continue
+        try:
+            wrapped.append(handlers.twin(name, status, settings))
+        except Refusal as refusal:
+            # Few pods ask for the default handler by its name.
+            if not is_default:
+                raise WarmpodError(refusal.detail, _INSTALL) from None
+    return printable(", ".join(wrapped))
+
+
+def kubeconfig(settings: Settings) -> str:
+    given = settings.kubernetes_kubeconfig
+    if path := next(filter(os.path.exists, kube.KUBECONFIGS if given is None else [given]), None):
+        return printable(path)
+    raise Concern(
+        "there is none, so pods get no events, and need warmpod.io/ready",
+        "Set kubernetes.kubeconfig to the kubelet's.",
+    )

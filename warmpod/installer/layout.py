@@ -1,0 +1,96 @@
+"""Find out how this node runs its kubelet and its containerd."""
+
+import glob
+import os
+from typing import NamedTuple
+
+from warmpod.errors import WarmpodError
+from warmpod.installer import command_line, edits, kubelet_config, systemd
+from warmpod.installer.command_line import CommandLine
+
+SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_RANCHER_UNITS = {"k3s": "k3s", "k3s-agent": "k3s", "rke2-server": "rke2", "rke2-agent": "rke2"}
+_RANCHER_CONFIG = "/etc/rancher/{}/config.yaml"
+_RANCHER_SOCKET = "/run/k3s/containerd/containerd.sock"
+
+
+class Layout(NamedTuple):
+    # kubeadm stands for every node with a kubelet.service and a containerd.service.
+    name: str
+    kubelet_unit: str
+    containerd_unit: str
+    # The one that the kubelet calls now.
+    socket: str
+    containerd_config: str
+    # Where containerd finds a runtime that has no absolute path.
+    search_path: str
+    kubelet: CommandLine = CommandLine()
+    kubelet_unit_files: tuple[str, ...] = ()
+    # For k3s and RKE2: the file that passes a flag on to the kubelet.
+    drop_in: str = ""
+
+
+def find() -> Layout:
+    if not systemd.is_init():
+        raise WarmpodError(
+            "systemd is not running here", "Run this on the node itself, not in a container."
+        )
+    for name, product in _RANCHER_UNITS.items():
+        if (unit := systemd.unit(f"{name}.service")).is_active:
+            return _rancher(product, _sparing_pods(unit))
+    kubelet, containerd = systemd.unit("kubelet.service"), systemd.unit("containerd.service")
+    for unit in (kubelet, containerd):
+        if not unit.is_active:
+            raise WarmpodError(
+                f"{unit.name} is not running, and neither is k3s or RKE2",
+                "Bring the node up first: warmpod learns from the running programs what to change.",
+            )
+    runtime, caller = command_line.of(_sparing_pods(containerd).pid), command_line.of(kubelet.pid)
+    return Layout(
+        name="kubeadm",
+        kubelet_unit=kubelet.name,
+        containerd_unit=containerd.name,
+        socket=kubelet_config.socket_of(caller),
+        containerd_config=runtime.path("--config", "-config", "-c")
+        or "/etc/containerd/config.toml",
+        search_path=runtime.search_path or SEARCH_PATH,
+        kubelet=caller,
+        kubelet_unit_files=kubelet.files,
+    )
+
+
+def _sparing_pods(unit: systemd.Unit) -> systemd.Unit:
+    if unit.kill_mode not in ("process", "none"):
+        raise WarmpodError(
+            f"A restart of {unit.name} would kill the node's pods",
+            f"Give it KillMode=process with `systemctl edit {unit.name}`.",
+        )
+    return unit
+
+
+def _rancher(product: str, unit: systemd.Unit) -> Layout:
+    main = _RANCHER_CONFIG.format(product)
+    given: dict[str, str] = {}
+    for path in (main, *sorted(glob.glob(f"{main}.d/*.y*ml"))):
+        given |= kubelet_config.document(path, edits.read(path))
+    # These programs overwrite their command line, so it is read from the unit.
+    words = " ".join(edits.text(edits.read(path)) for path in unit.files).split()
+    command = CommandLine(tuple(word.strip("'\"") for word in words if word != "\\"))
+    if command.flag("--container-runtime-endpoint") or given.get("container-runtime-endpoint"):
+        raise WarmpodError(
+            f"{product} is set to use a runtime other than its own containerd",
+            "Follow the steps by hand on the install page of the manual.",
+        )
+    data = command.flag("--data-dir", "-d") or given.get("data-dir")
+    data = data or f"/var/lib/rancher/{product}"
+    # Both are links that follow an upgrade.
+    programs = os.path.join(data, "data/current/bin" if product == "k3s" else "bin")
+    return Layout(
+        name=product,
+        kubelet_unit=unit.name,
+        containerd_unit=unit.name,
+        socket=_RANCHER_SOCKET,
+        containerd_config=os.path.join(data, "agent/etc/containerd/config.toml"),
+        search_path=f"{programs}:{SEARCH_PATH}",
+        drop_in=f"{main}.d/zz-warmpod.yaml",
+    )

@@ -1,0 +1,158 @@
+"""Decide what to write. Nothing here changes the node."""
+
+import os
+import shlex
+import sys
+from typing import NamedTuple
+
+import msgspec
+import tomlkit
+
+from warmpod import checksums, config
+from warmpod.errors import WarmpodError, printable
+from warmpod.installer import containerd_config, edits, kubelet_config, release, units
+from warmpod.installer.edits import Edit, Role
+from warmpod.installer.layout import Layout
+from warmpod.installer.record import Changed, Record
+from warmpod.settings import Settings
+
+LAST_GOOD = "/etc/warmpod/last-good.toml"
+LAUNCHER = "/etc/warmpod/serve.sh"
+CRIU = "/usr/local/sbin/criu"
+_MODES = {Role.SETTINGS: 0o600, Role.KEY: 0o600}
+
+
+class Request(NamedTuple):
+    config_path: str
+    # The config as the operator wants it, and what it says.
+    config: bytes | None
+    settings: Settings
+    key: bytes | None = None
+
+
+class Proposal(NamedTuple):
+    settings: Settings
+    edits: list[Edit]
+    record: Record
+    handlers: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def containerd_socket(layout: Layout, settings: Settings, earlier: Record | None) -> str:
+    if earlier and layout.socket == earlier.listen:
+        return earlier.containerd
+    # On a node that was set up by hand, the kubelet is already calling the proxy.
+    return settings.containerd if layout.socket == settings.listen else layout.socket
+
+
+def to_install(
+    request: Request, layout: Layout, is_modern: bool, earlier: Record | None
+) -> Proposal:
+    """It starts from the files as they would be without warmpod, so it can be run again."""
+    settings = request.settings
+    record = Record(
+        kubelet_unit=layout.kubelet_unit,
+        containerd_unit=layout.containerd_unit,
+        kubelet_health=kubelet_config.health_address(layout.kubelet),
+        listen=settings.listen,
+        containerd=containerd_socket(layout, settings, earlier),
+        state_dir=settings.state_dir,
+        kubelet_files=tuple(kubelet_config.candidates(layout.kubelet, layout.kubelet_unit_files)),
+    )
+    past = earlier or record
+    wrapping = containerd_config.wrap(
+        layout.containerd_config,
+        is_modern,
+        bool(layout.drop_in),
+        settings,
+        lambda path: past.without_warmpod(path, Role.CONTAINERD),
+    )
+    own = _own_config(request, record.containerd, wrapping.runtimes)
+    settings = config.parse(own, printable(request.config_path))
+    wanted = {
+        Role.SETTINGS: {request.config_path: own},
+        Role.KEY: {} if request.key is None else {settings.security_key_file: request.key},
+        Role.OURS: {LAST_GOOD: own, **_units(request, layout), **_criu(past)},
+        Role.CONTAINERD: {wrapping.path: wrapping.content},
+        Role.KUBELET: _kubelet(layout, settings.listen, past),
+    }
+    files = {path: file for path, file in past.files.items() if file.role is Role.KEY}
+    changes = []
+    for role, contents in wanted.items():
+        for path, content in contents.items():
+            # That file is ours alone, though it is for the kubelet.
+            original = None if path == layout.drop_in else past.without_warmpod(path, role)
+            files[path] = Changed(role, original, checksums.of_bytes(content))
+            mode = {CRIU: 0o755, LAST_GOOD: 0o600}.get(path) or _MODES.get(role, 0o644)
+            changes.append(Edit(path, role, edits.read(path), content, mode))
+    changes += [edit for edit in to_uninstall(past) if edit.path not in files]
+    changes = [edit for edit in changes if edit.before != edit.after]
+    record = msgspec.structs.replace(record, files=files)
+    return Proposal(settings, changes, record, wrapping.handlers, wrapping.notes)
+
+
+def to_uninstall(record: Record) -> list[Edit]:
+    changes = (
+        Edit(path, role, edits.read(path), record.without_warmpod(path, role), _mode(path))
+        for path, role in record.roles().items()
+    )
+    return [edit for edit in changes if edit.before != edit.after]
+
+
+def _mode(path: str) -> int:
+    return os.stat(path).st_mode & 0o777 if os.path.exists(path) else 0o600
+
+
+def _own_config(request: Request, containerd: str, runtimes: tuple[str, ...]) -> bytes:
+    """The operator's, with what only this node can tell."""
+    given = request.settings
+    chosen = () if given.runtimes == Settings().runtimes else given.runtimes
+    by_wrapper = {given.wrapper_for(name): name for name in (*chosen, *runtimes)}
+    needed: dict[str, object] = {}
+    if given.containerd != containerd:
+        needed["containerd"] = containerd
+    if set(given.runtimes) != set(by_wrapper.values()):
+        needed["runtimes"] = list(by_wrapper.values())
+    old = request.config or b"# warmpod's config. After a change, run `warmpod install` again.\n"
+    if not needed:
+        return old
+    document = tomlkit.parse(old.decode("utf-16" if b"\0" in old else "utf-8-sig"))
+    document.update(needed)
+    return tomlkit.dumps(document).encode()
+
+
+def _units(request: Request, layout: Layout) -> dict[str, bytes]:
+    # Every release has this name, so the proxy starts even after pip has gone back to an older one.
+    command = [sys.executable, "-I", "-m", "cli", "serve"]
+    command += ["--config", request.config_path, "--fallback-config", LAST_GOOD]
+    service = units.service(f"/bin/sh {LAUNCHER}", layout.kubelet_unit)
+    return {
+        # New code changes the digest, and so restarts the service.
+        LAUNCHER: os.fsencode(units.launcher(command, layout.search_path, release.digest())),
+        f"{units.FOLDER}/{units.SOCKET}": os.fsencode(units.socket(request.settings.listen)),
+        f"{units.FOLDER}/{units.SERVICE}": os.fsencode(service),
+    }
+
+
+def _criu(past: Record) -> dict[str, bytes]:
+    """runc runs whichever CRIU comes first on containerd's PATH."""
+    if (bundled := release.bundled_criu()) is None:
+        return {}
+    if os.path.lexists(CRIU) and CRIU not in past.files:
+        raise WarmpodError(
+            f"{CRIU} is in the way of the CRIU that comes with this image",
+            "Move it away, or install warmpod with pip, which uses the node's own CRIU.",
+        )
+    return {CRIU: os.fsencode(f'#!/bin/sh\nexec {shlex.quote(bundled)} "$@"\n')}
+
+
+def _kubelet(layout: Layout, listen: str, past: Record) -> dict[str, bytes]:
+    if layout.drop_in:
+        flag = msgspec.json.encode(f"container-runtime-endpoint=unix://{listen}")
+        return {layout.drop_in: b"# Written by `warmpod install`.\nkubelet-arg+:\n- %s\n" % flag}
+    return kubelet_config.point(
+        layout.kubelet,
+        layout.kubelet_unit_files,
+        listen,
+        lambda path: past.without_warmpod(path, Role.KUBELET),
+    )

@@ -1,0 +1,29 @@
+"""This copy of warmpod: which code it is, and what it brings along."""
+
+import os
+import sys
+from pathlib import Path
+
+from warmpod import checksums
+
+
+def digest() -> str:
+    """Two installs from git can have one version and different code."""
+    # In a checkout, some of the folders are links.
+    tree = os.walk(Path(__file__).parents[1], followlinks=True)
+    files = sorted(
+        Path(top, name) for top, _, names in tree for name in names if name[-3:] == ".py"
+    )
+    return checksums.of_bytes(b"".join(file.read_bytes() for file in files))[:12]
+
+
+def bundled_criu() -> str | None:
+    """The chart's image has one, in a folder of its own."""
+    path = os.path.join(sys.prefix, "bundled/criu")
+    return path if os.path.exists(path) else None
+
+
+def search_path(usual: str) -> str:
+    """The same programs as will be found once warmpod is installed."""
+    criu = bundled_criu()
+    return f"{os.path.dirname(criu)}:{usual}" if criu else usual

@@ -1,0 +1,208 @@
+"""Make a proposal's changes, one service at a time, and take all of them back if one fails."""
+
+import fcntl
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from warmpod import records
+from warmpod.errors import WarmpodError, printable
+from warmpod.installer import cri, edits, health, record, systemd, units
+from warmpod.installer.edits import Edit, Role
+from warmpod.installer.proposal import Proposal
+from warmpod.installer.record import Record
+from warmpod.shim import wrapper
+from warmpod.syscalls import closing
+
+# Tells the operator what is being done, for as long as it takes.
+Step = Callable[[str], AbstractContextManager[object]]
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_OUR_ROLES = (Role.OURS, Role.SETTINGS, Role.KEY)
+
+
+@contextmanager
+def exclusive() -> Iterator[None]:
+    with closing(os.open("/run/warmpod-install.lock", os.O_CREAT | os.O_WRONLY, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise WarmpodError("Another install or uninstall is running", "Wait for it.") from None
+        yield
+
+
+class Install:
+    def __init__(self, proposal: Proposal, earlier: Record | None, step: Step, timeout: float):
+        self._proposal, self._earlier, self._step, self._timeout = proposal, earlier, step, timeout
+        self._settings, self._record = proposal.settings, proposal.record
+        # Only what works now is required afterwards.
+        self._conditions = cri.conditions(self._settings.containerd)
+        address = self._record.kubelet_health
+        self._address = address if health.says_healthy(address) else None
+        self._had_units = os.path.exists(f"{units.FOLDER}/{units.SERVICE}")
+        self._made: list[Edit] = []
+        self._restarted: list[str] = []
+
+    def run(self) -> None:
+        # A dropped SSH session must not leave the node half-way.
+        for number in _SIGNALS:
+            signal.signal(number, _interrupted)
+        try:
+            self._forward()
+        except Exception as error:  # noqa: BLE001 - whatever it was, the node gets its files back
+            for number in _SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            cause = error.detail if isinstance(error, WarmpodError) else printable(str(error))
+            logs = " ".join(f"-u {unit}" for unit in self._restarted or [units.SERVICE])
+            try:
+                self._back()
+            except (WarmpodError, OSError) as second:
+                raise WarmpodError(
+                    f"The install failed ({cause}), and so did taking it back ({second})",
+                    f"This node needs attention. See `journalctl {logs}`.",
+                ) from None
+            raise WarmpodError(
+                f"The install failed, and was taken back: {cause}",
+                f"The node is healthy as it was. For the cause, see `journalctl {logs}`.",
+            ) from None
+
+    def _forward(self) -> None:
+        settings, node = self._settings, self._record
+        # First, so that `uninstall` can follow even a power cut.
+        record.save(node)
+        os.makedirs(settings.state_dir, mode=0o700, exist_ok=True)
+        # containerd asks each runtime what it can do when it starts.
+        wrapper.install(settings)
+        is_changed = self._make(*_OUR_ROLES)
+        _enable_units()
+        if is_changed or not _passes(lambda: cri.about(settings.listen)):
+            with self._step("Starting warmpod"):
+                self._restarted.append(units.SERVICE)
+                self._restart_proxy()
+                self._wait(lambda: cri.version(settings.listen))
+        is_shared = node.containerd_unit == node.kubelet_unit
+        is_changed = self._make(Role.CONTAINERD, *([Role.KUBELET] if is_shared else []))
+        if is_changed or not _passes(self._require_containerd):
+            with self._step(f"Restarting {node.containerd_unit}"):
+                self._restart(node.containerd_unit)
+                self._wait(self._require_containerd)
+        is_fresh = is_shared and node.kubelet_unit in self._restarted
+        if self._make(Role.KUBELET) or not (is_fresh or health.is_called(settings.listen)):
+            with self._step(f"Restarting {node.kubelet_unit}"):
+                self._restart(node.kubelet_unit)
+        with self._step("Checking that the kubelet is healthy, and calls warmpod"):
+            self._wait(lambda: health.require_called(settings.listen))
+            self._wait(lambda: health.require_kubelet(node.kubelet_unit, self._address))
+
+    def _back(self) -> None:
+        _apply([edit.reversed() for edit in reversed(self._made)])
+        with self._step("Taking the changes back"):
+            if self._had_units and units.SERVICE in self._restarted:
+                self._restart_proxy()
+            for unit in self._restarted:
+                if unit != units.SERVICE:
+                    systemd.restart(unit)
+            # One that requires containerd has stopped along with it.
+            systemd.control("start", self._record.kubelet_unit)
+            if not self._had_units:
+                _remove_units()
+            record.save(self._earlier)
+            self._wait(lambda: health.require_runtime(self._record.containerd, self._conditions))
+            self._wait(lambda: health.require_kubelet(self._record.kubelet_unit, self._address))
+
+    def _make(self, *roles: Role) -> bool:
+        due = [e for e in self._proposal.edits if e.role in roles and e not in self._made]
+        self._made += due
+        _apply(due)
+        return bool(due)
+
+    def _restart_proxy(self) -> None:
+        """The socket stays open meanwhile, unless it is what has changed."""
+        if any(edit.path.endswith(units.SOCKET) for edit in self._made):
+            systemd.stop(units.SOCKET)
+            systemd.stop(units.SERVICE)
+        systemd.restart(units.SERVICE)
+
+    def _restart(self, unit: str) -> None:
+        self._restarted.append(unit)
+        systemd.restart(unit)
+
+    def _require_containerd(self) -> None:
+        health.require_runtime(self._settings.listen, self._conditions)
+        health.require_twins(self._settings, self._proposal.handlers)
+
+    def _wait(self, check: Callable[[], object]) -> None:
+        health.wait(check, self._timeout)
+
+
+def uninstall(node: Record, changes: list[Edit], step: Step, timeout: float) -> list[str]:
+    """Returns the running pods that still have a handler of warmpod's. It can be run again."""
+    address = node.kubelet_health if health.says_healthy(node.kubelet_health) else None
+    _apply([edit for edit in changes if edit.role not in _OUR_ROLES])
+    if not _passes(lambda: cri.version(node.containerd)):
+        systemd.restart(node.containerd_unit)
+    with step(f"Restarting {node.kubelet_unit}"):
+        systemd.restart(node.kubelet_unit)
+        health.wait(lambda: health.require_kubelet(node.kubelet_unit, address), timeout)
+    if _passes(lambda: health.require_called(node.listen)):
+        raise WarmpodError(
+            f"The kubelet still calls {node.listen}, so warmpod was left running",
+            f"Point it at {node.containerd}, and run this again.",
+        )
+    with step("Stopping warmpod"):
+        _remove_units()
+        _apply([edit for edit in changes if edit.role in _OUR_ROLES])
+    health.wait(lambda: cri.routed_pods(node.containerd), timeout)
+    pods = cri.routed_pods(node.containerd)
+    # Without a pod's handler, containerd can neither restart its containers nor measure them.
+    if not pods and node.containerd_unit != node.kubelet_unit:
+        with step(f"Restarting {node.containerd_unit}"):
+            systemd.restart(node.containerd_unit)
+            health.wait(lambda: cri.version(node.containerd), timeout)
+    record.save(None)
+    return pods
+
+
+def _apply(changes: list[Edit]) -> None:
+    for edit in changes:
+        # A list that failed half-way is taken back whole, also onto a disk that refused a write.
+        if edits.read(edit.path) != edit.after:
+            edit.make()
+    if any(map(needs_reload, changes)):
+        systemd.control("daemon-reload")
+
+
+def needs_reload(edit: Edit) -> bool:
+    """A reload sets every container's cgroup afresh, which can cut running ones off from GPUs.
+
+    So it is kept for a changed unit. systemd finds a new one, and forgets a stopped one, by itself.
+    """
+    return "/systemd/" in edit.path and None not in (edit.before, edit.after)
+
+
+def _enable_units() -> None:
+    """As `systemctl enable` would, but without its reload."""
+    for name, link in units.links().items():
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        if not os.path.lexists(link):
+            os.symlink(f"{units.FOLDER}/{name}", link)
+
+
+def _remove_units() -> None:
+    for name, link in units.links().items():
+        systemd.stop(name)
+        records.remove(link)
+
+
+def _passes(check: Callable[[], object]) -> bool:
+    try:
+        check()
+    except WarmpodError:
+        return False
+    return True
+
+
+def _interrupted(number: int, _: object) -> None:
+    # Not a WarmpodError, which a wait would take for one more failed try.
+    raise RuntimeError(f"it got {signal.Signals(number).name}")
