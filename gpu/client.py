@@ -22,13 +22,8 @@ _START_WAIT = 30
 def helper_command(*arguments: str) -> list[str]:
     # Our own search path: `make gpu-check` runs from a checkout that is not installed.
     start = f"import sys, runpy; sys.path[:] = {sys.path!r}; runpy.run_module"
-    return [
-        sys.executable,
-        "-I",
-        "-c",
-        f"{start}('warmpod.gpu.helper', run_name='__main__')",
-        *arguments,
-    ]
+    program = f"{start}('warmpod.gpu.helper', run_name='__main__')"
+    return [sys.executable, "-I", "-c", program, *arguments]
 
 
 class Driver:

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
-from warmpod import parallel, records, syscalls
+from warmpod import parallel, procfs, records, syscalls
 from warmpod.errors import Refusal
 from warmpod.gpu import inventory, libraries
 from warmpod.gpu.messages import JOB_VARIABLE, Call, Reply, Request, Result, Setup
@@ -75,7 +75,8 @@ class Session:
         done = {}
         for pid in request.pids:
             done[pid] = call(pid)
-            if done[pid].code and request.call in (Call.LOCK, Call.CHECKPOINT):
+            has_failed = done[pid].code and procfs.is_alive(pid)
+            if has_failed and request.call in (Call.LOCK, Call.CHECKPOINT):
                 break
         return Reply(done)
 

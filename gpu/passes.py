@@ -34,6 +34,10 @@ _MAX_LOCK_WAIT = 10
 _STATE_QUESTIONS = 3
 
 
+class _Exited(Refusal):
+    """A process has exited during a pass, which has worked for all the others."""
+
+
 def find(driver: Driver, pids: Sequence[int]) -> tuple[int, ...]:
     """The processes that have the driver's restore thread. It is started by cuInit."""
     results = driver.ask(Request(Call.FIND, tuple(pids))).results
@@ -64,6 +68,9 @@ def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
         raise
     try:
         _pass(driver, Request(Call.CHECKPOINT, pids))
+    except _Exited:
+        unwind(driver, pids)
+        raise
     except Refusal as refusal:
         # NVIDIA does not promise that a process is sound after a failed checkpoint.
         raise Refusal(Reason.GPU_STUCK, f"{refusal.detail}, so its GPU state may be lost") from None
@@ -131,26 +138,29 @@ def _states(driver: Driver, pids: tuple[int, ...]) -> dict[int, int]:
     results: dict[int, Result] = {}
     for _ in range(_STATE_QUESTIONS if pids else 0):
         results = driver.ask(Request(Call.STATE, pids)).results
-    results = {pid: result for pid, result in results.items() if procfs.is_alive(pid)}
-    _require_success(Call.STATE, results)
-    return {pid: result.value for pid, result in results.items()}
+    return {pid: result.value for pid, result in _of_the_living(Call.STATE, results).items()}
 
 
 def _pass(driver: Driver, request: Request) -> None:
     if not request.pids:
         return
-    _require_success(request.call, driver.ask(request).results)
+    _of_the_living(request.call, driver.ask(request).results)
     states, wanted = _states(driver, request.pids), _LEAVES[request.call]
-    # An unlocked process may have gone on to its own exit.
-    for pid in states if request.call is Call.UNLOCK else request.pids:
-        if states.get(pid) != wanted:
+    for pid, state in states.items():
+        if state != wanted:
             detail = f"{request.call.value} did not leave {procfs.named(pid)} {wanted.name.lower()}"
             raise Refusal(Reason.GPU_FAILED, detail)
+    # An unlocked process may have gone on to its own exit.
+    if len(states) < len(request.pids) and request.call is not Call.UNLOCK:
+        raise _Exited(Reason.GPU_FAILED, f"a CUDA process exited during {request.call.value}")
 
 
-def _require_success(call: Call, results: dict[int, Result]) -> None:
-    for pid, result in results.items():
+def _of_the_living(call: Call, results: dict[int, Result]) -> dict[int, Result]:
+    """Raises if the call has failed for a process that is still alive."""
+    living = {pid: result for pid, result in results.items() if procfs.is_alive(pid)}
+    for pid, result in living.items():
         if code := result.code:
             meaning = f" ({_ERRORS[code]})" if code in _ERRORS else ""
             detail = f"{call.value} gave error {code}{meaning} for {procfs.named(pid)}"
             raise Refusal(Reason.GPU_FAILED, detail)
+    return living

@@ -82,6 +82,20 @@ def test_process_whose_checkpoint_failed_is_never_let_run(stale):
     assert (raised.value.reason, driver.states[PIDS[1]]) == (Reason.GPU_STUCK, LOCKED)
 
 
+def test_process_that_exits_during_the_checkpoint_does_not_cost_the_others(monkeypatch):
+    driver = Driver(fails=Call.CHECKPOINT)
+
+    def is_alive(pid):
+        return pid == PIDS[0] or all(asked.call is not Call.CHECKPOINT for asked in driver.asked)
+
+    monkeypatch.setattr(passes.procfs, "is_alive", is_alive)
+
+    with pytest.raises(Refusal, match="exited during") as raised:
+        park(driver)
+
+    assert (raised.value.reason, driver.states[PIDS[0]]) == (Reason.GPU_FAILED, RUNNING)
+
+
 @pytest.mark.parametrize(("is_in_job", "early"), [(False, [PIDS[:1]]), (True, [])])
 def test_restore_starts_as_each_process_arrives_unless_in_a_job(is_in_job, early):
     driver, seen = Driver(CHECKPOINTED, is_in_job=is_in_job), []
