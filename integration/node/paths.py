@@ -9,9 +9,9 @@ CACHE = Path(os.environ.get("WARMPOD_NODE_CACHE") or "/var/cache/warmpod-node")
 # Built once and kept.
 SOFTWARE = CACHE / "software"
 
-# The node that this process starts or enters. second.py runs under another name.
-NAME_VARIABLE = "WARMPOD_NODE_NAME"
-NAME = os.environ.get(NAME_VARIABLE) or "node"
+# The node that this process starts or enters. Only second.py sets the variable.
+IS_SECOND = "WARMPOD_IS_SECOND_NODE"
+NAME = "second" if IS_SECOND in os.environ else "node"
 
 # That node while it runs; removed by `down`.
 STATE = CACHE / NAME

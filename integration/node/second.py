@@ -14,7 +14,7 @@ from pathlib import Path
 from integration.node import images, lifecycle, paths, pki, software
 
 NAME = "second"
-ENVIRONMENT = {**os.environ, paths.NAME_VARIABLE: NAME}
+ENVIRONMENT = {**os.environ, paths.IS_SECOND: "1"}
 _COPIED = ("etc/kubernetes", "etc/warmpod", "root")
 
 
