@@ -18,7 +18,7 @@ from warmpod.reasons import Event, Reason
 from warmpod.settings import Settings
 
 TOP = Path(__file__).parents[1]
-PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
+PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted((TOP / "docs").glob("*.md"))]
 
 
 def test_every_event_and_reason_is_in_the_troubleshooting_page():
