@@ -19,7 +19,12 @@ _GREETING_WAIT = 1
 _START_WAIT = 30
 
 
-def helper_command(*arguments: str) -> list[str]:
+def resident_command(settings: Settings) -> list[str]:
+    """For a helper that lives as long as this process."""
+    return _command("--listen", settings.gpu_socket, settings.gpu_driver_root, str(os.getpid()))
+
+
+def _command(*arguments: str) -> list[str]:
     # Our own search path: `make gpu-check` runs from a checkout that is not installed.
     start = f"import sys, runpy; sys.path[:] = {sys.path!r}; runpy.run_module"
     program = f"{start}('warmpod.gpu.helper', run_name='__main__')"
@@ -107,7 +112,7 @@ class Driver:
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
-                helper_command(), stdin=theirs.fileno(), stdout=subprocess.DEVNULL
+                _command(), stdin=theirs.fileno(), stdout=subprocess.DEVNULL
             )
         ours.settimeout(_START_WAIT)
         return self._greeted(ours)

@@ -1,8 +1,8 @@
 """A process that makes driver calls for one client, so that a call which hangs can be killed.
 
-`python -m warmpod.gpu.helper` serves the socket on its standard input. With `--listen PATH ROOT`
-it stays resident and forks a helper for each client, which saves the start of Python. The resident
-process never loads the driver, so it does not keep an operator from unloading or upgrading it.
+`python -m warmpod.gpu.helper` serves the socket on its standard input. With `--listen` it stays
+resident and forks a helper for each client, which saves the start of Python. The resident process
+never loads the driver, so it does not keep an operator from unloading or upgrading it.
 """
 
 import functools
@@ -100,10 +100,12 @@ def serve(connection: socket.socket) -> None:
             connection.sendall(msgspec.json.encode(reply) + b"\n")
 
 
-def reside(path: str, driver_root: str) -> None:
+def reside(path: str, driver_root: str, parent: str) -> None:
     """It exits with the proxy, and at once on a node without a driver."""
-    parent = os.getppid()
     syscalls.signal_when_parent_dies(signal.SIGTERM)
+    # The proxy may have died while Python was starting.
+    if os.getppid() != int(parent):
+        return
     try:
         libraries.find(driver_root)
     except Refusal:
@@ -116,7 +118,7 @@ def reside(path: str, driver_root: str) -> None:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path)
         listener.listen()
-        while os.getppid() == parent:
+        while True:
             with listener.accept()[0] as connection:
                 if not os.fork():
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -3,7 +3,7 @@
 import asyncio
 
 from warmpod.cri_proxy import tasks
-from warmpod.gpu.client import helper_command
+from warmpod.gpu.client import resident_command
 from warmpod.settings import Settings
 
 
@@ -18,8 +18,7 @@ class Resident:
             self._task = tasks.spawn("the CUDA helper", self._run())
 
     async def _run(self) -> None:
-        settings = self._settings
-        command = helper_command("--listen", settings.gpu_socket, settings.gpu_driver_root)
+        command = resident_command(self._settings)
         helper = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.DEVNULL, start_new_session=True
         )

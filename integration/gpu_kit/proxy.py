@@ -13,7 +13,7 @@ from warmpod import annotations, records, secret
 from warmpod.cri_proxy.planning import describe
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.origin import Origin
-from warmpod.gpu.client import helper_command
+from warmpod.gpu.client import resident_command
 from warmpod.plan import Folder, Pod, Step
 from warmpod.reasons import Outcome
 from warmpod.settings import Floor, Settings
@@ -116,7 +116,7 @@ class Capture:
 def start_resident_helper(settings):
     """As the proxy does for a node's first GPU pod, so that no call waits for a new Python."""
     os.makedirs(settings.run_dir, exist_ok=True)
-    command = helper_command("--listen", settings.gpu_socket, settings.gpu_driver_root)
+    command = resident_command(settings)
     helper = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     while not os.path.exists(settings.gpu_socket):
         if helper.poll() is not None:
