@@ -4,6 +4,7 @@ A test may be inside the node's network namespace, which has no way out.
 """
 
 from integration import servers
+from integration.machine import software as tools
 from integration.node import engines, images, software
 
 
@@ -15,5 +16,5 @@ def fetch():
     servers.program("weed")
     for build in (images.pause, images.python, images.servers, images.model, images.model_server):
         build()
-    engines.llama_cpp()
-    engines.gguf_model()
+    for build in (engines.llama_cpp, engines.gguf_model, tools.helm, tools.promtool, tools.libcriu):
+        build()

@@ -38,4 +38,4 @@ def test_api_server_accepts_every_example():
 
     accepted = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", folder)
 
-    assert len(accepted.splitlines()) == len(list(cluster.path(folder).iterdir())) == 6
+    assert len(accepted.splitlines()) == len(list(cluster.path(folder).iterdir())) == 8

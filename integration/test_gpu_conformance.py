@@ -66,7 +66,7 @@ def test_fake_passes_every_case_that_needs_a_gpu_but_not_pytorch():
     old, new = gpus.image(), gpus.image(build.WITH_JOBS)
 
     lines = conform(old, new, "--fake", has_gpus=True)
-    in_jobs = conform(new, old, "--fake", "--only=safe", has_gpus=True)
+    in_jobs = conform(new, old, "--fake", "--matching=job", has_gpus=True)
 
     assert verdicts(lines) == verdicts(in_jobs) == {"passed"}
     wanted = {case.name for case in table.CASES if case.needs != table.NO_GPU}
@@ -77,11 +77,9 @@ def test_driver_that_differs_fails_the_table_and_the_comparison(driver_faults):
     (driver_faults / "restore-fails").touch()
     recorded = [{"case": "pinned memory", "steps": [{"action": "lock", "result": 801}]}]
 
-    lines = conform(
-        gpus.image(), gpus.image(), "--fake", "--only=safe", "--seconds=9", has_gpus=True
-    )
+    lines = conform(gpus.image(), gpus.image(), "--fake", "--matching=pinned", has_gpus=True)
 
-    assert lines["a round trip"]["verdict"] == "failed"
+    assert lines["pinned memory"]["verdict"] == "failed"
     assert differences(recorded, lines) == ["pinned memory"]
 
 
