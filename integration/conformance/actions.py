@@ -190,6 +190,9 @@ class Actions(ExitStack):
         return self._is_asked
 
     def _has_the_same_bytes(self):
+        # After a failed step it would never answer, and a real GPU's time is short.
+        if self.state() != table.RUNNING:
+            return False
         now = self._subject.answer(_PATIENCE) if self._is_asked else self._command("digest")
         self._is_asked = False
         return now == self._report["digest"]
