@@ -1,0 +1,114 @@
+"""An upgrade from the last release, with pods running and captures under way."""
+
+import subprocess
+from contextlib import suppress
+
+from integration import cluster, expect
+from integration.machine import packages, state
+from integration.node import paths, software
+
+RELEASE = "cfacc17"
+PLAIN = cluster.template("plain")
+INSTALLED = "/opt/pipx/venvs/warmpod/lib/python3*/site-packages"
+
+
+def install_release():
+    with open(cluster.path("/srv/history"), "wb") as bundle:
+        command = ["git", "-C", paths.REPO, "bundle", "create", "-q", "-", "HEAD"]
+        subprocess.run(command, stdout=bundle, check=True)
+    cluster.run("git", "clone", "-q", "/srv/history", "/srv/git")
+    packages.pipx_install(f"git+file://localhost/srv/git@{RELEASE}")
+
+
+def upgrade_package(folder):
+    software.build_package(folder, "sdist")
+    (sdist,) = folder.iterdir()
+    cluster.path(f"/srv/{sdist.name}").write_bytes(sdist.read_bytes())
+    packages.pipx_install(f"/srv/{sdist.name}", "--force")
+
+
+def top_level_names():
+    listed = cluster.run("sh", "-c", f"ls {INSTALLED}").stdout.split()
+    return set(listed) & {"warmpod", "cli", "shim", "gpu", "cri_proxy", "guest", "installer"}
+
+
+def waiting_for_its_capture(namespace, name):
+    """It is not ready until `release` is called."""
+    script = "until [ -e /tmp/go ]; do sleep 0.1; done; echo started; exec python3 /app/plain.py"
+    pod = namespace.start(cluster.template("plain", name=name, command=["sh", "-c", script]))
+    assert "A snapshot will be captured" in pod.event("SnapshotMiss")["message"]
+    cluster.wait_for(lambda: "running" in pod.container().get("state", {}), f"{pod} to run")
+    return pod
+
+
+def release(pod):
+    cluster.wait_until_kubelet_reconnects(pod)
+    pod.execute("touch", "/tmp/go")
+
+    def serves():
+        with suppress(ConnectionRefusedError):
+            return pod.get("/hostname") == pod.name
+
+    # The status alone will not do: just after the kubelet has restarted, it can say ready too soon.
+    cluster.wait_for(serves, f"{pod} to serve")
+    pod.ready()
+
+
+def restart_services():
+    for unit in ("warmpod", "containerd", "kubelet"):
+        cluster.run("systemctl", "restart", unit)
+    cluster.wait_for(lambda: not cluster.run("warmpod", "status", check=False).returncode, "health")
+
+
+def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace, tmp_path):
+    packages.prepare(chart_image)
+    install_release()
+    assert "shim" in top_level_names()
+    original = state.files()
+    cluster.run("warmpod", "install")
+    donor = expect.captured(namespace.start(PLAIN))
+    birth = donor.get("/birth")
+    replicas = [expect.restored(pod) for pod in namespace.start_many(PLAIN, 4)]
+    early, late = (waiting_for_its_capture(namespace, name) for name in ("early", "late"))
+    running = [donor, early, late, *replicas]
+    containers = {pod: pod.container_id for pod in running}
+
+    def require_undisturbed():
+        for pod in running:
+            cluster.wait_until_kubelet_reconnects(pod)
+            assert (pod.container_id, pod.restarts) == (containers[pod], 0), pod.story()
+        assert early.logs() == "started\n"
+        running.remove(leaving := replicas.pop())
+        leaving.delete()
+        tasks = cluster.run("ctr", "-n", "k8s.io", "tasks", "ls").stdout
+        assert containers[leaving] not in tasks
+
+    def require_restore():
+        assert expect.restored(namespace.start(PLAIN)).get("/birth") == birth
+
+    upgrade_package(tmp_path)
+
+    assert top_level_names() == {"warmpod", "cli"}
+    # The old proxy and its captures still run, and their files are gone.
+    release(early)
+    assert namespace.start(PLAIN).ready().restarts == 0
+    require_undisturbed()
+    assert not late.container()["ready"]
+
+    restart_services()
+
+    release(late)
+    require_undisturbed()
+    require_restore()
+
+    cluster.run("warmpod", "install")
+
+    require_undisturbed()
+    restart_services()
+    require_undisturbed()
+    require_restore()
+    expect.cloned(namespace, cluster.template("plain", name="new"))
+
+    cluster.run("warmpod", "uninstall")
+
+    assert state.files() == original
