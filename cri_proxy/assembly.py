@@ -5,26 +5,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from warmpod.cri_proxy import containerd, handlers, tasks
+from warmpod.api.settings import Settings
+from warmpod.cri_proxy import containerd, handlers, periodic_gc, tasks
+from warmpod.cri_proxy.admin import Demands
+from warmpod.cri_proxy.captures import Captures
+from warmpod.cri_proxy.donors import Donors
 from warmpod.cri_proxy.forward import Forwarder
+from warmpod.cri_proxy.gpu_helper import GpuHelper
+from warmpod.cri_proxy.health import Probation
 from warmpod.cri_proxy.intercept import Interceptor
 from warmpod.cri_proxy.kube import Kube
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.inspector import Inspector
 from warmpod.cri_proxy.planning.pods import Pods
-from warmpod.cri_proxy.reporting.reporter import Reporter
-from warmpod.cri_proxy.running.captures import Captures
-from warmpod.cri_proxy.running.demands import Demands
-from warmpod.cri_proxy.running.donors import Donors
-from warmpod.cri_proxy.running.probation import Probation
-from warmpod.cri_proxy.running.read_ahead import ReadAhead
-from warmpod.cri_proxy.running.resident import Resident
-from warmpod.cri_proxy.running.restore_queue import RestoreQueue
+from warmpod.cri_proxy.pulls import Pulls
+from warmpod.cri_proxy.pushes import Pushes
+from warmpod.cri_proxy.read_ahead import ReadAhead
+from warmpod.cri_proxy.restore_queue import RestoreQueue
 from warmpod.cri_proxy.starts import Starts
-from warmpod.cri_proxy.stores import tidying
-from warmpod.cri_proxy.stores.fetches import Fetches
-from warmpod.cri_proxy.stores.sharing import Sharing
-from warmpod.settings import Settings
+from warmpod.cri_proxy.status.reporter import Reporter
 
 # Made as they are needed. One that is stuck on a pod's volume or GPU must not be missed by others.
 _MAX_THREADS = 256
@@ -38,19 +37,19 @@ class Proxy:
         channel, kube = containerd.connect(settings.containerd), Kube(settings)
         runtime, catalog = containerd.Containerd(channel), Catalog(settings, secret)
         reporter, pods = Reporter(settings, kube), Pods(kube)
-        captures, sharing = Captures(settings, catalog, reporter), Sharing(settings, reporter)
+        captures, sharing = Captures(settings, catalog, reporter), Pushes(settings, reporter)
         starts = Starts(
             settings=settings,
             secret=secret,
             inspector=Inspector(settings, runtime, pods),
             pods=pods,
             catalog=catalog,
-            fetches=Fetches(settings, catalog.store, pods),
-            queue=RestoreQueue(settings.restore_concurrency, settings.restore_queue),
+            fetches=Pulls(settings, catalog.store, pods),
+            queue=RestoreQueue(settings.restore.concurrency, settings.restore.queue),
             donors=Donors(settings, secret, catalog, captures, sharing),
             probation=Probation(runtime, catalog, reporter),
             reporter=reporter,
-            resident=Resident(settings),
+            resident=GpuHelper(settings),
         )
         self._settings, self._kube, self._sharing = settings, kube, sharing
         self._interceptor = Interceptor(starts, runtime, captures, ReadAhead(catalog.store, pods))
@@ -63,6 +62,6 @@ class Proxy:
         """The work that can wait until calls are being forwarded."""
         tasks.spawn("recovery", self._interceptor.recover())
         tasks.spawn("sending snapshots", self._sharing.resume())
-        tasks.spawn("housekeeping", tidying.forever(self._settings))
+        tasks.spawn("housekeeping", periodic_gc.forever(self._settings))
         self._interceptor.starts.resident.ensure()
         self._kube.warm_up()

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from warmpod.cri_proxy.reporting.tally import TALLY
+from warmpod.cri_proxy.status.counters import COUNTERS
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ class Forwarder(grpc.GenericRpcHandler):
             finally:
                 with failing_open("counting a call"):
                     seconds = time.perf_counter() - began
-                    TALLY.call(name, code.name, seconds, seconds - call.seconds_upstream)
+                    COUNTERS.call(name, code.name, seconds, seconds - call.seconds_upstream)
             raise AssertionError("abort returned")
 
         return grpc.unary_unary_rpc_method_handler(handle)

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from warmpod import annotations
+from warmpod.api import annotations
+from warmpod.api.errors import SnapshotError, quoted
+from warmpod.api.events import Reason
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy.forward import RUNTIME, Rewrite
-from warmpod.errors import Refusal, quoted
-from warmpod.reasons import Reason
-from warmpod.settings import Settings
 
 OURS = "warmpod"
 
@@ -63,8 +63,8 @@ def _containerd_config(status: cri.StatusResponse) -> dict[str, Any]:
     return dict(msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {}))
 
 
-def _not_set_up(detail: str) -> Refusal:
-    return Refusal(Reason.NODE_NOT_SET_UP, detail)
+def _not_set_up(detail: str) -> SnapshotError:
+    return SnapshotError(Reason.NODE_NOT_SET_UP, detail)
 
 
 def _reporting_originals(kind: Any, sandboxes: Any) -> Rewrite:

@@ -5,20 +5,20 @@ import os
 import shutil
 from dataclasses import dataclass
 
-from warmpod import annotations, records
+from warmpod.api import annotations
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Event
+from warmpod.api.probes import Protocol
+from warmpod.cri_proxy import checkpoints, handlers, tasks
 from warmpod.cri_proxy import cri_pb2 as cri
-from warmpod.cri_proxy import handlers, tasks
+from warmpod.cri_proxy.captures import Captures
 from warmpod.cri_proxy.containerd import Containerd
 from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
-from warmpod.cri_proxy.planning import origin
-from warmpod.cri_proxy.running import checkpoints
-from warmpod.cri_proxy.running.captures import Captures
-from warmpod.cri_proxy.running.read_ahead import ReadAhead
+from warmpod.cri_proxy.planning import create_record
+from warmpod.cri_proxy.read_ahead import ReadAhead
 from warmpod.cri_proxy.starts import Starts
-from warmpod.errors import Refusal
-from warmpod.plan import Folder
-from warmpod.probes import Protocol
-from warmpod.reasons import Event
+from warmpod.lifecycle.plan import StateDir
+from warmpod.linux import atomicfile
 
 # The kubelet's default for runtimeRequestTimeout, for callers that set no deadline.
 _USUAL_DEADLINE = 120
@@ -63,15 +63,15 @@ class Interceptor:
 
     async def _routed(self, data: bytes) -> bytes:
         request = cri.RunPodSandboxRequest.FromString(data)
-        pod, starts = origin.pod_of(request.config), self.starts
+        pod, starts = create_record.pod_of(request.config), self.starts
         try:
             if (wanted := annotations.parse(request.config.annotations)) is None:
                 return data
             # A workload that waits on its control directory needs the shim even for a cold start.
             if not wanted.ready or wanted.ready.protocol is not Protocol.CONTROL_DIR:
-                origin.require_support(origin.obstacle(request.config))
+                create_record.require_support(create_record.obstacle(request.config))
             starts.pods.prefetch(pod)
-            if starts.settings.memory_read_ahead:
+            if starts.settings.memory.read_ahead:
                 tasks.spawn("reading ahead", self.read_ahead.for_pod(pod, wanted))
             if starts.fetches.can_serve(wanted):
                 tasks.spawn("fetching ahead", starts.fetches.for_pod(pod, wanted))
@@ -79,8 +79,8 @@ class Interceptor:
             # It looks at the wrapper, whose disk may hang.
             twin = asyncio.to_thread(handlers.twin, asked, status, starts.settings)
             request.runtime_handler = await asyncio.wait_for(twin, _DISK_WAIT)
-        except Refusal as refusal:
-            starts.reporter.report(pod, "", refusal.outcome(Event.MISS))
+        except SnapshotError as failure:
+            starts.reporter.report(pod, "", failure.outcome(Event.MISS))
             return data
         return request.SerializeToString()
 
@@ -92,9 +92,9 @@ class Interceptor:
                 request = cri.CreateContainerRequest.FromString(call.request)
                 if annotations.are_present(request.sandbox_config.annotations):
                     created = cri.CreateContainerResponse.FromString(reply).container_id
-                    folder = Folder.of(self.starts.settings, created)
+                    folder = StateDir.of(self.starts.settings, created)
                     os.makedirs(folder.path, mode=0o700)
-                    records.write(folder.origin, origin.of(request))
+                    atomicfile.write(folder.origin, create_record.of(request))
         return reply
 
     async def _start(self, call: Call) -> bytes:
@@ -133,7 +133,7 @@ class Interceptor:
         with failing_open("forgetting a pod"):
             sandbox = cri.RemovePodSandboxRequest.FromString(call.request).pod_sandbox_id
             for folder in self._folders():
-                noted = records.read_if_sound(folder.origin, origin.Origin)
+                noted = atomicfile.read_if_sound(folder.origin, create_record.CreateRecord)
                 if noted and noted.pod.sandbox == sandbox:
                     self._forget(folder)
         return reply
@@ -157,24 +157,24 @@ class Interceptor:
             raise problem
         return await call.send()
 
-    def _folder(self, call: Call) -> Folder | None:
+    def _folder(self, call: Call) -> StateDir | None:
         """Of the container that the request begins by naming, if it is in an annotated pod."""
         named = cri.StartContainerRequest.FromString(call.request).container_id
         try:
-            folder = Folder.of(self.starts.settings, named)
+            folder = StateDir.of(self.starts.settings, named)
         except ValueError:
             return None
         return folder if os.path.exists(folder.origin) else None
 
-    def _folders(self) -> list[Folder]:
-        return Folder.all(self.starts.settings)
+    def _folders(self) -> list[StateDir]:
+        return StateDir.all(self.starts.settings)
 
     def _stopping(self, container_id: str) -> None:
         self.starts.probation.stopping(container_id)
         if capture := self.captures.by_container.get(container_id):
             capture.abandon()
 
-    def _forget(self, folder: Folder) -> None:
+    def _forget(self, folder: StateDir) -> None:
         self._stopping(os.path.basename(folder.path))
         self.starts.probation.forget(os.path.basename(folder.path))
         shutil.rmtree(folder.path, ignore_errors=True)

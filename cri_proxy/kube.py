@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from warmpod.errors import Refusal, printable
-from warmpod.plan import Owner, Pod
-from warmpod.reasons import Outcome, Reason
-from warmpod.settings import Settings
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Outcome, Reason
+from warmpod.api.settings import Settings
+from warmpod.lifecycle.plan import Owner, Pod
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ _FORBIDDEN, _NOT_FOUND = 403, 404
 
 class Kube:
     def __init__(self, settings: Settings) -> None:
-        self._configured = settings.kubernetes_kubeconfig
+        self._configured = settings.kubernetes.kubeconfig
         # Threads of their own, so that a hung API server holds up nothing else.
         self._readers = ThreadPoolExecutor(4, "pods")
         self._writer = ThreadPoolExecutor(1, "events")
@@ -55,7 +55,7 @@ class Kube:
         metadata = found["metadata"]
         mirrors = metadata.get("annotations", {}).get("kubernetes.io/config.mirror")
         if pod.uid not in (metadata["uid"], mirrors):
-            raise Refusal(Reason.POD_UNKNOWN, "the API server has another pod of that name")
+            raise SnapshotError(Reason.POD_UNKNOWN, "the API server has another pod of that name")
         return found
 
     async def owner(self, pod: Pod, account: str) -> Owner:
@@ -71,7 +71,7 @@ class Kube:
             if getattr(getattr(error, "status", None), "code", 0) not in (_FORBIDDEN, _NOT_FOUND):
                 self._connection = None
             cause = printable(str(error) or type(error).__name__, 200)
-            raise Refusal(Reason.POD_UNKNOWN, f"{what} cannot be read: {cause}") from None
+            raise SnapshotError(Reason.POD_UNKNOWN, f"{what} cannot be read: {cause}") from None
 
     async def post(self, pod: Pod, container: str, outcome: Outcome) -> None:
         if not self.is_configured:

@@ -13,14 +13,14 @@ from collections.abc import Callable
 import grpc
 import uvloop
 
+from warmpod.api.errors import WarmpodError
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import relay, systemd, tasks
 from warmpod.cri_proxy.assembly import Proxy
 from warmpod.cri_proxy.forward import LIMITS, failing_open
-from warmpod.cri_proxy.reporting import introspection
-from warmpod.cri_proxy.reporting.tally import TALLY
-from warmpod.errors import WarmpodError
-from warmpod.secret import of_node
-from warmpod.settings import Settings
+from warmpod.cri_proxy.status import about
+from warmpod.cri_proxy.status.counters import COUNTERS
+from warmpod.store.secret import of_node
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def serve(
             install_wrappers(settings)
             secret = of_node(settings)
         with failing_open("reading the totals"):
-            TALLY.load(settings)
+            COUNTERS.load(settings)
         uvloop.run(_serve(settings, secret, inherited, config_problem))
 
 
@@ -69,7 +69,7 @@ async def _serve(
     settings: Settings, secret: bytes, inherited: socket.socket | None, config_problem: str
 ) -> None:
     proxy = Proxy(settings, secret)
-    handlers = [introspection.handler(config_problem), *proxy.handlers]
+    handlers = [about.handler(config_problem), *proxy.handlers]
     server = grpc.aio.server(handlers=handlers, options=LIMITS)
     path = os.path.join(settings.run_dir, "grpc.sock") if inherited else settings.listen
     server.add_insecure_port(f"unix:{path}")
@@ -82,7 +82,7 @@ async def _serve(
     log.info("forwarding %s to %s", public, settings.containerd)
     tasks.spawn("reporting to systemd", systemd.report())
     proxy.begin()
-    if settings.metrics_listen:
+    if settings.metrics.listen:
         tasks.spawn("serving metrics", _monitor(settings, config_problem))
     await stop.wait()
     if door:
@@ -96,7 +96,5 @@ async def _serve(
 
 async def _monitor(settings: Settings, config_problem: str) -> None:
     # Loaded late and aside, so that a restarted proxy forwards first.
-    monitor = await asyncio.to_thread(
-        importlib.import_module, "warmpod.cri_proxy.reporting.monitor"
-    )
+    monitor = await asyncio.to_thread(importlib.import_module, "warmpod.cri_proxy.status.monitor")
     await monitor.serve(settings, config_problem)

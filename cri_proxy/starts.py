@@ -9,27 +9,27 @@ from dataclasses import dataclass
 
 import msgspec
 
-from warmpod import records
-from warmpod.annotations import Mode, Request
+from warmpod.api.annotations import Annotations, Mode
+from warmpod.api.errors import SnapshotError, as_snapshot_error, printable
+from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.captures import Capture
+from warmpod.cri_proxy.donors import Donors
+from warmpod.cri_proxy.gpu_helper import GpuHelper
+from warmpod.cri_proxy.health import Probation
 from warmpod.cri_proxy.planning import choice, describe
 from warmpod.cri_proxy.planning.catalog import Catalog
-from warmpod.cri_proxy.planning.describe import Subject
+from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.planning.describe import ContainerInfo
 from warmpod.cri_proxy.planning.inspector import Inspector
-from warmpod.cri_proxy.planning.origin import Origin
 from warmpod.cri_proxy.planning.pods import Pods
-from warmpod.cri_proxy.reporting.reporter import Reporter
-from warmpod.cri_proxy.running.captures import Capture
-from warmpod.cri_proxy.running.donors import Donors
-from warmpod.cri_proxy.running.probation import Probation
-from warmpod.cri_proxy.running.resident import Resident
-from warmpod.cri_proxy.running.restore_queue import RestoreQueue
-from warmpod.cri_proxy.stores.fetches import Fetches
-from warmpod.errors import Refusal, as_refusal, printable
-from warmpod.plan import Folder, Plan
-from warmpod.reasons import Event, Outcome, Reason
-from warmpod.settings import Settings
-from warmpod.snapshot import Snapshot
+from warmpod.cri_proxy.pulls import Pulls
+from warmpod.cri_proxy.restore_queue import RestoreQueue
+from warmpod.cri_proxy.status.reporter import Reporter
+from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.linux import atomicfile
+from warmpod.snapshot.ondisk import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +59,8 @@ replace = msgspec.structs.replace
 
 @dataclass
 class Start:
-    folder: Folder
-    subject: Subject
+    folder: StateDir
+    subject: ContainerInfo
     plan: Plan
     fetched: int = 0
     snapshot: Snapshot | None = None
@@ -78,15 +78,15 @@ class Starts:
     donors: Donors
     probation: Probation
     reporter: Reporter
-    resident: Resident
-    fetches: Fetches
+    resident: GpuHelper
+    fetches: Pulls
     queue: RestoreQueue
 
-    async def prepare(self, folder: Folder, seconds: float) -> Start | None:
+    async def prepare(self, folder: StateDir, seconds: float) -> Start | None:
         """None for a container that warmpod has nothing to do with."""
         asked = time.monotonic()
         deadline = asked + seconds * (1 - _COLD_SHARE)
-        origin = records.read(folder.origin, Origin)
+        origin = atomicfile.read(folder.origin, CreateRecord)
         try:
             subject = await self.inspector.subject(folder, origin)
         except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
@@ -103,7 +103,7 @@ class Starts:
             self.abandon(start)
             start = Start(folder, subject, replace(start.plan, restore=None, capture=None))
             self._report_miss(origin, _logged(error).outcome(Event.MISS))
-        records.write(folder.plan, replace(start.plan, asked=asked, planned=time.monotonic()))
+        atomicfile.write(folder.plan, replace(start.plan, asked=asked, planned=time.monotonic()))
         return start
 
     def abandon(self, start: Start) -> None:
@@ -115,7 +115,7 @@ class Starts:
         folder, plan, container = start.folder, start.plan, start.plan.container
         if start.end_turn:
             start.end_turn()
-        if os.path.exists(folder.log) and (text := records.read_text(folder.log)[-_MAX_LOG:]):
+        if os.path.exists(folder.log) and (text := atomicfile.read_text(folder.log)[-_MAX_LOG:]):
             lines = "\n".join(map(printable, text.splitlines()))
             log.warning("%s: the shim said:\n%s", printable(str(container.pod)), lines)
         outcome = folder.read_outcome()
@@ -142,7 +142,7 @@ class Starts:
             await asyncio.wait([asyncio.ensure_future(marking)], timeout=2)
         self.reporter.report(container.pod, container.name, replace(outcome, fetched=start.fetched))
 
-    async def _plan(self, subject: Subject, start: Start, until: float) -> None:
+    async def _plan(self, subject: ContainerInfo, start: Start, until: float) -> None:
         origin, request = subject.origin, subject.request
         plan = await self._keyed(subject, start)
         # Asked before the search too: a capture that ends during it has published its snapshot.
@@ -154,7 +154,7 @@ class Starts:
             choice.require_time(chosen, plan.deadline - time.monotonic(), 1 - _COLD_SHARE)
             start.plan = replace(start.plan, restore=chosen.layout.path)
             # Housekeeping goes by the plans, and the wait may be long.
-            records.write(start.folder.plan, start.plan)
+            atomicfile.write(start.folder.plan, start.plan)
             expected, now = choice.restore_time(chosen), time.monotonic()
             patience = max(0, min(until, plan.deadline - expected) - now)
             start.end_turn = await self.queue.turn(expected, patience)
@@ -167,11 +167,11 @@ class Starts:
                     raise rival
                 await self._begin_capture(start, plan, chosen.reason not in _NO_STORE)
                 self._report_miss(origin, replace(chosen, sequel="A snapshot will be captured."))
-            except Refusal as refusal:
+            except SnapshotError as failure:
                 self._report_miss(origin, chosen)
-                self.reporter.report(origin.pod, origin.name, refusal.outcome(Event.NOT_CAPTURED))
+                self.reporter.report(origin.pod, origin.name, failure.outcome(Event.NOT_CAPTURED))
 
-    async def _keyed(self, subject: Subject, start: Start) -> Plan:
+    async def _keyed(self, subject: ContainerInfo, start: Start) -> Plan:
         """A plan that could capture. `start` keeps what is known so far, for a cold start."""
         origin, plan = subject.origin, start.plan
         if origin.attempt:
@@ -190,14 +190,14 @@ class Starts:
         return plan
 
     async def _from_afar(
-        self, request: Request, start: Start, miss: Outcome, until: float
+        self, request: Annotations, start: Start, miss: Outcome, until: float
     ) -> Snapshot | Outcome:
         try:
             brought = await self.fetches.bring(request, start.plan, until)
-        except Refusal as refusal:
+        except SnapshotError as failure:
             # The snapshot that the pod names is here, and why it does not fit says more.
-            is_explained = request.source and miss.snapshot and refusal.reason in _NO_STORE
-            return miss if is_explained else refusal.outcome(Event.MISS)
+            is_explained = request.source and miss.snapshot and failure.reason in _NO_STORE
+            return miss if is_explained else failure.outcome(Event.MISS)
         if not isinstance(brought, int):
             return brought or miss
         start.fetched = brought
@@ -208,15 +208,17 @@ class Starts:
         start.plan = start.capture.plan
         await start.capture.listening.wait()
 
-    def _report_miss(self, origin: Origin, miss: Outcome) -> None:
+    def _report_miss(self, origin: CreateRecord, miss: Outcome) -> None:
         pointer = f"See: warmpod explain {origin.pod}" if miss.differences else ""
         sequel = f"{miss.sequel} {pointer}".strip()
         self.reporter.report(origin.pod, origin.name, replace(miss, sequel=sequel))
 
 
-def _logged(error: Exception) -> Refusal:
+def _logged(error: Exception) -> SnapshotError:
     if isinstance(error, asyncio.TimeoutError):
-        return Refusal(Reason.INTERRUPTED, "checking the snapshot and its files took too long")
-    if not isinstance(error, Refusal):
+        return SnapshotError(
+            Reason.INTERRUPTED, "checking the snapshot and its files took too long"
+        )
+    if not isinstance(error, SnapshotError):
         log.error("planning a start failed", exc_info=error)
-    return as_refusal(error)
+    return as_snapshot_error(error)

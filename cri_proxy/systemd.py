@@ -5,7 +5,7 @@ import os
 import socket
 from contextlib import suppress
 
-from warmpod.errors import WarmpodError
+from warmpod.api.errors import WarmpodError
 
 _FIRST_DESCRIPTOR = 3
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, Generic, TypeVar
 
 from warmpod.cri_proxy.forward import failing_open
-from warmpod.plan import Folder
+from warmpod.lifecycle.plan import StateDir
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Once(Generic[T]):
         return await asyncio.shield(self._tasks[name])
 
 
-async def shim(command: str, folder: Folder, *arguments: str) -> asyncio.subprocess.Process:
+async def shim(command: str, folder: StateDir, *arguments: str) -> asyncio.subprocess.Process:
     """In a session of its own: a signal meant for the proxy must not stop a dump half-way."""
     pipe = asyncio.subprocess.PIPE
     argv = [sys.executable, "-I", "-m", "warmpod.shim", command, folder.path, *arguments]
@@ -51,10 +51,10 @@ async def shim(command: str, folder: Folder, *arguments: str) -> asyncio.subproc
     )
 
 
-async def settle(folder: Folder) -> None:
+async def settle(folder: StateDir) -> None:
     """Needed only if something was cut short, or a workload waits on its control directory."""
     if not os.path.exists(folder.launch):
         return
     waits = folder.read_plan().container.control_dir and not os.path.exists(folder.released)
     if waits or os.path.exists(folder.paused) or os.path.exists(folder.prepared):
-        await (await shim("settle", folder)).wait()
+        await (await shim("recover", folder)).wait()

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import msgspec
 
-from warmpod.errors import Refusal
-from warmpod.gpu.messages import Call, Inventory, Reply, Request, Setup
-from warmpod.reasons import Reason
-from warmpod.settings import Settings, allowing_for
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.api.settings import Settings, allowing_for
+from warmpod.gpu.messages import DriverCall, DriverReply, DriverRequest, Inventory, Setup
 
 # The resident helper has only to fork, unless it is stuck.
 _GREETING_WAIT = 1
@@ -21,7 +21,7 @@ _START_WAIT = 30
 
 def resident_command(settings: Settings) -> list[str]:
     """For a helper that lives as long as this process."""
-    return _command("--listen", settings.gpu_socket, settings.gpu_driver_root, str(os.getpid()))
+    return _command("--listen", settings.gpu_socket, settings.gpu.driver_root, str(os.getpid()))
 
 
 def _command(*arguments: str) -> list[str]:
@@ -38,7 +38,7 @@ class Driver:
     """
 
     def __init__(self, settings: Settings, job: int | None = None, size: int = 0) -> None:
-        self.timeout = allowing_for(size, settings.gpu_timeout)
+        self.timeout = allowing_for(size, settings.gpu.timeout)
         self._settings, self._job = settings, job
         self._socket: socket.socket | None = None
         self._helper_pid = 0
@@ -66,32 +66,32 @@ class Driver:
         return self._job is not None
 
     def inventory(self) -> Inventory:
-        return self.ask(Request(Call.INVENTORY)).inventory
+        return self.ask(DriverRequest(DriverCall.INVENTORY)).inventory
 
-    def ask(self, request: Request) -> Reply:
+    def ask(self, request: DriverRequest) -> DriverReply:
         name = request.call.value
         try:
             connection = self._deliver(msgspec.structs.replace(request, timeout=self.timeout))
             connection.settimeout(self.timeout)
-            reply = msgspec.json.decode(_line(connection), type=Reply)
+            reply = msgspec.json.decode(_line(connection), type=DriverReply)
         except TimeoutError:
             if self._helper_pid and not self._child:
                 with suppress(ProcessLookupError):
                     os.kill(self._helper_pid, signal.SIGKILL)
             self.close()
-            raise Refusal(
+            raise SnapshotError(
                 Reason.GPU_FAILED, f"{name} did not return within {self.timeout:.0f} s"
             ) from None
         except ConnectionError:
             self.close()
-            raise Refusal(Reason.GPU_FAILED, f"the CUDA helper died during {name}") from None
+            raise SnapshotError(Reason.GPU_FAILED, f"the CUDA helper died during {name}") from None
         if reply.reason:
-            raise Refusal(reply.reason, reply.error)
+            raise SnapshotError(reply.reason, reply.error)
         if reply.error:
-            raise Refusal(Reason.GPU_FAILED, f"{name} failed: {reply.error}")
+            raise SnapshotError(Reason.GPU_FAILED, f"{name} failed: {reply.error}")
         return reply
 
-    def _deliver(self, request: Request) -> socket.socket:
+    def _deliver(self, request: DriverRequest) -> socket.socket:
         if self._socket:
             # A helper that died while idle has seen nothing of the request, so a new one takes it.
             with suppress(BrokenPipeError):
@@ -120,12 +120,12 @@ class Driver:
     def _greeted(self, connection: socket.socket) -> socket.socket:
         self._helper_pid = int(_line(connection))
         job = "" if self._job is None else f"/proc/{os.getpid()}/fd/{self._job}"
-        _send(connection, Setup(self._settings.gpu_driver_root, job))
+        _send(connection, Setup(self._settings.gpu.driver_root, job))
         self._socket = connection
         return connection
 
 
-def _send(connection: socket.socket, message: Setup | Request) -> None:
+def _send(connection: socket.socket, message: Setup | DriverRequest) -> None:
     connection.sendall(msgspec.json.encode(message) + b"\n")
 
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
 from warmpod.gpu.messages import Device, Inventory
-from warmpod.host import Gpu
-from warmpod.reasons import Reason
+from warmpod.snapshot.host import Gpu
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _NODE = re.compile(r"/dev/nvidia[0-9]+")
@@ -37,7 +37,7 @@ def assigned(paths: Iterable[str], inventory: Inventory) -> tuple[Device, ...]:
     wanted = nodes(paths)
     found = tuple(device for device in inventory.devices if device.gpu.device in wanted)
     if unknown := wanted - {device.gpu.device for device in found}:
-        raise Refusal(Reason.GPU_FAILED, f"NVML knows no GPU at {min(unknown)}")
+        raise SnapshotError(Reason.GPU_FAILED, f"NVML knows no GPU at {min(unknown)}")
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from warmpod.gpu.messages import Call, Request, Result
+from warmpod.gpu.messages import DriverCall, DriverRequest, Result
 
 
 @functools.cache
@@ -24,22 +24,22 @@ def init(library: str) -> None:
         raise RuntimeError(f"cuInit gave error {int(status)}")
 
 
-def call(library: str, request: Request, pid: int) -> Result:
+def call(library: str, request: DriverRequest, pid: int) -> Result:
     _load(library)
     function = getattr(cuda, request.call.value)
-    if request.call in (Call.FIND, Call.STATE):
+    if request.call in (DriverCall.FIND, DriverCall.STATE):
         status, value = function(pid)
         return Result(int(status), 0 if status else int(value))
     (status,) = function(pid, _arguments(request))
     return Result(int(status))
 
 
-def _arguments(request: Request) -> Any:
-    if request.call is Call.LOCK:
+def _arguments(request: DriverRequest) -> Any:
+    if request.call is DriverCall.LOCK:
         arguments = cuda.CUcheckpointLockArgs()
         arguments.timeoutMs = int(request.lock_timeout * 1000)
         return arguments
-    if request.call is Call.RESTORE and request.pairs:
+    if request.call is DriverCall.RESTORE and request.pairs:
         arguments = cuda.CUcheckpointRestoreArgs()
         arguments.gpuPairs = [_pair(old, new) for old, new in request.pairs]
         # The bindings do not derive the count from the list.

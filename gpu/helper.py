@@ -15,11 +15,11 @@ from contextlib import suppress
 
 import msgspec
 
-from warmpod import parallel, procfs, records, syscalls
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
 from warmpod.gpu import inventory, libraries
-from warmpod.gpu.messages import JOB_VARIABLE, Call, Reply, Request, Result, Setup
-from warmpod.parallel import Background
+from warmpod.gpu.messages import JOB_VARIABLE, DriverCall, DriverReply, DriverRequest, Result, Setup
+from warmpod.linux import atomicfile, parallel, procfs, syscalls
+from warmpod.linux.parallel import Background
 
 _MAX_THREADS = 64
 # A client kills a helper that is late. This much later, one whose client has died ends itself.
@@ -29,7 +29,7 @@ _GRACE = 5
 class Session:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._deferred: list[Background[Reply]] = []
+        self._deferred: list[Background[DriverReply]] = []
         self._initialising: Background[None] | None = None
         os.environ.pop(JOB_VARIABLE, None)
         if setup.job:
@@ -39,20 +39,20 @@ class Session:
     def _libraries(self) -> libraries.Libraries:
         return libraries.find(self._setup.driver_root)
 
-    def answer(self, request: Request) -> Reply:
-        if request.call is Call.INVENTORY:
-            return Reply(inventory=inventory.read(self._libraries))
-        if request.call is Call.COLLECT:
+    def answer(self, request: DriverRequest) -> DriverReply:
+        if request.call is DriverCall.INVENTORY:
+            return DriverReply(inventory=inventory.read(self._libraries))
+        if request.call is DriverCall.COLLECT:
             results: dict[int, Result] = {}
             while self._deferred:
                 results |= self._deferred.pop().result().results
-            return Reply(results)
-        if request.call in (Call.INIT, Call.RESTORE):
+            return DriverReply(results)
+        if request.call in (DriverCall.INIT, DriverCall.RESTORE):
             self._initialising = self._initialising or Background(self._initialise)
         if not request.is_deferred:
             return self._call(request)
         self._deferred.append(Background(lambda: self._call(request)))
-        return Reply()
+        return DriverReply()
 
     def _initialise(self) -> None:
         """A restore needs persistence mode or cuInit, which takes seconds."""
@@ -61,24 +61,24 @@ class Session:
         if not all(device.is_persistent for device in inventory.read(self._libraries).devices):
             driver.init(self._libraries.cuda)
 
-    def _call(self, request: Request) -> Reply:
+    def _call(self, request: DriverRequest) -> DriverReply:
         # Imported late: an inventory alone should not wait for the bindings to load.
         from warmpod.gpu import driver
 
-        if self._initialising and request.call in (Call.INIT, Call.RESTORE):
+        if self._initialising and request.call in (DriverCall.INIT, DriverCall.RESTORE):
             self._initialising.result()
         call = functools.partial(driver.call, self._libraries.cuda, request)
         if not self._setup.job:
             results = parallel.each(call, request.pids, _MAX_THREADS)
-            return Reply(dict(zip(request.pids, results, strict=True)))
+            return DriverReply(dict(zip(request.pids, results, strict=True)))
         # NVIDIA requires the processes of a job to be taken one at a time.
         done = {}
         for pid in request.pids:
             done[pid] = call(pid)
             has_failed = done[pid].code and procfs.is_alive(pid)
-            if has_failed and request.call in (Call.LOCK, Call.CHECKPOINT):
+            if has_failed and request.call in (DriverCall.LOCK, DriverCall.CHECKPOINT):
                 break
-        return Reply(done)
+        return DriverReply(done)
 
 
 def serve(connection: socket.socket) -> None:
@@ -88,14 +88,14 @@ def serve(connection: socket.socket) -> None:
             return
         session = Session(msgspec.json.decode(first, type=Setup))
         for line in lines:
-            request = msgspec.json.decode(line, type=Request)
+            request = msgspec.json.decode(line, type=DriverRequest)
             signal.alarm(math.ceil(request.timeout) + _GRACE)
             try:
                 reply = session.answer(request)
-            except Refusal as refusal:
-                reply = Reply(error=refusal.detail, reason=refusal.reason)
+            except SnapshotError as failure:
+                reply = DriverReply(error=failure.detail, reason=failure.reason)
             except Exception as error:  # noqa: BLE001 - the client falls back, with this cause
-                reply = Reply(error=f"{type(error).__name__}: {error}")
+                reply = DriverReply(error=f"{type(error).__name__}: {error}")
             signal.alarm(0)
             connection.sendall(msgspec.json.encode(reply) + b"\n")
 
@@ -108,13 +108,13 @@ def reside(path: str, driver_root: str, parent: str) -> None:
         return
     try:
         libraries.find(driver_root)
-    except Refusal:
+    except SnapshotError:
         return
     # The bindings load libcuda on their first call, which only a forked helper makes.
     from warmpod.gpu import driver  # noqa: F401
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    records.remove(path)
+    atomicfile.remove(path)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path)
         listener.listen()

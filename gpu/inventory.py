@@ -7,11 +7,11 @@ from typing import Any
 
 import pynvml
 
-from warmpod.errors import Refusal, printable
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
 from warmpod.gpu.libraries import Libraries
 from warmpod.gpu.messages import Device, Inventory
-from warmpod.host import Gpu
-from warmpod.reasons import Reason
+from warmpod.snapshot.host import Gpu
 
 _CANNOT_TELL = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _START_ERRORS = {
@@ -26,7 +26,7 @@ def read(found: Libraries) -> Inventory:
     _start(found.nvml)
     version = pynvml.nvmlSystemGetDriverVersion()
     if found.version not in (version, ""):
-        raise Refusal(
+        raise SnapshotError(
             Reason.NODE_NOT_SET_UP,
             f"{printable(found.cuda)} is {found.version}, and the loaded driver is"
             f" {printable(version)}; install the driver again, or set gpu.driver_root",
@@ -45,7 +45,7 @@ def _start(library: str) -> None:
     except pynvml.NVMLError as error:
         why = _START_ERRORS.get(error.value, f"NVML gave error {error.value}; check nvidia-smi")
         detail = f"the driver of {printable(library)} does not work: {why}"
-        raise Refusal(Reason.NODE_NOT_SET_UP, detail) from None
+        raise SnapshotError(Reason.NODE_NOT_SET_UP, detail) from None
 
 
 def _device(index: int) -> Device:

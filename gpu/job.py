@@ -4,10 +4,10 @@ import os
 import shutil
 import subprocess
 
-from warmpod.errors import Refusal, printable
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
 from warmpod.gpu import libraries, support
 from warmpod.gpu.messages import JOB_VARIABLE
-from warmpod.reasons import Reason
 
 # The driver API has no call that makes the file.
 PROGRAM = "cuda-checkpoint"
@@ -45,4 +45,4 @@ def initialise(fd: int, driver_root: str) -> None:
         detail = (
             f"{PROGRAM} --launch-job failed: {printable(said.decode(errors='replace').strip())}"
         )
-        raise Refusal(Reason.GPU_FAILED, detail) from None
+        raise SnapshotError(Reason.GPU_FAILED, detail) from None

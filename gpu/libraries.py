@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from warmpod import records
-from warmpod.errors import Refusal, printable
-from warmpod.reasons import Reason
-from warmpod.syscalls import closing, open_in_root, through
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
+from warmpod.linux import atomicfile
+from warmpod.linux.syscalls import closing, open_in_root, through
 
 CUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 # In order: the GPU Operator, GKE, Container-Optimized OS, Flatcar, Talos, a container, the node.
@@ -69,7 +69,7 @@ def find(root: str = "") -> Libraries:
         f" {printable(', '.join(dict.fromkeys(roots)))}; install the driver, or set"
         " gpu.driver_root to the folder that holds it"
     )
-    raise Refusal(Reason.NODE_NOT_SET_UP, next(iter(problems), missing))
+    raise SnapshotError(Reason.NODE_NOT_SET_UP, next(iter(problems), missing))
 
 
 def version_in(path: str) -> str:
@@ -106,7 +106,7 @@ def is_roots_alone(path: str) -> bool:
 
 def _text(path: str) -> str:
     with suppress(OSError):
-        return records.read_text(path).strip()
+        return atomicfile.read_text(path).strip()
     return ""
 
 

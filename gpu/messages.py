@@ -4,13 +4,13 @@ from enum import Enum, IntEnum
 
 import msgspec
 
-from warmpod.host import Gpu
-from warmpod.reasons import Reason
+from warmpod.api.events import Reason
+from warmpod.snapshot.host import Gpu
 
 JOB_VARIABLE = "CUDA_CHECKPOINT_JOB_FILE"
 
 
-class Call(Enum):
+class DriverCall(Enum):
     INVENTORY = "inventory"
     # Waits for the deferred requests, and gives all of their results.
     COLLECT = "a call of cuCheckpointProcessRestore"
@@ -62,8 +62,8 @@ class Setup(msgspec.Struct, frozen=True):
     job: str = ""
 
 
-class Request(msgspec.Struct, frozen=True):
-    call: Call
+class DriverRequest(msgspec.Struct, frozen=True):
+    call: DriverCall
     pids: tuple[int, ...] = ()
     lock_timeout: float = 0
     # Old and new UUID.
@@ -78,7 +78,7 @@ class Result(msgspec.Struct, frozen=True):
     value: int = 0
 
 
-class Reply(msgspec.Struct, frozen=True):
+class DriverReply(msgspec.Struct, frozen=True):
     results: dict[int, Result] = {}
     inventory: Inventory = Inventory()
     error: str = ""

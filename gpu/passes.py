@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from warmpod import procfs
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
 from warmpod.gpu.client import Driver
-from warmpod.gpu.messages import Call, ProcessState, Request, Result
-from warmpod.reasons import Reason
+from warmpod.gpu.messages import DriverCall, DriverRequest, ProcessState, Result
+from warmpod.linux import procfs
 
 Pairs = tuple[tuple[str, str], ...]
 
@@ -22,11 +22,11 @@ _ERRORS = {
     801: "not supported",
 }
 _LEAVES = {
-    Call.LOCK: ProcessState.LOCKED,
-    Call.CHECKPOINT: ProcessState.CHECKPOINTED,
-    Call.RESTORE: ProcessState.LOCKED,
-    Call.COLLECT: ProcessState.LOCKED,
-    Call.UNLOCK: ProcessState.RUNNING,
+    DriverCall.LOCK: ProcessState.LOCKED,
+    DriverCall.CHECKPOINT: ProcessState.CHECKPOINTED,
+    DriverCall.RESTORE: ProcessState.LOCKED,
+    DriverCall.COLLECT: ProcessState.LOCKED,
+    DriverCall.UNLOCK: ProcessState.RUNNING,
 }
 _MAX_LOCK_WAIT = 10
 # Before driver 590, the answer to an abandoned call goes to the next caller, and every later answer
@@ -34,13 +34,13 @@ _MAX_LOCK_WAIT = 10
 _STATE_QUESTIONS = 3
 
 
-class _Exited(Refusal):
+class _Exited(SnapshotError):
     """A process has exited during a pass, which has worked for all the others."""
 
 
 def find(driver: Driver, pids: Sequence[int]) -> tuple[int, ...]:
     """The processes that have the driver's restore thread. It is started by cuInit."""
-    results = driver.ask(Request(Call.FIND, tuple(pids))).results
+    results = driver.ask(DriverRequest(DriverCall.FIND, tuple(pids))).results
     return tuple(pid for pid in pids if results[pid].code == 0)
 
 
@@ -60,20 +60,22 @@ def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
     """
     if pids:
         # First, because without it they could not be brought back.
-        driver.ask(Request(Call.INIT))
+        driver.ask(DriverRequest(DriverCall.INIT))
     try:
         _lock(driver, pids)
     except BaseException:
         unwind(driver, pids)
         raise
     try:
-        _pass(driver, Request(Call.CHECKPOINT, pids))
+        _pass(driver, DriverRequest(DriverCall.CHECKPOINT, pids))
     except _Exited:
         unwind(driver, pids)
         raise
-    except Refusal as refusal:
+    except SnapshotError as failure:
         # NVIDIA does not promise that a process is sound after a failed checkpoint.
-        raise Refusal(Reason.GPU_STUCK, f"{refusal.detail}, so its GPU state may be lost") from None
+        raise SnapshotError(
+            Reason.GPU_STUCK, f"{failure.detail}, so its GPU state may be lost"
+        ) from None
     try:
         yield
     finally:
@@ -90,12 +92,12 @@ def resume(driver: Driver, arriving: Iterable[int], pairs: Pairs = ()) -> None:
     for pid in arriving:
         pids += (pid,)
         if not driver.is_in_job:
-            driver.ask(Request(Call.RESTORE, (pid,), pairs=pairs, is_deferred=True))
+            driver.ask(DriverRequest(DriverCall.RESTORE, (pid,), pairs=pairs, is_deferred=True))
     if driver.is_in_job:
-        _pass(driver, Request(Call.RESTORE, pids[::-1], pairs=pairs))
+        _pass(driver, DriverRequest(DriverCall.RESTORE, pids[::-1], pairs=pairs))
     else:
-        _pass(driver, Request(Call.COLLECT, pids))
-    _pass(driver, Request(Call.UNLOCK, pids))
+        _pass(driver, DriverRequest(DriverCall.COLLECT, pids))
+    _pass(driver, DriverRequest(DriverCall.UNLOCK, pids))
 
 
 def unwind(driver: Driver, pids: tuple[int, ...]) -> None:
@@ -106,29 +108,34 @@ def unwind(driver: Driver, pids: tuple[int, ...]) -> None:
         try:
             if _step_back(driver, pids):
                 return
-        except Refusal as error:
+        except SnapshotError as error:
             # Once more, with a fresh helper: the fault may have been the helper's own.
             problems.append(error.detail)
         if len(problems) > 1 or time.monotonic() > deadline:
             problem = next(iter(problems), "a process never left its checkpoint")
-            raise Refusal(Reason.GPU_STUCK, f"GPU state could not be put back: {problem}")
+            raise SnapshotError(Reason.GPU_STUCK, f"GPU state could not be put back: {problem}")
         time.sleep(0.05)
 
 
 def _lock(driver: Driver, pids: tuple[int, ...]) -> None:
     # The driver's own limit ends first, so that a lock cannot land after we have given up.
-    _pass(driver, Request(Call.LOCK, pids, lock_timeout=min(_MAX_LOCK_WAIT, driver.timeout / 2)))
+    _pass(
+        driver,
+        DriverRequest(DriverCall.LOCK, pids, lock_timeout=min(_MAX_LOCK_WAIT, driver.timeout / 2)),
+    )
 
 
 def _step_back(driver: Driver, pids: tuple[int, ...]) -> bool:
     states = _states(driver, pids)
     for pid, state in states.items():
         if state == ProcessState.FAILED:
-            raise Refusal(Reason.GPU_FAILED, f"the driver reports {procfs.named(pid)} as failed")
+            raise SnapshotError(
+                Reason.GPU_FAILED, f"the driver reports {procfs.named(pid)} as failed"
+            )
     checkpointed = tuple(pid for pid, state in states.items() if state == ProcessState.CHECKPOINTED)
     locked = tuple(pid for pid, state in states.items() if state == ProcessState.LOCKED)
-    _pass(driver, Request(Call.RESTORE, checkpointed))
-    _pass(driver, Request(Call.UNLOCK, checkpointed + locked))
+    _pass(driver, DriverRequest(DriverCall.RESTORE, checkpointed))
+    _pass(driver, DriverRequest(DriverCall.UNLOCK, checkpointed + locked))
     # Newer drivers have states for work in progress. Those are waited out.
     return all(state <= ProcessState.CHECKPOINTED for state in states.values())
 
@@ -137,11 +144,11 @@ def _states(driver: Driver, pids: tuple[int, ...]) -> dict[int, int]:
     """A process that has exited has no state, and needs none."""
     results: dict[int, Result] = {}
     for _ in range(_STATE_QUESTIONS if pids else 0):
-        results = driver.ask(Request(Call.STATE, pids)).results
-    return {pid: result.value for pid, result in _of_the_living(Call.STATE, results).items()}
+        results = driver.ask(DriverRequest(DriverCall.STATE, pids)).results
+    return {pid: result.value for pid, result in _of_the_living(DriverCall.STATE, results).items()}
 
 
-def _pass(driver: Driver, request: Request) -> None:
+def _pass(driver: Driver, request: DriverRequest) -> None:
     if not request.pids:
         return
     _of_the_living(request.call, driver.ask(request).results)
@@ -149,18 +156,18 @@ def _pass(driver: Driver, request: Request) -> None:
     for pid, state in states.items():
         if state != wanted:
             detail = f"{request.call.value} did not leave {procfs.named(pid)} {wanted.name.lower()}"
-            raise Refusal(Reason.GPU_FAILED, detail)
+            raise SnapshotError(Reason.GPU_FAILED, detail)
     # An unlocked process may have gone on to its own exit.
-    if len(states) < len(request.pids) and request.call is not Call.UNLOCK:
+    if len(states) < len(request.pids) and request.call is not DriverCall.UNLOCK:
         raise _Exited(Reason.GPU_FAILED, f"a CUDA process exited during {request.call.value}")
 
 
-def _of_the_living(call: Call, results: dict[int, Result]) -> dict[int, Result]:
+def _of_the_living(call: DriverCall, results: dict[int, Result]) -> dict[int, Result]:
     """Raises if the call has failed for a process that is still alive."""
     living = {pid: result for pid, result in results.items() if procfs.is_alive(pid)}
     for pid, result in living.items():
         if code := result.code:
             meaning = f" ({_ERRORS[code]})" if code in _ERRORS else ""
             detail = f"{call.value} gave error {code}{meaning} for {procfs.named(pid)}"
-            raise Refusal(Reason.GPU_FAILED, detail)
+            raise SnapshotError(Reason.GPU_FAILED, detail)
     return living

@@ -9,11 +9,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from warmpod import procfs
-from warmpod.errors import first_few
+from warmpod.api.errors import first_few
 from warmpod.gpu.support import JOBS, unsupported
 from warmpod.gpu.users import User
-from warmpod.host import Sharing
+from warmpod.linux import procfs
+from warmpod.snapshot.host import GpuSharing
 
 _NCCL = re.compile(r".*/libnccl\.so[^/]*")
 # These can make multicast objects within one process, too.
@@ -37,7 +37,7 @@ class Setting(NamedTuple):
 
     gpu_count: int
     has_job: bool
-    declared: Sharing | None
+    declared: GpuSharing | None
     variables: Mapping[str, str]
     command: Sequence[str]
 
@@ -48,12 +48,12 @@ def require_for_capture(users: Sequence[User], setting: Setting, engine: EngineR
     active = [user for user in users if user.contexts]
     if len(active) < 2 and not any(u.contexts > 1 and _has(u, _COLLECTIVES) for u in active):
         return
-    if setting.declared is Sharing.NONE:
+    if setting.declared is GpuSharing.NONE:
         return
     if all(user.pid in engine.checked for user in active):
         if len(active) > 1 and not setting.has_job and not _avoids_peer_access(setting):
             raise unsupported(_needs_job(active, setting))
-    elif setting.declared is Sharing.IPC:
+    elif setting.declared is GpuSharing.IPC:
         _require_only_ipc(active, setting)
     else:
         raise unsupported(
@@ -66,7 +66,7 @@ def require_for_capture(users: Sequence[User], setting: Setting, engine: EngineR
 def require_for_checkpoint(users: Sequence[User], setting: Setting) -> None:
     """An operator has asked for this very container, so only known sharing is refused."""
     ranks = [user for user in users if user.contexts and _has(user, _NCCL)]
-    is_ruled_out = setting.declared is Sharing.NONE or _is_set(setting, NCCL_P2P_DISABLE="1")
+    is_ruled_out = setting.declared is GpuSharing.NONE or _is_set(setting, NCCL_P2P_DISABLE="1")
     if setting.gpu_count > 1 and len(ranks) > 1 and not setting.has_job and not is_ruled_out:
         raise unsupported(_needs_job(ranks, setting))
 

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
 from warmpod.gpu.messages import Device
-from warmpod.reasons import Reason
 
 # 570 has the calls, but fails in a container that has only some of the node's GPUs.
 CHECKPOINTS = {"x86_64": 580, "aarch64": 595}
@@ -35,5 +35,5 @@ def require_devices(
         raise unsupported("RDMA cannot be saved; take the RDMA devices out of the pod")
 
 
-def unsupported(detail: str) -> Refusal:
-    return Refusal(Reason.GPU_UNSUPPORTED, detail)
+def unsupported(detail: str) -> SnapshotError:
+    return SnapshotError(Reason.GPU_UNSUPPORTED, detail)

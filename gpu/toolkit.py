@@ -3,8 +3,8 @@
 import os
 import subprocess
 
-from warmpod.errors import Refusal, printable
-from warmpod.reasons import Reason
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
 
 _TIMEOUT = 20
 
@@ -19,4 +19,4 @@ def edit(runtime: str, bundle: str) -> None:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
     if done.returncode:
         said = printable(done.stderr.decode(errors="replace").strip())
-        raise Refusal(Reason.GPU_FAILED, f"{os.path.basename(runtime)} failed: {said}")
+        raise SnapshotError(Reason.GPU_FAILED, f"{os.path.basename(runtime)} failed: {said}")

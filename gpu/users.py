@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from warmpod import procfs
-from warmpod.errors import Refusal, printable, quoted
+from warmpod.api.errors import SnapshotError, printable, quoted
+from warmpod.api.events import Reason
+from warmpod.api.units import format_size
 from warmpod.gpu import libraries, passes
 from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import Inventory
 from warmpod.gpu.support import unsupported
-from warmpod.procfs import Mapping
-from warmpod.reasons import Reason
-from warmpod.units import format_size
+from warmpod.linux import procfs
+from warmpod.linux.procfs import Mapping
 
 LIBCUDA = re.compile(r".*/libcuda\.so[^/]*")
 _DEVICE = re.compile(r"/dev/(nvidia|gdrdrv|infiniband/|dri/).*")
@@ -45,7 +45,7 @@ class User(NamedTuple):
 
 
 def survey(driver: Driver, pids: Sequence[int], inventory: Inventory) -> list[User]:
-    """The processes that a checkpoint must take. Raises Refusal if it could not take one.
+    """The processes that a checkpoint must take. Raises SnapshotError if it could not take one.
 
     One whose cuInit failed has a restore thread too. It holds no device file, and is left out.
     """
@@ -62,11 +62,11 @@ def survey(driver: Driver, pids: Sequence[int], inventory: Inventory) -> list[Us
         _require_reachable(user, user.pid in threaded)
     try:
         passes.try_lock(driver, tuple(user.pid for user in users if not user.contexts))
-    except Refusal as refusal:
-        if refusal.reason is not Reason.GPU_FAILED:
+    except SnapshotError as failure:
+        if failure.reason is not Reason.GPU_FAILED:
             raise
         raise unsupported(
-            f"{refusal.detail}, which holds a GPU's device file and has no CUDA context;"
+            f"{failure.detail}, which holds a GPU's device file and has no CUDA context;"
             " keep that process from calling CUDA, or mend what makes its cuInit fail"
         ) from None
     return users

@@ -14,7 +14,7 @@ from pathlib import Path
 from integration.node import images, paths, pki
 from integration.node.enter import read_record
 from integration.node.lifecycle import NODE_EXEC, PATIENCE, load_image
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 WORKLOADS = f"{paths.INSIDE_REPO}/integration/workloads"
 PORT = 8000

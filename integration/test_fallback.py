@@ -4,7 +4,7 @@ import pytest
 
 from integration import cluster, expect
 from integration.cluster import template
-from warmpod import snapshot
+from warmpod.snapshot import ondisk
 
 SEEDED = {
     "name": "seed",
@@ -101,9 +101,9 @@ def test_cold_start_after_a_criu_failure_sees_none_of_the_donors_files(namespace
     )
     expect.captured(namespace.start(pod))
     folder = folder_of(namespace)
-    manifest = snapshot.load(str(folder), "", "").manifest
+    manifest = ondisk.load(str(folder), "", "").manifest
     (folder / "checkpoint/core-1.img").write_bytes(b"not an image")
-    snapshot.seal(snapshot.Layout(str(folder)), manifest)
+    ondisk.seal(ondisk.Layout(str(folder)), manifest)
 
     cold = expect.fell_back(namespace.start(pod), "RestoreFailed", "CRIU")
 

@@ -18,7 +18,7 @@ GKE_ROOT = "/home/kubernetes/bin/nvidia"
 def doctors_line():
     code = (
         "import msgspec; from warmpod.installer.doctor import findings, machine"
-        "\nfrom warmpod import config"
+        "\nfrom warmpod.api import config"
         "\ncheck = findings.Check('GPUs', lambda: machine.gpus(config.load()))"
         "\nprint(msgspec.json.encode(check.run()).decode())"
     )

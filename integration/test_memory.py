@@ -9,8 +9,9 @@ import pytest
 from integration import cluster, expect
 from integration.cluster import template
 from integration.gpus import on_gpus
-from warmpod import memory_map, page_cache, snapshot
-from warmpod.manifest import Manifest
+from warmpod.linux import page_cache
+from warmpod.snapshot import memory_map, ondisk
+from warmpod.snapshot.manifest import Manifest
 
 MIB = 1 << 20
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -19,7 +20,7 @@ HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 def newest(namespace):
     """What `inspect` says of it, and its layout as the host can reach it."""
     found = cluster.warmpod_json("inspect", namespace.snapshots()[0]["id"])
-    return found, snapshot.Layout(str(cluster.path(found["path"])))
+    return found, ondisk.Layout(str(cluster.path(found["path"])))
 
 
 def observed(pod):
@@ -132,7 +133,7 @@ def test_workload_that_the_loader_fails_on_is_left_to_criu(namespace):
     with open(layout.memory_map, "wb") as file:
         for batch in batches:
             memory_map.write_batch(file, batch)
-    snapshot.seal(layout, msgspec.json.decode(Path(layout.manifest).read_bytes(), type=Manifest))
+    ondisk.seal(layout, msgspec.json.decode(Path(layout.manifest).read_bytes(), type=Manifest))
 
     expect.fell_back(namespace.start(template("plain")), "LoadFailed", "Bad address")
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from integration import cluster, expect
 from integration.cluster import host_path, template
 from integration.node import debian, images, lifecycle
-from warmpod import snapshot
+from warmpod.snapshot import ondisk
 
 
 def config(kind, **data):
@@ -164,8 +164,8 @@ def test_model_that_an_init_container_fetches_is_compared_by_content(namespace):
 def test_cpu_that_lacks_a_feature_of_the_donors_starts_cold(namespace):
     expect.captured(namespace.start(template("plain")))
     folder = str(cluster.path(namespace.snapshots()[0]["path"]))
-    manifest = snapshot.load(folder, "", "").manifest
+    manifest = ondisk.load(folder, "", "").manifest
     richer = replace(manifest.host, cpu_features=(*manifest.host.cpu_features, "avx9000"))
-    snapshot.seal(snapshot.Layout(folder), replace(manifest, host=richer))
+    ondisk.seal(ondisk.Layout(folder), replace(manifest, host=richer))
 
     expect.missed(namespace.start(template("plain")), "HostDiffers", "the CPU lacks avx9000")

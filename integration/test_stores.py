@@ -8,18 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
 from integration import servers
 from tests.cluster_of_two import MIB, SECRET, capture, content, nodes, subject_of, unwatched
-from warmpod.errors import Refusal
-from warmpod.reasons import Reason
-from warmpod.remote import address, connect, interface
-from warmpod.remote.interface import Blob
-from warmpod.store import Store
-from warmpod.travel import checkup, fetch, images, keys, parcel, send, subjects, transfer
-from warmpod.travel.lease import Holder, Lease
-from warmpod.travel.shared import Shared
+from warmpod.api import address
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.store.local import Store
+from warmpod.transfer import artifact, crypto, images, pull, push, refs, resumable, selftest
+from warmpod.transfer.backends import connect, interface
+from warmpod.transfer.backends.interface import Blob
+from warmpod.transfer.lease import Holder, Lease
+from warmpod.transfer.shared import SharedStore
 
 KINDS = ["folder", "s3", "registry"]
 
@@ -43,8 +43,8 @@ def registry(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_blobs_and_own_credentials(monkeypatch, tmp_path):
-    monkeypatch.setattr(parcel, "MIN_SPAN", 2 * MIB)
-    monkeypatch.setattr(transfer, "RETRY_AFTER", (0,))
+    monkeypatch.setattr(artifact, "MIN_SPAN", 2 * MIB)
+    monkeypatch.setattr(resumable, "RETRY_AFTER", (0,))
     for name, value in (servers.AWS | {"DOCKER_CONFIG": tmp_path, "HOME": tmp_path}).items():
         monkeypatch.setenv(name, str(value))
 
@@ -92,12 +92,12 @@ class Spy:
 
 @pytest.fixture
 def one_at_a_time(monkeypatch):
-    monkeypatch.setattr(transfer, "THREADS", 1)
+    monkeypatch.setattr(resumable, "THREADS", 1)
 
 
 def fetched(settings, subject, remote=None):
-    shared = Shared(settings, remote)
-    return fetch.run(settings, shared.remote, shared.find(subject), unwatched)
+    shared = SharedStore(settings, remote)
+    return pull.run(settings, shared.remote, shared.find(subject), unwatched)
 
 
 def blob_bytes(remote, blob):
@@ -119,16 +119,16 @@ def test_records_are_written_listed_replaced_and_deleted(pair):
 
 
 def test_checkup_passes_and_leaves_nothing(pair):
-    assert checkup.measure(pair[0]) > 0
+    assert selftest.measure(pair[0]) > 0
     assert connect.to_shared(pair[0]).names("") == []
 
 
 @pytest.mark.parametrize("encrypt", [True, False], ids=["encrypted", "plain"])
 def test_snapshot_arrives_whole_on_the_other_node(pair, encrypt):
-    first, second = replace(pair[0], security_encrypt=encrypt), pair[1]
+    first, second = pair[0].changed(security_encrypt=encrypt), pair[1]
     donor, seen = capture(first), []
 
-    sent = Shared(first).publish(donor, lambda *counts: seen.append(counts))
+    sent = SharedStore(first).publish(donor, lambda *counts: seen.append(counts))
     copy = fetched(second, subject_of(donor))
 
     assert (copy.id, content(copy)) == (donor.id, content(donor))
@@ -136,18 +136,18 @@ def test_snapshot_arrives_whole_on_the_other_node(pair, encrypt):
     remote = connect.to_shared(first)
     assert any(SECRET in blob_bytes(remote, blob) for blob in sent.blobs) != encrypt
     assert not any("prod" in name for name in remote.names(""))
-    assert Shared(second).find(subjects.hinted("h")).label.id == donor.id
+    assert SharedStore(second).find(refs.hinted("h")).label.id == donor.id
     files = [path for path in Path(second.state_dir).rglob("*") if path.is_file()]
     assert {path.stat().st_mode & 0o077 for path in files} == {0}
 
 
 def test_interrupted_upload_is_invisible_and_is_resumed(pair, one_at_a_time):
     donor = capture(pair[0])
-    with pytest.raises(Refusal, match="the line broke"):
-        Shared(pair[0], Spy(pair[0], breaks_at=2)).publish(donor, unwatched)
-    assert (Shared(pair[1]).ids(), Shared(pair[1]).find(subject_of(donor))) == ([], None)
+    with pytest.raises(SnapshotError, match="the line broke"):
+        SharedStore(pair[0], Spy(pair[0], breaks_at=2)).publish(donor, unwatched)
+    assert (SharedStore(pair[1]).ids(), SharedStore(pair[1]).find(subject_of(donor))) == ([], None)
 
-    Shared(pair[0], spy := Spy(pair[0])).publish(donor, unwatched)
+    SharedStore(pair[0], spy := Spy(pair[0])).publish(donor, unwatched)
 
     assert spy.moved == [2]
     assert content(fetched(pair[1], subject_of(donor))) == content(donor)
@@ -155,23 +155,23 @@ def test_interrupted_upload_is_invisible_and_is_resumed(pair, one_at_a_time):
 
 
 def test_abandoned_upload_is_cleaned_up_by_any_node(pair, one_at_a_time, monkeypatch):
-    with pytest.raises(Refusal):
-        Shared(pair[0], spy := Spy(pair[0], breaks_at=1)).publish(
+    with pytest.raises(SnapshotError):
+        SharedStore(pair[0], spy := Spy(pair[0], breaks_at=1)).publish(
             donor := capture(pair[0]), unwatched
         )
     (marker,) = spy.names("upload-")
-    assert Shared(pair[1]).sweep() == []
+    assert SharedStore(pair[1]).sweep() == []
 
-    monkeypatch.setattr(send, "ABANDONED_AFTER", -5)
+    monkeypatch.setattr(push, "ABANDONED_AFTER", -5)
 
-    assert Shared(pair[1]).sweep(dry_run=True) == [donor.id] == Shared(pair[1]).sweep()
+    assert SharedStore(pair[1]).sweep(dry_run=True) == [donor.id] == SharedStore(pair[1]).sweep()
     assert spy.names("") == []
     assert blob_bytes(spy, Blob(marker.rpartition("-")[2], 0, 0, "0" * 64)) == b""
 
 
 def test_interrupted_fetch_is_invisible_and_is_resumed(pair, one_at_a_time):
-    Shared(pair[0]).publish(donor := capture(pair[0]), unwatched)
-    with pytest.raises(Refusal, match="the line broke"):
+    SharedStore(pair[0]).publish(donor := capture(pair[0]), unwatched)
+    with pytest.raises(SnapshotError, match="the line broke"):
         fetched(pair[1], subject_of(donor), Spy(pair[1], breaks_at=1))
     assert Store(pair[1].store_dir).find() == []
 
@@ -182,7 +182,7 @@ def test_interrupted_fetch_is_invisible_and_is_resumed(pair, one_at_a_time):
 
 
 def test_new_capture_replaces_only_its_own_workloads(pair):
-    shared = Shared(pair[0])
+    shared = SharedStore(pair[0])
     old = shared.publish(capture(pair[0]), unwatched)
     other = shared.publish(capture(pair[0], image="llm:2"), unwatched)
     new = shared.publish(donor := capture(pair[0]), unwatched)
@@ -198,24 +198,24 @@ def test_new_capture_replaces_only_its_own_workloads(pair):
 
 
 def test_keys_are_rotated_without_a_gap(pair):
-    path, donor = pair[0].security_key_file, capture(pair[0])
-    Shared(pair[0]).publish(donor, unwatched)
-    (old,), new = keys.load(path), keys.new()
+    path, donor = pair[0].security.key_file, capture(pair[0])
+    SharedStore(pair[0]).publish(donor, unwatched)
+    (old,), new = crypto.load(path), crypto.new()
 
-    keys.save(path, [new, old])
-    assert Shared(pair[1]).find(subject_of(donor))
-    keys.save(path, [new])
-    assert Shared(pair[1]).find(subject_of(donor)) is None
-    with pytest.raises(Refusal, match=f"sealed with key '{old.id}'"):
-        Shared(pair[1]).label(donor.id)
+    crypto.save(path, [new, old])
+    assert SharedStore(pair[1]).find(subject_of(donor))
+    crypto.save(path, [new])
+    assert SharedStore(pair[1]).find(subject_of(donor)) is None
+    with pytest.raises(SnapshotError, match=f"sealed with key '{old.id}'"):
+        SharedStore(pair[1]).label(donor.id)
 
-    Shared(pair[0]).publish(donor, unwatched)
+    SharedStore(pair[0]).publish(donor, unwatched)
     assert content(fetched(pair[1], subject_of(donor))) == content(donor)
 
 
 def test_fifty_contenders_elect_one_donor(pair):
-    subject, start = subjects.hinted("x"), threading.Barrier(10)
-    shared = [Shared(pair[0]) for _ in range(5)]
+    subject, start = refs.hinted("x"), threading.Barrier(10)
+    shared = [SharedStore(pair[0]) for _ in range(5)]
     for each in shared:
         each.remote.write("logged-in", b"1")
 
@@ -233,7 +233,7 @@ def test_lease_holds_while_it_is_renewed_and_ends_when_it_is_not(pair, monkeypat
     now = [1e9]
     monkeypatch.setattr("warmpod.travel.lease.time", type("Clock", (), {"time": lambda: now[0]}))
     first, second = (
-        Lease(Shared(settings), subjects.hinted("x"), Holder(name, name), 60)
+        Lease(SharedStore(settings), refs.hinted("x"), Holder(name, name), 60)
         for settings, name in zip(pair, "ab", strict=True)
     )
     for _ in range(3):
@@ -241,7 +241,7 @@ def test_lease_holds_while_it_is_renewed_and_ends_when_it_is_not(pair, monkeypat
         now[0] += 29
         assert second.claim().node == "a"
 
-    again = Lease(Shared(pair[0]), subjects.hinted("x"), Holder("a", "a"), 60)
+    again = Lease(SharedStore(pair[0]), refs.hinted("x"), Holder("a", "a"), 60)
     assert (first.claim(), again.claim(), again.release()) == (None, None, None)
     assert second.claim().node == "a"
 
@@ -253,19 +253,19 @@ def test_lease_holds_while_it_is_renewed_and_ends_when_it_is_not(pair, monkeypat
 
 
 def test_store_that_is_down_or_denies_access_says_so(pair, tmp_path, monkeypatch):
-    where, (closed,) = address.store(pair[0].store_shared), servers.free_ports(1)
+    where, (closed,) = address.store(pair[0].store.shared), servers.free_ports(1)
 
     def failure(settings=pair[0]):
-        with pytest.raises(Refusal) as caught:
-            Shared(settings).find(subjects.hinted("x"))
+        with pytest.raises(SnapshotError) as caught:
+            SharedStore(settings).find(refs.hinted("x"))
         assert caught.value.reason is Reason.STORE_UNAVAILABLE
         return caught.value.detail
 
-    if where.kind is address.Kind.FOLDER:
+    if where.kind is address.StoreKind.FOLDER:
         (tmp_path / "share").rmdir()
         assert "No such file" in failure()
         assert not (tmp_path / "share").exists()
-    elif where.kind is address.Kind.S3:
+    elif where.kind is address.StoreKind.S3:
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
         assert "SignatureDoesNotMatch" in failure()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed}")
@@ -273,7 +273,7 @@ def test_store_that_is_down_or_denies_access_says_so(pair, tmp_path, monkeypatch
     else:
         (tmp_path / "config.json").unlink()
         assert "401" in failure()
-        elsewhere = replace(pair[0], store_shared=f"oci://127.0.0.1:{closed}/a")
+        elsewhere = pair[0].changed(store_shared=f"oci://127.0.0.1:{closed}/a")
         assert "Connection refused" in failure(elsewhere)
 
 
@@ -283,7 +283,7 @@ def test_registry_that_cannot_delete_still_serves(tmp_path):
         (tmp_path / "config.json").write_text(servers.docker_config(server.address))
         first, second = nodes(tmp_path, f"oci://{server.address}/snapshots")
         for _ in range(2):
-            Shared(first).publish(donor := capture(first), unwatched)
+            SharedStore(first).publish(donor := capture(first), unwatched)
 
         assert fetched(second, subject_of(donor)).id == donor.id
 
@@ -291,8 +291,8 @@ def test_registry_that_cannot_delete_still_serves(tmp_path):
 def test_skopeo_copies_a_pushed_image(registry, tmp_path):
     (tmp_path / "config.json").write_text(servers.docker_config(registry.address))
     first, second = nodes(tmp_path)
-    donor, (key,) = capture(first), keys.load(first.security_key_file)
-    images.push(first, donor, address.image(f"{registry.address}/pushed:v1"), key, unwatched)
+    donor, (key,) = capture(first), crypto.load(first.security.key_file)
+    images.publish(first, donor, address.image(f"{registry.address}/pushed:v1"), key, unwatched)
 
     def skopeo(*arguments):
         # As root it keeps a cache in /var/lib, whatever it is told.
@@ -307,4 +307,4 @@ def test_skopeo_copies_a_pushed_image(registry, tmp_path):
     digest = json.loads((tmp_path / "layout/index.json").read_text())["manifests"][0]["digest"]
     for version in (":v2", f"@{digest}"):
         source, found = images.look_up(second, address.image(f"{registry.address}/copied{version}"))
-        assert content(fetch.run(second, source, found, unwatched)) == content(donor)
+        assert content(pull.run(second, source, found, unwatched)) == content(donor)

@@ -1,1 +1,1 @@
-"""The OCI runtime wrapper: captures or restores one container."""
+"""The runtime wrapper and the worker processes that capture and restore one container."""

@@ -5,7 +5,7 @@ import os
 import sys
 
 # Each is a module, imported alone so that a restore pays for no other.
-COMMANDS = ("create", "undo", "capture", "checkpoint", "settle", "confirm", "native")
+COMMANDS = ("create", "rollback", "capture", "checkpoint", "recover", "health", "ctr")
 # msgspec and tarfile load these if they can, and work without. They would add 25 ms to a restore.
 _OPTIONAL = ("typing_extensions", "bz2", "lzma", "compression.zstd")
 
@@ -18,9 +18,9 @@ def main() -> None:
     command = importlib.import_module(f"warmpod.shim.{sys.argv[1]}")
     for name in hidden:
         del sys.modules[name]
-    from warmpod.plan import Folder
+    from warmpod.lifecycle.plan import StateDir
 
-    status = command.main(Folder(sys.argv[2]), *sys.argv[3:])
+    status = command.main(StateDir(sys.argv[2]), *sys.argv[3:])
     sys.stdout.flush()
     sys.stderr.flush()
     # containerd is waiting, and a thread that is stuck in a driver or a volume must not hold it up.

@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from warmpod import guest_files, procfs, records, syscalls
-from warmpod.errors import Refusal, printable
-from warmpod.plan import Folder, Plan
-from warmpod.reasons import Reason
-from warmpod.shim.runtime import processes
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
+from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.linux import atomicfile, processes, procfs, syscalls
+from warmpod.snapshot import guest_files
 
 # The agent spells these too: it can import nothing of ours.
 SIGNAL = 61
@@ -33,7 +33,7 @@ class TaskError(Exception):
     pass
 
 
-def prepare(folder: Folder, plan: Plan) -> None:
+def prepare(folder: StateDir, plan: Plan) -> None:
     """Fill the folder that the container sees, read-only, at /.warmpod."""
     modules = os.path.join(folder.guest, "python")
     for path in (folder.guest, modules):
@@ -45,7 +45,7 @@ def prepare(folder: Folder, plan: Plan) -> None:
         IDENTITY: msgspec.json.encode(_identity(plan)),
     }
     for name, data in files.items():
-        records.write_bytes(os.path.join(folder.guest, name), data, 0o444)
+        atomicfile.write_bytes(os.path.join(folder.guest, name), data, 0o444)
     _write_orders(folder, plan)
 
 
@@ -53,16 +53,16 @@ def _identity(plan: Plan) -> dict[str, object]:
     return {"restored": bool(plan.restore), "environment": plan.container.identity}
 
 
-def _write_orders(folder: Folder, plan: Plan, **more: object) -> None:
+def _write_orders(folder: StateDir, plan: Plan, **more: object) -> None:
     orders = {**_identity(plan), "has_gpus": bool(plan.container.gpus), **more}
     data = marshal.dumps(orders, _OLDEST_MARSHAL)
-    records.write_bytes(os.path.join(folder.guest, ORDERS), data, 0o444)
+    atomicfile.write_bytes(os.path.join(folder.guest, ORDERS), data, 0o444)
 
 
 class Agents:
     """Those of one container."""
 
-    def __init__(self, folder: Folder, plan: Plan, init: int) -> None:
+    def __init__(self, folder: StateDir, plan: Plan, init: int) -> None:
         self._folder, self._plan, self._init = folder, plan, init
         self._silent: set[int] = set()
 
@@ -88,7 +88,7 @@ class Agents:
                 continue
             if (answer := answers.get(pid, "it did not answer")) != "ok":
                 detail = f"a Python process did not take its new identity: {printable(answer)}"
-                raise Refusal(Reason.RESTORE_FAILED, detail)
+                raise SnapshotError(Reason.RESTORE_FAILED, detail)
 
     def ask(self, *words: str, timeout: float, only: Iterable[int] | None = None) -> dict[int, str]:
         """Give the agents a task. Returns the result from each process that it concerned.
@@ -144,7 +144,7 @@ class Agents:
     def _listening(self) -> Iterator[socket.socket]:
         path = os.path.join(self._folder.guest, ANSWERS)
         # A capture that was killed has left its own.
-        records.remove(path)
+        atomicfile.remove(path)
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
             line.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             with syscalls.short_path(path) as short:
@@ -161,7 +161,9 @@ def _has_agent(pid: int) -> bool:
     caught = int(procfs.status(pid).get("SigCgt", "0"), 16)
     with suppress(FileNotFoundError, ProcessLookupError):
         mark = f" {guest_files.MOUNT}/{MARK}\n".encode()
-        return bool(caught >> (SIGNAL - 1) & 1) and mark in records.read_bytes(f"/proc/{pid}/maps")
+        return bool(caught >> (SIGNAL - 1) & 1) and mark in atomicfile.read_bytes(
+            f"/proc/{pid}/maps"
+        )
     return False
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from warmpod import guest_files, procfs
-from warmpod.errors import first_few, printable, quoted
-from warmpod.manifest import Finding
-from warmpod.plan import Capture, Plan
-from warmpod.shim.filesystem.usage import Usage
-from warmpod.shim.runtime.images import Summary
-from warmpod.volumes import Kind
+from warmpod.api.errors import first_few, printable, quoted
+from warmpod.lifecycle.plan import CaptureOptions, Plan
+from warmpod.linux import procfs
+from warmpod.shim.fs.usage import Usage
+from warmpod.shim.oci.images import Summary
+from warmpod.snapshot import guest_files
+from warmpod.snapshot.manifest import Finding
+from warmpod.snapshot.volumes import VolumeKind
 
 _MAX_LISTED = 8
 _REFRESH = f"in warmpod.io/after-restore; {guest_files.MOUNT}/identity.json has the new values"
@@ -25,7 +26,7 @@ UNWATCHED = Finding(
 
 
 def findings(
-    plan: Plan, capture: Capture, dump: Summary, usages: list[Usage], unreached: list[int]
+    plan: Plan, capture: CaptureOptions, dump: Summary, usages: list[Usage], unreached: list[int]
 ) -> tuple[Finding, ...]:
     """`unreached` are the processes without an agent that answers."""
     return (*_network(dump), *_files(capture, usages), *_processes(plan, capture, unreached))
@@ -50,7 +51,7 @@ def _network(dump: Summary) -> Iterator[Finding]:
         )
 
 
-def _files(capture: Capture, usages: list[Usage]) -> Iterator[Finding]:
+def _files(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
     # The kubelet's files are links into a dated folder.
     opened = {
         used.volume.inside(path.partition("/")[2] if path.startswith("..") else path)
@@ -72,7 +73,7 @@ def _files(capture: Capture, usages: list[Usage]) -> Iterator[Finding]:
     if shared := [
         quoted(used.volume.inside(path))
         for used in usages
-        if used.volume.kind is Kind.PERSISTENT
+        if used.volume.kind is VolumeKind.PERSISTENT
         for path in used.held_for_writing
     ]:
         yield Finding(
@@ -82,7 +83,7 @@ def _files(capture: Capture, usages: list[Usage]) -> Iterator[Finding]:
         )
 
 
-def _processes(plan: Plan, capture: Capture, unreached: list[int]) -> Iterator[Finding]:
+def _processes(plan: Plan, capture: CaptureOptions, unreached: list[int]) -> Iterator[Finding]:
     names = [quoted(found["Name"]) for found in map(procfs.status, unreached) if found]
     if not names:
         return

@@ -2,56 +2,58 @@
 
 import os
 
-from warmpod import archive, inputs, records, store
-from warmpod.errors import Refusal
-from warmpod.plan import Folder, Plan
-from warmpod.reasons import Event, Reason
-from warmpod.shim.filesystem import changes, files, trees
-from warmpod.shim.filesystem.overlay import Overlay
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Event, Reason
+from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.linux import atomicfile, trees
+from warmpod.linux.syscalls import closing
+from warmpod.shim.fs import changes, files
+from warmpod.shim.fs.overlay import Overlay
 from warmpod.shim.line import Line
+from warmpod.shim.oci import spec
+from warmpod.shim.oci.runc import Runc
 from warmpod.shim.pause import Pause, locked
-from warmpod.shim.runtime import spec
-from warmpod.shim.runtime.runc import Runc
-from warmpod.snapshot import Layout
-from warmpod.store import Store
-from warmpod.syscalls import closing
-from warmpod.volumes import Kind
+from warmpod.snapshot import archive, inputs
+from warmpod.snapshot.ondisk import Layout
+from warmpod.snapshot.volumes import VolumeKind
+from warmpod.store import local
+from warmpod.store.local import Store
 
 
-def main(folder: Folder, order: str) -> int:
+def main(folder: StateDir, order: str) -> int:
     line = Line()
     try:
-        _checkpoint(folder, records.read(order, archive.Order))
-    except Refusal as refusal:
-        line.report(refusal.outcome(Event.NOT_CAPTURED))
+        _checkpoint(folder, atomicfile.read(order, archive.CheckpointRequest))
+    except SnapshotError as failure:
+        line.report(failure.outcome(Event.NOT_CAPTURED))
         return 1
     return 0
 
 
-def _checkpoint(folder: Folder, order: archive.Order) -> None:
+def _checkpoint(folder: StateDir, order: archive.CheckpointRequest) -> None:
     plan, runc = folder.read_plan(), Runc(folder)
     if not (init := runc.pid()):
-        raise Refusal(Reason.INTERRUPTED, "the container is not running")
+        raise SnapshotError(Reason.INTERRUPTED, "the container is not running")
     pause = Pause(folder, plan, runc, init)
     with Store(plan.settings.store_dir).staging() as staged:
         with locked(folder.lock) as lock, pause.held() as gpu:
             pause.dump(staged.images, lock, order.timeout)
             scratch = _save_files(plan, pause.rootfs, staged)
         size = sum(os.path.getsize(os.path.join(staged.path, name)) for name in staged.present())
-        store.require_room(os.path.dirname(order.location), size, plan.settings.store_min_free)
+        local.require_room(os.path.dirname(order.location), size, plan.settings.store.min_free)
         original = spec.original(folder, runc.launch.bundle)
         archive.write(staged, order, original, folder.criu_work, gpu, scratch)
 
 
 def _save_files(plan: Plan, rootfs: str, staged: Layout) -> tuple[str, ...]:
     """Shared memory is part of a process. Other volumes are not part of a checkpoint."""
-    floor = plan.settings.store_min_free
+    floor = plan.settings.store.min_free
     with (
         closing(os.open(rootfs, os.O_PATH)) as root,
         changes.writing(staged.rootfs_changes, root, "/", floor) as writer,
     ):
         files.save_writable_layer(Overlay.at(rootfs), writer)
-    shared = [volume for volume in plan.container.volumes if volume.kind is Kind.SHM]
+    shared = [volume for volume in plan.container.volumes if volume.kind is VolumeKind.SHM]
     for index, volume in enumerate(shared):
         with (
             inputs.opened(volume) as root,

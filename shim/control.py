@@ -4,10 +4,9 @@ import os
 import stat
 from contextlib import suppress
 
-from warmpod import records
-from warmpod.plan import Folder
-from warmpod.shim.runtime import processes
-from warmpod.syscalls import closing, make_node, open_in_root
+from warmpod.lifecycle.plan import StateDir
+from warmpod.linux import atomicfile, processes
+from warmpod.linux.syscalls import closing, make_node, open_in_root
 
 READY = "ready-for-snapshot"
 COMPLETE = "restore-complete"
@@ -20,7 +19,7 @@ def is_ready(init: int, control_dir: str) -> bool:
     return False
 
 
-def release(folder: Folder, init: int, control_dir: str) -> None:
+def release(folder: StateDir, init: int, control_dir: str) -> None:
     """mknod follows no link and opens nothing, whatever the workload has put in the way."""
     with (
         closing(processes.root(init)) as root,
@@ -28,4 +27,4 @@ def release(folder: Folder, init: int, control_dir: str) -> None:
         suppress(FileExistsError),
     ):
         make_node(place, COMPLETE, stat.S_IFREG | 0o444)
-    records.write_bytes(folder.released, b"")
+    atomicfile.write_bytes(folder.released, b"")

@@ -6,24 +6,23 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from warmpod import procfs, records
-from warmpod.errors import Refusal, printable
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
+from warmpod.api.probes import Probe, Protocol
 from warmpod.gpu.sharing import EngineReport
-from warmpod.manifest import Engine
-from warmpod.plan import Folder, Plan
-from warmpod.probes import Probe, Protocol
-from warmpod.reasons import Reason
+from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.linux import atomicfile, processes, procfs
 from warmpod.shim import control
 from warmpod.shim.agents import Agents, TaskError
-from warmpod.shim.runtime import processes
-from warmpod.shim.runtime.runc import Runc
+from warmpod.shim.oci.runc import Runc
+from warmpod.snapshot.manifest import Engine
 
 _ENGINE_TIMEOUT = 120
 _MAX_SETTINGS = 24
 
 
 class Hooks:
-    def __init__(self, folder: Folder, plan: Plan, runc: Runc, init: int) -> None:
+    def __init__(self, folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
         self._folder, self._container, self._runc, self._init = folder, plan.container, runc, init
         self.agents = Agents(folder, plan, init)
         self.engine: Engine | None = None
@@ -33,7 +32,7 @@ class Hooks:
             return
         problem = self._call_python(call) if call.protocol is Protocol.PYTHON else self._send(call)
         if problem:
-            raise Refusal(Reason.HOOK_FAILED, f"warmpod.io/{name} ({call}) failed: {problem}")
+            raise SnapshotError(Reason.HOOK_FAILED, f"warmpod.io/{name} ({call}) failed: {problem}")
 
     def recognise_engine(self) -> None:
         answers = self._ask_engine("describe")
@@ -58,7 +57,7 @@ class Hooks:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """The donor leaves a capture by the same steps as a replica leaves a restore."""
-        records.write_bytes(self._folder.prepared, b"")
+        atomicfile.write_bytes(self._folder.prepared, b"")
         try:
             self.run("before-capture", self._container.before_capture)
             # A workload that uses the control directory has seen to its engine itself.
@@ -80,7 +79,7 @@ class Hooks:
             if self._container.before_capture:
                 self.run("after-restore", self._container.after_restore)
         finally:
-            records.remove(self._folder.prepared)
+            atomicfile.remove(self._folder.prepared)
 
     def resume_replica(self, engine: Engine | None, pids: dict[int, int]) -> None:
         if engine and engine.released:
@@ -91,11 +90,11 @@ class Hooks:
     def _bring_back_or_kill(self) -> None:
         try:
             self._ask_engine("bring-back")
-        except Refusal as refusal:
+        except SnapshotError as failure:
             # It would pass its probes, and never serve.
             self._runc.kill()
-            detail = f"{refusal.detail}; the container was killed so that the kubelet restarts it"
-            raise Refusal(Reason.ENGINE_FAILED, detail) from None
+            detail = f"{failure.detail}; the container was killed so that the kubelet restarts it"
+            raise SnapshotError(Reason.ENGINE_FAILED, detail) from None
 
     def _release_control(self) -> None:
         if self._container.control_dir:
@@ -106,7 +105,7 @@ class Hooks:
             return self.agents.ask(step, timeout=_ENGINE_TIMEOUT, only=only)
         except TaskError as error:
             detail = f"the engine adapter's {step} step failed: {error}"
-            raise Refusal(Reason.ENGINE_FAILED, detail) from None
+            raise SnapshotError(Reason.ENGINE_FAILED, detail) from None
 
     def _call_python(self, call: Probe) -> str:
         try:
@@ -118,8 +117,8 @@ class Hooks:
 
     def _send(self, call: Probe) -> str:
         # These bring asyncio and an HTTP client with them, which most restores do without.
-        from warmpod.shim.network.pod_network import PodNetwork
-        from warmpod.shim.network.prober import Prober
+        from warmpod.shim.net.pod_network import PodNetwork
+        from warmpod.shim.net.prober import Prober
 
         with PodNetwork(processes.namespace(self._init, "net")) as pod:
             failure = Prober(pod, self._runc, self._container.addresses).check(call)

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import msgspec
 
-from warmpod.errors import Refusal
-from warmpod.plan import Step
-from warmpod.reasons import Outcome, Reason
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Outcome, Reason
+from warmpod.lifecycle.plan import Step
 
 
 class Line:
@@ -45,5 +45,5 @@ class Line:
             os.write(1, msgspec.json.encode(outcome) + b"\n")
 
 
-def _interrupted() -> Refusal:
-    return Refusal(Reason.INTERRUPTED, "the container was stopped, or warmpod was")
+def _interrupted() -> SnapshotError:
+    return SnapshotError(Reason.INTERRUPTED, "the container was stopped, or warmpod was")

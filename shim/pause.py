@@ -7,17 +7,18 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from warmpod import housekeeping, records
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.api.settings import allowing_for
+from warmpod.gpu import gpu_state, headroom
 from warmpod.gpu.sharing import EngineReport
-from warmpod.manifest import GpuState
-from warmpod.plan import Folder, Plan
-from warmpod.reasons import Reason
-from warmpod.settings import allowing_for
-from warmpod.shim.gpus import gpu_state, headroom
-from warmpod.shim.runtime import cgroups, criu, processes, spec, uprobes
-from warmpod.shim.runtime.runc import Runc, RuncError
-from warmpod.syscalls import closing
+from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.linux import atomicfile, cgroups, processes
+from warmpod.linux.syscalls import closing
+from warmpod.shim.oci import criu, spec, uprobes
+from warmpod.shim.oci.runc import Runc, RuncError
+from warmpod.snapshot.manifest import GpuState
+from warmpod.store import gc
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
@@ -32,7 +33,7 @@ def locked(path: str) -> Iterator[int]:
 class Pause:
     """The caller holds the folder's lock."""
 
-    def __init__(self, folder: Folder, plan: Plan, runc: Runc, init: int) -> None:
+    def __init__(self, folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
         self._folder, self._plan, self._runc, self._init = folder, plan, runc, init
         self._spec = spec.injected(folder, spec.original(folder, runc.launch.bundle))
         self.rootfs = spec.rootfs(self._spec, runc.launch.bundle)
@@ -46,31 +47,33 @@ class Pause:
         uprobes.require_none(processes.tree(self._init))
         try:
             # The survey may lock a process for a moment, which a recovery must know to undo.
-            records.write_bytes(self._folder.paused, b"")
+            atomicfile.write_bytes(self._folder.paused, b"")
             gpu, cuda = gpu_state.survey(self._plan, self._spec, self._init, engine)
-            housekeeping.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
+            gc.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
             with ExitStack() as stack:
                 with self._room_for(gpu.memory):
                     gpu = stack.enter_context(gpu_state.parked(self._plan, self._init, gpu, cuda))
                 with self._runc.frozen():
                     yield gpu
-        except Refusal as refusal:
-            if refusal.reason is Reason.GPU_STUCK:
+        except SnapshotError as failure:
+            if failure.reason is Reason.GPU_STUCK:
                 self._runc.kill()
             raise
         finally:
-            records.remove(self._folder.paused)
+            atomicfile.remove(self._folder.paused)
 
     def dump(self, images: str, lock: int, timeout: float = 0) -> None:
         criu.configure_dump(self._folder, self._image_folders())
-        usual = allowing_for(cgroups.memory(self._init), self._plan.settings.capture_dump_timeout)
+        usual = allowing_for(cgroups.memory(self._init), self._plan.settings.capture.dump_timeout)
         try:
             self._runc.dump(images, spec.cgroups_mode(self._spec), timeout or usual, lock)
         except RuncError as error:
             detail = criu.explain(self._folder, "dump", error)
             # That must not count against the workload, as a dump that cannot work does.
             is_full = os.strerror(errno.ENOSPC) in detail
-            raise Refusal(Reason.DISK_FULL if is_full else Reason.DUMP_FAILED, detail) from None
+            raise SnapshotError(
+                Reason.DISK_FULL if is_full else Reason.DUMP_FAILED, detail
+            ) from None
 
     @contextmanager
     def _room_for(self, gpu_memory: int) -> Iterator[None]:

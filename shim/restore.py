@@ -12,38 +12,40 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from warmpod import records, snapshot, store
-from warmpod.errors import Refusal
-from warmpod.manifest import Manifest, Network
-from warmpod.parallel import Background
-from warmpod.phases import Clock, Phases, described
-from warmpod.plan import Folder, Plan
-from warmpod.reasons import Event, Outcome, Reason
-from warmpod.shim.filesystem import journal
-from warmpod.shim.gpus import gpu_files, headroom
-from warmpod.shim.gpus.gpu_restore import GpuRestore
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.units import format_duration
+from warmpod.gpu import device_files, headroom
+from warmpod.gpu.gpu_restore import GpuRestore
+from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.lifecycle.timings import Clock, Phases, described
+from warmpod.linux import atomicfile, oci, processes
+from warmpod.linux.oci import Spec
+from warmpod.linux.parallel import Background
+from warmpod.shim.fs import journal
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory import load
-from warmpod.shim.network import nft
-from warmpod.shim.runtime import criu, processes, spec
-from warmpod.shim.runtime.runc import POD_STDERR, Runc, RuncError
-from warmpod.shim.runtime.spec import Spec
-from warmpod.snapshot import Layout, State
-from warmpod.units import format_duration
+from warmpod.shim.net import nft
+from warmpod.shim.oci import criu, spec
+from warmpod.shim.oci.runc import POD_STDERR, Runc, RuncError
+from warmpod.snapshot import ondisk
+from warmpod.snapshot.manifest import Manifest, Network
+from warmpod.snapshot.ondisk import Layout, SnapshotState
+from warmpod.store import local
 
 
-def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
+def run(folder: StateDir, plan: Plan, runc: Runc, original: Spec) -> Outcome:
     layout, clock = Layout(plan.restore or ""), Clock(plan.asked)
     clock("plan", plan.planned)
     clock("launch")
-    with _in_time(plan.deadline), store.reading(layout), ExitStack() as stack:
+    with _in_time(plan.deadline), local.reading(layout), ExitStack() as stack:
         manifest = _manifest(layout, plan)
-        snapshot.verify_metadata(layout, manifest)
-        pages = Background(lambda: snapshot.verify_pages(layout, manifest))
+        ondisk.verify_metadata(layout, manifest)
+        pages = Background(lambda: ondisk.verify_pages(layout, manifest))
         gpus = stack.enter_context(GpuRestore(plan, manifest.gpu))
         gpus.begin()
         headroom.require_on_node(manifest.gpu.memory)
-        network = spec.namespace(original, "network") or ""
+        network = oci.namespace(original, "network") or ""
         stack.enter_context(nft.refusing(network, manifest.network))
         stack.enter_context(_killed_on_failure(runc))
         bundle = runc.launch.bundle
@@ -61,7 +63,7 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         clock("criu")
         pids = processes.by_inner_pid(init)
         wait = stack.enter_context(
-            load.started(layout, manifest.memory, unfilled, pids, plan.settings.memory_huge_pages)
+            load.started(layout, manifest.memory, unfilled, pids, plan.settings.memory.huge_pages)
         )
         before.pod.put_back_names()
         _own_stdio(original)
@@ -69,7 +71,7 @@ def run(folder: Folder, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
             continued = _continued(wait, pids, manifest.gpu.pids, clock)
             if manifest.gpu.gpus:
-                files = gpu_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
+                files = device_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
                 gpus.finish(files, continued)
                 clock("gpu")
             else:
@@ -104,7 +106,7 @@ def _continued(
 def _restored(layout: Layout, manifest: Manifest, phases: Phases) -> Outcome:
     # For `warmpod inspect`. The disk may be full, or the snapshot removed by now.
     with suppress(OSError):
-        records.write(layout.last_restore, phases)
+        atomicfile.write(layout.last_restore, phases)
     name = os.path.basename(layout.path)
     detail = f"Restored from snapshot {name} in {format_duration(sum(phases.values()))}"
     if manifest.cold_start_seconds:
@@ -127,7 +129,7 @@ def _in_time(deadline: float) -> Iterator[None]:
     seconds = max(deadline - time.monotonic(), 0.001)
 
     def give_up(*_: object) -> None:
-        raise Refusal(
+        raise SnapshotError(
             Reason.RESTORE_FAILED,
             f"it did not finish within {format_duration(seconds)};"
             " for a large snapshot, raise the kubelet's runtimeRequestTimeout",
@@ -152,11 +154,11 @@ def _killed_on_failure(runc: Runc) -> Iterator[None]:
 
 
 def _manifest(layout: Layout, plan: Plan) -> Manifest:
-    found = snapshot.load(layout.path, plan.container.pod.namespace, plan.container.name)
-    if found.state is State.DAMAGED:
-        raise snapshot.damaged(layout, found.problem)
-    if found.state is not State.READY or found.manifest is None:
-        raise Refusal(Reason.SNAPSHOT_UNUSABLE, f"snapshot {found.id}: {found.problem}")
+    found = ondisk.load(layout.path, plan.container.pod.namespace, plan.container.name)
+    if found.state is SnapshotState.DAMAGED:
+        raise ondisk.damaged(layout, found.problem)
+    if found.state is not SnapshotState.READY or found.manifest is None:
+        raise SnapshotError(Reason.SNAPSHOT_UNUSABLE, f"snapshot {found.id}: {found.problem}")
     return found.manifest
 
 
@@ -166,19 +168,19 @@ def _images(plan: Plan, layout: Layout, network: Network) -> Iterator[str]:
         yield layout.images
         return
     # pycriu is slow to import, and most snapshots do not need it.
-    from warmpod.shim.runtime import images
+    from warmpod.shim.oci import images
 
-    with store.Store(plan.settings.store_dir).staging() as fitted:
+    with local.Store(plan.settings.store_dir).staging() as fitted:
         images.readdress(layout.images, fitted.images, network.addresses, plan.container.addresses)
         yield fitted.images
 
 
-def _restore_stopped(folder: Folder, runc: Runc, original: Spec, images: str) -> int:
+def _restore_stopped(folder: StateDir, runc: Runc, original: Spec, images: str) -> int:
     criu.configure_restore(folder)
     try:
         return runc.restore(images, spec.cgroups_mode(original))
     except RuncError as error:
-        raise Refusal(Reason.RESTORE_FAILED, criu.explain(folder, "restore", error)) from None
+        raise SnapshotError(Reason.RESTORE_FAILED, criu.explain(folder, "restore", error)) from None
     finally:
         criu.configure_dump(folder)
 

@@ -8,8 +8,9 @@ import os
 import shlex
 import sys
 
-from warmpod import plan, records
-from warmpod.settings import Settings
+from warmpod.api.settings import Settings
+from warmpod.lifecycle import plan
+from warmpod.linux import atomicfile
 
 _SCRIPT = """\
 #!/bin/sh
@@ -29,7 +30,7 @@ done
 folder={containers}/$id
 if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
     {python} -I -m warmpod.shim create "$folder" {runtime} "$@" 3>&2 2>>"$folder/{log}" && exit 0
-    {python} -I -m warmpod.shim undo "$folder" </dev/null >>"$folder/{log}" 2>&1
+    {python} -I -m warmpod.shim rollback "$folder" </dev/null >>"$folder/{log}" 2>&1
     if [ -e "$folder/{dirty}" ]; then
         echo "warmpod: a failed restore could not be undone; the kubelet will try again" >&2
         exit 1
@@ -38,7 +39,7 @@ elif [ "$verb" = start ] && [ -e "$folder/{restored}" ]; then
     exit 0
 elif [ "$verb" = checkpoint -o "$verb" = restore ] && [ -x {python} -a -f {settings} ]; then
     # Not exec: containerd kills a call that it gives up on, and the GPU state must be put back.
-    {python} -I -m warmpod.shim native "$folder" {settings} "$verb" {runtime} "$@"
+    {python} -I -m warmpod.shim ctr "$folder" {settings} "$verb" {runtime} "$@"
     exit
 fi
 exec {runtime} "$@"
@@ -62,5 +63,5 @@ def install(settings: Settings) -> None:
     for runtime in settings.runtimes:
         path = settings.wrapper_for(runtime)
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-        records.write_bytes(path, script(settings, runtime).encode(), 0o700, durable=True)
-    records.write(settings.copy_for_wrappers, settings)
+        atomicfile.write_bytes(path, script(settings, runtime).encode(), 0o700, durable=True)
+    atomicfile.write(settings.copy_for_wrappers, settings)

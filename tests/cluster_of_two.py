@@ -5,11 +5,11 @@ import random
 import time
 from pathlib import Path
 
-from warmpod.host import Host
-from warmpod.manifest import Manifest
-from warmpod.settings import Floor, Settings
-from warmpod.store import Store
-from warmpod.travel import keys, subjects
+from warmpod.api.settings import Floor, Settings
+from warmpod.snapshot.host import Host
+from warmpod.snapshot.manifest import Manifest
+from warmpod.store.local import Store
+from warmpod.transfer import crypto, refs
 
 HOST = Host("x86_64", ("avx2", "sse2"), "6.8.0", "4.2")
 SECRET = b"hunter2-in-memory"
@@ -18,9 +18,9 @@ MIB = 1 << 20
 
 def nodes(top, shared=""):
     key_file = str(top / "cluster.key")
-    keys.save(key_file, [keys.new()])
+    crypto.save(key_file, [crypto.new()])
     return [
-        Settings(
+        Settings().changed(
             state_dir=str(top / name),
             run_dir=str(top / name / "run"),
             store_min_free=Floor(),
@@ -56,7 +56,7 @@ def capture(settings, size=5 * MIB + 7, namespace="prod", image="llm:1", **field
 
 
 def subject_of(found):
-    return subjects.of(found.manifest)[0]
+    return refs.of(found.manifest)[0]
 
 
 def content(found):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import settings
 
 from tests.cluster_of_two import HOST
-from warmpod.manifest import Manifest
-from warmpod.settings import Settings
-from warmpod.store import Store
+from warmpod.api.settings import Settings
+from warmpod.snapshot.manifest import Manifest
+from warmpod.store.local import Store
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

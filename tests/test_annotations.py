@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod import annotations
-from warmpod.annotations import Mode
-from warmpod.errors import Refusal
-from warmpod.host import Sharing
-from warmpod.probes import Probe, Protocol
-from warmpod.reasons import Reason
+from warmpod.api import annotations
+from warmpod.api.annotations import Mode
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.api.probes import Probe, Protocol
+from warmpod.snapshot.host import GpuSharing
 
 
 def parse(snapshot="auto", **more):
@@ -26,7 +26,7 @@ def test_off_or_absent_asks_for_nothing():
 
 
 def test_gpu_sharing_is_declared_in_any_case_or_not_at_all():
-    assert parse(gpu_sharing=" IPC\n").gpu_sharing is Sharing.IPC
+    assert parse(gpu_sharing=" IPC\n").gpu_sharing is GpuSharing.IPC
     assert parse().gpu_sharing is None
 
 
@@ -74,7 +74,7 @@ def test_hooks_are_requests_or_commands_with_a_timeout():
     ],
 )
 def test_bad_annotation_says_what_is_allowed(given, words):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(SnapshotError) as caught:
         parse(**given)
 
     assert caught.value.reason is Reason.BAD_ANNOTATION
@@ -85,5 +85,5 @@ def test_bad_annotation_says_what_is_allowed(given, words):
 def test_any_text_is_taken_or_refused_in_one_printable_line(given):
     try:
         annotations.parse({f"warmpod.io/{name}": value for name, value in given.items()})
-    except Refusal as refusal:
+    except SnapshotError as refusal:
         assert refusal.detail.isprintable()

@@ -9,13 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod import inputs
-from warmpod.errors import Refusal
-from warmpod.inputs import Input, Use, VolumeInputs
-from warmpod.settings import Floor
-from warmpod.shim.filesystem import changes, trees
-from warmpod.syscalls import closing
-from warmpod.volumes import Kind, Volume
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Floor
+from warmpod.linux import trees
+from warmpod.linux.syscalls import closing
+from warmpod.shim.fs import changes
+from warmpod.snapshot import inputs
+from warmpod.snapshot.inputs import Input, Use, VolumeInputs
+from warmpod.snapshot.volumes import Volume, VolumeKind
 
 names = st.sampled_from(["a", "b", ".wh.a", "é \n", "\udcff", "x" * 200])
 leaves = st.binary(max_size=50) | st.sampled_from(["/etc", "../outside", "a"])
@@ -105,7 +106,7 @@ def test_too_many_files_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(changes, "MAX_ENTRIES", 2)
     make(tmp_path / "donor", dict.fromkeys("abc", b""))
 
-    with pytest.raises(Refusal, match="more than 2 files"):
+    with pytest.raises(SnapshotError, match="more than 2 files"):
         carry(tmp_path, "abc")
 
 
@@ -113,6 +114,6 @@ def test_pipe_in_place_of_a_model_file_is_a_change_and_is_not_opened(tmp_path):
     os.mkfifo(tmp_path / "weights")
     saved = {"/model": VolumeInputs((Input(b"weights", Use.READ, (0, 1, 2, 3), "sum"),))}
 
-    change = inputs.first_change(saved, [Volume("/model", str(tmp_path), Kind.PERSISTENT)])
+    change = inputs.first_change(saved, [Volume("/model", str(tmp_path), VolumeKind.PERSISTENT)])
 
     assert change == "'/model/weights' is missing"

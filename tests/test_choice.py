@@ -2,21 +2,21 @@ import pytest
 from msgspec.structs import replace
 
 from tests.conftest import HOST
-from warmpod import records
-from warmpod import store as stores
-from warmpod.annotations import Mode, Request
+from warmpod.api.annotations import Annotations, Mode
+from warmpod.api.events import Reason
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
-from warmpod.plan import Container, Owner, Plan, Pod
-from warmpod.reasons import Reason
-from warmpod.settings import Settings
-from warmpod.snapshot import Arrival
+from warmpod.lifecycle.plan import Container, Owner, Plan, Pod
+from warmpod.linux import atomicfile
+from warmpod.snapshot.ondisk import Arrival
+from warmpod.store import local as stores
 
 KEY = {"namespace": "prod", "container": "server"}
 NOBODY = Owner()
 
 
 def choose(store, host=HOST, changed=None, request=None, owner=NOBODY, **fields):
-    wanted = request or Request(Mode.AUTO)
+    wanted = request or Annotations(Mode.AUTO)
     container = Container(id="", name="server", pod=Pod("prod", "llm-1", "1"))
     plan = Plan(settings=Settings(), container=container, key=KEY | fields, host=host, owner=owner)
     return choice.choose(wanted, plan, store.find(), lambda _: changed)
@@ -68,7 +68,7 @@ def test_other_host_is_a_miss(store, publish, change):
 
 
 def test_named_snapshot_must_still_fit(store, publish):
-    named = Request(Mode.RESTORE, source=publish().id)
+    named = Annotations(Mode.RESTORE, source=publish().id)
 
     assert choose(store, request=named, image="new").reason is Reason.WORKLOAD_CHANGED
     assert choose(store, request=named, changed="'/w' has changed").reason is Reason.FILES_CHANGED
@@ -84,7 +84,7 @@ def test_snapshot_that_was_set_aside_is_not_chosen(store, publish):
 def test_snapshot_of_an_earlier_namespace_of_that_name_is_never_chosen(store, publish):
     found = publish(facts={"owner": "old"})
 
-    for request in (None, Request(Mode.RESTORE, source=found.id)):
+    for request in (None, Annotations(Mode.RESTORE, source=found.id)):
         assert choose(store, request=request, owner=Owner("old")) == found
         for owner in (Owner("new", 0.5), NOBODY):
             miss = choose(store, request=request, owner=owner, command="a guess")
@@ -104,12 +104,12 @@ def test_snapshot_taken_on_demand_is_used_only_where_it_is_named(store, publish)
 
     assert choose(store) == choice.NOTHING
     for source in ("Tuned", found.id[:4].upper()):
-        assert choose(store, request=Request(Mode.RESTORE, source=source)) == found
+        assert choose(store, request=Annotations(Mode.RESTORE, source=source)) == found
 
 
 def test_image_means_the_snapshot_that_its_tag_last_led_to(store, publish):
     rolled_back, newer = publish("1" * 32), publish("2" * 32, created=2)
     for found, when in ((rolled_back, 20), (newer, 10)):
-        records.write(found.layout.arrival, Arrival({"r.example/llm:latest": when}))
+        atomicfile.write(found.layout.arrival, Arrival({"r.example/llm:latest": when}))
 
-    assert choose(store, request=Request(Mode.RESTORE, source="r.example/llm")) == rolled_back
+    assert choose(store, request=Annotations(Mode.RESTORE, source="r.example/llm")) == rolled_back

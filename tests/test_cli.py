@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from warmpod import history
+from warmpod.api.events import Event, Outcome, Reason
 from warmpod.cli import forecast, main
-from warmpod.cri_proxy.reporting.tally import Tally
-from warmpod.host import Host
-from warmpod.plan import Pod
-from warmpod.reasons import Event, Outcome, Reason
+from warmpod.cri_proxy.status.counters import Counters
+from warmpod.lifecycle import history
+from warmpod.lifecycle.plan import Pod
+from warmpod.snapshot.host import Host
 
 
 @pytest.fixture
@@ -85,9 +85,9 @@ def test_explain_tells_of_the_latest_pod_of_that_name(warmpod, node):
     history.add(
         node,
         Pod("prod", "llm", "old"),
-        history.Entry(0, "server", Outcome(Event.RESTORED, "Restored")),
+        history.HistoryEntry(0, "server", Outcome(Event.RESTORED, "Restored")),
     )
-    history.add(node, Pod("prod", "llm", "new"), history.Entry(0, "server", miss))
+    history.add(node, Pod("prod", "llm", "new"), history.HistoryEntry(0, "server", miss))
 
     (outcome,) = json.loads(warmpod("explain", "prod/llm", "--json")[1])["outcomes"]
 
@@ -142,7 +142,7 @@ def test_forecast_names_what_an_upgrade_would_cost(warmpod, publish, monkeypatch
 @pytest.fixture
 def busy_day(node):
     os.makedirs(node.run_dir)
-    tally = Tally()
+    tally = Counters()
     restored = Outcome(Event.RESTORED, "", phases={"criu": 1, "memory": 2}, cold_start_seconds=33)
     for outcome in (*[restored] * 3, Outcome(Event.MISS, "", Reason.NO_SNAPSHOT)):
         tally.outcome(outcome)

@@ -1,4 +1,5 @@
 import codecs
+import operator
 import re
 from pathlib import Path
 
@@ -6,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod import config
-from warmpod.errors import WarmpodError
-from warmpod.settings import Floor, Settings
+from warmpod.api import config
+from warmpod.api.errors import WarmpodError
+from warmpod.api.settings import Floor, Settings
 
 EXAMPLE = Path(__file__).parents[1] / "configs/config.toml"
 
@@ -35,18 +36,18 @@ def test_file_is_read_as_editors_save_it(saved):
 @pytest.mark.parametrize(
     ("line", "field", "value"),
     [
-        ('store.min_free = "200Gi"', "store_min_free", Floor(size=200 << 30)),
-        ('store.min_free = "200 GB"', "store_min_free", Floor(size=200 * 10**9)),
-        ('store.min_free = "15%"', "store_min_free", Floor(share=0.15)),
-        ('capture.ready_timeout = "7d"', "capture_ready_timeout", 7 * 86400),
-        ('capture.concurrency = "3"', "capture_concurrency", 3),
-        ('gpu.resident_helper = "False"', "gpu_resident_helper", False),
-        ("gpu.timeout = 90", "gpu_timeout", 90),
+        ('store.min_free = "200Gi"', "store.min_free", Floor(size=200 << 30)),
+        ('store.min_free = "200 GB"', "store.min_free", Floor(size=200 * 10**9)),
+        ('store.min_free = "15%"', "store.min_free", Floor(share=0.15)),
+        ('capture.ready_timeout = "7d"', "capture.ready_timeout", 7 * 86400),
+        ('capture.concurrency = "3"', "capture.concurrency", 3),
+        ('gpu.resident_helper = "False"', "gpu.resident_helper", False),
+        ("gpu.timeout = 90", "gpu.timeout", 90),
         ('listen = "unix:///run/x.sock"', "listen", "/run/x.sock"),
     ],
 )
 def test_values_are_read_as_people_write_them(line, field, value):
-    assert getattr(config.parse(line.encode(), "f"), field) == value
+    assert operator.attrgetter(field)(config.parse(line.encode(), "f")) == value
 
 
 @pytest.mark.parametrize(

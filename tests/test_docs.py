@@ -9,13 +9,13 @@ import pytest
 import yaml
 from google.protobuf import descriptor_pb2
 
-from warmpod import annotations, config
+from warmpod.api import annotations, config
+from warmpod.api.events import Event, Reason
+from warmpod.api.settings import Settings
 from warmpod.cli import main
 from warmpod.cri_proxy import cri_pb2
-from warmpod.cri_proxy.reporting import disk_use, metrics
-from warmpod.cri_proxy.reporting.tally import Tally
-from warmpod.reasons import Event, Reason
-from warmpod.settings import Settings
+from warmpod.cri_proxy.status import disk_use, metrics
+from warmpod.cri_proxy.status.counters import Counters
 
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted((TOP / "docs").glob("*.md"))]
@@ -66,7 +66,7 @@ def test_every_command_is_in_the_manual():
 
 
 def test_monitoring_page_lists_the_metrics_that_exist(node):
-    families = [*metrics.of_tally(Tally()), *metrics.of_health(True, "")]
+    families = [*metrics.of_tally(Counters()), *metrics.of_health(True, "")]
     families += metrics.of_disk(disk_use.measure(node))
     page = (TOP / "docs/monitoring.md").read_text()
 

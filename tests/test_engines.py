@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from warmpod import guest_files
-from warmpod.errors import Refusal
-from warmpod.host import Gpu
-from warmpod.plan import Container, Folder, Plan, Pod
+from warmpod.api.errors import SnapshotError
+from warmpod.lifecycle.plan import Container, Plan, Pod, StateDir
 from warmpod.shim import agents
 from warmpod.shim.hooks import Hooks
+from warmpod.snapshot import guest_files
+from warmpod.snapshot.host import Gpu
 
 RECORDER = """
 class Recorder:
@@ -154,7 +154,7 @@ def write_outlines(folder, version):
 
 @pytest.fixture
 def start(node, tmp_path, monkeypatch):
-    folder, gpus = Folder(str(tmp_path)), (Gpu("GPU-0", 0, "H100"),)
+    folder, gpus = StateDir(str(tmp_path)), (Gpu("GPU-0", 0, "H100"),)
     plan = Plan(settings=node, container=Container(id="", name="", pod=Pod("", "", ""), gpus=gpus))
     agents.prepare(folder, plan)
     monkeypatch.setattr(guest_files, "MOUNT", folder.guest)
@@ -226,7 +226,7 @@ def test_sglang_drops_its_cache_for_the_capture_alone(start):
 def test_sglang_that_cannot_pause_is_not_asked_to_resume_its_memory(start):
     child, hooks = start("sglang", "1.0.1", FAILS="pause_generation")
 
-    with pytest.raises(Refusal, match="release step failed"), hooks.prepared():
+    with pytest.raises(SnapshotError, match="release step failed"), hooks.prepared():
         pass
 
     assert calls(child) == ["pause_generation {}", "continue_generation {}"]
@@ -268,7 +268,10 @@ def test_program_that_only_looks_for_an_engine_is_left_as_it_is(start):
 def test_engine_that_cannot_release_its_cache_is_woken_again(start):
     child, hooks = start("vllm", "0.35.0", FAILS="release_kv_cache_memory")
 
-    with pytest.raises(Refusal, match="release step failed: RuntimeError: busy"), hooks.prepared():
+    with (
+        pytest.raises(SnapshotError, match="release step failed: RuntimeError: busy"),
+        hooks.prepared(),
+    ):
         pass
 
     assert calls(child)[-1] == "wake_up ['kv_cache']"
@@ -277,7 +280,7 @@ def test_engine_that_cannot_release_its_cache_is_woken_again(start):
 def test_engine_that_cannot_be_woken_is_killed(start):
     child, hooks = start("vllm", "0.35.0", FAILS="wake_up")
 
-    with pytest.raises(Refusal, match="was killed"), hooks.prepared():
+    with pytest.raises(SnapshotError, match="was killed"), hooks.prepared():
         pass
 
     assert child.wait(10) == -9

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.cluster_of_two import SECRET, capture, content, nodes, subject_of, unwatched
-from warmpod.errors import Refusal
-from warmpod.manifest import FORMAT
-from warmpod.reasons import Reason
-from warmpod.store import Store, verify
-from warmpod.travel import export, fetch, keys, parcel
-from warmpod.travel.shared import Shared
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.snapshot.manifest import FORMAT
+from warmpod.store.local import Store, verify
+from warmpod.transfer import artifact, crypto, export, pull
+from warmpod.transfer.shared import SharedStore
 
 SAMPLES = Path(__file__).with_name("samples")
 
@@ -31,7 +31,7 @@ class Exported:
         self.first, self.second = nodes(top)
         self.donor, self.ring = (
             capture(self.first, size=300),
-            keys.load(self.first.security_key_file),
+            crypto.load(self.first.security.key_file),
         )
         self.parcel = export.write(self.donor, str(self.file), self.ring[0], encrypt, unwatched)
         self.data = self.file.read_bytes()
@@ -41,10 +41,10 @@ class Exported:
         shutil.rmtree(self.second.state_dir, ignore_errors=True)
         with export.opened(str(self.file)) as archive:
             found = archive.parcel(self.ring if ring is None else ring)
-            return fetch.run(self.second, archive, found, unwatched, by_hand=True)
+            return pull.run(self.second, archive, found, unwatched, by_hand=True)
 
     def refusal(self, data, ring=None):
-        with pytest.raises(Refusal) as caught:
+        with pytest.raises(SnapshotError) as caught:
             self.imported(data, ring)
         assert sorted(os.listdir(self.top)) in (
             ["a", "cluster.key", "export.tar"],
@@ -71,7 +71,7 @@ class Exported:
     def with_manifest(self, manifest, **fields):
         """Sealed with a key of the forger's own, which root's import does not need."""
         label = replace(self.parcel.label, manifest=json.dumps(manifest).encode(), **fields)
-        return self.repacked(label=replace(self.parcel, label=label).sealed(keys.new()))
+        return self.repacked(label=replace(self.parcel, label=label).sealed(crypto.new()))
 
     @property
     def manifest(self):
@@ -100,7 +100,7 @@ def test_encrypted_export_opens_only_with_the_key(encrypted):
     assert SECRET not in encrypted.data
     assert encrypted.file.stat().st_mode & 0o077 == 0
     assert content(encrypted.imported()) == content(encrypted.donor)
-    assert encrypted.refusal(None, [keys.new()]).reason is Reason.SNAPSHOT_UNTRUSTED
+    assert encrypted.refusal(None, [crypto.new()]).reason is Reason.SNAPSHOT_UNTRUSTED
 
 
 def test_root_may_import_a_plain_export_without_the_key(plain):
@@ -190,7 +190,7 @@ def test_fuzzed_archive_is_refused_or_gives_the_same_snapshot(plain, encrypted, 
             checksum = tarfile.calc_chksums(bytes(changed[start : start + 512]))[0]
             changed[start + 148 : start + 156] = b"%06o\0 " % checksum
 
-    with suppress(Refusal):
+    with suppress(SnapshotError):
         found = original.imported(bytes(changed[: data.draw(st.none() | st.integers(0, used))]))
         assert content(found) == content(original.donor)
 
@@ -213,7 +213,7 @@ def test_fuzzed_manifest_is_refused_or_stays_in_its_folder(plain, data):
         place = inner
     place[data.draw(st.just(name) | st.text())] = data.draw(VALUES | st.just(place.pop(name)))
 
-    with suppress(Refusal):
+    with suppress(SnapshotError):
         found = plain.imported(plain.with_manifest(manifest))
         assert Store(plain.second.store_dir).find() == [found]
     assert sorted(set(os.listdir(plain.top)) - {"b"}) == ["a", "cluster.key", "export.tar"]
@@ -221,20 +221,20 @@ def test_fuzzed_manifest_is_refused_or_stays_in_its_folder(plain, data):
 
 @given(st.binary(max_size=200) | VALUES.map(lambda value: json.dumps(value).encode()))
 def test_any_bytes_in_a_label_are_refused(plain, data):
-    for label in (data, keys.seal(plain.ring[0], "label", data, encrypt=False)):
-        with pytest.raises(Refusal):
-            parcel.opened(plain.ring, label, "it", by_hand=True)
+    for label in (data, crypto.seal(plain.ring[0], "label", data, encrypt=False)):
+        with pytest.raises(SnapshotError):
+            artifact.opened(plain.ring, label, "it", by_hand=True)
 
 
 @pytest.mark.parametrize("name", ["store-1", "store-2", "store-3"])
 def test_snapshot_of_each_format_is_exported_and_imported(tmp_path, name):
     first, second = nodes(tmp_path)
     shutil.copytree(SAMPLES / name, first.store_dir)
-    (old,), ring = Store(first.store_dir).find(), keys.load(first.security_key_file)
+    (old,), ring = Store(first.store_dir).find(), crypto.load(first.security.key_file)
 
     export.write(old, str(tmp_path / "file"), ring[0], True, unwatched)
     with export.opened(str(tmp_path / "file")) as archive:
-        copy = fetch.run(second, archive, archive.parcel(ring), unwatched)
+        copy = pull.run(second, archive, archive.parcel(ring), unwatched)
 
     assert (content(copy), copy.manifest.format) == (content(old), int(name[-1]))
 
@@ -243,12 +243,12 @@ def test_export_and_shared_store_of_format_1_open(tmp_path):
     shutil.copytree(SAMPLES / "travel-1", tmp_path / "old")
     (tmp_path / "old/key").chmod(0o600)
     places = {"store_shared": f"{tmp_path}/old/share", "security_key_file": f"{tmp_path}/old/key"}
-    first, second = (replace(settings, **places) for settings in nodes(tmp_path))
-    shared, (sample,) = Shared(first), Store(str(SAMPLES / "store-3")).find()
+    first, second = (settings.changed(**places) for settings in nodes(tmp_path))
+    shared, (sample,) = SharedStore(first), Store(str(SAMPLES / "store-3")).find()
 
     with export.opened(f"{tmp_path}/old/export.tar") as archive:
-        imported = fetch.run(first, archive, archive.parcel(shared.ring), unwatched)
-    fetched = fetch.run(second, shared.remote, shared.find(subject_of(sample)), unwatched)
+        imported = pull.run(first, archive, archive.parcel(shared.ring), unwatched)
+    fetched = pull.run(second, shared.remote, shared.find(subject_of(sample)), unwatched)
 
     verify(fetched)
     assert content(imported) == content(fetched) == content(sample)

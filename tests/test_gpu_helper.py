@@ -6,15 +6,15 @@ import subprocess
 import pytest
 
 from tests.test_gpu_libraries import put
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Settings
 from warmpod.gpu.client import Driver, resident_command
-from warmpod.settings import Settings
 
 
 @pytest.fixture
 def settings(tmp_path):
     put(tmp_path / "driver")
-    return Settings(run_dir=str(tmp_path), gpu_driver_root=f"{tmp_path}/driver")
+    return Settings().changed(run_dir=str(tmp_path), gpu_driver_root=f"{tmp_path}/driver")
 
 
 def test_helper_whose_proxy_died_while_it_started_exits(settings):
@@ -27,5 +27,5 @@ def test_helper_whose_proxy_died_while_it_started_exits(settings):
 
 
 def test_library_that_cannot_be_loaded_is_named(settings):
-    with Driver(settings) as driver, pytest.raises(Refusal, match=r"libnvidia-ml\.so\.580"):
+    with Driver(settings) as driver, pytest.raises(SnapshotError, match=r"libnvidia-ml\.so\.580"):
         driver.inventory()

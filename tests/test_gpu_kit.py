@@ -10,7 +10,7 @@ import pytest
 from integration.gpu_kit import containers, keep, layout, record, rungs, servers, table
 from integration.gpu_kit.ladder import Ladder, Rung, allowance
 from integration.gpu_kit.steps import Failure
-from warmpod import procfs
+from warmpod.linux import procfs
 
 ABOUT = {"commit": "0" * 40, "has_uncommitted_changes": False}
 HANG = "import time; time.sleep(60)"

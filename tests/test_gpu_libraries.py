@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
 from warmpod.gpu import libraries
 
 MULTIARCH = f"usr/lib/{os.uname().machine}-linux-gnu"
@@ -53,7 +53,7 @@ def test_root_that_the_operator_names_comes_first_and_a_setting_before_all(tmp_p
     (tmp_path / "OPERATOR_STATUS").write_text(status)
 
     assert (libraries.find().cuda, libraries.find(f"{tmp_path}/own dir").cuda) == (moved, own)
-    with pytest.raises(Refusal, match=r"not found: .* under /no/such/root; install"):
+    with pytest.raises(SnapshotError, match=r"not found: .* under /no/such/root; install"):
         libraries.find("/no/such/root")
 
 
@@ -71,7 +71,7 @@ def test_loaders_cache_is_read_and_its_compat_library_passed_over(tmp_path, monk
 def test_libraries_that_fit_the_loaded_module_are_chosen_or_the_mismatch_is_named(tmp_path):
     put(tmp_path / "first/lib64", OLD)
     (tmp_path / "MODULE_VERSION").write_text(f"{NEW}\n")
-    with pytest.raises(Refusal, match=f"are {OLD}, and its kernel module is {NEW}; reboot"):
+    with pytest.raises(SnapshotError, match=f"are {OLD}, and its kernel module is {NEW}; reboot"):
         libraries.find()
 
     cuda = put(tmp_path / "second/lib64", NEW)
@@ -83,7 +83,7 @@ def test_driver_that_another_user_can_change_is_loaded_only_if_it_is_named(tmp_p
     cuda = put(tmp_path / "stranger/lib64")
     monkeypatch.setattr(libraries, "ROOTS", (f"{tmp_path}/stranger",))
 
-    with pytest.raises(Refusal, match="a user other than root"):
+    with pytest.raises(SnapshotError, match="a user other than root"):
         libraries.find()
     assert libraries.find(f"{tmp_path}/stranger").cuda == cuda
 

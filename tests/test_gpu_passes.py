@@ -5,18 +5,18 @@ from collections import deque
 
 import pytest
 
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
 from warmpod.gpu import passes
-from warmpod.gpu.messages import Call, ProcessState, Reply, Result
-from warmpod.reasons import Reason
+from warmpod.gpu.messages import DriverCall, DriverReply, ProcessState, Result
 
 PIDS = (os.getpid(), os.getppid())
 RUNNING, LOCKED, CHECKPOINTED, _ = ProcessState
 MOVES = {
-    Call.LOCK: (RUNNING, LOCKED),
-    Call.CHECKPOINT: (LOCKED, CHECKPOINTED),
-    Call.RESTORE: (CHECKPOINTED, LOCKED),
-    Call.UNLOCK: (LOCKED, RUNNING),
+    DriverCall.LOCK: (RUNNING, LOCKED),
+    DriverCall.CHECKPOINT: (LOCKED, CHECKPOINTED),
+    DriverCall.RESTORE: (CHECKPOINTED, LOCKED),
+    DriverCall.UNLOCK: (LOCKED, RUNNING),
 }
 
 
@@ -30,12 +30,12 @@ class Driver:
 
     def ask(self, request):
         self.asked.append(request)
-        if request.call is Call.INIT and self._fails is Call.INIT:
-            raise Refusal(Reason.GPU_FAILED, "cuInit failed")
-        return Reply({pid: self._answer(request.call, pid) for pid in request.pids})
+        if request.call is DriverCall.INIT and self._fails is DriverCall.INIT:
+            raise SnapshotError(Reason.GPU_FAILED, "cuInit failed")
+        return DriverReply({pid: self._answer(request.call, pid) for pid in request.pids})
 
     def _answer(self, call, pid):
-        result = Result(0, self.states[pid] if call is Call.STATE else 0)
+        result = Result(0, self.states[pid] if call is DriverCall.STATE else 0)
         if call is self._fails and pid == PIDS[1]:
             result = Result(801)
         elif call in MOVES and self.states[pid] != MOVES[call][0]:
@@ -62,11 +62,11 @@ def test_processes_run_again_whatever_answers_were_left_behind(state, stale):
 
 
 @pytest.mark.parametrize("stale", [[], [Result(0)]])
-@pytest.mark.parametrize("fails", [Call.INIT, Call.LOCK])
+@pytest.mark.parametrize("fails", [DriverCall.INIT, DriverCall.LOCK])
 def test_failure_before_the_checkpoint_leaves_all_running(fails, stale):
     driver = Driver(fails=fails, stale=stale)
 
-    with pytest.raises(Refusal) as raised:
+    with pytest.raises(SnapshotError) as raised:
         park(driver)
 
     assert (raised.value.reason, set(driver.states.values())) == (Reason.GPU_FAILED, {RUNNING})
@@ -74,23 +74,25 @@ def test_failure_before_the_checkpoint_leaves_all_running(fails, stale):
 
 @pytest.mark.parametrize("stale", [[], [Result(0)]])
 def test_process_whose_checkpoint_failed_is_never_let_run(stale):
-    driver = Driver(fails=Call.CHECKPOINT, stale=stale)
+    driver = Driver(fails=DriverCall.CHECKPOINT, stale=stale)
 
-    with pytest.raises(Refusal, match=r"process '.*' \(pid") as raised:
+    with pytest.raises(SnapshotError, match=r"process '.*' \(pid") as raised:
         park(driver)
 
     assert (raised.value.reason, driver.states[PIDS[1]]) == (Reason.GPU_STUCK, LOCKED)
 
 
 def test_process_that_exits_during_the_checkpoint_does_not_cost_the_others(monkeypatch):
-    driver = Driver(fails=Call.CHECKPOINT)
+    driver = Driver(fails=DriverCall.CHECKPOINT)
 
     def is_alive(pid):
-        return pid == PIDS[0] or all(asked.call is not Call.CHECKPOINT for asked in driver.asked)
+        return pid == PIDS[0] or all(
+            asked.call is not DriverCall.CHECKPOINT for asked in driver.asked
+        )
 
     monkeypatch.setattr(passes.procfs, "is_alive", is_alive)
 
-    with pytest.raises(Refusal, match="exited during") as raised:
+    with pytest.raises(SnapshotError, match="exited during") as raised:
         park(driver)
 
     assert (raised.value.reason, driver.states[PIDS[0]]) == (Reason.GPU_FAILED, RUNNING)
@@ -102,11 +104,11 @@ def test_restore_starts_as_each_process_arrives_unless_in_a_job(is_in_job, early
 
     def arriving():
         yield PIDS[0]
-        seen.extend(request.pids for request in driver.asked if request.call is Call.RESTORE)
+        seen.extend(request.pids for request in driver.asked if request.call is DriverCall.RESTORE)
         yield PIDS[1]
 
     passes.resume(driver, arriving())
 
     assert seen == early
-    assert [request.pids for request in driver.asked if request.call is Call.UNLOCK] == [PIDS]
+    assert [request.pids for request in driver.asked if request.call is DriverCall.UNLOCK] == [PIDS]
     assert set(driver.states.values()) == {RUNNING}

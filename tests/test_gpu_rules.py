@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Settings, allowing_for
 from warmpod.gpu import devices, sharing, support
 from warmpod.gpu.messages import Device, Inventory
 from warmpod.gpu.sharing import EngineReport, Setting
 from warmpod.gpu.users import User
-from warmpod.host import Gpu, Sharing
-from warmpod.procfs import Mapping
-from warmpod.settings import Settings, allowing_for
+from warmpod.linux.procfs import Mapping
+from warmpod.snapshot.host import Gpu, GpuSharing
 
 GPUS = [Gpu(f"GPU-{index}", minor, "H100") for index, minor in enumerate((2, 0, 10))]
 INVENTORY = Inventory("580.1", tuple(Device(gpu, 0, 0) for gpu in GPUS))
@@ -25,7 +25,7 @@ def test_gpus_are_those_with_a_device_node_in_the_order_of_the_bus():
     paths = ["/dev/nvidia0", "/dev/nvidia2", "/dev/nvidiactl", "/run/nvidia-container-devices/all"]
 
     assert [device.gpu for device in devices.assigned(paths, INVENTORY)] == GPUS[:2]
-    with pytest.raises(Refusal, match="no GPU at /dev/nvidia5"):
+    with pytest.raises(SnapshotError, match="no GPU at /dev/nvidia5"):
         devices.assigned(["/dev/nvidia5"], INVENTORY)
 
 
@@ -65,7 +65,7 @@ def test_process_that_nvml_does_not_list_holds_nothing_unless_it_lists_none():
     ],
 )
 def test_spec_that_shows_what_cannot_be_saved_is_refused(driver, paths, variables, words):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(SnapshotError, match=words):
         support.require_devices(driver, INVENTORY.devices, paths, variables)
 
 
@@ -77,7 +77,7 @@ def objection(contexts=(1, 1), maps=NCCL, engine=EngineReport(), **known):  # no
             sharing.require_for_checkpoint(users, setting)
         else:
             sharing.require_for_capture(users, setting, engine)
-    except Refusal as refusal:
+    except SnapshotError as refusal:
         return refusal.detail
     return None
 
@@ -87,9 +87,9 @@ def objection(contexts=(1, 1), maps=NCCL, engine=EngineReport(), **known):  # no
     [
         {"contexts": (1, 0)},
         {"contexts": (2,), "maps": []},
-        {"declared": Sharing.NONE, "has_job": False},
-        {"declared": Sharing.IPC, "maps": []},
-        {"declared": Sharing.IPC, "variables": WITHOUT_EXPORTS},
+        {"declared": GpuSharing.NONE, "has_job": False},
+        {"declared": GpuSharing.IPC, "maps": []},
+        {"declared": GpuSharing.IPC, "variables": WITHOUT_EXPORTS},
         {"engine": CHECKED},
         {
             "engine": CHECKED,
@@ -112,12 +112,12 @@ def test_sharing_that_is_ruled_out_or_known_to_be_saved_is_allowed(case):
         ({"maps": [], "gpu_count": 1}, "cannot tell"),
         ({"contexts": (2,)}, "cannot tell"),
         ({"engine": EngineReport(frozenset(PIDS[:1]))}, "cannot tell"),
-        ({"declared": Sharing.IPC}, "NCCL_CUMEM_ENABLE=0"),
-        ({"declared": Sharing.IPC, "has_job": False}, "driver 610"),
+        ({"declared": GpuSharing.IPC}, "NCCL_CUMEM_ENABLE=0"),
+        ({"declared": GpuSharing.IPC, "has_job": False}, "driver 610"),
         ({"engine": CHECKED, "has_job": False}, "driver 610"),
         ({"engine": CHECKED, "has_job": False, "gpu_count": 1}, "gpu-sharing to none"),
         ({"engine": CHECKED, "has_job": False, "variables": {"NCCL_P2P_DISABLE": "1"}}, "custom"),
-        ({"engine": EngineReport(objection="X is on"), "declared": Sharing.NONE}, "X is on"),
+        ({"engine": EngineReport(objection="X is on"), "declared": GpuSharing.NONE}, "X is on"),
         ({"engine": EngineReport(objection="X is on"), "contexts": (1,)}, "X is on"),
         ({"engine": None, "has_job": False}, "NCCL shares"),
     ],
@@ -129,5 +129,5 @@ def test_any_other_sharing_is_refused(case, words):
 def test_time_limits_let_a_terabyte_move_at_a_slow_disks_rate():
     seconds = (1 << 40) / 150e6
 
-    assert allowing_for(1 << 40, Settings().gpu_timeout) > seconds
+    assert allowing_for(1 << 40, Settings().gpu.timeout) > seconds
     assert allowing_for(1 << 20, 5) < 5.1

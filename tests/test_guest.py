@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from warmpod.plan import Container, Folder, Plan, Pod
+from warmpod.lifecycle.plan import Container, Plan, Pod, StateDir
 from warmpod.shim import agents
 
 
 @pytest.fixture
 def python(node, tmp_path):
-    folder = Folder(str(tmp_path))
+    folder = StateDir(str(tmp_path))
     agents.prepare(
         folder, Plan(settings=node, container=Container(id="", name="", pod=Pod("", "", "")))
     )

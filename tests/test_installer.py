@@ -10,8 +10,9 @@ import tomli
 import tomlkit
 import yaml
 
-from warmpod import config
-from warmpod.errors import WarmpodError
+from warmpod.api import config
+from warmpod.api.errors import WarmpodError
+from warmpod.api.settings import Settings
 from warmpod.installer import (
     edits,
     kubelet_config,
@@ -26,7 +27,6 @@ from warmpod.installer import units as unit_files
 from warmpod.installer.command_line import CommandLine
 from warmpod.installer.doctor import storage
 from warmpod.installer.edits import Edit, Role
-from warmpod.settings import Settings
 
 OLD, NEW = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
 DIRECT, PROXY = "unix:///run/containerd/containerd.sock", "unix:///run/warmpod/cri.sock"
@@ -65,7 +65,7 @@ class Node:
 
     def install(self, is_modern=True, key=None):
         command = CommandLine(("--config", "kubelet/config.yaml", *self.flags), str(self.top))
-        found = self.layout or layout.Layout(
+        found = self.layout or layout.NodeLayout(
             "kubeadm",
             "kubelet.service",
             "containerd.service",
@@ -76,7 +76,7 @@ class Node:
             (f"{self.top}/kubelet/flags.env",),
         )
         own = edits.read(path := f"{self.top}/warmpod.toml")
-        request = proposal.Request(path, own, config.parse(own or b"", path), key)
+        request = proposal.InstallOptions(path, own, config.parse(own or b"", path), key)
         wanted = proposal.to_install(request, found, is_modern, self.record)
         for edit in wanted.edits:
             edit.make()

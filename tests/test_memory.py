@@ -13,15 +13,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod import page_cache, snapshot
-from warmpod.errors import Refusal
-from warmpod.settings import Compress
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Compress
+from warmpod.linux import cgroups, page_cache
 from warmpod.shim.memory import compression, load, pack, segments, spans
-from warmpod.shim.memory.lending import Lending
-from warmpod.shim.memory.spans import Area, Pages, Source, Span
-from warmpod.shim.runtime import cgroups
-from warmpod.snapshot import Layout
-from warmpod.store import Store
+from warmpod.shim.memory.dedup import Dedup
+from warmpod.shim.memory.spans import Area, PageImage, Pages, Span
+from warmpod.snapshot import ondisk
+from warmpod.snapshot.ondisk import Layout
+from warmpod.store.local import Store
 
 PAGE = mmap.PAGESIZE
 UNTOUCHED = b"\x07"
@@ -49,8 +49,8 @@ def packed(folder, parts, compress=Compress.NEVER, others=(), shared=""):
         by_stage.setdefault(stage, []).append((pages, Span(Area(0, 0), address, len(data), offset)))
         offset += len(data)
     for stage, found in by_stage.items():
-        pieces += segments.of(Source(stage, 1, shared, "", []), found)
-    with closing(Lending(layout, others, scratch)) as lending:
+        pieces += segments.of(PageImage(stage, 1, shared, "", []), found)
+    with closing(Dedup(layout, others, scratch)) as lending:
         return layout, pack.write(layout, iter(pieces), lending, compress, lambda: None)
 
 
@@ -117,7 +117,7 @@ def test_a_stage_can_be_awaited_while_a_later_one_is_stuck_on_the_disk(tmp_path)
         wait(1)
         assert bytes(view) == b"a" * PAGE + bytes(PAGE)
         second.write_bytes(b"")
-        with pytest.raises(Refusal, match="is damaged"):
+        with pytest.raises(SnapshotError, match="is damaged"):
             wait(2)
 
 
@@ -161,8 +161,8 @@ def test_compression_is_for_storage_that_is_slower_than_the_cores():
 def test_format_2_opens_and_loads(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parent / "samples/store-2", tmp_path / "store")
     (found,) = Store(str(tmp_path / "store")).find()
-    snapshot.verify_metadata(found.layout, found.manifest)
-    snapshot.verify_pages(found.layout, found.manifest)
+    ondisk.verify_metadata(found.layout, found.manifest)
+    ondisk.verify_pages(found.layout, found.manifest)
     monkeypatch.setattr(cgroups, "share_memory_of", lambda _: None)
 
     with open(os.dup2(os.memfd_create("sample"), 777), "r+b") as file:

@@ -3,12 +3,12 @@ import os
 
 import pytest
 
-from warmpod.annotations import Mode, Request
+from warmpod.api.annotations import Annotations, Mode
+from warmpod.api.errors import SnapshotError
+from warmpod.api.probes import Probe, Protocol
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import handlers
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.errors import Refusal
-from warmpod.probes import Probe, Protocol
 from warmpod.shim import wrapper
 
 
@@ -18,14 +18,16 @@ def pod(*containers, **more):
 
 def test_gpu_containers_are_chosen_else_the_first_and_never_an_init_container():
     gpu = {"name": "gpu", "resources": {"limits": {"nvidia.com/gpu": "1"}}}
-    auto = Request(Mode.AUTO)
+    auto = Annotations(Mode.AUTO)
 
     assert pod({"name": "first"}, gpu).chosen(auto) == ["gpu"]
     assert pod({"name": "first"}, {"name": "second"}, initContainers=[gpu]).chosen(auto) == [
         "first"
     ]
-    with pytest.raises(Refusal, match="not one of the pod's ordinary containers"):
-        pod({"name": "first"}, initContainers=[gpu]).chosen(Request(Mode.AUTO, containers=("gpu",)))
+    with pytest.raises(SnapshotError, match="not one of the pod's ordinary containers"):
+        pod({"name": "first"}, initContainers=[gpu]).chosen(
+            Annotations(Mode.AUTO, containers=("gpu",))
+        )
 
 
 def test_readiness_probe_is_used_else_the_startup_probe_and_never_another_host():
@@ -53,7 +55,7 @@ def test_pod_is_routed_only_to_a_true_twin(node):
         status = cri.StatusResponse(info={"config": json.dumps(config)}, runtime_handlers=known)
         try:
             return handlers.twin("", status, node)
-        except Refusal as refusal:
+        except SnapshotError as refusal:
             return refusal.detail
 
     assert twin(ours) == "warmpod"

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from warmpod.cri_proxy.running import restore_queue
-from warmpod.cri_proxy.running.restore_queue import RestoreQueue
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.cri_proxy import restore_queue
+from warmpod.cri_proxy.restore_queue import RestoreQueue
 
 
 async def settled():
@@ -18,7 +18,7 @@ def test_restores_take_turns_and_those_past_the_queue_are_refused():
         end = await queue.turn(600, 0)
         second, third = (asyncio.ensure_future(queue.turn(600, 600)) for _ in range(2))
         await settled()
-        with pytest.raises(Refusal, match="2 restores are waiting"):
+        with pytest.raises(SnapshotError, match="2 restores are waiting"):
             await queue.turn(600, 600)
 
         end()
@@ -37,7 +37,7 @@ def test_wait_is_limited_and_a_restore_that_hangs_loses_its_turn(monkeypatch):
         queue = RestoreQueue(concurrency=1, length=1)
         await queue.turn(0.01, 0)
         await queue.turn(600, 600)
-        with pytest.raises(Refusal, match="still running"):
+        with pytest.raises(SnapshotError, match="still running"):
             await queue.turn(600, 0.01)
 
     asyncio.run(main())

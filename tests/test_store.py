@@ -8,25 +8,28 @@ import pytest
 from msgspec.structs import replace
 
 from tests.conftest import HOST
-from warmpod import backoff, checksums, history, inputs, outbox, records, snapshot
-from warmpod import store as stores
-from warmpod.cri_proxy.reporting import tally
-from warmpod.errors import Refusal, WarmpodError
+from warmpod.api.errors import SnapshotError, WarmpodError
+from warmpod.api.events import Event
+from warmpod.api.settings import Floor, Settings
+from warmpod.cri_proxy.status import counters
 from warmpod.installer import record
-from warmpod.manifest import FORMAT
-from warmpod.plan import Folder
-from warmpod.reasons import Event
-from warmpod.settings import Floor, Settings
-from warmpod.shim import native
-from warmpod.shim.filesystem import changes
-from warmpod.snapshot import State
+from warmpod.lifecycle import history
+from warmpod.lifecycle.plan import StateDir
+from warmpod.linux import atomicfile
+from warmpod.shim import ctr
+from warmpod.shim.fs import changes
+from warmpod.snapshot import checksums, inputs, ondisk
+from warmpod.snapshot.manifest import FORMAT
+from warmpod.snapshot.ondisk import SnapshotState
+from warmpod.store import backoff, outbox
+from warmpod.store import local as stores
 
 SAMPLES = Path(__file__).with_name("samples")
 
 
 def verify(found):
-    snapshot.verify_metadata(found.layout, found.manifest)
-    snapshot.verify_pages(found.layout, found.manifest)
+    ondisk.verify_metadata(found.layout, found.manifest)
+    ondisk.verify_pages(found.layout, found.manifest)
 
 
 def test_snapshot_is_invisible_until_it_is_whole(store, node):
@@ -73,7 +76,7 @@ def test_damage_to_any_file_is_found(publish, name, damage):
     if damage != "remove":
         file.write_bytes(data[:-1] + (bytes([data[-1] ^ 1]) if damage == "flip" else b""))
 
-    with pytest.raises(Refusal, match=name):
+    with pytest.raises(SnapshotError, match=name):
         verify(found)
 
 
@@ -94,11 +97,11 @@ def test_checksum_covers_every_chunk_in_order(tmp_path, monkeypatch):
 def test_snapshot_from_a_newer_release_is_named_and_left_alone(store, publish):
     layout = publish().layout
     data = json.dumps({"format": FORMAT + 1, "key": "of another shape"}).encode()
-    snapshot.write_manifest(layout, data)
+    ondisk.write_manifest(layout, data)
 
     publish()
 
-    assert {found.state for found in store.find()} == {State.READY, State.NEWER}
+    assert {found.state for found in store.find()} == {SnapshotState.READY, SnapshotState.NEWER}
     assert "newer release" in store.get(os.path.basename(layout.path)).problem
 
 
@@ -109,7 +112,7 @@ def test_format_1_opens(tmp_path):
 
     verify(found)
     assert (found.state, found.manifest.format, found.manifest.key["container"]) == (
-        State.READY,
+        SnapshotState.READY,
         1,
         "main",
     )
@@ -124,11 +127,11 @@ def test_format_1_opens(tmp_path):
 def test_node_state_of_format_1_opens():
     settings = Settings(run_dir=str(SAMPLES / "run-1"))
 
-    plan = Folder.of(settings, "c" * 64).read_plan()
+    plan = StateDir.of(settings, "c" * 64).read_plan()
 
     assert (plan.format, plan.container.ready.port) == (1, 8000)
     assert history.read(settings, "prod/llm-0").entries[0].outcome.differences == ("env A",)
-    assert tally.read_totals(settings).count(Event.RESTORED) == 3
+    assert counters.read_totals(settings).count(Event.RESTORED) == 3
     (unsent,) = outbox.entries(Settings(state_dir=str(SAMPLES / "state-1")))
     assert (unsent.id, str(unsent.pod)) == ("3f9a1c07be52", "prod/llm-0")
 
@@ -140,14 +143,14 @@ def test_install_record_of_format_1_opens(monkeypatch):
 
 
 def test_gpu_note_of_format_1_opens():
-    note = records.read(str(SAMPLES / "ctr-1" / native.NOTE), native.Note)
+    note = atomicfile.read(str(SAMPLES / "ctr-1" / ctr.NOTE), ctr.Note)
 
     assert (note.gpu.gpus[0].device, note.gpu.pids) == ("/dev/nvidia3", (7, 8))
 
 
 def test_plan_from_a_newer_release_is_named_as_such(node):
-    os.makedirs((folder := Folder.of(node, "c" * 64)).path)
-    records.write(folder.plan, {"format": 2, "settings": "of another shape"})
+    os.makedirs((folder := StateDir.of(node, "c" * 64)).path)
+    atomicfile.write(folder.plan, {"format": 2, "settings": "of another shape"})
 
     with pytest.raises(ValueError, match="newer release"):
         folder.read_plan()
@@ -171,7 +174,7 @@ def test_names_lead_nowhere_else(store, publish, name):
     publish()
 
     assert store.find(name) == []
-    with pytest.raises(Refusal):
+    with pytest.raises(SnapshotError):
         store.workload_folder(name, "server", "0")
     with pytest.raises(WarmpodError):
         store.get(name)
@@ -180,7 +183,7 @@ def test_names_lead_nowhere_else(store, publish, name):
 def test_floor_of_free_space_is_kept(store):
     store.require_room(1, Floor())
 
-    with pytest.raises(Refusal, match="must stay free"):
+    with pytest.raises(SnapshotError, match="must stay free"):
         store.require_room(1, Floor(size=1 << 60))
 
 
@@ -190,7 +193,7 @@ def test_captures_back_off_then_stop_until_the_host_changes(tmp_path):
     def is_due(now, host=HOST):
         try:
             backoff.require_due(backoff.load(folder, host), now)
-        except Refusal:
+        except SnapshotError:
             return False
         return True
 

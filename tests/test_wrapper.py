@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from warmpod.plan import Folder
+from warmpod.lifecycle.plan import StateDir
 from warmpod.shim import wrapper
 
 ID = "a" * 64
@@ -35,7 +35,7 @@ def run(tmp_path, node):
 
 @pytest.fixture
 def folder(node):
-    planned = Folder.of(node, ID)
+    planned = StateDir.of(node, ID)
     os.makedirs(planned.path)
     Path(planned.plan).touch()
     return planned
@@ -71,11 +71,11 @@ def test_start_of_a_restored_container_does_nothing(run, folder):
 def test_broken_shim_still_gives_a_cold_start(run, folder, failure):
     status, calls, output = run("create", ID, python=failure)
 
-    assert (status, calls) == (7, ["python create", "python undo"])
+    assert (status, calls) == (7, ["python create", "python rollback"])
     assert output.startswith("runc ")
 
 
 def test_container_never_starts_on_files_that_could_not_be_put_back(run, folder):
     Path(folder.dirty).touch()
 
-    assert run("create", ID, python="exit 1") == (1, ["python create", "python undo"], "")
+    assert run("create", ID, python="exit 1") == (1, ["python create", "python rollback"], "")

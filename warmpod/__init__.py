@@ -1,1 +1,1 @@
-"""Settings, errors, the snapshot key, the format and the store."""
+"""warmpod starts Kubernetes containers from snapshots. Every module is internal."""

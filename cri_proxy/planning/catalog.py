@@ -2,15 +2,16 @@
 
 import time
 
-from warmpod import backoff, housekeeping, inputs, key, snapshot, store
-from warmpod.annotations import Request
+from warmpod.api.annotations import Annotations
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Outcome, Reason
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
-from warmpod.errors import Refusal
-from warmpod.plan import Plan
-from warmpod.reasons import Outcome, Reason
-from warmpod.settings import Settings
-from warmpod.snapshot import Layout, Snapshot
-from warmpod.store import Store
+from warmpod.lifecycle.plan import Plan
+from warmpod.snapshot import fingerprint, inputs, ondisk
+from warmpod.snapshot.ondisk import Layout, Snapshot
+from warmpod.store import backoff, gc, local
+from warmpod.store.local import Store
 
 
 class Catalog:
@@ -20,14 +21,14 @@ class Catalog:
         self._settings, self._secret = settings, secret
         self.store = Store(settings.store_dir)
 
-    def choose(self, request: Request, plan: Plan) -> Snapshot | Outcome:
+    def choose(self, request: Annotations, plan: Plan) -> Snapshot | Outcome:
         names = (plan.container.pod.namespace, plan.container.name)
-        folders = [plan.workload, key.portable_digest(plan.portable_key, self._secret)]
+        folders = [plan.workload, fingerprint.portable_digest(plan.portable_key, self._secret)]
         if former := plan.former_fields:
-            folders.append(key.digest(plan.key | former))
-            folders.append(key.portable_digest(plan.portable_key | former, self._secret))
-        folders += [store.ON_DEMAND] if request.source else []
-        found = store.newest_first(s for name in folders for s in self.store.find(*names, name))
+            folders.append(fingerprint.digest(plan.key | former))
+            folders.append(fingerprint.portable_digest(plan.portable_key | former, self._secret))
+        folders += [local.ON_DEMAND] if request.source else []
+        found = local.newest_first(s for name in folders for s in self.store.find(*names, name))
         # The others are read only to say what differs.
         if not choice.candidates(found, request.source):
             found = [other for other in self.store.recent(*names) if other.manifest]
@@ -36,13 +37,13 @@ class Catalog:
     def require_capture_due(self, plan: Plan) -> None:
         assert plan.host
         backoff.require_due(backoff.load(self._folder(plan), plan.host), time.time())
-        if housekeeping.lacking(self._settings):
-            housekeeping.make_room(self._settings, 0)
+        if gc.lacking(self._settings):
+            gc.make_room(self._settings, 0)
 
     def may_pack_memory(self, plan: Plan) -> bool:
         assert plan.host
         failures = backoff.load(self._folder(plan), plan.host)
-        return self._settings.memory_loader and not (failures and failures.blames_loader)
+        return self._settings.memory.loader and not (failures and failures.blames_loader)
 
     def record_failure(self, plan: Plan, why: str, reason: Reason | None) -> None:
         assert plan.host
@@ -53,7 +54,7 @@ class Catalog:
 
     def set_aside(self, plan: Plan, why: str, reason: Reason | None = None) -> None:
         """Many replicas may fail on one snapshot. It counts once."""
-        if plan.restore and store.set_aside(Layout(plan.restore), why):
+        if plan.restore and local.set_aside(Layout(plan.restore), why):
             self.record_failure(plan, why, reason)
 
     def _folder(self, plan: Plan) -> str:
@@ -64,9 +65,9 @@ class Catalog:
 def _changed_file(found: Snapshot, plan: Plan) -> str | None:
     assert found.manifest
     try:
-        snapshot.verify_file(found.layout, found.manifest, found.layout.inputs)
-    except Refusal as refusal:
-        store.set_aside(found.layout, refusal.detail)
+        ondisk.verify_file(found.layout, found.manifest, found.layout.inputs)
+    except SnapshotError as failure:
+        local.set_aside(found.layout, failure.detail)
         raise
     saved, container = inputs.load(found.layout.inputs), plan.container
     return inputs.first_change(saved, container.volumes, restarted=container.attempt > 0)

@@ -3,24 +3,24 @@
 import math
 from collections.abc import Callable, Sequence
 
-from warmpod import key
-from warmpod.annotations import Mode, Request
-from warmpod.cri_proxy.stores.errands import Offer
-from warmpod.errors import Refusal, first_few, printable, quoted
-from warmpod.host import misfits
-from warmpod.manifest import Manifest
-from warmpod.plan import Owner, Plan
-from warmpod.reasons import Event, Outcome, Reason
-from warmpod.remote import address
-from warmpod.snapshot import Layout, Snapshot, State
-from warmpod.units import format_duration
+from warmpod.api import address
+from warmpod.api.annotations import Annotations, Mode
+from warmpod.api.errors import SnapshotError, first_few, printable, quoted
+from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.units import format_duration
+from warmpod.lifecycle.plan import Owner, Plan
+from warmpod.snapshot import fingerprint
+from warmpod.snapshot.host import misfits
+from warmpod.snapshot.manifest import Manifest
+from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
+from warmpod.transfer.client import RemoteSnapshot
 
 _MAX_NAMED = 4
 NOTHING = Outcome(Event.MISS, "this node has no snapshot of the container yet", Reason.NO_SNAPSHOT)
 
 
 def choose(
-    request: Request,
+    request: Annotations,
     plan: Plan,
     snapshots: Sequence[Snapshot],
     changed_file: Callable[[Snapshot], str | None],
@@ -57,14 +57,14 @@ def belongs(manifest: Manifest, owner: Owner) -> bool:
     return not owner.uid or 0 < owner.created <= manifest.created
 
 
-def objection_to_offer(offer: Offer, request: Request, plan: Plan) -> Outcome | None:
+def objection_to_offer(offer: RemoteSnapshot, request: Annotations, plan: Plan) -> Outcome | None:
     """Before it is fetched, so its files on volumes are not looked at."""
     manifest = offer.manifest
     if manifest.is_on_demand and not request.source:
         return NOTHING
     names = manifest.namespace, manifest.container
     return _objection(
-        Snapshot(Layout(offer.id), *names, State.READY, manifest), plan, lambda _: None
+        Snapshot(Layout(offer.id), *names, SnapshotState.READY, manifest), plan, lambda _: None
     )
 
 
@@ -77,7 +77,7 @@ def restore_time(snapshot: Snapshot) -> float:
 def require_time(snapshot: Snapshot, seconds_left: float, share_of_call: float) -> None:
     if (needed := restore_time(snapshot)) > seconds_left:
         minutes = max(2, math.ceil(2 * needed / share_of_call / 60))
-        raise Refusal(
+        raise SnapshotError(
             Reason.DEADLINE_TOO_SHORT,
             f"restoring snapshot {snapshot.id} may take {format_duration(needed)}, and the kubelet"
             f" leaves {format_duration(seconds_left)}; set runtimeRequestTimeout: {minutes}m"
@@ -92,8 +92,8 @@ def _objection(
     name, manifest = f"snapshot {snapshot.id}", snapshot.manifest
     if manifest and not belongs(manifest, plan.owner):
         # Its other fields are not compared: a pod could test guesses of their values that way.
-        if manifest.key.get(key.ACCOUNT) != plan.key.get(key.ACCOUNT):
-            detail, fields = f"{key.ACCOUNT} differs from {name}", (key.ACCOUNT,)
+        if manifest.key.get(fingerprint.ACCOUNT) != plan.key.get(fingerprint.ACCOUNT):
+            detail, fields = f"{fingerprint.ACCOUNT} differs from {name}", (fingerprint.ACCOUNT,)
             return Outcome(
                 Event.MISS, detail, Reason.WORKLOAD_CHANGED, snapshot.id, differences=fields
             )
@@ -106,11 +106,11 @@ def _objection(
         named = first_few(shown, _MAX_NAMED)
         detail = f"{named} {'differs' if len(shown) == 1 else 'differ'} from {name}"
         return Outcome(Event.MISS, detail, Reason.WORKLOAD_CHANGED, snapshot.id, differences=shown)
-    if snapshot.state is State.DAMAGED:
+    if snapshot.state is SnapshotState.DAMAGED:
         return _miss(Reason.SNAPSHOT_DAMAGED, f"{name} is damaged: {snapshot.problem}", snapshot)
-    if snapshot.state is State.NEWER:
+    if snapshot.state is SnapshotState.NEWER:
         return _miss(Reason.SNAPSHOT_UNUSABLE, f"{name} is not used: {snapshot.problem}", snapshot)
-    if snapshot.state is not State.READY or manifest is None:
+    if snapshot.state is not SnapshotState.READY or manifest is None:
         return _miss(
             Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot
         )
@@ -118,8 +118,8 @@ def _objection(
         return _miss(Reason.HOST_DIFFERS, f"{name} does not fit: {'; '.join(problems)}", snapshot)
     try:
         change = changed_file(snapshot)
-    except Refusal as refusal:
-        return refusal.outcome(Event.MISS, snapshot.id)
+    except SnapshotError as failure:
+        return failure.outcome(Event.MISS, snapshot.id)
     return _miss(Reason.FILES_CHANGED, f"{change} since {name}", snapshot) if change else None
 
 
@@ -127,7 +127,7 @@ def _differences(plan: Plan, manifest: Manifest) -> list[str]:
     ours, theirs = plan.key, manifest.key
     if manifest.portable_key:
         ours, theirs = plan.portable_key, manifest.portable_key
-    return key.differences(ours | dict(plan.former_fields.items() & theirs.items()), theirs)
+    return fingerprint.differences(ours | dict(plan.former_fields.items() & theirs.items()), theirs)
 
 
 def _miss(reason: Reason, detail: str, snapshot: Snapshot | None = None) -> Outcome:

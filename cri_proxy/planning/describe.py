@@ -6,18 +6,19 @@ from typing import Any
 
 import msgspec
 
-from warmpod import guest_files, key, oci
-from warmpod.annotations import Request
+from warmpod.api.annotations import Annotations
+from warmpod.api.probes import Protocol
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import environment, injection, mounts, node
-from warmpod.cri_proxy.planning.origin import Origin, require_support
+from warmpod.cri_proxy.planning.create_record import CreateRecord, require_support
 from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.gpu import devices, job, support, toolkit
 from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import JOB_VARIABLE, Inventory
-from warmpod.host import Host, Sharing
-from warmpod.plan import Capture, Container, Folder, Plan, Pod, Watch
-from warmpod.probes import Protocol
-from warmpod.settings import Settings
+from warmpod.lifecycle.plan import CaptureOptions, Container, LivenessProbes, Plan, Pod, StateDir
+from warmpod.linux import oci
+from warmpod.snapshot import fingerprint, guest_files
+from warmpod.snapshot.host import GpuSharing, Host
 
 DEFAULT_CONTROL_DIR = "/snapshot-control"
 _INVENTORY_TIMEOUT = 15
@@ -25,12 +26,12 @@ _HINTS = ("name", "image", "command", "args", "env", "envFrom", "resources")
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class ContainerInfo:
     """One container, as the kubelet, containerd and the API server describe it."""
 
     id: str
-    origin: Origin
-    request: Request
+    origin: CreateRecord
+    request: Annotations
     spec: dict[str, Any]
     addresses: tuple[str, ...]
     image_name: str
@@ -51,7 +52,7 @@ class Subject:
         return oci.paths(self.spec)
 
 
-def cold(subject: Subject, settings: Settings) -> Plan:
+def cold(subject: ContainerInfo, settings: Settings) -> Plan:
     """The least that the shim needs. Nothing here can fail."""
     origin, request, pod = subject.origin, subject.request, subject.pod
     own_probe = pod.readiness(origin.name) if pod else None
@@ -70,18 +71,18 @@ def cold(subject: Subject, settings: Settings) -> Plan:
         probation=own_probe or (None if uses_control_dir else ready),
         before_capture=request.before_capture,
         after_restore=request.after_restore,
-        gpu_sharing=request.gpu_sharing or (Sharing.NONE if refuses_job else None),
+        gpu_sharing=request.gpu_sharing or (GpuSharing.NONE if refuses_job else None),
     )
     volumes = mounts.volumes(subject.spec, container, devices.gpu_paths(subject.paths))
     return Plan(
         settings=settings,
         container=msgspec.structs.replace(container, volumes=volumes),
-        watch=pod.watch(ready) if pod else Watch(any_path=True),
+        watch=pod.watch(ready) if pod else LivenessProbes(any_path=True),
         ignore_paths=request.ignore_paths,
     )
 
 
-def injected(subject: Subject, folder: Folder) -> Subject:
+def injected(subject: ContainerInfo, folder: StateDir) -> ContainerInfo:
     spec = subject.spec
     if toolkit.is_nvidias(subject.runtime):
         spec = injection.edited(subject.runtime, spec, folder)
@@ -91,21 +92,21 @@ def injected(subject: Subject, folder: Folder) -> Subject:
     return dataclasses.replace(subject, spec=spec)
 
 
-def with_gpus(subject: Subject, plan: Plan) -> Plan:
+def with_gpus(subject: ContainerInfo, plan: Plan) -> Plan:
     found = inventory(plan.settings) if devices.nodes(subject.paths) else Inventory()
     own = devices.assigned(subject.paths, found)
     if own:
         support.require_devices(found.driver, own, subject.paths, subject.variables)
     gpus = tuple(device.gpu for device in own)
     wants_job = JOB_VARIABLE not in subject.variables and (
-        plan.container.gpu_sharing is not Sharing.NONE
+        plan.container.gpu_sharing is not GpuSharing.NONE
     )
-    has_job = wants_job and job.is_possible(found.driver, plan.settings.gpu_driver_root)
+    has_job = wants_job and job.is_possible(found.driver, plan.settings.gpu.driver_root)
     container = msgspec.structs.replace(plan.container, gpus=gpus, has_cuda_job=has_job)
     return msgspec.structs.replace(plan, container=container, host=node.host(gpus, found.driver))
 
 
-def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
+def with_key(subject: ContainerInfo, plan: Plan, secret: bytes) -> Plan:
     """A plan that could capture. It reads the container's ConfigMaps and Secrets."""
     origin, request, pod, container = subject.origin, subject.request, subject.pod, plan.container
     require_support(_obstacle(subject))
@@ -121,7 +122,7 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
     process, words = subject.spec["process"], written.get("command", []) + written.get("args", [])
     arguments = environment.command(process["args"], words, parts, request.ignore_env)
     config = mounts.config(container, pod, request.ignore_paths)
-    workload = key.Workload(
+    workload = fingerprint.Workload(
         namespace=origin.pod.namespace,
         container=origin.name,
         image=origin.image,
@@ -138,8 +139,8 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
         has_cuda_job=container.has_cuda_job,
         guest=guest_files.PROTOCOL,
     )
-    fields = key.build(workload, secret)
-    capture = Capture(
+    fields = fingerprint.build(workload, secret)
+    capture = CaptureOptions(
         image=subject.image_name,
         warmup=request.warmup,
         per_pod_files=config.per_pod,
@@ -150,21 +151,21 @@ def with_key(subject: Subject, plan: Plan, secret: bytes) -> Plan:
         plan,
         container=msgspec.structs.replace(container, identity=parts.identity),
         key=fields,
-        workload=key.digest(fields),
-        portable_key=key.portable(workload),
-        former_fields=key.former_fields(workload),
+        workload=fingerprint.digest(fields),
+        portable_key=fingerprint.portable(workload),
+        former_fields=fingerprint.former_fields(workload),
         hint=hint(origin.pod, origin.name, pod, request, plan.host) if pod else "",
         capture=capture,
     )
 
 
-def hint(pod: Pod, name: str, spec: PodSpec, request: Request, host: Host | None) -> str:
+def hint(pod: Pod, name: str, spec: PodSpec, request: Annotations, host: Host | None) -> str:
     """What replicas have in common that is known as soon as a pod arrives. Not their GPUs."""
     written = spec.container(name)
     parts = {part: written.get(part) for part in _HINTS}
     parts |= {"namespace": pod.namespace, "owner": spec.require_owner().uid}
     machine = host and (host.architecture, host.cpu_features, host.kernel, host.criu)
-    return key.digest(parts | {"version": request.version, "host": machine})
+    return fingerprint.digest(parts | {"version": request.version, "host": machine})
 
 
 def _control_dir(variables: dict[str, str]) -> str:
@@ -179,7 +180,7 @@ def inventory(settings: Settings) -> Inventory:
         return driver.inventory()
 
 
-def _obstacle(subject: Subject) -> str:
+def _obstacle(subject: ContainerInfo) -> str:
     if subject.spec["process"].get("selinuxLabel"):
         return "SELinux labels, which differ from pod to pod"
     in_spec = subject.pod.obstacle(subject.origin.name) if subject.pod else ""

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from warmpod.errors import Refusal, printable
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
 from warmpod.gpu.devices import VISIBLE_DEVICES
-from warmpod.reasons import Reason
 
 # Other labels and annotations can choose what the program loads, so they stay in the key.
 OWN_FIELDS = {
@@ -64,7 +64,7 @@ def command(
     for index, text in enumerate(written, start=len(arguments) - len(written)):
         used = [name for name in _references(text) if name in parts.downward]
         if kept := [name for name in used if not _matches(name, ignored)]:
-            raise Refusal(
+            raise SnapshotError(
                 Reason.UNSUPPORTED,
                 f"the command line holds $({printable(kept[0])}), and a replica would keep the"
                 " donor's value; if that is harmless, list it in warmpod.io/ignore-env",

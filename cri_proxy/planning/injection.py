@@ -5,21 +5,21 @@ from typing import Any
 
 import msgspec
 
-from warmpod import records
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
 from warmpod.gpu import toolkit
-from warmpod.plan import Folder
-from warmpod.reasons import Reason
+from warmpod.lifecycle.plan import StateDir
+from warmpod.linux import atomicfile
 
 _LEGACY_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
 
 
-def edited(runtime: str, spec: dict[str, Any], folder: Folder) -> dict[str, Any]:
+def edited(runtime: str, spec: dict[str, Any], folder: StateDir) -> dict[str, Any]:
     """Asking the runtime keeps to the node's own rules on which GPUs a pod may name."""
     os.makedirs(folder.injected, mode=0o700, exist_ok=True)
-    records.write(folder.injected_spec, spec)
+    atomicfile.write(folder.injected_spec, spec)
     toolkit.edit(runtime, folder.injected)
-    found: dict[str, Any] = msgspec.json.decode(records.read_bytes(folder.injected_spec))
+    found: dict[str, Any] = msgspec.json.decode(atomicfile.read_bytes(folder.injected_spec))
     return found
 
 
@@ -27,7 +27,7 @@ def require_visible_edits(spec: dict[str, Any], asks_for_gpus: bool) -> None:
     """The legacy hook grants GPUs and makes mounts that runc never hears of."""
     hooks = (spec.get("hooks") or {}).get("prestart") or []
     if asks_for_gpus and any(os.path.basename(hook["path"]) in _LEGACY_HOOKS for hook in hooks):
-        raise Refusal(
+        raise SnapshotError(
             Reason.GPU_UNSUPPORTED,
             "NVIDIA's runtime is in legacy mode; install its toolkit 1.18 or later, and set"
             ' mode = "auto" or "cdi" in its config.toml',

@@ -4,15 +4,15 @@ import asyncio
 import os
 from dataclasses import dataclass
 
-from warmpod import annotations
+from warmpod.api import annotations
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import handlers
 from warmpod.cri_proxy.containerd import Containerd
-from warmpod.cri_proxy.planning.describe import Subject
-from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.planning.describe import ContainerInfo
 from warmpod.cri_proxy.planning.pods import Pods
 from warmpod.gpu import toolkit
-from warmpod.plan import Folder
-from warmpod.settings import Settings
+from warmpod.lifecycle.plan import StateDir
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Inspector:
     containerd: Containerd
     pods: Pods
 
-    async def subject(self, folder: Folder, origin: Origin) -> Subject | None:
+    async def subject(self, folder: StateDir, origin: CreateRecord) -> ContainerInfo | None:
         """None for a container that warmpod has nothing to do with."""
         container_id = os.path.basename(folder.path)
         sandbox, inspected = await asyncio.gather(
@@ -42,4 +42,6 @@ class Inspector:
         if any(map(toolkit.is_nvidias, self.settings.runtimes)):
             status = await self.containerd.status()
             runtime = handlers.runtime_of(sandbox.runtime_handler, status, self.settings)
-        return Subject(container_id, origin, request, inspected.spec, known, image, pod, runtime)
+        return ContainerInfo(
+            container_id, origin, request, inspected.spec, known, image, pod, runtime
+        )

@@ -6,18 +6,18 @@ import re
 import stat
 from typing import Any, NamedTuple
 
-from warmpod import records
 from warmpod.cri_proxy.planning.environment import OWN_FIELDS
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.plan import Container
-from warmpod.volumes import Kind, Volume, is_ignored
+from warmpod.lifecycle.plan import Container
+from warmpod.linux import atomicfile
+from warmpod.snapshot.volumes import Volume, VolumeKind, is_ignored
 
 _PLUGINS = {
-    "empty-dir": Kind.EMPTY_DIR,
-    "configmap": Kind.CONFIG,
-    "secret": Kind.CONFIG,
-    "projected": Kind.CONFIG,
-    "downward-api": Kind.CONFIG,
+    "empty-dir": VolumeKind.EMPTY_DIR,
+    "configmap": VolumeKind.CONFIG,
+    "secret": VolumeKind.CONFIG,
+    "projected": VolumeKind.CONFIG,
+    "downward-api": VolumeKind.CONFIG,
 }
 _OWN_FILES = {*OWN_FIELDS, "metadata.labels", "metadata.annotations"}
 
@@ -35,27 +35,27 @@ def volumes(spec: dict[str, Any], container: Container, skip: frozenset[str]) ->
         options, destination = set(mount.get("options", [])), mount["destination"]
         if (mount.get("type") == "bind" or options & {"bind", "rbind"}) and destination not in skip:
             kind, name = _kind(mount["source"], container)
-            if destination == "/dev/shm" and kind is not Kind.PERSISTENT:
-                kind = Kind.SHM
+            if destination == "/dev/shm" and kind is not VolumeKind.PERSISTENT:
+                kind = VolumeKind.SHM
             found[destination] = Volume(destination, mount["source"], kind, "ro" in options, name)
     return tuple(found.values())
 
 
-def _kind(source: str, container: Container) -> tuple[Kind, str]:
+def _kind(source: str, container: Container) -> tuple[VolumeKind, str]:
     pod, marker, rest = source.partition(f"/{container.pod.uid}/")
     if not marker:
         if f"/sandboxes/{container.pod.sandbox}/" in source:
-            return Kind.PER_POD, ""
+            return VolumeKind.PER_POD, ""
         # containerd makes one of these for each VOLUME line of the image.
         is_anonymous = f"/containers/{container.id}/volumes/" in source
-        return Kind.EMPTY_DIR if is_anonymous else Kind.PERSISTENT, ""
+        return VolumeKind.EMPTY_DIR if is_anonymous else VolumeKind.PERSISTENT, ""
     if part := re.match(r"volume-subpaths/([^/]+)/", rest):
         whole = glob.glob(f"volumes/*/{glob.escape(part[1])}", root_dir=pod + marker)
         rest = whole[0] if whole else "volumes/"
     if plugin := re.match(r"volumes/kubernetes\.io~([^/]+)/([^/]+)", rest):
-        return _PLUGINS.get(plugin[1], Kind.PERSISTENT), plugin[2]
+        return _PLUGINS.get(plugin[1], VolumeKind.PERSISTENT), plugin[2]
     is_kubelets = rest == "etc-hosts" or rest.startswith("containers/")
-    return Kind.PER_POD if is_kubelets else Kind.PERSISTENT, ""
+    return VolumeKind.PER_POD if is_kubelets else VolumeKind.PERSISTENT, ""
 
 
 def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) -> Config:
@@ -63,7 +63,7 @@ def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) 
     mounts = pod.container(container.name).get("volumeMounts", []) if pod else []
     subpaths = {os.path.normpath(m["mountPath"]): m.get("subPath", "") for m in mounts}
     for volume in container.volumes:
-        if volume.kind is not Kind.CONFIG:
+        if volume.kind is not VolumeKind.CONFIG:
             continue
         recipes = _recipes(pod.volumes.get(volume.name, {})) if pod else {"token": "token"}
         subpath = subpaths.get(os.path.normpath(volume.destination), "")
@@ -104,4 +104,4 @@ def _read(source: str) -> dict[str, bytes]:
 
 def _content(path: str) -> bytes:
     mode = os.lstat(path).st_mode
-    return b"%o:" % mode + (records.read_bytes(path) if stat.S_ISREG(mode) else b"")
+    return b"%o:" % mode + (atomicfile.read_bytes(path) if stat.S_ISREG(mode) else b"")

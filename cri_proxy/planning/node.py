@@ -5,14 +5,14 @@ import os
 import shutil
 import subprocess
 
-from warmpod.errors import Refusal
-from warmpod.host import Gpu, Host
-from warmpod.reasons import Reason
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.snapshot.host import Gpu, Host
 
 
 def host(gpus: tuple[Gpu, ...], driver: str) -> Host:
     if not (criu := shutil.which("criu")):
-        raise Refusal(Reason.NODE_NOT_SET_UP, "criu is not installed")
+        raise SnapshotError(Reason.NODE_NOT_SET_UP, "criu is not installed")
     machine = os.uname()
     return Host(
         architecture=machine.machine,
@@ -35,5 +35,5 @@ def _cpu_features() -> tuple[str, ...]:
 def _criu_version(path: str, _changed: int) -> str:
     done = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=10)
     if done.returncode or len(words := done.stdout.split()) < 2:
-        raise Refusal(Reason.NODE_NOT_SET_UP, f"{path} --version failed")
+        raise SnapshotError(Reason.NODE_NOT_SET_UP, f"{path} --version failed")
     return words[1]

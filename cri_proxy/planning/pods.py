@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections import OrderedDict
 
-from warmpod.annotations import Request
+from warmpod.api.annotations import Annotations
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
 from warmpod.cri_proxy.kube import Kube
-from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.errors import Refusal, printable
-from warmpod.plan import Owner, Pod
-from warmpod.reasons import Reason
+from warmpod.lifecycle.plan import Owner, Pod
 
 log = logging.getLogger(__name__)
 
@@ -21,37 +21,39 @@ class Pods:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         # The parts of a spec that warmpod reads cannot change.
-        self._specs: OrderedDict[str, asyncio.Task[PodSpec | Refusal]] = OrderedDict()
+        self._specs: OrderedDict[str, asyncio.Task[PodSpec | SnapshotError]] = OrderedDict()
 
-    def prefetch(self, pod: Pod) -> asyncio.Task[PodSpec | Refusal]:
+    def prefetch(self, pod: Pod) -> asyncio.Task[PodSpec | SnapshotError]:
         if pod.uid not in self._specs:
             self._specs[pod.uid] = asyncio.create_task(self._read(pod))
             if len(self._specs) > _MAX_KEPT:
                 self._specs.popitem(last=False)
         return self._specs[pod.uid]
 
-    async def _read(self, pod: Pod) -> PodSpec | Refusal:
+    async def _read(self, pod: Pod) -> PodSpec | SnapshotError:
         spec = None
         try:
             spec = PodSpec(await self._kube.pod(pod))
             if spec.service_account:
                 spec.owner = await self._kube.owner(pod, spec.service_account)
-        except Refusal as refusal:
+        except SnapshotError as failure:
             self._specs.pop(pod.uid, None)
             if spec is None:
-                return refusal
-            spec.owner = refusal
+                return failure
+            spec.owner = failure
         return spec
 
-    def owner(self, origin: Origin, spec: PodSpec | None) -> Owner:
+    def owner(self, origin: CreateRecord, spec: PodSpec | None) -> Owner:
         """Raises POD_UNKNOWN where a deleted namespace could not be told from its successor."""
         if spec:
             return spec.require_owner()
         if self._kube.is_configured and not origin.is_static:
-            raise Refusal(Reason.POD_UNKNOWN, "the API server did not say whose pod this is")
+            raise SnapshotError(Reason.POD_UNKNOWN, "the API server did not say whose pod this is")
         return Owner()
 
-    async def is_chosen(self, origin: Origin, request: Request) -> tuple[bool, PodSpec | None]:
+    async def is_chosen(
+        self, origin: CreateRecord, request: Annotations
+    ) -> tuple[bool, PodSpec | None]:
         """Whether the annotations mean this container, and the pod's spec if it can be had."""
         spec = await asyncio.shield(self.prefetch(origin.pod))
         if isinstance(spec, PodSpec):

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from warmpod.annotations import PREFIX, Request
-from warmpod.errors import Refusal, quoted
-from warmpod.plan import Owner, Watch
-from warmpod.probes import Probe, Protocol
-from warmpod.reasons import Reason
-from warmpod.spelling import nearest
+from warmpod.api.annotations import PREFIX, Annotations
+from warmpod.api.errors import SnapshotError, quoted
+from warmpod.api.events import Reason
+from warmpod.api.probes import Probe, Protocol
+from warmpod.api.spelling import nearest
+from warmpod.lifecycle.plan import LivenessProbes, Owner
 
 Json = dict[str, Any]
 
@@ -18,12 +18,12 @@ class PodSpec:
         self.names = [container["name"] for container in self._spec["containers"]]
         self._all: list[Json] = [*self._spec["containers"], *self._spec.get("initContainers", [])]
         self.service_account: str = self._spec.get("serviceAccountName", "")
-        self.owner: Owner | Refusal = Owner()
+        self.owner: Owner | SnapshotError = Owner()
         self.volumes: dict[str, Json] = {v["name"]: v for v in self._spec.get("volumes", [])}
 
     def require_owner(self) -> Owner:
-        if isinstance(self.owner, Refusal):
-            raise Refusal(self.owner.reason, self.owner.detail)
+        if isinstance(self.owner, SnapshotError):
+            raise SnapshotError(self.owner.reason, self.owner.detail)
         return self.owner
 
     def container(self, name: str) -> Json:
@@ -34,10 +34,10 @@ class PodSpec:
         """Whether more than one container runs at a time."""
         return len(self.names) > 1 or any(c.get("restartPolicy") == "Always" for c in self._all)
 
-    def chosen(self, request: Request) -> list[str]:
+    def chosen(self, request: Annotations) -> list[str]:
         for name in request.containers:
             if name not in self.names:
-                raise Refusal(
+                raise SnapshotError(
                     Reason.BAD_ANNOTATION,
                     f"{PREFIX}containers names {quoted(name)}, which is not one of the pod's"
                     f" ordinary containers; the nearest is {nearest(name, self.names)}",
@@ -49,12 +49,14 @@ class PodSpec:
         container = self.container(name)
         return _probe(container, "readinessProbe") or _probe(container, "startupProbe")
 
-    def watch(self, ready: Probe | None) -> Watch:
+    def watch(self, ready: Probe | None) -> LivenessProbes:
         probes = (_probe(c, kind) for c in self._all for kind in ("livenessProbe", "startupProbe"))
         expected = [ready, *(_probe(container, "readinessProbe") for container in self._all)]
         ports = {port["containerPort"] for c in self._all for port in c.get("ports", [])}
         ports |= {probe.port for probe in expected if probe}
-        return Watch(tuple(p for p in probes if p and p.port), declared_ports=tuple(sorted(ports)))
+        return LivenessProbes(
+            tuple(p for p in probes if p and p.port), declared_ports=tuple(sorted(ports))
+        )
 
     def vital_commands(self, name: str) -> tuple[tuple[str, ...], ...]:
         """The exec probes whose failure gets the container killed."""

@@ -10,16 +10,17 @@ import sys
 import time
 from pathlib import Path
 
-from warmpod import memory_map, page_cache, parallel
-from warmpod.shim.memory import remote
+from warmpod.linux import page_cache, parallel
+from warmpod.shim.memory import process_memory
+from warmpod.snapshot import memory_map
 
-STEP, SLOT, HUGE = 1 << 20, 32 << 20, remote.huge_page_size()
+STEP, SLOT, HUGE = 1 << 20, 32 << 20, process_memory.huge_page_size()
 PACKS, DESIGN = list(Path(sys.argv[1]).iterdir()), sys.argv[2]
 
 
 def load(index):
     buffer, address = page_cache.aligned_buffer(HUGE)[:STEP], start + index * SLOT
-    with PACKS[index].open("rb", buffering=0) as file, remote.opened(pid) as target:
+    with PACKS[index].open("rb", buffering=0) as file, process_memory.opened(pid) as target:
         while count := file.readinto(buffer):
             if DESIGN == "collapse" and address % (2 * HUGE) == 0:
                 target.make_huge([(address, HUGE), (address + HUGE, HUGE)])

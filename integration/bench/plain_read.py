@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from warmpod import page_cache, parallel
+from warmpod.linux import page_cache, parallel
 
 FILES = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in Path(sys.argv[1]).iterdir()]
 

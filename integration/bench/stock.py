@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 WORK = Path("/var/lib/stock")
 NETWORK = "/run/netns/stock"

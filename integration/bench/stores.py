@@ -16,13 +16,14 @@ from integration import servers
 from integration.bench.running import by_turns, warm_memory
 from integration.node import paths
 from tests.cluster_of_two import HOST, MIB, nodes
-from warmpod import checksums, key, records, snapshot
-from warmpod.annotations import Mode, Request
+from warmpod.api.annotations import Annotations, Mode
 from warmpod.cri_proxy.planning.catalog import Catalog
-from warmpod.manifest import File, Manifest
-from warmpod.plan import Container, Plan, Pod
-from warmpod.snapshot import Layout, Snapshot
-from warmpod.store import Store
+from warmpod.lifecycle.plan import Container, Plan, Pod
+from warmpod.linux import atomicfile
+from warmpod.snapshot import checksums, fingerprint, ondisk
+from warmpod.snapshot.manifest import File, Manifest
+from warmpod.snapshot.ondisk import Layout, Snapshot
+from warmpod.store.local import Store
 
 _FACTS = {
     "donor": "llm-0",
@@ -76,7 +77,7 @@ def fetch(_, record):
         def warmpod(settings, *arguments):
             (top / "config.toml").write_text(
                 f'state_dir = "{settings.state_dir}"\nstore.shared = "s3://{servers.BUCKET}"\n'
-                f'store.min_free = 0\nsecurity.key_file = "{settings.security_key_file}"'
+                f'store.min_free = 0\nsecurity.key_file = "{settings.security.key_file}"'
             )
             command = [
                 sys.executable,
@@ -132,14 +133,14 @@ def _fill(settings, namespaces, count):
     files = {f"checkpoint/image-{number}.img": File(1, "0" * 32) for number in range(100)}
     for number in range(count):
         fields = _fields(f"team-{number % namespaces}", number)
-        folder = store.workload_folder(fields["namespace"], "server", key.digest(fields))
+        folder = store.workload_folder(fields["namespace"], "server", fingerprint.digest(fields))
         layout = Layout(f"{folder}/{number:012x}")
         os.makedirs(layout.path)
-        records.write_bytes(layout.inputs, inputs)
+        atomicfile.write_bytes(layout.inputs, inputs)
         with open(layout.inputs, "rb") as file:
             files["inputs.msgpack"] = File(len(inputs), checksums.of_file(file.fileno()))
         manifest = Manifest(created=number, key=fields, portable_key=fields, files=files, **_FACTS)
-        snapshot.write_manifest(layout, msgspec.json.format(msgspec.json.encode(manifest)))
+        ondisk.write_manifest(layout, msgspec.json.format(msgspec.json.encode(manifest)))
 
 
 def lookup(_, record):
@@ -156,9 +157,9 @@ def lookup(_, record):
                     plan = Plan(
                         settings=settings, container=container, key=fields, portable_key=fields
                     )
-                    plan = replace(plan, workload=key.digest(fields), host=HOST)
+                    plan = replace(plan, workload=fingerprint.digest(fields), host=HOST)
                     started = time.perf_counter()
-                    chosen = catalog.choose(Request(Mode.AUTO), plan)
+                    chosen = catalog.choose(Annotations(Mode.AUTO), plan)
                     runs.setdefault(f"{kind}-{name}", []).append(time.perf_counter() - started)
                     assert isinstance(chosen, Snapshot) == (kind == "hit")
     slowest = max(record(runs).values())

@@ -7,7 +7,7 @@ import signal
 import sys
 
 from integration.conformance import child, run, table
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
 
 
 class OutOfTime(BaseException):
@@ -44,7 +44,7 @@ def _outcomes(arguments):
             line = run.outcome(machine, waiting[0], arguments.other_libcuda)
             del waiting[0]
             yield line
-    except Refusal as refusal:
+    except SnapshotError as refusal:
         sys.exit(f"{refusal.detail}.")
     except OutOfTime:
         # A real GPU has a fixed time, and what was not reached says nothing against it.

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from integration.conformance import table
 from integration.conformance.child import Child
-from warmpod import procfs
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Settings
 from warmpod.gpu import devices, job, passes, users
 from warmpod.gpu.client import Driver
 from warmpod.gpu.libraries import Libraries
 from warmpod.gpu.messages import JOB_VARIABLE, ProcessState
-from warmpod.settings import Settings
+from warmpod.linux import procfs
 
 CALLS = {
     "find": "GetRestoreThreadId",
@@ -57,7 +57,7 @@ class Actions(ExitStack):
         if "job" in words:
             words.remove("job")
             self._job = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-            job.initialise(self._job.fileno(), self._machine.settings.gpu_driver_root)
+            job.initialise(self._job.fileno(), self._machine.settings.gpu.driver_root)
             self._variables[JOB_VARIABLE] = self._job.name
         self._subject, self._report = self._start_subject(words)
         self.pids = tuple(self._report["pids"])
@@ -126,7 +126,7 @@ class Actions(ExitStack):
         with self._driver() as driver:
             try:
                 return work(driver)
-            except Refusal as refusal:
+            except SnapshotError as refusal:
                 self.details = {"refusal": refusal.detail}
                 return "refused"
 

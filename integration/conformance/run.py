@@ -10,20 +10,20 @@ from integration.conformance import table
 from integration.conformance.actions import CALLS, Actions, Machine
 from integration.conformance.child import Child
 from integration.gpu_kit import observe
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Settings
 from warmpod.gpu import job, libraries, support
 from warmpod.gpu.client import Driver
-from warmpod.settings import Settings
 
 PASSED, FAILED, SKIPPED, OBSERVED = "passed", "failed", "skipped", "observed"
 NEW_PROTOCOL = 590
 
 
 def examine(driver_root, is_fake):
-    """Raises Refusal where there is no driver."""
+    """Raises SnapshotError where there is no driver."""
     found = libraries.find(driver_root)
     # No helper listens there, so each question starts one.
-    settings = Settings(run_dir=os.devnull, gpu_driver_root=driver_root, gpu_timeout=30)
+    settings = Settings().changed(run_dir=os.devnull, gpu_driver_root=driver_root, gpu_timeout=30)
     with Driver(settings) as driver:
         own = [device for device in driver.inventory().devices if os.path.exists(device.gpu.device)]
     probe = Child("subject.py", found.cuda, found.nvml, "init")
@@ -46,7 +46,7 @@ def outcome(machine, case, other_libcuda):
                 line["steps"].append(done := _take(actions, step))
                 if done["result"] == table.HANGS != step.result:
                     break
-    except (OSError, Refusal) as error:
+    except (OSError, SnapshotError) as error:
         line["why"] = f"{type(error).__name__}: {error}"
     wrong = [step for step in line["steps"] if "expected" in step]
     if not wrong and "why" not in line:
@@ -80,7 +80,7 @@ def _obstacle(machine, case, pair):
         return f"it needs a second libcuda, on the other side of release {NEW_PROTOCOL}"
     if "torch" in case.subject and (machine.is_fake or not importlib.util.find_spec("torch")):
         return "it needs PyTorch and a real GPU"
-    if "job" in case.subject and not job.is_possible(version, machine.settings.gpu_driver_root):
+    if "job" in case.subject and not job.is_possible(version, machine.settings.gpu.driver_root):
         return f"it needs {job.PROGRAM}"
     return ""
 

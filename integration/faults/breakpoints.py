@@ -16,40 +16,40 @@ import time
 FOLDER = "/run/faults"
 # Each step is just before this function is called.
 STEPS = {
-    "capture-gated": "warmpod.shim.network.readiness:wait",
+    "capture-gated": "warmpod.shim.net.readiness:wait",
     "capture-hooks": "warmpod.shim.agents:Agents.rehearse",
     "capture-gpu-locked": "warmpod.gpu.passes:_pass",
-    "capture-gpu-parked": "warmpod.shim.runtime.runc:Runc.freeze",
+    "capture-gpu-parked": "warmpod.shim.oci.runc:Runc.freeze",
     "capture-frozen": "warmpod.shim.pause:Pause.dump",
-    "capture-in-criu": "warmpod.shim.memory.drain:_Stream._copy",
-    "capture-files": "warmpod.shim.filesystem.files:Files.save",
+    "capture-in-criu": "warmpod.shim.memory.page_sink:_Stream._copy",
+    "capture-files": "warmpod.shim.fs.files:Files.save",
     "capture-thawed": "warmpod.gpu.passes:unwind",
     "capture-pack": "warmpod.shim.memory.pack:write",
-    "publish-rename": "warmpod.store:Store.admit",
-    "publish-blob": "warmpod.travel.blobs:Outgoing._made",
-    "publish-pointer": "warmpod.travel.shared:Shared._point",
-    "fetch-blob": "warmpod.travel.blobs:Files.write",
-    "fetch-manifest": "warmpod.snapshot:write_manifest",
-    "restore-files": "warmpod.shim.filesystem.changes:apply",
-    "restore-in-criu": "warmpod.shim.runtime.runc:_wait",
+    "publish-rename": "warmpod.store.local:Store.admit",
+    "publish-blob": "warmpod.transfer.blobs:Outgoing._made",
+    "publish-pointer": "warmpod.transfer.shared:Shared._point",
+    "fetch-blob": "warmpod.transfer.blobs:Files.write",
+    "fetch-manifest": "warmpod.snapshot.ondisk:write_manifest",
+    "restore-files": "warmpod.shim.fs.changes:apply",
+    "restore-in-criu": "warmpod.shim.oci.runc:_wait",
     "restore-memory": "warmpod.shim.memory.load:started",
     "restore-gpu": "warmpod.gpu.passes:resume",
     "restore-hooks": "warmpod.shim.hooks:Hooks.resume_replica",
 }
 # The proxy's part in a pod's life, which raises while /run/faults/bug names it.
 BUGS = [
-    "warmpod.annotations:parse",
+    "warmpod.api.annotations:parse",
     "warmpod.cri_proxy.handlers:twin",
     "warmpod.cri_proxy.handlers:_rename",
-    "warmpod.cri_proxy.planning.origin:of",
+    "warmpod.cri_proxy.planning.create_record:of",
     "warmpod.cri_proxy.planning.describe:cold",
     "warmpod.cri_proxy.planning.describe:with_key",
     "warmpod.cri_proxy.planning.catalog:Catalog.choose",
-    "warmpod.cri_proxy.running.restore_queue:RestoreQueue.turn",
+    "warmpod.cri_proxy.restore_queue:RestoreQueue.turn",
     "warmpod.cri_proxy.starts:Starts.follow_up",
-    "warmpod.cri_proxy.reporting.reporter:Reporter.report",
+    "warmpod.cri_proxy.status.reporter:Reporter.report",
     "warmpod.cri_proxy.intercept:Interceptor._folder",
-    "warmpod.shim.runtime.spec:original",
+    "warmpod.shim.oci.spec:original",
 ]
 _courier = {}
 
@@ -113,8 +113,11 @@ def _fail(target, _arguments):
 _PATCHES = [
     *((target, functools.partial(_pause, step)) for step, target in STEPS.items()),
     *((target, functools.partial(_fail, target)) for target in BUGS),
-    ("warmpod.snapshot:load", lambda arguments: _courier.update(container=arguments[2])),
-    ("warmpod.store:Store.with_id", lambda arguments: _courier.update(container=arguments[2])),
+    ("warmpod.snapshot.ondisk:load", lambda arguments: _courier.update(container=arguments[2])),
+    (
+        "warmpod.store.local:Store.with_id",
+        lambda arguments: _courier.update(container=arguments[2]),
+    ),
 ]
 
 

@@ -5,7 +5,7 @@ import socket
 import sys
 from contextlib import suppress
 
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 PIDFD_GETFD = 438
 

@@ -2,7 +2,7 @@
 
 import os
 
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 _SYS_PIDFD_OPEN = 434
 _MFD_CLOEXEC = 1

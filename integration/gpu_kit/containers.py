@@ -13,7 +13,7 @@ from pathlib import Path
 
 from integration.gpu_kit import cgroups, sandbox, servers
 from integration.gpu_kit.steps import Failure, Missing
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 PORT = 8000
 # Where one of these is missing, a container cannot be expected to start, or to be restored.

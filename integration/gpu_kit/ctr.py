@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from integration.gpu_kit import containers, observe, proxy, servers, steps, stubs
 from integration.gpu_kit.containers import TO_RESTORE, TO_START, Container
-from warmpod.phases import Clock
+from warmpod.lifecycle.timings import Clock
 
 
 def rung(run):

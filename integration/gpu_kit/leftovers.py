@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PATIENCE = 6

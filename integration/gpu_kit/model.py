@@ -7,7 +7,7 @@ import shutil
 
 from integration.gpu_kit import servers, steps
 from integration.gpu_kit.steps import output_of
-from warmpod.shim.runtime import cgroups
+from warmpod.linux import cgroups
 
 _USUAL, _REHEARSED, _LEAST = 8 << 30, 64 << 20, 16 << 20
 # Each answer of the plain workload reads all of its bytes back.

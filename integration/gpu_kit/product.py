@@ -10,8 +10,8 @@ import msgspec
 from integration.gpu_kit import containers, observe, proxy, servers, steps, stubs
 from integration.gpu_kit.containers import TO_RESTORE, TO_START, Container
 from integration.gpu_kit.steps import Failure
-from warmpod.phases import Clock
-from warmpod.reasons import Event
+from warmpod.api.events import Event
+from warmpod.lifecycle.timings import Clock
 
 
 class Node:

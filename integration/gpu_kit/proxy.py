@@ -9,15 +9,17 @@ import msgspec
 
 from integration.gpu_kit.containers import PORT
 from integration.gpu_kit.steps import Failure
-from warmpod import annotations, records, secret
+from warmpod.api import annotations
+from warmpod.api.events import Outcome
+from warmpod.api.settings import Floor, Settings
 from warmpod.cri_proxy.planning import describe
 from warmpod.cri_proxy.planning.catalog import Catalog
-from warmpod.cri_proxy.planning.origin import Origin
+from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.gpu.client import resident_command
-from warmpod.plan import Folder, Pod, Step
-from warmpod.reasons import Outcome
-from warmpod.settings import Floor, Settings
+from warmpod.lifecycle.plan import Pod, StateDir, Step
+from warmpod.linux import atomicfile
 from warmpod.shim import wrapper
+from warmpod.store import secret
 
 _ANNOTATIONS = {"warmpod.io/snapshot": "auto", "warmpod.io/ready": f"http://:{PORT}/health"}
 _ANSWERS = {Step.MAY_I_PAUSE: Step.PAUSE, Step.MAY_I_PUBLISH: Step.PUBLISH}
@@ -29,7 +31,7 @@ replace = msgspec.structs.replace
 
 
 def settings_for(run, name, has_loader=True):
-    return Settings(
+    return Settings().changed(
         state_dir=str(run.work.scratch / name),
         run_dir=str(run.work.scratch / "run"),
         store_min_free=Floor(),
@@ -54,7 +56,7 @@ class Proxy:
         self.wrapper = settings.wrapper_for("runc")
 
     def folder(self, container):
-        return Folder.of(self.settings, container.id)
+        return StateDir.of(self.settings, container.id)
 
     def plan_capture(self, container):
         plan = self._keyed(container)
@@ -72,10 +74,10 @@ class Proxy:
         asked = time.monotonic()
         self._pods += 1
         pod = Pod("kit", container.name, f"uid-{container.sandbox}", container.sandbox)
-        origin = Origin(pod=pod, name="server", image="the-machine", is_static=True)
+        origin = CreateRecord(pod=pod, name="server", image="the-machine", is_static=True)
         # Each pod's network has only a loopback device, which answers to all of these.
         addresses = (f"127.0.1.{self._pods}",)
-        subject = describe.Subject(
+        subject = describe.ContainerInfo(
             container.id, origin, self._request, container.spec, addresses, origin.image, None
         )
         plan = describe.with_gpus(subject, describe.cold(subject, self.settings))
@@ -84,7 +86,7 @@ class Proxy:
 
     def _write(self, container, plan):
         os.makedirs((folder := self.folder(container)).path)
-        records.write(folder.plan, replace(plan, planned=time.monotonic()))
+        atomicfile.write(folder.plan, replace(plan, planned=time.monotonic()))
 
 
 class Capture:

@@ -9,7 +9,7 @@ import struct
 from contextlib import ExitStack
 from pathlib import Path
 
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 NAMESPACES = {"mnt": 0x20000, "cgroup": 0x2000000, "uts": 0x4000000, "ipc": 0x8000000}
 NAMESPACES["net"] = 0x40000000

@@ -8,8 +8,7 @@ import time
 from contextlib import closing
 
 from integration.gpu_kit.steps import Failure, Missing
-from warmpod import procfs, syscalls
-from warmpod.shim.runtime import processes
+from warmpod.linux import processes, procfs, syscalls
 
 _INHERITED = ("LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "PYTHONUSERBASE", "FAKE_CUINIT_MS")
 # Not the one that the server tries while it starts.

@@ -12,8 +12,8 @@ from contextlib import suppress
 from integration.gpu_kit import observe, servers, steps
 from integration.gpu_kit.driver_calls import Caller
 from integration.gpu_kit.steps import Failure
-from warmpod import syscalls
-from warmpod.phases import Clock
+from warmpod.lifecycle.timings import Clock
+from warmpod.linux import syscalls
 
 _NEEDS = ("criu", "mount-namespace")
 

@@ -12,7 +12,7 @@ _VARIABLE = "WARMPOD_KIT_STUBS"
 
 
 def _no_nftables():
-    from warmpod.shim.network import nft
+    from warmpod.shim.net import nft
 
     class Table:
         name = ""
@@ -27,7 +27,7 @@ def _no_nftables():
 
 
 def _no_fanotify():
-    from warmpod import syscalls
+    from warmpod.linux import syscalls
 
     real = syscalls.call
     # An eventfd that nobody writes to reads as a queue with no events.
@@ -36,7 +36,7 @@ def _no_fanotify():
 
 
 def _no_memory_cgroup():
-    from warmpod.shim.runtime import cgroups
+    from warmpod.linux import cgroups
 
     cgroups.memory = lambda _: 0
     cgroups.memory_room = cgroups.share_memory_of = lambda _: None

@@ -11,15 +11,15 @@ from pathlib import Path
 
 from integration.gpu_kit import containers, proxy, steps
 from integration.gpu_kit.steps import Missing, output_of
-from warmpod import page_cache
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
 from warmpod.gpu import libraries
-from warmpod.manifest import Network
-from warmpod.plan import Watch
-from warmpod.shim.filesystem.watcher import Watcher
-from warmpod.shim.network import nft
-from warmpod.shim.network.gate import Gate
-from warmpod.shim.network.pod_network import PodNetwork
+from warmpod.lifecycle.plan import LivenessProbes
+from warmpod.linux import page_cache
+from warmpod.shim.fs.watcher import Watcher
+from warmpod.shim.net import nft
+from warmpod.shim.net.gate import Gate
+from warmpod.shim.net.pod_network import PodNetwork
+from warmpod.snapshot.manifest import Network
 
 _CONFIG = re.compile(
     r"CONFIG_(CHECKPOINT_RESTORE|PROC_CHILDREN|\w+_NS|\w+_DIAG|NF_TABLES\w*|NFT_\w+|NF_NAT"
@@ -131,7 +131,7 @@ def _libraries(run, found):
     """If warmpod cannot find them by itself, this step fails, and the later ones are told."""
     try:
         own = libraries.find()
-    except Refusal:
+    except SnapshotError:
         if "libcuda" in run.machine:
             run.facts(machine={"driver_root": os.path.dirname(run.machine["libcuda"])})
         raise
@@ -153,7 +153,11 @@ def _gpus(run):
 def _close_gate(run):
     """With the product's own rules, since a kernel may have only some parts of nftables."""
     network = containers.namespace("net", run.work.scratch)
-    with PodNetwork(network) as pod, Gate(pod, Watch(), "127.0.0.1") as gate, gate.closed():
+    with (
+        PodNetwork(network) as pod,
+        Gate(pod, LivenessProbes(), "127.0.0.1") as gate,
+        gate.closed(),
+    ):
         pass
     with nft.refusing(network, Network(tcp_ports=(1,))):
         pass

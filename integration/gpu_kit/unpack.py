@@ -60,7 +60,7 @@ def _install(kit, work):
 
 
 def _try_imports(work):
-    output_of(work.python, "-I", "-c", "from warmpod.shim import capture, create, native")
+    output_of(work.python, "-I", "-c", "from warmpod.shim import capture, create, ctr")
 
 
 def _use_our_libraries(work):

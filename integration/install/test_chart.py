@@ -9,11 +9,11 @@ from integration.machine import image, software, state
 from integration.node import paths
 from integration.standin import build
 from integration.standin.device_plugin import DRIVER_ROOT
-from warmpod.travel import keys
+from warmpod.transfer import crypto
 
 HELM = f"{paths.INSIDE_SOFTWARE}/helm/bin/helm"
 CHART = f"{paths.INSIDE_REPO}/configs/chart"
-KEY = base64.b64encode(os.urandom(keys.KEY_BYTES)).decode()
+KEY = base64.b64encode(os.urandom(crypto.KEY_BYTES)).decode()
 CONFIG = "# Costs $(WARMPOD_STATE) or $$5, \"they\" say.\n[store]\nmin_free = '1 GB'\n"
 
 

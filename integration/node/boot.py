@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from integration.node import cgroups, paths
-from warmpod import syscalls
+from warmpod.linux import syscalls
 
 ROOT = paths.STATE / "root"
 CAP_SYS_RESOURCE = 24

@@ -5,12 +5,12 @@ import os
 import signal
 import sys
 
-from warmpod import procfs
-from warmpod.errors import Refusal
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Settings
 from warmpod.gpu import passes, users
 from warmpod.gpu.client import Driver
-from warmpod.gpu.messages import Call, Request
-from warmpod.settings import Settings
+from warmpod.gpu.messages import DriverCall, DriverRequest
+from warmpod.linux import procfs
 
 PIDS = (int(sys.argv[2]),)
 
@@ -30,17 +30,17 @@ def park():
 
 def restore_with_a_map():
     pairs = ((f"GPU-{1:032x}", f"GPU-{2:032x}"),)
-    return driver.ask(Request(Call.RESTORE, PIDS, pairs=pairs)).results[PIDS[0]].code
+    return driver.ask(DriverRequest(DriverCall.RESTORE, PIDS, pairs=pairs)).results[PIDS[0]].code
 
 
 def abandon_a_lock():
-    driver.ask(Request(Call.FIND, PIDS))
+    driver.ask(DriverRequest(DriverCall.FIND, PIDS))
     os.kill(PIDS[0], signal.SIGSTOP)
     while not procfs.status(PIDS[0])["State"].startswith("T"):
         os.sched_yield()
     usual, driver.timeout = driver.timeout, 1
     try:
-        driver.ask(Request(Call.LOCK, PIDS, lock_timeout=1))
+        driver.ask(DriverRequest(DriverCall.LOCK, PIDS, lock_timeout=1))
     finally:
         driver.timeout = usual
         os.kill(PIDS[0], signal.SIGCONT)
@@ -52,10 +52,10 @@ def unwind():
 
 
 answers = {}
-with Driver(Settings(gpu_driver_root=sys.argv[1], gpu_timeout=20)) as driver:
+with Driver(Settings().changed(gpu_driver_root=sys.argv[1], gpu_timeout=20)) as driver:
     for name in sys.argv[3:]:
         try:
             answers[name] = globals()[name]()
-        except Refusal as refusal:
+        except SnapshotError as refusal:
             answers[name] = f"{refusal.reason.value}: {refusal.detail}"
 print(json.dumps(answers))

@@ -9,7 +9,7 @@ import struct
 import sys
 from pathlib import Path
 
-from warmpod import procfs, syscalls
+from warmpod.linux import procfs, syscalls
 
 PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}[os.uname().machine]
 # Of perf_event_attr, and its config bit for a probe of the function's return.

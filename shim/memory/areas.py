@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from warmpod.shim.memory.drain import Drain
-from warmpod.shim.memory.spans import Area, Pages, Source, Span, without
-from warmpod.shim.runtime.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, pb
+from warmpod.shim.memory.page_sink import PageSink
+from warmpod.shim.memory.spans import Area, PageImage, Pages, Span, without
+from warmpod.shim.oci.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, pb
 
 # From CRIU's image.h and pagemap.h.
 _REGULAR, _ANON_SHARED, _ANON_PRIVATE = 1, 1 << 8, 1 << 9
@@ -25,7 +25,7 @@ _COPY_BLOCK = 1 << 20
 _EVERYTHING = Area(0, 1 << 62)
 
 
-def sources(folder: str, cuda_pids: Sequence[int]) -> list[Source]:
+def sources(folder: str, cuda_pids: Sequence[int]) -> list[PageImage]:
     """In the order of loading."""
     tasks = Image(os.path.join(folder, "pstree.img"), pb.pstree_entry).entries
     # A zombie has no memory.
@@ -43,11 +43,11 @@ def sources(folder: str, cuda_pids: Sequence[int]) -> list[Source]:
         ]
         areas = list(map(Area._make, without(own, _kernel_writes_to(folder, task.threads))))
         pagemap = f"{folder}/pagemap-{task.pid}.img"
-        found.append(Source(stages.get(task.pid, 0), task.pid, "", pagemap, areas))
+        found.append(PageImage(stages.get(task.pid, 0), task.pid, "", pagemap, areas))
     holders = _holders(folder, maps)
     for path in glob.glob(f"{glob.escape(folder)}/pagemap-shmem-*.img"):
         holder = holders.get(int(path.removesuffix(".img").rpartition("-")[2]))
-        found.append(Source(0, *(holder or (0, "")), path, [_EVERYTHING] if holder else []))
+        found.append(PageImage(0, *(holder or (0, "")), path, [_EVERYTHING] if holder else []))
     return sorted(found)
 
 
@@ -110,7 +110,7 @@ def _open_memfds(folder: str) -> dict[int, int]:
     return {file.id: plain[file.inode_id] for file in files if file.inode_id in plain}
 
 
-def take(source: Source, drain: Drain) -> Iterator[tuple[Pages, Span]]:
+def take(source: PageImage, sink: PageSink) -> Iterator[tuple[Pages, Span]]:
     """Yields what is in the source's areas, and rewrites its images to hold only the rest."""
     folder, draft = os.path.dirname(source.pagemap), f"{source.pagemap}.draft"
     with open(source.pagemap, "rb") as old, open(draft, "wb") as new:
@@ -118,7 +118,7 @@ def take(source: Source, drain: Drain) -> Iterator[tuple[Pages, Span]]:
         messages = frames(old)
         head = pb.pagemap_head.FromString(next(messages))
         new.write(framed(head))
-        pages, block = drain.pages(head.pages_id), memoryview(bytearray(_COPY_BLOCK))
+        pages, block = sink.pages(head.pages_id), memoryview(bytearray(_COPY_BLOCK))
         with open(pages_path(folder, head.pages_id), "xb") as rest:
             for entry, position, size, offset, area in _pieces(messages, source.areas):
                 if area:

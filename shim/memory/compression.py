@@ -5,8 +5,9 @@ import time
 
 import zstandard
 
-from warmpod import memory_map, page_cache, parallel
-from warmpod.syscalls import closing
+from warmpod.linux import page_cache, parallel
+from warmpod.linux.syscalls import closing
+from warmpod.snapshot import memory_map
 
 # Bytes a second that one core expands. Weights are near the low end of what Zstandard does.
 _EXPANSION_RATE = 800e6

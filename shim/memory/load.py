@@ -9,15 +9,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from warmpod import memory_map, page_cache, parallel, store
-from warmpod.errors import Refusal, printable
-from warmpod.manifest import Memory
-from warmpod.memory_map import Batch
-from warmpod.reasons import Reason
-from warmpod.shim.filesystem.journal import Unfilled
-from warmpod.shim.memory import charged, remote
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
+from warmpod.linux import page_cache, parallel
+from warmpod.shim.fs.journal import Unfilled
+from warmpod.shim.memory import cgroup_child, process_memory
 from warmpod.shim.memory.reader import Reader
-from warmpod.snapshot import Layout
+from warmpod.snapshot import memory_map
+from warmpod.snapshot.manifest import Memory
+from warmpod.snapshot.memory_map import Batch
+from warmpod.snapshot.ondisk import Layout
+from warmpod.store import local
 
 # One thread for each core copies. These join them to keep a disk's queue full, and only then:
 # more threads than cores would wait for each other's locks. Each has a 2 MiB buffer.
@@ -39,7 +41,7 @@ def started(
 
     Yields what waits until all stages up to a given one are in memory.
     """
-    huge = huge_pages and remote.huge_page_size() > 0
+    huge = huge_pages and process_memory.huge_page_size() > 0
     shared = _Load(layout, memory.shared, pids, huge, is_shared=True)
     # Zeros count, because those of a CUDA process are faulted in.
     private_size = memory.loaded - memory.shared + memory.zero
@@ -54,9 +56,9 @@ def started(
         child = None
         if memory.shared or files:
             init = next(iter(pids.values()))
-            child = stack.enter_context(charged.Child(init, shared.touch_buffers, load_shared))
+            child = stack.enter_context(cgroup_child.Child(init, shared.touch_buffers, load_shared))
         if memory.loaded:
-            stack.enter_context(store.loading(layout))
+            stack.enter_context(local.loading(layout))
         stack.callback(private.stop)
         private.start()
 
@@ -97,7 +99,7 @@ class _Load:
 
     def stop(self) -> None:
         """It does not wait: a thread may be stuck on the disk."""
-        self._fail(Refusal(Reason.INTERRUPTED, "the restore has ended"))
+        self._fail(SnapshotError(Reason.INTERRUPTED, "the restore has ended"))
 
     def wait(self, stage: float) -> None:
         def is_settled() -> bool:
@@ -106,11 +108,11 @@ class _Load:
 
         with self._changed:
             self._changed.wait_for(is_settled)
-            if isinstance(self._error, Refusal):
+            if isinstance(self._error, SnapshotError):
                 raise self._error
             if self._error:
                 detail = f"memory could not be loaded: {printable(str(self._error))}"
-                raise Refusal(Reason.LOAD_FAILED, detail)
+                raise SnapshotError(Reason.LOAD_FAILED, detail)
 
     def _fail(self, error: Exception) -> None:
         with self._changed:
@@ -138,7 +140,7 @@ class _Load:
 
     def _load(self, batch: Batch, reader: Reader) -> None:
         blocks = list(batch.huge)
-        with remote.opened(self._pids[batch.pid], batch.shared) as target:
+        with process_memory.opened(self._pids[batch.pid], batch.shared) as target:
 
             def allocate_up_to(address: float) -> None:
                 while blocks and blocks[0][0] < address:

@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from pyfastcdc import FastCDC
 
-from warmpod import memory_map, page_cache, parallel
-from warmpod.manifest import Memory
-from warmpod.memory_map import Batch, Chunk, Range, Step
-from warmpod.settings import Compress
-from warmpod.shim.memory import compression, remote, segments
-from warmpod.shim.memory.lending import Lending
+from warmpod.api.settings import Compress
+from warmpod.linux import page_cache, parallel
+from warmpod.linux.syscalls import closing
+from warmpod.shim.memory import compression, process_memory, segments
+from warmpod.shim.memory.dedup import Dedup
 from warmpod.shim.memory.segments import Segment
-from warmpod.snapshot import Layout
-from warmpod.syscalls import closing
+from warmpod.snapshot import memory_map
+from warmpod.snapshot.manifest import Memory
+from warmpod.snapshot.memory_map import Batch, Block, Chunk, Range
+from warmpod.snapshot.ondisk import Layout
 
 # Chunks are cut by their content, so equal weights are found at any address.
 _MEAN_CHUNK = 256 << 10
@@ -42,13 +43,13 @@ class _Packed(NamedTuple):
 def write(
     staged: Layout,
     pieces: Iterator[Segment],
-    lending: Lending,
+    dedup: Dedup,
     compress: Compress,
     meanwhile: Callable[[], None],
 ) -> Memory:
     os.mkdir(staged.memory, 0o700)
     threads, totals = min(parallel.cores(), _MAX_THREADS), Counter[str]()
-    packer, used = _Packer(staged, lending, compress), set()
+    packer, used = _Packer(staged, dedup, compress), set()
     with open(staged.memory_map, "xb") as plan, open(staged.memory_chunks, "xb") as index:
         while some := list(itertools.islice(pieces, _AT_ONCE)):
             packer.consider(some)
@@ -59,16 +60,16 @@ def write(
                 used |= {step.pack for step in batch.steps}
                 totals += counts
             meanwhile()
-    for pack in lending.borrowed - used:
+    for pack in dedup.borrowed - used:
         os.unlink(staged.pack(pack))
     return Memory(**totals)
 
 
 class _Packer:
-    def __init__(self, staged: Layout, lending: Lending, compress: Compress) -> None:
-        self._staged, self._lending = staged, lending
+    def __init__(self, staged: Layout, dedup: Dedup, compress: Compress) -> None:
+        self._staged, self._dedup = staged, dedup
         self._ratio = {Compress.AUTO: None, Compress.ALWAYS: 0.9, Compress.NEVER: 0.0}[compress]
-        self._huge = remote.huge_page_size()
+        self._huge = process_memory.huge_page_size()
         self._spare: list[memoryview] = []
 
     def consider(self, some: list[Segment]) -> None:
@@ -99,7 +100,7 @@ class _Packer:
         cutter = FastCDC(_MEAN_CHUNK, max_size=_MAX_CHUNK)
         parts = [data[cut.offset : cut.offset + cut.length] for cut in cutter.cut_buf(data)]
         digests = [memory_map.checksum(part) for part in parts]
-        known = self._lending.candidates(digests)
+        known = self._dedup.candidates(digests)
         pack, chunks, checksums = int.from_bytes(os.urandom(7), "big"), [], []
         shrink, expand = compression.Shrinker(self._ratio or 0), compression.Expander()
         with open(self._staged.pack(pack), "xb") as file:
@@ -119,7 +120,7 @@ class _Packer:
                 )
             if not file.tell():
                 os.unlink(file.name)
-        self._lending.add([chunk for chunk in chunks if chunk.pack == pack])
+        self._dedup.add([chunk for chunk in chunks if chunk.pack == pack])
         return chunks, checksums
 
     def _if_equal(
@@ -139,9 +140,9 @@ class _Packer:
 
 def _steps(
     data: memoryview, chunks: Sequence[Chunk], checksums: Sequence[int], ranges: list[Range]
-) -> list[Step]:
+) -> list[Block]:
     """Plain chunks that follow each other in a pack are read together."""
-    steps: list[Step] = []
+    steps: list[Block] = []
     for chunk, checksum in zip(chunks, checksums, strict=True):
         last = steps[-1] if steps else None
         if (
@@ -152,7 +153,7 @@ def _steps(
         ):
             last.stored = last.size = last.size + chunk.size
         else:
-            steps.append(Step(chunk.pack, chunk.offset, chunk.stored, chunk.size, checksum, []))
+            steps.append(Block(chunk.pack, chunk.offset, chunk.stored, chunk.size, checksum, []))
     pending, position = deque(ranges), 0
     for step in steps:
         if step.stored == step.size:

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 
-from warmpod import memory_map, page_cache, snapshot
-from warmpod.memory_map import Step
-from warmpod.snapshot import Layout
+from warmpod.linux import page_cache
+from warmpod.snapshot import memory_map, ondisk
+from warmpod.snapshot.memory_map import Block
+from warmpod.snapshot.ondisk import Layout
 
 
 class Reader:
@@ -21,14 +22,14 @@ class Reader:
         while self._packs:
             os.close(self._packs.popitem()[1][0])
 
-    def read(self, step: Step) -> memoryview:
+    def read(self, step: Block) -> memoryview:
         try:
             stored = self._stored(step)
         except OSError as error:
-            raise snapshot.damaged(self._layout, f"it cannot be read: {error}") from None
+            raise ondisk.damaged(self._layout, f"it cannot be read: {error}") from None
         if memory_map.checksum(stored) != step.checksum:
             name = os.path.relpath(self._layout.pack(step.pack), self._layout.path)
-            raise snapshot.damaged(self._layout, f"{name} does not match its checksum")
+            raise ondisk.damaged(self._layout, f"{name} does not match its checksum")
         if step.stored == step.size:
             return stored
         if self._expand is None:
@@ -38,7 +39,7 @@ class Reader:
             self._expand = compression.Expander()
         return self._expand(stored, step.size)
 
-    def _stored(self, step: Step) -> memoryview:
+    def _stored(self, step: Block) -> memoryview:
         if step.pack not in self._packs:
             fd = os.open(self._layout.pack(step.pack), os.O_RDONLY)
             if not (is_cached := page_cache.is_mostly_cached(fd)):

@@ -4,8 +4,8 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from warmpod.memory_map import Range
-from warmpod.shim.memory.spans import Pages, Source, Span
+from warmpod.shim.memory.spans import PageImage, Pages, Span
+from warmpod.snapshot.memory_map import Range
 
 SIZE = 32 << 20
 _PAGE = mmap.PAGESIZE
@@ -13,7 +13,7 @@ _ZEROS = bytes(_PAGE)
 
 
 class Segment(NamedTuple):
-    source: Source
+    source: PageImage
     pages: Pages
     spans: list[Span]
 
@@ -22,7 +22,7 @@ class Segment(NamedTuple):
         return sum(span.size for span in self.spans)
 
 
-def of(source: Source, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segment]:
+def of(source: PageImage, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segment]:
     """None ends inside a block that could be a huge page."""
     current, size = None, 0
     for pages, span in _joined(spans):

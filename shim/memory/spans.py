@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from warmpod import syscalls
-from warmpod.syscalls import closing
+from warmpod.linux import syscalls
+from warmpod.linux.syscalls import closing
 
 # The most that a pipe holds without a privilege. Stripe N of an image is in its file N % files.
 STRIPE = 1 << 20
@@ -30,7 +30,7 @@ class Span(NamedTuple):
     offset: int
 
 
-class Source(NamedTuple):
+class PageImage(NamedTuple):
     """The pages of a process, or of an object in shared memory. See memory_map.Batch."""
 
     stage: int

@@ -7,14 +7,14 @@ from typing import Any
 
 import msgspec
 
-from warmpod import demand
+from warmpod.api import admin
+from warmpod.api.errors import WarmpodError, quoted
+from warmpod.api.events import Event, Outcome
+from warmpod.api.settings import Settings
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
 from warmpod.cli.snapshots import summary
-from warmpod.errors import WarmpodError, quoted
-from warmpod.reasons import Event, Outcome
-from warmpod.settings import Settings
-from warmpod.store import Store
+from warmpod.store.local import Store
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,62}")
 _LIKE_AN_ID = re.compile(r"[0-9a-f]{1,12}")
@@ -39,7 +39,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
             f"{quoted(arguments.name)} cannot be a name",
             "Use up to 63 letters, digits, dots and hyphens, and not only hexadecimal digits.",
         )
-    asked = demand.Asked(pod if "/" in pod else f"default/{pod}", arguments.container, name)
+    asked = admin.CaptureRequest(pod if "/" in pod else f"default/{pod}", arguments.container, name)
     with output.progress("Capturing"):
         outcome = _ask(settings, asked)
     if outcome.event is not Event.CAPTURED or not outcome.snapshot:
@@ -53,12 +53,12 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     print(advice, file=sys.stderr if arguments.json else sys.stdout)
 
 
-def _ask(settings: Settings, asked: demand.Asked) -> Outcome:
+def _ask(settings: Settings, asked: admin.CaptureRequest) -> Outcome:
     # Imported here: no other command should wait for gRPC to load.
     import grpc
 
     with grpc.insecure_channel(f"unix:{settings.listen}") as channel:
-        call: Any = channel.unary_unary(demand.METHOD)
+        call: Any = channel.unary_unary(admin.METHOD)
         try:
             reply: bytes = call(msgspec.json.encode(asked))
         except grpc.RpcError as error:

@@ -3,8 +3,8 @@
 import argparse
 from collections.abc import Callable
 
-from warmpod import config
-from warmpod.settings import Settings
+from warmpod.api import config
+from warmpod.api.settings import Settings
 
 Run = Callable[[Settings, argparse.Namespace], None]
 

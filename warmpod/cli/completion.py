@@ -2,8 +2,8 @@
 
 import argparse
 
+from warmpod.api.settings import Settings
 from warmpod.cli.commands import Commands
-from warmpod.settings import Settings
 
 
 def register(commands: Commands) -> None:

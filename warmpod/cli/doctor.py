@@ -6,15 +6,15 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from warmpod.api.errors import WarmpodError
+from warmpod.api.events import Event
+from warmpod.api.settings import Settings
+from warmpod.api.units import format_duration, format_size
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
-from warmpod.errors import WarmpodError
-from warmpod.reasons import Event
-from warmpod.settings import Settings
-from warmpod.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from warmpod.installer.doctor.findings import Check, Finding
+    from warmpod.installer.doctor.findings import Check, CheckResult
 
 
 def register(commands: Commands) -> None:
@@ -27,7 +27,7 @@ def require_root() -> None:
         raise WarmpodError("This needs root", "Run it with sudo.")
 
 
-def examine(checks: Iterable["Check"]) -> list["Finding"]:
+def examine(checks: Iterable["Check"]) -> list["CheckResult"]:
     findings = []
     for check in checks:
         with output.progress(f"Checking: {check.name}"):
@@ -35,7 +35,7 @@ def examine(checks: Iterable["Check"]) -> list["Finding"]:
     return findings
 
 
-def show(findings: Iterable["Finding"]) -> None:
+def show(findings: Iterable["CheckResult"]) -> None:
     rows = (
         (item.verdict.value, item.check, item.detail + (f"\nFix: {item.fix}" if item.fix else ""))
         for item in findings
@@ -43,11 +43,11 @@ def show(findings: Iterable["Finding"]) -> None:
     output.table(rows, whole=2)
 
 
-def failures(findings: Iterable["Finding"]) -> list["Finding"]:
+def failures(findings: Iterable["CheckResult"]) -> list["CheckResult"]:
     return [item for item in findings if item.verdict is item.verdict.FAIL]
 
 
-def _conclude(findings: list["Finding"]) -> None:
+def _conclude(findings: list["CheckResult"]) -> None:
     sys.stdout.flush()
     if failed := failures(findings):
         raise WarmpodError(f"These checks failed: {', '.join(item.check for item in failed)}")
@@ -66,10 +66,10 @@ def doctor(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def status(settings: Settings, arguments: argparse.Namespace) -> None:
-    from warmpod.cri_proxy.reporting import disk_use, tally
+    from warmpod.cri_proxy.status import counters, disk_use
     from warmpod.installer.doctor import checklist
 
-    totals, use = tally.read_totals(settings), disk_use.measure(settings)
+    totals, use = counters.read_totals(settings), disk_use.measure(settings)
     findings = examine(checklist.of_install(settings))
     restored, captured = totals.count(Event.RESTORED), totals.count(Event.CAPTURED)
     starts = restored + totals.count(Event.MISS) + totals.count(Event.FALLBACK)

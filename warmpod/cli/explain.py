@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
-from warmpod import history
+from warmpod.api.errors import WarmpodError, quoted
+from warmpod.api.settings import Settings
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
-from warmpod.errors import WarmpodError, quoted
-from warmpod.settings import Settings
+from warmpod.lifecycle import history
 
 
 def register(commands: Commands) -> None:
@@ -37,7 +37,7 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
             print(*(f"    {field}" for field in outcome.differences), sep="\n")
 
 
-def _fields(entry: history.Entry) -> dict[str, Any]:
+def _fields(entry: history.HistoryEntry) -> dict[str, Any]:
     outcome = entry.outcome
     return {
         "time": output.timestamp(entry.time),

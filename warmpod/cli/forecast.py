@@ -7,17 +7,17 @@ from enum import Enum
 
 import msgspec
 
+from warmpod.api.errors import SnapshotError, WarmpodError, printable
+from warmpod.api.settings import Settings
+from warmpod.api.units import format_duration, format_size
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
 from warmpod.cri_proxy.planning import node
-from warmpod.errors import Refusal, WarmpodError, printable
 from warmpod.gpu import support
 from warmpod.gpu.client import Driver
-from warmpod.host import Host, misfits
-from warmpod.settings import Settings
-from warmpod.snapshot import State
-from warmpod.store import Store
-from warmpod.units import format_duration, format_size
+from warmpod.snapshot.host import Host, misfits
+from warmpod.snapshot.ondisk import SnapshotState
+from warmpod.store.local import Store
 
 # By field of Host.
 Versions = dict[str, str]
@@ -67,9 +67,9 @@ def judge(donor: Host, now: Versions, coming: Versions) -> tuple[Fate, list[str]
 def installed(settings: Settings) -> Versions:
     """What cannot be asked is left out, and so taken to be as it was at the capture."""
     now = {"kernel": os.uname().release}
-    with suppress(Refusal):
+    with suppress(SnapshotError):
         now["criu"] = node.host((), "").criu
-    with suppress(Refusal), Driver(settings) as driver:
+    with suppress(SnapshotError), Driver(settings) as driver:
         now["driver"] = driver.inventory().driver
     return {part: version for part, version in now.items() if version}
 
@@ -80,7 +80,7 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
         raise WarmpodError("No upgrade was named", "Give --driver, --kernel or --criu.")
     now, rows = installed(settings), []
     for found in Store(settings.store_dir).find():
-        if found.state is State.READY and (manifest := found.manifest):
+        if found.state is SnapshotState.READY and (manifest := found.manifest):
             verdict = judge(manifest.host, now, coming)
             cost = (manifest.size, manifest.cold_start_seconds)
             rows.append(Row(found.id, found.namespace, found.container, *verdict, *cost))
@@ -103,5 +103,5 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
     if "driver" in coming:
         try:
             support.require_driver(printable(coming["driver"]))
-        except Refusal as refusal:
-            print(f"No GPU pod could be captured again: {refusal.detail}.")
+        except SnapshotError as failure:
+            print(f"No GPU pod could be captured again: {failure.detail}.")

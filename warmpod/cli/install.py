@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from warmpod import config, records
+from warmpod.api import config
+from warmpod.api.errors import WarmpodError, first_few, printable
+from warmpod.api.settings import Settings
+from warmpod.api.units import parse_duration
 from warmpod.cli import doctor, output
 from warmpod.cli.commands import Commands
-from warmpod.errors import WarmpodError, first_few, printable
-from warmpod.settings import Settings
-from warmpod.units import parse_duration
+from warmpod.linux import atomicfile
 
 if TYPE_CHECKING:
     from warmpod.installer.edits import Edit
@@ -41,16 +42,18 @@ def duration(text: str) -> float:
 def install(settings: Settings, arguments: argparse.Namespace) -> None:
     from warmpod.installer import cri, edits, layout, proposal, record, rollout
     from warmpod.installer.doctor import checklist
-    from warmpod.travel import keys
+    from warmpod.transfer import crypto
 
     doctor.require_root()
     with nullcontext() if arguments.dry_run else rollout.exclusive():
         path = os.path.abspath(arguments.config or config.DEFAULT_PATH)
         key = None
         if arguments.with_key:
-            keys.require(arguments.with_key)
-            key = records.read_bytes(arguments.with_key)
-        request = proposal.Request(path, edits.read(arguments.with_config or path), settings, key)
+            crypto.require(arguments.with_key)
+            key = atomicfile.read_bytes(arguments.with_key)
+        request = proposal.InstallOptions(
+            path, edits.read(arguments.with_config or path), settings, key
+        )
         node, earlier = layout.find(), record.load()
         version = cri.version(proposal.containerd_socket(node, settings, earlier))
         wanted = proposal.to_install(request, node, cri.numbers(version) >= (2, 0), earlier)

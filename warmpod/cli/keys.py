@@ -2,12 +2,12 @@
 
 import argparse
 
+from warmpod.api.errors import WarmpodError, printable, quoted
+from warmpod.api.settings import Settings
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
-from warmpod.errors import WarmpodError, printable, quoted
-from warmpod.settings import Settings
-from warmpod.travel import keys
-from warmpod.travel.keys import Key
+from warmpod.transfer import crypto
+from warmpod.transfer.crypto import Key
 
 
 def register(commands: Commands) -> None:
@@ -20,13 +20,13 @@ def register(commands: Commands) -> None:
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
-    path = settings.security_key_file
-    ring = keys.load(path)
+    path = settings.security.key_file
+    ring = crypto.load(path)
     if (arguments.id is None) == (arguments.action == "retire"):
         raise WarmpodError("Only retire takes a key, and it needs one", "See: warmpod key --help")
     if arguments.action != "ls":
         ring = _with_new(ring) if arguments.action == "new" else _without(ring, arguments.id)
-        keys.save(path, ring)
+        crypto.save(path, ring)
     if arguments.json:
         output.json([{"id": key.id, "seals": key is ring[0]} for key in ring])
     elif not ring:
@@ -39,9 +39,9 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def _with_new(ring: list[Key]) -> list[Key]:
-    if len(ring) >= keys.MAX_KEYS:
-        raise WarmpodError(f"There are {keys.MAX_KEYS} keys already", "Retire an old one first.")
-    return [keys.new(), *ring]
+    if len(ring) >= crypto.MAX_KEYS:
+        raise WarmpodError(f"There are {crypto.MAX_KEYS} keys already", "Retire an old one first.")
+    return [crypto.new(), *ring]
 
 
 def _without(ring: list[Key], unwanted: str) -> list[Key]:

@@ -6,9 +6,9 @@ import os
 import signal
 import sys
 
-from warmpod import config
+from warmpod.api import config
+from warmpod.api.errors import WarmpodError, printable
 from warmpod.cli.commands import ABOUT_CONFIG, Commands
-from warmpod.errors import WarmpodError, printable
 
 # Each has register(commands). This is the order of --help.
 _MODULES = (
@@ -18,8 +18,8 @@ _MODULES = (
     "snapshots",
     "explain",
     "capture",
-    "travel",
-    "housekeeping",
+    "transfer",
+    "maintenance",
     "keys",
     "forecast",
     "completion",

@@ -3,10 +3,10 @@
 import argparse
 import os
 
-from warmpod import config
+from warmpod.api import config
+from warmpod.api.errors import WarmpodError
+from warmpod.api.settings import Settings
 from warmpod.cli.commands import Commands
-from warmpod.errors import WarmpodError
-from warmpod.settings import Settings
 
 
 def register(commands: Commands) -> None:
@@ -32,7 +32,7 @@ def _load(arguments: argparse.Namespace) -> Settings:
 def serve(settings: Settings, arguments: argparse.Namespace) -> None:
     # Imported here: no other command should wait for gRPC to load.
     from warmpod.cri_proxy import server
-    from warmpod.cri_proxy.reporting import logs
+    from warmpod.cri_proxy.status import logs
     from warmpod.shim import wrapper
 
     logs.configure(settings)

@@ -6,18 +6,19 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from warmpod import backoff, records
+from warmpod.api.errors import SnapshotError, WarmpodError, printable, quoted
+from warmpod.api.events import Reason
+from warmpod.api.settings import Settings
+from warmpod.api.units import format_duration, format_size
 from warmpod.cli import output
 from warmpod.cli.commands import ABOUT_ID, Commands
-from warmpod.errors import Refusal, WarmpodError, printable, quoted
-from warmpod.manifest import Manifest, Memory
-from warmpod.phases import Phases, described
-from warmpod.reasons import Reason
-from warmpod.settings import Settings
-from warmpod.snapshot import Layout, Snapshot, State
-from warmpod.store import Store, newest_first
-from warmpod.travel.shared import Shared
-from warmpod.units import format_duration, format_size
+from warmpod.lifecycle.timings import Phases, described
+from warmpod.linux import atomicfile
+from warmpod.snapshot.manifest import Manifest, Memory
+from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
+from warmpod.store import backoff
+from warmpod.store.local import Store, newest_first
+from warmpod.transfer.shared import SharedStore
 
 
 def register(commands: Commands) -> None:
@@ -59,17 +60,23 @@ def show_all(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def _in_shared_store(settings: Settings, namespace: str) -> list[Snapshot]:
-    shared, found = Shared(settings), []
+    shared, found = SharedStore(settings), []
     for name, label in shared.labels():
         # No folder of this node has that path.
         layout = Layout(f"{os.devnull}/{name}")
-        if isinstance(label, Refusal):
-            state = State.NEWER if label.reason is Reason.SNAPSHOT_UNUSABLE else State.DAMAGED
+        if isinstance(label, SnapshotError):
+            state = (
+                SnapshotState.NEWER
+                if label.reason is Reason.SNAPSHOT_UNUSABLE
+                else SnapshotState.DAMAGED
+            )
             found.append(Snapshot(layout, "", "", state, problem=label.detail))
         else:
             manifest = label.manifest
             found.append(
-                Snapshot(layout, manifest.namespace, manifest.container, State.READY, manifest)
+                Snapshot(
+                    layout, manifest.namespace, manifest.container, SnapshotState.READY, manifest
+                )
             )
     return newest_first(s for s in found if namespace in ("", s.namespace))
 
@@ -77,7 +84,7 @@ def _in_shared_store(settings: Settings, namespace: str) -> list[Snapshot]:
 def show(settings: Settings, arguments: argparse.Namespace) -> None:
     snapshot = Store(settings.store_dir).get(arguments.id)
     manifest = snapshot.manifest
-    last = records.read_if_sound(snapshot.layout.last_restore, dict[str, float])
+    last = atomicfile.read_if_sound(snapshot.layout.last_restore, dict[str, float])
     if arguments.json:
         output.json(summary(snapshot) | (_details(manifest, last) if manifest else {}))
         return
@@ -102,7 +109,7 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
 
 def remove(settings: Settings, arguments: argparse.Namespace) -> None:
     if arguments.shared:
-        _remove_shared(Shared(settings), arguments.ids)
+        _remove_shared(SharedStore(settings), arguments.ids)
         return
     store = Store(settings.store_dir)
     # All are looked up first, so that a mistyped id removes nothing.
@@ -113,7 +120,7 @@ def remove(settings: Settings, arguments: argparse.Namespace) -> None:
         print(f"Removed {snapshot.id}")
 
 
-def _remove_shared(shared: Shared, words: list[str]) -> None:
+def _remove_shared(shared: SharedStore, words: list[str]) -> None:
     """By id alone, so that one which cannot be opened can still be removed."""
     matches = {word: shared.ids(word.strip().lower()) if word.strip() else [] for word in words}
     for word, ids in matches.items():

@@ -4,7 +4,7 @@ import itertools
 import os
 from typing import NamedTuple
 
-from warmpod import records
+from warmpod.linux import atomicfile
 
 
 class CommandLine(NamedTuple):
@@ -28,7 +28,8 @@ class CommandLine(NamedTuple):
 
 def of(pid: int) -> CommandLine:
     words, variables = (
-        records.read_text(f"/proc/{pid}/{name}").split("\0")[:-1] for name in ("cmdline", "environ")
+        atomicfile.read_text(f"/proc/{pid}/{name}").split("\0")[:-1]
+        for name in ("cmdline", "environ")
     )
     search_path = next((v[5:] for v in variables if v.startswith("PATH=")), "")
     return CommandLine(tuple(words), os.readlink(f"/proc/{pid}/cwd"), search_path)
@@ -38,7 +39,7 @@ def find(program: str) -> CommandLine | None:
     """Of the first process of that name that is not in a container."""
     for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc")))):
         try:
-            name = records.read_text(f"/proc/{pid}/comm").strip()
+            name = atomicfile.read_text(f"/proc/{pid}/comm").strip()
             if name == program and os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid"):
                 return of(pid)
         except (FileNotFoundError, ProcessLookupError):

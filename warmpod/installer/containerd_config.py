@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import tomli
 import tomlkit
 
+from warmpod.api.errors import WarmpodError, printable
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy.handlers import OURS, is_ours
-from warmpod.errors import WarmpodError, printable
 from warmpod.installer import edits
 from warmpod.installer.edits import Read
-from warmpod.settings import Settings
 
 Table = dict[str, Any]
 

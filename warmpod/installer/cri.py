@@ -6,11 +6,11 @@ from typing import Any
 import grpc
 import msgspec
 
+from warmpod.api.errors import WarmpodError, printable
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import handlers
 from warmpod.cri_proxy.forward import LIMITS, RUNTIME
-from warmpod.cri_proxy.reporting import introspection
-from warmpod.errors import WarmpodError, printable
+from warmpod.cri_proxy.status.about import METHOD, About
 
 _TIMEOUT = 10
 _OPTIONS = [
@@ -68,5 +68,5 @@ def routed_pods(containerd: str) -> list[str]:
     )
 
 
-def about(proxy: str) -> introspection.About:
-    return msgspec.json.decode(_ask(proxy, introspection.METHOD), type=introspection.About)
+def about(proxy: str) -> About:
+    return msgspec.json.decode(_ask(proxy, METHOD), type=About)

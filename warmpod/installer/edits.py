@@ -7,8 +7,8 @@ from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
-from warmpod import records
-from warmpod.errors import printable
+from warmpod.api.errors import printable
+from warmpod.linux import atomicfile
 
 # A file's content, or None where there is no such file.
 Read = Callable[[str], bytes | None]
@@ -49,13 +49,13 @@ class Edit(NamedTuple):
         """In one step, through any link, keeping the file's owner, mode and labels."""
         path = os.path.realpath(self.path)
         if self.after is None:
-            records.remove(path)
+            atomicfile.remove(path)
             return
         os.makedirs(os.path.dirname(path), mode=0o755, exist_ok=True)
         draft = f"{path}.warmpod-draft"
         try:
             exists = os.path.exists(path)
-            records.write_bytes(draft, self.after, 0o600 if exists else self.mode, durable=True)
+            atomicfile.write_bytes(draft, self.after, 0o600 if exists else self.mode, durable=True)
             if exists and self.role is not Role.KEY:
                 old = os.stat(path)
                 os.chown(draft, old.st_uid, old.st_gid)
@@ -63,13 +63,13 @@ class Edit(NamedTuple):
                 os.utime(draft)
             os.replace(draft, path)
         finally:
-            records.remove(draft)
-        records.sync(os.path.dirname(path))
+            atomicfile.remove(draft)
+        atomicfile.sync(os.path.dirname(path))
 
 
 def read(path: str) -> bytes | None:
     try:
-        return records.read_bytes(path)
+        return atomicfile.read_bytes(path)
     except FileNotFoundError:
         return None
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
 
+from warmpod.api.errors import WarmpodError
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import handlers
-from warmpod.errors import WarmpodError
 from warmpod.installer import cri, systemd
-from warmpod.settings import Settings
 
 # The kubelet lists sandboxes every second.
 _LISTING_WAIT = 4

@@ -12,7 +12,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from warmpod.errors import WarmpodError, printable
+from warmpod.api.errors import WarmpodError, printable
 from warmpod.installer import edits
 from warmpod.installer.command_line import CommandLine
 from warmpod.installer.edits import Read

@@ -4,7 +4,7 @@ import glob
 import os
 from typing import NamedTuple
 
-from warmpod.errors import WarmpodError
+from warmpod.api.errors import WarmpodError
 from warmpod.installer import command_line, edits, kubelet_config, systemd
 from warmpod.installer.command_line import CommandLine
 
@@ -14,7 +14,7 @@ _RANCHER_CONFIG = "/etc/rancher/{}/config.yaml"
 _RANCHER_SOCKET = "/run/k3s/containerd/containerd.sock"
 
 
-class Layout(NamedTuple):
+class NodeLayout(NamedTuple):
     # kubeadm stands for every node with a kubelet.service and a containerd.service.
     name: str
     kubelet_unit: str
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     drop_in: str = ""
 
 
-def find() -> Layout:
+def find() -> NodeLayout:
     if not systemd.is_init():
         raise WarmpodError(
             "systemd is not running here", "Run this on the node itself, not in a container."
@@ -46,7 +46,7 @@ def find() -> Layout:
                 "Bring the node up first: warmpod learns from the running programs what to change.",
             )
     runtime, caller = command_line.of(_sparing_pods(containerd).pid), command_line.of(kubelet.pid)
-    return Layout(
+    return NodeLayout(
         name="kubeadm",
         kubelet_unit=kubelet.name,
         containerd_unit=containerd.name,
@@ -68,7 +68,7 @@ def _sparing_pods(unit: systemd.Unit) -> systemd.Unit:
     return unit
 
 
-def _rancher(product: str, unit: systemd.Unit) -> Layout:
+def _rancher(product: str, unit: systemd.Unit) -> NodeLayout:
     main = _RANCHER_CONFIG.format(product)
     given: dict[str, str] = {}
     for path in (main, *sorted(glob.glob(f"{main}.d/*.y*ml"))):
@@ -85,7 +85,7 @@ def _rancher(product: str, unit: systemd.Unit) -> Layout:
     data = data or f"/var/lib/rancher/{product}"
     # Both are links that follow an upgrade.
     programs = os.path.join(data, "data/current/bin" if product == "k3s" else "bin")
-    return Layout(
+    return NodeLayout(
         name=product,
         kubelet_unit=unit.name,
         containerd_unit=unit.name,

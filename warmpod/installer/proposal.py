@@ -8,13 +8,14 @@ from typing import NamedTuple
 import msgspec
 import tomlkit
 
-from warmpod import checksums, config
-from warmpod.errors import WarmpodError, printable
+from warmpod.api import config
+from warmpod.api.errors import WarmpodError, printable
+from warmpod.api.settings import Settings
 from warmpod.installer import containerd_config, edits, kubelet_config, release, units
 from warmpod.installer.edits import Edit, Role
-from warmpod.installer.layout import Layout
+from warmpod.installer.layout import NodeLayout
 from warmpod.installer.record import Changed, Record
-from warmpod.settings import Settings
+from warmpod.snapshot import checksums
 
 LAST_GOOD = "/etc/warmpod/last-good.toml"
 LAUNCHER = "/etc/warmpod/serve.sh"
@@ -22,7 +23,7 @@ CRIU = "/usr/local/sbin/criu"
 _MODES = {Role.SETTINGS: 0o600, Role.KEY: 0o600}
 
 
-class Request(NamedTuple):
+class InstallOptions(NamedTuple):
     config_path: str
     # The config as the operator wants it, and what it says.
     config: bytes | None
@@ -38,7 +39,7 @@ class Proposal(NamedTuple):
     notes: tuple[str, ...]
 
 
-def containerd_socket(layout: Layout, settings: Settings, earlier: Record | None) -> str:
+def containerd_socket(layout: NodeLayout, settings: Settings, earlier: Record | None) -> str:
     if earlier and layout.socket == earlier.listen:
         return earlier.containerd
     # On a node that was set up by hand, the kubelet is already calling the proxy.
@@ -46,7 +47,7 @@ def containerd_socket(layout: Layout, settings: Settings, earlier: Record | None
 
 
 def to_install(
-    request: Request, layout: Layout, is_modern: bool, earlier: Record | None
+    request: InstallOptions, layout: NodeLayout, is_modern: bool, earlier: Record | None
 ) -> Proposal:
     """It starts from the files as they would be without warmpod, so it can be run again."""
     settings = request.settings
@@ -71,7 +72,7 @@ def to_install(
     settings = config.parse(own, printable(request.config_path))
     wanted = {
         Role.SETTINGS: {request.config_path: own},
-        Role.KEY: {} if request.key is None else {settings.security_key_file: request.key},
+        Role.KEY: {} if request.key is None else {settings.security.key_file: request.key},
         Role.OURS: {LAST_GOOD: own, **_units(request, layout), **_criu(past)},
         Role.CONTAINERD: {wrapping.path: wrapping.content},
         Role.KUBELET: _kubelet(layout, settings.listen, past),
@@ -103,7 +104,7 @@ def _mode(path: str) -> int:
     return os.stat(path).st_mode & 0o777 if os.path.exists(path) else 0o600
 
 
-def _own_config(request: Request, containerd: str, runtimes: tuple[str, ...]) -> bytes:
+def _own_config(request: InstallOptions, containerd: str, runtimes: tuple[str, ...]) -> bytes:
     """The operator's, with what only this node can tell."""
     given = request.settings
     chosen = () if given.runtimes == Settings().runtimes else given.runtimes
@@ -121,7 +122,7 @@ def _own_config(request: Request, containerd: str, runtimes: tuple[str, ...]) ->
     return tomlkit.dumps(document).encode()
 
 
-def _units(request: Request, layout: Layout) -> dict[str, bytes]:
+def _units(request: InstallOptions, layout: NodeLayout) -> dict[str, bytes]:
     # Every release has this name, so the proxy starts even after pip has gone back to an older one.
     command = [sys.executable, "-I", "-m", "cli", "serve"]
     command += ["--config", request.config_path, "--fallback-config", LAST_GOOD]
@@ -146,7 +147,7 @@ def _criu(past: Record) -> dict[str, bytes]:
     return {CRIU: os.fsencode(f'#!/bin/sh\nexec {shlex.quote(bundled)} "$@"\n')}
 
 
-def _kubelet(layout: Layout, listen: str, past: Record) -> dict[str, bytes]:
+def _kubelet(layout: NodeLayout, listen: str, past: Record) -> dict[str, bytes]:
     if layout.drop_in:
         flag = msgspec.json.encode(f"container-runtime-endpoint=unix://{listen}")
         return {layout.drop_in: b"# Written by `warmpod install`.\nkubelet-arg+:\n- %s\n" % flag}

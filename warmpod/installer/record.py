@@ -2,10 +2,11 @@
 
 import msgspec
 
-from warmpod import checksums, records
-from warmpod.errors import WarmpodError
+from warmpod.api.errors import WarmpodError
 from warmpod.installer import containerd_config, edits, kubelet_config
 from warmpod.installer.edits import Role
+from warmpod.linux import atomicfile
+from warmpod.snapshot import checksums
 
 FORMAT = 1
 # Not under state_dir, which the config can move and an operator may empty.
@@ -53,8 +54,8 @@ def load() -> Record | None:
     if (data := edits.read(PATH)) is None:
         return None
     try:
-        return records.decode(data, Record, FORMAT)
-    except records.Newer:
+        return atomicfile.decode(data, Record, FORMAT)
+    except atomicfile.Newer:
         raise WarmpodError(f"{PATH} is from a newer release of warmpod", "Use that one.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise WarmpodError(

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from warmpod import checksums
+from warmpod.snapshot import checksums
 
 
 def digest() -> str:

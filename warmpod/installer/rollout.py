@@ -6,14 +6,14 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from warmpod import records
-from warmpod.errors import WarmpodError, printable
+from warmpod.api.errors import WarmpodError, printable
 from warmpod.installer import cri, edits, health, record, systemd, units
 from warmpod.installer.edits import Edit, Role
 from warmpod.installer.proposal import Proposal
 from warmpod.installer.record import Record
+from warmpod.linux import atomicfile
+from warmpod.linux.syscalls import closing
 from warmpod.shim import wrapper
-from warmpod.syscalls import closing
 
 # Tells the operator what is being done, for as long as it takes.
 Step = Callable[[str], AbstractContextManager[object]]
@@ -192,7 +192,7 @@ def _enable_units() -> None:
 def _remove_units() -> None:
     for name, link in units.links().items():
         systemd.stop(name)
-        records.remove(link)
+        atomicfile.remove(link)
 
 
 def _passes(check: Callable[[], object]) -> bool:

@@ -4,7 +4,7 @@ import os
 import subprocess
 from typing import NamedTuple
 
-from warmpod.errors import WarmpodError, printable
+from warmpod.api.errors import WarmpodError, printable
 
 _TIMEOUT = 300
 _PROPERTIES = "ActiveState,MainPID,KillMode,FragmentPath,DropInPaths,EnvironmentFiles"

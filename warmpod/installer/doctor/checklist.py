@@ -6,12 +6,12 @@ from functools import partial
 
 import msgspec
 
-from warmpod.errors import WarmpodError
+from warmpod.api.errors import WarmpodError
+from warmpod.api.settings import Settings
 from warmpod.installer import command_line, cri, layout, proposal, record, release
 from warmpod.installer.command_line import CommandLine
 from warmpod.installer.doctor import machine, storage, wiring
 from warmpod.installer.doctor.findings import Check
-from warmpod.settings import Settings
 
 
 def prerequisites(settings: Settings, search_path: str) -> list[Check]:
@@ -46,7 +46,7 @@ def everything(settings: Settings) -> list[Check]:
     return [
         *prerequisites(settings, search_path),
         Check("disk floor", partial(storage.floor, settings, kubelet)),
-        *([Check("shared store", partial(storage.shared, settings))] * bool(settings.store_shared)),
+        *([Check("shared store", partial(storage.shared, settings))] * bool(settings.store.shared)),
         Check("GPUs", partial(machine.gpus, settings)),
         Check("kubeconfig", partial(wiring.kubeconfig, settings)),
         *of_install(settings),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from warmpod.errors import WarmpodError, printable
+from warmpod.api.errors import WarmpodError, printable
 
 _TIMEOUT = 300
 
@@ -18,7 +18,7 @@ class Verdict(Enum):
     FAIL = "fail"
 
 
-class Finding(msgspec.Struct, frozen=True):
+class CheckResult(msgspec.Struct, frozen=True):
     check: str
     verdict: Verdict
     detail: str
@@ -33,15 +33,15 @@ class Check(NamedTuple):
     name: str
     look: Callable[[], str]
 
-    def run(self) -> Finding:
+    def run(self) -> CheckResult:
         try:
-            return Finding(self.name, Verdict.OK, self.look())
+            return CheckResult(self.name, Verdict.OK, self.look())
         except WarmpodError as error:
             verdict = Verdict.WARN if isinstance(error, Concern) else Verdict.FAIL
-            return Finding(self.name, verdict, error.detail, error.hint or None)
+            return CheckResult(self.name, verdict, error.detail, error.hint or None)
         except OSError as error:
             fix = "Check that file, and that root has all its capabilities here."
-            return Finding(self.name, Verdict.FAIL, printable(str(error)), fix)
+            return CheckResult(self.name, Verdict.FAIL, printable(str(error)), fix)
 
 
 def output_of(*command: str, fix: str) -> str:

@@ -4,15 +4,16 @@ import os
 import shutil
 import sys
 
-from warmpod import records, syscalls
-from warmpod.errors import Refusal, WarmpodError, printable
+import warmpod
+from warmpod.api.errors import SnapshotError, WarmpodError, printable
+from warmpod.api.settings import Settings
 from warmpod.gpu import libraries, support
 from warmpod.gpu.client import Driver
 from warmpod.installer import cri
 from warmpod.installer.doctor.findings import Concern, output_of
-from warmpod.parallel import Background
-from warmpod.settings import Settings
-from warmpod.shim.network import nft
+from warmpod.linux import atomicfile, syscalls
+from warmpod.linux.parallel import Background
+from warmpod.shim.net import nft
 
 _CLONE_NEWNET = 0x40000000
 _CGROUPS = "/sys/fs/cgroup"
@@ -43,7 +44,7 @@ def kernel() -> str:
 
 def cgroups() -> str:
     if os.path.exists(unified := f"{_CGROUPS}/cgroup.controllers"):
-        version, lacking = 2, {"memory"} - set(records.read_text(unified).split())
+        version, lacking = 2, {"memory"} - set(atomicfile.read_text(unified).split())
     else:
         version, lacking = 1, {"memory", "freezer"} - set(os.listdir(_CGROUPS))
     if lacking:
@@ -66,9 +67,9 @@ def nftables() -> str:
 
     try:
         Background(gate).result()
-    except Refusal as refusal:
+    except SnapshotError as failure:
         fix = "Install the nftables package, and the kernel modules nft_chain_nat and nft_redir."
-        raise WarmpodError(refusal.detail, fix) from None
+        raise WarmpodError(failure.detail, fix) from None
     return "can gate a pod"
 
 
@@ -86,7 +87,7 @@ def pycriu() -> str:
     )
     # As the shim will, without the caller's PYTHONPATH.
     code = (
-        "import sys\ntry:\n import warmpod.shim.runtime.images\n"
+        "import sys\ntry:\n import warmpod.shim.oci.images\n"
         "except Exception as error:\n sys.exit(getattr(error, 'detail', repr(error)))"
     )
     output_of(sys.executable, "-I", "-c", code, fix=fix)
@@ -95,7 +96,7 @@ def pycriu() -> str:
 
 def code() -> str:
     """The service runs it as root."""
-    folder = os.path.dirname(os.path.dirname(os.path.realpath(records.__file__)))
+    folder = os.path.dirname(os.path.dirname(os.path.realpath(warmpod.__file__)))
     while folder != "/":
         if (found := os.stat(folder)).st_uid or found.st_mode & 0o1002 == 0o0002:
             raise Concern(
@@ -138,9 +139,9 @@ def gpus(settings: Settings) -> str:
         with Driver(settings) as driver:
             found = driver.inventory()
         support.require_driver(printable(found.driver))
-    except Refusal as refusal:
-        problem, _, fix = refusal.detail.partition("; ")
-        is_absent = problem.startswith(libraries.NOT_FOUND) and not settings.gpu_driver_root
+    except SnapshotError as failure:
+        problem, _, fix = failure.detail.partition("; ")
+        is_absent = problem.startswith(libraries.NOT_FOUND) and not settings.gpu.driver_root
         if is_absent and not libraries.node_has_gpus():
             raise Concern("no NVIDIA GPU, so only pods without a GPU are restored") from None
         raise WarmpodError(problem, _until_you(fix or "mend what nvidia-smi shows")) from None
@@ -151,8 +152,8 @@ def gpus(settings: Settings) -> str:
     seen += f" in {printable(os.path.dirname(found.libcuda))}"
     try:
         support.require_devices(found.driver, found.devices, (), {})
-    except Refusal as refusal:
-        problem, _, fix = refusal.detail.partition("; ")
+    except SnapshotError as failure:
+        problem, _, fix = failure.detail.partition("; ")
         raise Concern(f"{seen}: {problem}", _until_you(fix)) from None
     if known := _DRIVER_BUGS.get(found.driver):
         raise Concern(f"{seen}: {known}", "Install another version of the driver.")

@@ -4,14 +4,14 @@ import os
 import tempfile
 import time
 
-from warmpod.cri_proxy.reporting import disk_use
-from warmpod.errors import Refusal, WarmpodError, printable
+from warmpod.api.errors import SnapshotError, WarmpodError, printable
+from warmpod.api.settings import Settings
+from warmpod.api.units import format_size, parse_size, split_quantity
+from warmpod.cri_proxy.status import disk_use
 from warmpod.installer import kubelet_config
 from warmpod.installer.command_line import CommandLine
 from warmpod.installer.doctor.findings import Concern
-from warmpod.settings import Settings
-from warmpod.travel import checkup, keys
-from warmpod.units import format_size, parse_size, split_quantity
+from warmpod.transfer import crypto, selftest
 
 _BLOCK, _BLOCKS = 4 << 20, 32
 _SLOW = 100 << 20
@@ -55,12 +55,12 @@ def _rates(folder: str) -> tuple[float, float]:
 
 def shared(settings: Settings) -> str:
     try:
-        keys.require(settings.security_key_file)
-        rate = checkup.measure(settings)
-    except Refusal as refusal:
+        crypto.require(settings.security.key_file)
+        rate = selftest.measure(settings)
+    except SnapshotError as failure:
         # Its own advice would be to run the doctor.
         fix = "Check store.shared, the cluster key, and this node's credentials for the store."
-        raise WarmpodError(refusal.detail, fix) from None
+        raise WarmpodError(failure.detail, fix) from None
     return f"can be written; one stream reads {format_size(rate)}/s"
 
 

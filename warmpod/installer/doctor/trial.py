@@ -15,12 +15,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from warmpod import records
 from warmpod.installer import edits
-from warmpod.plan import Folder
+from warmpod.lifecycle.plan import StateDir
+from warmpod.linux import atomicfile
+from warmpod.shim.oci import criu, spec
+from warmpod.shim.oci.runc import POD_STDERR, Launch, Runc, RuncError
 from warmpod.shim.pause import locked
-from warmpod.shim.runtime import criu, spec
-from warmpod.shim.runtime.runc import POD_STDERR, Launch, Runc, RuncError
 
 _TIMEOUT = 120
 _SCRIPT = """
@@ -35,7 +35,7 @@ _SYSTEM = ("usr", "bin", "sbin", "lib", "lib64")
 def main(runtime: str, *switches: str) -> None:
     os.dup2(2, POD_STDERR)
     top = tempfile.mkdtemp(prefix="warmpod-trial-", dir="/run")
-    folder, name = Folder(top), os.path.basename(top)
+    folder, name = StateDir(top), os.path.basename(top)
     run = ["run", "--detach", "--bundle", top, "--pid-file", f"{top}/pid", name]
     runc = Runc(folder, Launch(runtime, ("--root", f"{top}/state", *switches, *run)))
     action = "start"
@@ -50,7 +50,7 @@ def main(runtime: str, *switches: str) -> None:
         with runc.frozen(), locked(folder.lock) as lock:
             runc.dump(f"{top}/images", spec.cgroups_mode(bundle), _TIMEOUT, lock)
         runc.delete(f"{top}/rootfs")
-        records.remove(f"{top}/pid")
+        atomicfile.remove(f"{top}/pid")
         action = "restore"
         os.kill(runc.restore(f"{top}/images", spec.cgroups_mode(bundle)), signal.SIGUSR1)
         if _written(f"{top}/out/remembered") != token:
@@ -64,7 +64,7 @@ def main(runtime: str, *switches: str) -> None:
         shutil.rmtree(top, ignore_errors=True)
 
 
-def _bundle(folder: Folder, cgroup: str) -> dict[str, Any]:
+def _bundle(folder: StateDir, cgroup: str) -> dict[str, Any]:
     root, out = f"{folder.path}/rootfs", f"{folder.path}/out"
     for path in (root, out):
         os.mkdir(path)

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
+from warmpod.api.errors import SnapshotError, WarmpodError, printable
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import handlers, kube
-from warmpod.errors import Refusal, WarmpodError, printable
 from warmpod.installer import containerd_config, cri, health
 from warmpod.installer.doctor.findings import Concern
-from warmpod.settings import Settings
 
 _INSTALL = "Run `warmpod install`."
 
@@ -56,15 +56,15 @@ def twins(settings: Settings) -> str:
             continue
         try:
             wrapped.append(handlers.twin(name, status, settings))
-        except Refusal as refusal:
+        except SnapshotError as failure:
             # Few pods ask for the default handler by its name.
             if not is_default:
-                raise WarmpodError(refusal.detail, _INSTALL) from None
+                raise WarmpodError(failure.detail, _INSTALL) from None
     return printable(", ".join(wrapped))
 
 
 def kubeconfig(settings: Settings) -> str:
-    given = settings.kubernetes_kubeconfig
+    given = settings.kubernetes.kubeconfig
     if path := next(filter(os.path.exists, kube.KUBECONFIGS if given is None else [given]), None):
         return printable(path)
     raise Concern(

@@ -1,0 +1,59 @@
+"""What the kubelet said when it created a container, kept until it starts it."""
+
+import msgspec
+
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.lifecycle.plan import Pod
+
+_POD, _NODE = 0, 2
+
+
+class CreateRecord(msgspec.Struct, frozen=True, kw_only=True):
+    pod: Pod
+    name: str
+    attempt: int = 0
+    # The digest of the image's config, which the kubelet has already resolved.
+    image: str = ""
+    sysctls: dict[str, str] = {}
+    # The first thing in the request that a restore cannot honour.
+    unsupported: str = ""
+    # From a file or a URL of the kubelet's, and not from the API server.
+    is_static: bool = False
+
+
+def pod_of(config: cri.PodSandboxConfig, sandbox: str = "") -> Pod:
+    return Pod(config.metadata.namespace, config.metadata.name, config.metadata.uid, sandbox)
+
+
+def obstacle(sandbox: cri.PodSandboxConfig) -> str:
+    shared = sandbox.linux.security_context.namespace_options
+    has_users = shared.HasField("userns_options") and shared.userns_options.mode == _POD
+    obstacles = {
+        "hostNetwork": shared.network == _NODE,
+        "hostPID": shared.pid == _NODE,
+        "hostIPC": shared.ipc == _NODE,
+        "shareProcessNamespace": shared.pid == _POD,
+        "hostUsers: false": has_users,
+    }
+    return next((name for name, applies in obstacles.items() if applies), "")
+
+
+def require_support(unsupported: str) -> None:
+    if unsupported:
+        raise SnapshotError(Reason.UNSUPPORTED, f"the pod uses {unsupported}")
+
+
+def of(request: cri.CreateContainerRequest) -> CreateRecord:
+    sandbox, container = request.sandbox_config, request.config
+    is_interactive = container.tty or container.stdin
+    return CreateRecord(
+        pod=pod_of(sandbox, request.pod_sandbox_id),
+        name=container.metadata.name,
+        attempt=container.metadata.attempt,
+        image=container.image.image,
+        sysctls=dict(sandbox.linux.sysctls),
+        unsupported=obstacle(sandbox) or ("stdin or tty" if is_interactive else ""),
+        is_static=sandbox.annotations.get("kubernetes.io/config.source") != "api",
+    )

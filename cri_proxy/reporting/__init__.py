@@ -1,1 +1,0 @@
-"""What the proxy tells: events, logs, metrics and health."""

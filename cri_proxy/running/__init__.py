@@ -1,1 +1,0 @@
-"""What the proxy runs or watches for a container: captures, checkpoints and restores."""

@@ -1,0 +1,1 @@
+"""Emits the proxy's events, logs, metrics and health."""

@@ -1,0 +1,61 @@
+"""Tells of each outcome in the log, to `warmpod explain`, and as an event on the pod."""
+
+import asyncio
+import logging
+import time
+
+from warmpod.api.errors import printable
+from warmpod.api.events import Outcome
+from warmpod.api.settings import Settings
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.forward import failing_open
+from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.status.counters import COUNTERS
+from warmpod.lifecycle import history
+from warmpod.lifecycle.plan import Pod
+
+log = logging.getLogger(__name__)
+
+_RETRY_AFTER = (1, 5, 30)
+_MAX_UNSENT = 500
+
+
+class Reporter:
+    def __init__(self, settings: Settings, kube: Kube) -> None:
+        self._settings, self._kube = settings, kube
+        self._unsent = 0
+
+    def report(self, pod: Pod, container: str, outcome: Outcome) -> None:
+        level = logging.WARNING if outcome.is_warning else logging.INFO
+        subject = printable(f"{pod} {container}".strip())
+        fields = {
+            "namespace": pod.namespace,
+            "pod": pod.name,
+            "container": container or None,
+            "event": outcome.event.value,
+            "reason": outcome.reason.value if outcome.reason else None,
+            "snapshot": outcome.snapshot,
+            "phases": outcome.phases,
+        }
+        log.log(level, "%s: %s: %s", subject, outcome.event.value, outcome.message(), extra=fields)
+        with failing_open("counting an outcome"):
+            COUNTERS.outcome(outcome)
+            COUNTERS.save(self._settings)
+        with failing_open("recording an outcome"):
+            history.add(self._settings, pod, history.HistoryEntry(time.time(), container, outcome))
+        if self._unsent < _MAX_UNSENT:
+            self._unsent += 1
+            tasks.spawn("posting an event", self._post(pod, container, outcome))
+
+    async def _post(self, pod: Pod, container: str, outcome: Outcome) -> None:
+        problem = ""
+        for wait in (0, *_RETRY_AFTER):
+            await asyncio.sleep(wait)
+            try:
+                await self._kube.post(pod, container, outcome)
+                break
+            except Exception as error:  # noqa: BLE001 - an event is never worth more than a log line
+                problem = printable(str(error))
+        else:
+            log.warning("%s: an event could not be posted: %s", printable(str(pod)), problem)
+        self._unsent -= 1

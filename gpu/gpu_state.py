@@ -1,0 +1,68 @@
+"""A running container's GPU state: surveyed, parked for a dump, and put back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from warmpod.gpu import devices, job_file, passes, sharing, users
+from warmpod.gpu.client import Driver
+from warmpod.gpu.sharing import EngineReport
+from warmpod.lifecycle.plan import Plan
+from warmpod.linux import oci, processes, procfs
+from warmpod.linux.oci import Spec
+from warmpod.snapshot.host import GpuSharing
+from warmpod.snapshot.manifest import GpuState
+
+
+def survey(
+    plan: Plan, spec: Spec, init: int, engine: EngineReport | None
+) -> tuple[GpuState, tuple[int, ...]]:
+    """What a dump would hold, and the node's pids of the CUDA processes. Raises SnapshotError.
+
+    `engine` is None for a checkpoint that an operator has asked for.
+    """
+    if not (gpus := plan.container.gpus):
+        return GpuState(), ()
+    pids = processes.by_inner_pid(init)
+    with job_file.opened(plan.container, init) as job, Driver(plan.settings, job) as driver:
+        inventory = driver.inventory()
+        found = users.survey(driver, list(pids.values()), inventory)
+    # A workload that keeps its own job file was written for the driver's checkpoints.
+    has_own_job = job is not None and job_file.is_workloads_own(plan.container, init)
+    declared = plan.container.gpu_sharing or (GpuSharing.IPC if has_own_job else None)
+    variables, command = oci.environment(spec), spec["process"]["args"]
+    setting = sharing.Setting(len(gpus), job is not None, declared, variables, command)
+    if engine is None:
+        sharing.require_for_checkpoint(found, setting)
+    else:
+        sharing.require_for_capture(found, setting, engine)
+    memory = devices.memory_of([user.pid for user in found if user.contexts], gpus, inventory)
+    cuda = tuple(user.pid for user in found)
+    inner = tuple(number for number, pid in pids.items() if pid in cuda)
+    paths = tuple(sorted(devices.gpu_paths(oci.paths(spec))))
+    return GpuState(gpus, inner, sum(memory), memory, paths), cuda
+
+
+@contextmanager
+def parked(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> Iterator[GpuState]:
+    """Yields the state with the size that the copy really has. `state` has NVML's estimate."""
+    before = sum(map(procfs.resident_bytes, pids))
+    with (
+        job_file.opened(plan.container, init) as job,
+        Driver(plan.settings, job, state.memory) as driver,
+        passes.parked(driver, pids),
+    ):
+        grown = sum(map(procfs.resident_bytes, pids)) - before
+        yield msgspec.structs.replace(state, memory=grown) if grown > 0 else state
+
+
+def unwind(plan: Plan, init: int) -> None:
+    if not plan.container.gpus:
+        return
+    with Driver(plan.settings) as driver:
+        inventory = driver.inventory()
+        pids = passes.find(driver, users.speaking_our_protocol(processes.tree(init), inventory))
+    most = sum(device.free + device.used for device in map(inventory.device, plan.container.gpus))
+    with job_file.opened(plan.container, init) as job, Driver(plan.settings, job, most) as driver:
+        passes.unwind(driver, pids)

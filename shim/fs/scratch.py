@@ -1,0 +1,123 @@
+"""What a donor did to an emptyDir or /dev/shm, apart from what other containers did to it."""
+
+import os
+import stat
+
+from warmpod.api.errors import SnapshotError, quoted
+from warmpod.api.events import Reason
+from warmpod.linux import trees
+from warmpod.shim.fs import changes, dependencies
+from warmpod.shim.fs.changes import Writer
+from warmpod.shim.fs.usage import Usage
+from warmpod.snapshot import inputs
+from warmpod.snapshot.inputs import Input, Use, VolumeInputs
+from warmpod.snapshot.volumes import Volume, VolumeKind, is_ignored
+
+# The container waits while files that it may later overwrite are summed, smallest first.
+SUM_BUDGET = 256 << 20
+
+Listing = dict[str, os.stat_result]
+
+
+def _listing(root: int, volume: Volume) -> Listing:
+    try:
+        return dict(trees.walk(root, ".", changes.MAX_ENTRIES))
+    except trees.TooLarge:
+        detail = f"{quoted(volume.destination)} holds more than {changes.MAX_ENTRIES} files"
+        raise SnapshotError(Reason.FILES_NOT_SAVED, detail) from None
+
+
+class Scratch:
+    """Fresh, the volume holds only the work of others. Later, all of it counts as the donor's."""
+
+    def __init__(self, volume: Volume, is_fresh: bool) -> None:
+        self.volume, self._is_fresh = volume, is_fresh
+        self._sums: dict[str, str] = {}
+        with inputs.opened(volume) as root:
+            self._before = _listing(root, volume) if is_fresh else {}
+            sizes = [(s.st_size, p) for p, s in self._before.items() if stat.S_ISREG(s.st_mode)]
+            budget = SUM_BUDGET
+            for size, path in sorted(sizes):
+                if (budget := budget - size) < 0:
+                    break
+                self._sums[path] = inputs.checksum(root, path, Use.READ)
+
+    def save(
+        self, root: int, writer: Writer, usage: Usage, ignored: tuple[str, ...]
+    ) -> VolumeInputs:
+        now = _listing(root, self.volume)
+        own = self._own(now, usage) if self._is_fresh else set(now)
+        gone = [path for path in self._before if path not in now]
+        folders = {".", *(path for path, status in now.items() if stat.S_ISDIR(status.st_mode))}
+        parents = {up for path in own for up in trees.ancestors(path)}
+        for path in sorted(own | parents):
+            writer.add(path)
+        for path in gone:
+            if (os.path.dirname(path) or ".") in folders:
+                writer.delete(path)
+        consumed = [
+            self._as_it_was(path)
+            for path in (*own, *gone)
+            if path in self._before and stat.S_ISREG(self._before[path].st_mode)
+            if not is_ignored(self.volume.inside(path), ignored)
+        ]
+        read = dependencies.of_files(root, usage, ignored, skip={*own, *gone})
+        listings = self._listings(dependencies.listed(usage, ignored))
+        results = {
+            os.fsencode(path): (
+                inputs.LOG
+                if path in usage.appended and usage.is_output(path)
+                else inputs.checksum(root, path, Use.READ)
+            )
+            for path in own
+            if stat.S_ISREG(now[path].st_mode) and self.volume.kind is VolumeKind.EMPTY_DIR
+        }
+        return VolumeInputs((*consumed, *read, *listings), tuple(map(os.fsencode, now)), results)
+
+    def _own(self, now: Listing, usage: Usage) -> set[str]:
+        """Renaming a file or making a folder leaves no event, so those count as the donor's."""
+        inherited = {status.st_ino for status in self._before.values()}
+        own = set()
+        for path, status in now.items():
+            old = self._before.get(path)
+            if stat.S_ISDIR(status.st_mode):
+                is_own = not old or _rights(old) != _rights(status)
+            elif old and inputs.stamp(old) == inputs.stamp(status):
+                is_own = False
+            elif stat.S_ISREG(status.st_mode):
+                moved = status.st_ino in inherited and (
+                    not old or _content(old) == _content(status)
+                )
+                is_own = status.st_ino in usage.written or moved
+            else:
+                is_own = True
+            if is_own:
+                own.add(path)
+        return own
+
+    def _as_it_was(self, path: str) -> Input:
+        if path not in self._sums:
+            raise SnapshotError(
+                Reason.FILES_NOT_SAVED,
+                f"the container changed {quoted(self.volume.inside(path))}, which another container"
+                " had made and which is too large to compare",
+            )
+        stamp = (self._before[path].st_size, 0, 0, 0)
+        return Input(os.fsencode(path), Use.READ, stamp, self._sums[path])
+
+    def _listings(self, folders: list[str]) -> list[Input]:
+        names: dict[str, list[str]] = {f: [] for f in folders if f == "." or f in self._before}
+        for path in self._before:
+            names.get(os.path.dirname(path) or ".", []).append(os.path.basename(path))
+        return [
+            Input(os.fsencode(folder), Use.LISTED, checksum=inputs.checksum_of_names(found))
+            for folder, found in names.items()
+        ]
+
+
+def _rights(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_uid, status.st_gid
+
+
+def _content(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,124 @@
+"""Records which files a container opens on its volumes.
+
+A fanotify mark on the container's own mount reports this container's accesses and no other's.
+"""
+
+import ctypes
+import os
+import select
+import stat
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warmpod.api.errors import SnapshotError, quoted
+from warmpod.api.events import Reason
+from warmpod.linux import processes, syscalls
+from warmpod.linux.parallel import Background
+from warmpod.snapshot import inputs
+from warmpod.snapshot.volumes import Volume
+
+MAX_FILES = 200_000
+
+_ACCESS, _MODIFY, _CLOSE_WRITE, _CLOSE_NOWRITE, _OPEN = 0x1, 0x2, 0x8, 0x10, 0x20
+_ONDIR = 0x40000000
+_EVENTS = _ACCESS | _MODIFY | _CLOSE_WRITE | _CLOSE_NOWRITE | _OPEN | _ONDIR
+_CLOEXEC_NONBLOCK_UNLIMITED = 0x1 | 0x2 | 0x10
+_ADD_MOUNT = 0x1 | 0x10
+_AT_FDCWD = -100
+_EVENT = struct.Struct("IBBHQii")
+# Each event brings a descriptor, so one read must stay under the limit on those.
+_BATCH = 256
+# The kernel merges repeats of an event while it waits in the queue.
+_LET_MERGE = 0.01
+
+
+@dataclass
+class Touch:
+    first: inputs.Stamp
+    is_folder: bool
+    events: int = 0
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self.events & (_ACCESS if self.is_folder else _ACCESS | _CLOSE_NOWRITE))
+
+    @property
+    def is_modified(self) -> bool:
+        return bool(self.events & _MODIFY)
+
+
+class Watcher:
+    def __init__(self, init: int, volumes: Sequence[Volume]) -> None:
+        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+        self._fd = syscalls.call("fanotify_init", _CLOEXEC_NONBLOCK_UNLIMITED, flags)
+        self._stop = os.eventfd(0)
+        # Paths as the container sees them.
+        self.touched: dict[str, Touch] = {}
+        self.written: set[tuple[int, int]] = set()
+        # Destination -> where the mount really is, once the image's links are followed.
+        self.places = {volume.destination: self._mark(init, volume) for volume in volumes}
+        self._reader: Background[None] | None = Background(self._read)
+
+    def _mark(self, init: int, volume: Volume) -> str:
+        with (
+            syscalls.closing(processes.root(init)) as root,
+            syscalls.closing(syscalls.open_in_root(root, volume.destination, os.O_PATH)) as fd,
+        ):
+            path = syscalls.through(fd)
+            mask = ctypes.c_uint64(_EVENTS)
+            try:
+                syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path.encode())
+            except OSError as error:
+                detail = f"reads of {quoted(volume.destination)} cannot be followed: {error}"
+                raise SnapshotError(Reason.UNSUPPORTED, detail) from None
+            return os.readlink(path)
+
+    def __enter__(self) -> "Watcher":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.eventfd_write(self._stop, 1)
+
+    def stop(self) -> None:
+        """Take in the last events. Raises if any was lost."""
+        if reader := self._reader:
+            self._reader = None
+            os.eventfd_write(self._stop, 1)
+            reader.result()
+
+    def _read(self) -> None:
+        with syscalls.closing(self._fd):
+            while True:
+                select.select([self._fd, self._stop], [], [])
+                stopping = select.select([self._stop], [], [], _LET_MERGE)[0]
+                self._drain()
+                if stopping:
+                    return
+
+    def _drain(self) -> None:
+        while True:
+            try:
+                data = os.read(self._fd, _EVENT.size * _BATCH)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                detail = f"a file that the container opened could not be followed: {error}"
+                raise SnapshotError(Reason.FILES_NOT_SAVED, detail) from None
+            for *_, events, fd, _ in _EVENT.iter_unpack(data):
+                with syscalls.closing(fd):
+                    self._note(events, fd)
+
+    def _note(self, events: int, fd: int) -> None:
+        status, path = os.fstat(fd), os.readlink(syscalls.through(fd))
+        if events & (_MODIFY | _CLOSE_WRITE):
+            self.written.add((status.st_dev, status.st_ino))
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            return
+        path = path if status.st_nlink else path.removesuffix(processes.DELETED)
+        if path not in self.touched:
+            if len(self.touched) >= MAX_FILES:
+                detail = f"the container opened more than {MAX_FILES} files on its volumes"
+                raise SnapshotError(Reason.UNSUPPORTED, detail)
+            self.touched[path] = Touch(inputs.stamp(status), stat.S_ISDIR(status.st_mode))
+        self.touched[path].events |= events

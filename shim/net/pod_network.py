@@ -1,0 +1,50 @@
+"""An event loop inside a pod's network namespace. It can reach only what the pod can."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from warmpod.linux import atomicfile, syscalls
+
+T = TypeVar("T")
+
+_TCP_LISTEN = "0A"
+_UDP_UNCONNECTED = "07"
+
+
+class PodNetwork:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+        self._loop = asyncio.new_event_loop()
+        # A thread starts in its creator's namespace, and so do all that this one starts.
+        with syscalls.inside("net", namespace):
+            self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            self._thread.start()
+
+    def __enter__(self) -> "PodNetwork":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def tcp_listeners(self) -> set[int]:
+        return self._ports("tcp", _TCP_LISTEN)
+
+    def udp_listeners(self) -> set[int]:
+        return self._ports("udp", _UDP_UNCONNECTED)
+
+    def _ports(self, protocol: str, state: str) -> set[int]:
+        found = set()
+        for table in (protocol, f"{protocol}6"):
+            try:
+                rows = atomicfile.read_text(f"/proc/{self._thread.native_id}/net/{table}")
+            except FileNotFoundError:
+                continue
+            for _, local, _, status, *_ in map(str.split, rows.splitlines()[1:]):
+                if status == state:
+                    found.add(int(local.rpartition(":")[2], 16))
+        return found

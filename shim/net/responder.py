@@ -1,0 +1,209 @@
+"""Stands behind the gate on the ports that the kubelet probes. All of it runs on the pod's loop.
+
+It never passes a caller's bytes to the container while the gate is closed. It answers a probe by
+sending its own, or with success while the container is paused. Any other connection waits.
+"""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from warmpod.api.probes import Probe, Protocol
+from warmpod.lifecycle.plan import LivenessProbes
+from warmpod.linux.syscalls import closing, through
+from warmpod.shim.net import prober
+
+# Above the ephemeral range, where servers seldom listen.
+PORTS = range(61900, 62000)
+_MAX_HEAD = 8192
+_MAX_HELD = 512
+_LINGER = 600
+_SERVING, _NOT_SERVING = 1, 2
+
+Reader = asyncio.StreamReader
+Writer = asyncio.StreamWriter
+
+
+class Responder:
+    def __init__(self, watch: LivenessProbes, address: str) -> None:
+        self._watch, self._address = watch, address
+        self._covering, self._opened = asyncio.Event(), asyncio.Event()
+        self._stops: list[Callable[[], object]] = []
+        self._callers: set[asyncio.Task[Any]] = set()
+        self._grpc_servers: list[Any] = []
+
+    async def stand_in(self, port: int) -> int:
+        """Start answering for `port`. Returns the port to redirect it to."""
+        protocols = {probe.protocol for probe in self._watch.probes if probe.port == port}
+        listener = _listener()
+        ours: int = listener.getsockname()[1]
+        if Protocol.GRPC in protocols:
+            listener.close()
+            await self._serve_grpc(port, ours)
+            return ours
+        tls = _throwaway_tls() if Protocol.HTTPS in protocols else None
+        server = await asyncio.start_server(
+            lambda reader, writer: self._serve(port, reader, writer, bool(tls)),
+            sock=listener,
+            ssl=tls,
+        )
+        self._stops.append(server.close)
+        return ours
+
+    async def cover(self) -> None:
+        self._covering.set()
+
+    async def open(self) -> None:
+        self._opened.set()
+
+    async def finish(self) -> None:
+        """Connections that were held go through this process until they end."""
+        # A caller that was redirected just before the gate opened is still connecting.
+        await asyncio.sleep(1 if self._stops or self._grpc_servers else 0)
+        for stop in self._stops:
+            stop()
+        for server in self._grpc_servers:
+            await server.stop(1)
+        if self._callers:
+            await asyncio.wait(self._callers, timeout=_LINGER)
+
+    async def _passes(self, probe: Probe) -> bool:
+        if self._covering.is_set():
+            return True
+        sent = asyncio.ensure_future(prober.send(probe, self._address))
+        covering = asyncio.ensure_future(self._covering.wait())
+        await asyncio.wait([sent, covering], return_when=asyncio.FIRST_COMPLETED)
+        covering.cancel()
+        return self._covering.is_set() or sent.result() is None
+
+    async def _serve(self, port: int, reader: Reader, writer: Writer, is_tls: bool) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._callers.add(task)
+        try:
+            with suppress(OSError):
+                head = await self._head(reader)
+                verdict = await self._verdict(port, head)
+                if verdict is not None or is_tls:
+                    status = b"200 OK" if verdict else b"503 Service Unavailable"
+                    writer.write(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n" % status)
+                    writer.write(b"Connection: close\r\n\r\n")
+                    await writer.drain()
+                elif (head or not reader.at_eof()) and len(self._callers) <= _MAX_HELD:
+                    await self._hold(port, head, reader, writer)
+        finally:
+            self._callers.discard(task)
+            writer.close()
+
+    async def _head(self, reader: Reader) -> bytes:
+        """The kubelet sends a whole request at once. Some clients wait for the server to speak."""
+        head = b""
+        with suppress(asyncio.TimeoutError):
+            while b"\r\n\r\n" not in head and len(head) < _MAX_HEAD:
+                if not (data := await asyncio.wait_for(reader.read(_MAX_HEAD), 0.5)):
+                    break
+                head += data
+        return head
+
+    async def _verdict(self, port: int, head: bytes) -> bool | None:
+        """None if the caller is not the kubelet."""
+        words, lines = head.split(b" ", 2), head.lower().split(b"\r\n")
+        if len(words) < 3 or words[0] != b"GET":
+            return None
+        path = words[1].decode("latin-1")
+        is_kubelet = any(line.startswith(b"user-agent: kube-probe/") for line in lines)
+        for probe in self._watch.probes:
+            own = [f"user-agent: {v}" for k, v in probe.headers if k.lower() == "user-agent"]
+            is_sender = is_kubelet or any(agent.lower().encode() in lines for agent in own)
+            if is_sender and probe.port == port and _same_path(probe.path, path):
+                return await self._passes(probe)
+        if is_kubelet and self._watch.any_path:
+            return await self._passes(Probe(Protocol.HTTP, port, path))
+        # What is left is a readiness probe, and behind a closed gate the pod is not ready.
+        return False if is_kubelet and not self._opened.is_set() else None
+
+    async def _hold(self, port: int, head: bytes, reader: Reader, writer: Writer) -> None:
+        await self._opened.wait()
+        # Not over loopback, which servers tend to trust.
+        address = writer.get_extra_info("sockname")[0].removeprefix("::ffff:")
+        answers, requests = await asyncio.open_connection(address, port)
+        try:
+            requests.write(head)
+            await asyncio.gather(_copy(reader, requests), _copy(answers, writer))
+        finally:
+            requests.close()
+
+    async def _serve_grpc(self, port: int, ours: int) -> None:
+        import grpc
+        from grpc_health.v1 import health_pb2
+
+        async def check(request: Any, _: object) -> Any:
+            wanted = (Protocol.GRPC, port, request.service)
+            probes = [p for p in self._watch.probes if (p.protocol, p.port, p.path) == wanted]
+            passes = bool(probes) and await self._passes(probes[0])
+            return health_pb2.HealthCheckResponse(status=_SERVING if passes else _NOT_SERVING)
+
+        async def unavailable(_: object, context: Any) -> None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is starting")
+
+        class Methods(grpc.GenericRpcHandler):
+            def service(self, details: Any) -> Any:
+                if details.method != "/grpc.health.v1.Health/Check":
+                    return grpc.stream_stream_rpc_method_handler(unavailable)
+                return grpc.unary_unary_rpc_method_handler(
+                    check,
+                    health_pb2.HealthCheckRequest.FromString,
+                    health_pb2.HealthCheckResponse.SerializeToString,
+                )
+
+        server = grpc.aio.server(handlers=[Methods()])
+        server.add_insecure_port(f"[::]:{ours}")
+        await server.start()
+        self._grpc_servers.append(server)
+
+
+def _same_path(one: str, other: str) -> bool:
+    return unquote(one) == unquote(other)
+
+
+async def _copy(reader: Reader, writer: Writer) -> None:
+    while data := await reader.read(1 << 16):
+        writer.write(data)
+        await writer.drain()
+    writer.write_eof()
+
+
+def _listener() -> socket.socket:
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    for port in PORTS:
+        with suppress(OSError):
+            return socket.create_server(("", port), family=family, dualstack_ipv6=both)
+    raise OSError(f"no port from {PORTS.start} to {PORTS.stop} is free in the pod")
+
+
+def _throwaway_tls() -> ssl.SSLContext:
+    """The kubelet checks no certificate."""
+    import datetime
+
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
+    name = x509.Name.from_rfc4514_string("CN=warmpod gate")
+    ends = now + datetime.timedelta(days=1)
+    draft = x509.CertificateBuilder(name, name, key.public_key(), 1, now, ends)
+    pem = serialization.Encoding.PEM
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with closing(os.memfd_create("certificate")) as fd:
+        plain = (serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        os.write(fd, key.private_bytes(pem, *plain))
+        os.write(fd, draft.sign(key, hashes.SHA256()).public_bytes(pem))
+        context.load_cert_chain(through(fd))
+    return context

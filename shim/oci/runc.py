@@ -1,0 +1,221 @@
+"""The one adapter for runc, and for runtimes with its command line."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from warmpod.api.errors import printable
+from warmpod.lifecycle.plan import StateDir
+from warmpod.linux import atomicfile, processes, syscalls
+
+# The wrapper keeps the container's own stderr on this descriptor.
+POD_STDERR = 3
+_QUICK = 30
+_CRUN_MASK = ".empty-directory"
+_CALLER_DECIDES = 86400
+
+
+class RuncError(Exception):
+    pass
+
+
+class Launch(msgspec.Struct, frozen=True):
+    """The runtime, and the command line that containerd gave it."""
+
+    binary: str
+    arguments: tuple[str, ...]
+
+    def option(self, name: str) -> str:
+        return self.arguments[self.arguments.index(name) + 1]
+
+    def switches(self, *names: str) -> list[str]:
+        return [name for name in names if name in self.arguments]
+
+    @property
+    def is_crun(self) -> bool:
+        return os.path.basename(self.binary) == "crun"
+
+    @property
+    def bundle(self) -> str:
+        return self.option("--bundle")
+
+    def run(self, variables: dict[str, str] | None = None) -> int:
+        """As it was given, with every descriptor that this process inherited."""
+        environment = {**os.environ, **(variables or {})}
+        return subprocess.call([self.binary, *self.arguments], env=environment, close_fds=False)
+
+
+class RuntimeState(msgspec.Struct):
+    pid: int
+    status: str
+    bundle: str = ""
+
+
+class _LogLine(msgspec.Struct):
+    level: str
+    msg: str
+
+
+class Runc:
+    def __init__(self, folder: StateDir, launch: Launch | None = None) -> None:
+        self.launch = launch or atomicfile.read(folder.launch, Launch)
+        self._folder = folder
+        self._id = self.launch.arguments[-1]
+
+    def create(self) -> int:
+        """Exactly what containerd asked for."""
+        command = [self.launch.binary, *self.launch.arguments]
+        with self._child(command, (None, None, POD_STDERR)) as child:
+            if status := child.wait():
+                raise RuncError(f"create exited with status {status}")
+        return self._written_pid()
+
+    def restore(self, images: str, cgroups_mode: str) -> int:
+        """The container gets this process's stdin and stdout, and the pod's stderr."""
+        arguments = ["restore", "--detach", "--bundle", self.launch.bundle]
+        arguments += ["--pid-file", self.launch.option("--pid-file")]
+        arguments += [*self.launch.switches("--no-pivot"), *self._criu(images, cgroups_mode)]
+        self._run([*arguments, self._id], _CALLER_DECIDES, stdio=(None, None, POD_STDERR))
+        return self._written_pid()
+
+    def dump(self, images: str, cgroups_mode: str, timeout: float, lock: int) -> None:
+        """runc inherits the lock, so nobody thaws the container under CRIU if this process dies."""
+        arguments = ["checkpoint", "--leave-running", *self._criu(images, cgroups_mode), self._id]
+        self._run(arguments, timeout, keep=(lock,))
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        try:
+            self.freeze()
+            yield
+        finally:
+            self.thaw()
+
+    def freeze(self) -> None:
+        self._run(["pause", self._id])
+
+    def thaw(self) -> None:
+        try:
+            self._run(["resume", self._id])
+        except RuncError:
+            if self.state().status == "paused":
+                raise
+
+    def execute(self, command: Sequence[str], timeout: float) -> None:
+        """With the container's own user, rights and environment."""
+        self._run(["exec", self._id, *command], timeout)
+
+    def kill(self) -> None:
+        atomicfile.write_bytes(self._folder.killed, b"")
+        with suppress(RuncError):
+            self._run(["kill", self._id, "KILL"])
+
+    def end_orphans(self) -> None:
+        """The calls of a shim that has just been killed would go on making the container."""
+        for note in (entry.path for entry in list(os.scandir(self._folder.path))):
+            if (leader := note.removeprefix(self._folder.runc_group)).isdigit():
+                with suppress(ProcessLookupError):
+                    os.killpg(int(leader), signal.SIGKILL)
+                    processes.exits_within(int(leader), _QUICK)
+                atomicfile.remove(note)
+
+    def delete(self, rootfs: str) -> None:
+        """A restore that was killed leaves mounts, through which runc would delete the files."""
+        for folder in (os.path.join(self.launch.option("--root"), self._id), rootfs):
+            syscalls.unmount_beneath(folder)
+        self._run(["delete", "--force", self._id])
+
+    def pid(self) -> int:
+        """0 once the container has stopped."""
+        state = self.state()
+        return 0 if state.status == "stopped" else state.pid
+
+    def state(self) -> RuntimeState:
+        quiet = subprocess.DEVNULL
+        try:
+            output = self._run(["state", self._id], stdio=(quiet, subprocess.PIPE, quiet))
+        except RuncError:
+            return RuntimeState(0, "stopped")
+        return msgspec.json.decode(output, type=RuntimeState)
+
+    def _written_pid(self) -> int:
+        return int(atomicfile.read_bytes(self.launch.option("--pid-file")))
+
+    def _criu(self, images: str, cgroups_mode: str) -> list[str]:
+        paths = ["--image-path", images, "--work-path", self._folder.criu_work]
+        # runc only passes the mode on, and 1.1 refuses `ignore`. CRIU's own file overrides it.
+        option = f"manage-cgroups={cgroups_mode}"
+        if self.launch.is_crun:
+            # crun keeps its own mode, without which nothing moves the container into its cgroup.
+            # It dumps masked folders under its default root, and seeks them under the given one.
+            masks = f"{self.launch.option('--root')}/{_CRUN_MASK}"
+            option = f"ext-mount-map /run/crun/{_CRUN_MASK}:{masks}"
+        with open(self._folder.criu_config, "a") as options:
+            options.write(f"{option}\n")
+        return paths
+
+    def _run(
+        self,
+        arguments: list[str],
+        timeout: float = _QUICK,
+        stdio: tuple[int | None, ...] = (subprocess.DEVNULL,) * 3,
+        keep: tuple[int, ...] = (),
+    ) -> bytes:
+        # Not containerd's log: it would report a failure that the cold start has made good.
+        log = f"{self._folder.runc_log}.{os.getpid()}"
+        command = [self.launch.binary, "--root", self.launch.option("--root")]
+        command += ["--log", log, "--log-format", "json"]
+        command += [*self.launch.switches("--systemd-cgroup"), *arguments]
+        try:
+            with self._child(command, stdio, keep) as child:
+                output = _wait(child, timeout)
+            if child.returncode:
+                raise RuncError(_last_error(log) or f"exit status {child.returncode}")
+            return output
+        finally:
+            atomicfile.remove(log)
+
+    @contextmanager
+    def _child(
+        self, command: list[str], stdio: tuple[int | None, ...], keep: tuple[int, ...] = ()
+    ) -> Iterator["subprocess.Popen[bytes]"]:
+        """In a process group of its own, which CRIU is in too."""
+        stdin, stdout, stderr = stdio
+        child = subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=keep,
+            start_new_session=True,
+        )
+        note = f"{self._folder.runc_group}{child.pid}"
+        try:
+            # The container may have been removed, and its folder with it.
+            with suppress(OSError):
+                os.mknod(note)
+            yield child
+        finally:
+            if child.returncode is None:
+                os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+            atomicfile.remove(note)
+
+
+def _wait(child: "subprocess.Popen[bytes]", timeout: float) -> bytes:
+    # Popen's own timeout polls, and so notices an exit up to 50 ms late.
+    if not processes.exits_within(child.pid, timeout):
+        raise RuncError(f"it did not finish within {timeout:.0f} s")
+    return child.communicate()[0] or b""
+
+
+def _last_error(log: str) -> str:
+    with suppress(OSError, msgspec.DecodeError):
+        lines = msgspec.json.Decoder(_LogLine).decode_lines(atomicfile.read_bytes(log))
+        errors = [line.msg for line in lines if line.level in ("error", "fatal")]
+        return printable(errors[-1]) if errors else ""
+    return ""

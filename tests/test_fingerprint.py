@@ -1,0 +1,239 @@
+"""The key in both directions: what makes a replica leaves it alone, and all else changes it."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from tests.conftest import HOST
+from warmpod.api import annotations
+from warmpod.api.errors import SnapshotError
+from warmpod.api.settings import Settings
+from warmpod.cri_proxy.planning import describe
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.planning.podspec import PodSpec
+from warmpod.lifecycle.plan import Pod
+from warmpod.snapshot import fingerprint
+
+names = st.from_regex(r"[a-z][a-z0-9]{0,8}", fullmatch=True)
+values = st.text(st.characters(exclude_characters="\0", codec="utf-8"), max_size=20)
+replicas = st.fixed_dictionaries(
+    {
+        "name": names,
+        "uid": st.uuids().map(str),
+        "address": st.ip_addresses(v=4).map(str),
+        "services": st.sets(names, max_size=3),
+        "attempt": st.integers(0, 3),
+        "token": names,
+    }
+)
+WORKLOAD = {
+    "namespace": "prod",
+    "container": "server",
+    "image": "sha256:1",
+    "service account": "default",
+    "command": "--fast",
+    "working directory": "/",
+    "env MODEL": "small",
+    "env MY_PORT": "tcp://elsewhere:1",
+    "env TIER": "gold",
+    "file /secret/key": "hunter2",
+    "file /token/ca.crt": "certificate",
+    "user": 0,
+    "memory limit": 1 << 30,
+    "cpu limit": 100_000,
+    "security capabilities": "CAP_CHOWN",
+    "security seccomp": "SCMP_ACT_ERRNO",
+    "security noNewPrivileges": True,
+    "security someFutureSetting": "a",
+    "read-only root": False,
+    "sysctls": "1024",
+    "mount /data": "rw",
+    "version": "1",
+}
+REPLICA = {
+    "name": "a",
+    "uid": "u",
+    "address": "10.0.0.1",
+    "services": (),
+    "attempt": 0,
+    "token": "t",
+}
+
+
+def plan_of(w, r, **more_annotations):
+    """As the kubelet and containerd would lay out replica `r` of workload `w`."""
+    with tempfile.TemporaryDirectory() as top:
+        pod_dir, token_name = f"{top}/pods/{r['uid']}", f"kube-api-access-{r['token']}"
+        secret, token = (
+            f"{pod_dir}/volumes/kubernetes.io~secret/s",
+            f"{pod_dir}/volumes/kubernetes.io~projected/{token_name}",
+        )
+        for path, text in (
+            (f"{secret}/key", w["file /secret/key"]),
+            (f"{token}/ca.crt", w["file /token/ca.crt"]),
+            (f"{token}/token", r["token"]),
+        ):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_bytes(text.encode())
+        sources = {
+            "/secret": secret,
+            "/token": token,
+            "/etc/hosts": f"{pod_dir}/etc-hosts",
+            "/dev/termination-log": f"{pod_dir}/containers/server/{r['token']}",
+            "/dev/shm": f"/run/cri/sandboxes/box{r['name']}/shm",
+            "/data": f"{pod_dir}/volumes/kubernetes.io~csi/pvc-{r['name']}/mount",
+        }
+        origin = CreateRecord(
+            pod=Pod(w["namespace"], r["name"], r["uid"], f"box{r['name']}"),
+            name=w["container"],
+            attempt=r["attempt"],
+            image=w["image"],
+            sysctls={"net.core.somaxconn": w["sysctls"]},
+        )
+        given = {"snapshot": "auto", "version": w["version"], **more_annotations}
+        request = annotations.parse({f"warmpod.io/{name}": v for name, v in given.items()})
+        spec, pod = oci_spec(w, r, sources), pod_spec(w, token_name)
+        subject = describe.ContainerInfo(
+            "c" * 64, origin, request, spec, (r["address"],), "llm", pod
+        )
+        return describe.with_key(subject, describe.cold(subject, Settings()), b"secret")
+
+
+def oci_spec(w, r, sources):
+    env = {name[4:]: value for name, value in w.items() if name.startswith("env ")}
+    env |= {"HOSTNAME": r["name"], "POD_IP": r["address"], "URL": f"http://{r['address']}"}
+    for service in ("kubernetes", *r["services"]):
+        links = {"SERVICE_HOST": r["address"], "SERVICE_PORT": "80", "SERVICE_PORT_WEB": "80"}
+        links |= {"PORT": "tcp://h:80", "PORT_80_TCP": "tcp://h:80", "PORT_80_TCP_ADDR": "h"}
+        env = {f"{service.upper()}_{name}": value for name, value in links.items()} | env
+    return {
+        "annotations": {"io.kubernetes.cri.sandbox-name": r["name"]},
+        "root": {"path": "rootfs", "readonly": w["read-only root"]},
+        "process": {
+            "args": ["serve", w["command"]],
+            "cwd": w["working directory"],
+            "env": [f"{name}={value}" for name, value in env.items()],
+            "user": {"uid": w["user"]},
+            "capabilities": {"bounding": [w["security capabilities"]]},
+            "noNewPrivileges": w["security noNewPrivileges"],
+            "someFutureSetting": w["security someFutureSetting"],
+        },
+        "mounts": [
+            {
+                "destination": place,
+                "type": "bind",
+                "source": source,
+                "options": [w.get(f"mount {place}", "ro")],
+            }
+            for place, source in sources.items()
+        ],
+        "linux": {
+            "devices": w.get("devices", []),
+            "cgroupsPath": f"/kubepods/pod{r['uid']}",
+            "namespaces": [{"type": "network", "path": f"/proc/{r['uid']}/ns/net"}],
+            "resources": {"memory": {"limit": w["memory limit"]}, "cpu": {"quota": w["cpu limit"]}},
+            "seccomp": {"defaultAction": w["security seccomp"]},
+        },
+    }
+
+
+def pod_spec(w, token_name):
+    env = [
+        {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        {"name": "TIER", "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['tier']"}}},
+        {"name": "URL", "value": "http://$(POD_IP)"},
+        {"name": "MY_PORT", "value": "x"},
+    ]
+    token = {
+        "name": token_name,
+        "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]},
+    }
+    container = {"name": w["container"], "env": env, "args": w.get("args", [])}
+    spec = {
+        "containers": [container],
+        "volumes": [token],
+        "serviceAccountName": w["service account"],
+    }
+    return PodSpec({"spec": spec})
+
+
+@given(replicas, replicas)
+def test_replicas_of_one_workload_have_one_key(one, other):
+    assume("my" not in one["services"] | other["services"])
+
+    assert plan_of(WORKLOAD, one).key == plan_of(WORKLOAD, other).key
+
+
+@pytest.mark.parametrize("field", WORKLOAD)
+@given(replica=replicas, data=st.data())
+def test_any_other_change_is_named_as_its_field(field, replica, data):
+    old = WORKLOAD[field]
+    kinds = {bool: st.booleans(), int: st.integers(0), str: values.map(str.strip)}
+    new = data.draw(kinds[type(old)].filter(lambda value: value != old))
+
+    before, after = plan_of(WORKLOAD, REPLICA), plan_of(WORKLOAD | {field: new}, replica)
+
+    assert fingerprint.differences(before.key, after.key) == [field]
+    assert before.workload != after.workload
+
+
+def test_no_value_of_a_variable_a_flag_or_a_secret_is_in_the_key():
+    text = repr(plan_of(WORKLOAD, REPLICA).key)
+
+    assert not [word for word in ("small", "--fast", "hunter2", "gold") if word in text]
+
+
+def test_ignored_variables_and_paths_leave_the_key():
+    ignoring = {"ignore-env": "MOD*", "ignore-paths": "/secret"}
+    changed = WORKLOAD | {"env MODEL": "large", "file /secret/key": "other"}
+
+    plan = plan_of(changed, REPLICA, **ignoring)
+
+    assert plan.key == plan_of(WORKLOAD, REPLICA, **ignoring).key
+    assert plan.container.identity["MODEL"] == "large"
+
+
+def test_variables_that_only_look_like_service_links_stay_in_the_key():
+    lookalike = WORKLOAD | {"env DB_SERVICE_HOST": "a", "env DB_PORT": "5432"}
+
+    assert {"env DB_SERVICE_HOST", "env DB_PORT"} <= plan_of(lookalike, REPLICA).key.keys()
+
+
+def test_own_address_on_the_command_line_is_refused():
+    workload = WORKLOAD | {"args": ["--advertise=$(URL)"]}
+
+    with pytest.raises(SnapshotError, match=r"\$\(URL\)"):
+        plan_of(workload, REPLICA)
+    assert plan_of(WORKLOAD | {"args": ["$$(URL)"]}, REPLICA).key
+
+
+def with_devices(uvm_major, other_major=10):
+    numbers = {"/dev/nvidia0": 195, "/dev/nvidia-uvm": uvm_major, "/dev/fuse": other_major}
+    devices = [{"path": path, "type": "c", "major": n, "minor": 0} for path, n in numbers.items()]
+    return replace(plan_of(WORKLOAD | {"devices": devices}, REPLICA), host=HOST)
+
+
+def test_number_that_the_kernel_gives_the_drivers_device_is_not_in_the_key():
+    assert with_devices(510).key == with_devices(235).key
+    assert fingerprint.differences(with_devices(510).key, with_devices(510, 11).key) == [
+        "device /dev/fuse"
+    ]
+
+
+def test_snapshot_with_that_number_in_its_key_still_fits_where_it_is_the_same(
+    node, publish, monkeypatch
+):
+    plan, request = with_devices(510), annotations.parse({"warmpod.io/snapshot": "auto"})
+    written = {"device /dev/nvidia-uvm": '{"major":510,"minor":0,"path":null,"type":"c"}'}
+    old = publish(fingerprint.digest(plan.key | written), **plan.key | written)
+    catalog = Catalog(node, b"secret")
+    monkeypatch.setattr("warmpod.cri_proxy.planning.catalog._changed_file", lambda *_: None)
+
+    assert catalog.choose(request, plan) == old
+    miss = catalog.choose(request, with_devices(235))
+    assert (miss.snapshot, miss.differences) == (old.id, ("device /dev/nvidia-uvm",))

@@ -1,0 +1,193 @@
+"""What a node makes of a shared store that it cannot trust."""
+
+import base64
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from tests.cluster_of_two import MIB, capture, nodes, subject_of, unwatched
+from warmpod.api import address
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.api.settings import Floor
+from warmpod.snapshot.ondisk import SnapshotState
+from warmpod.store.local import Store
+from warmpod.transfer import artifact, crypto, pull, refs
+from warmpod.transfer.shared import SharedStore
+
+
+@pytest.fixture(params=[True, False], ids=["encrypted", "plain"])
+def pair(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(artifact, "MIN_SPAN", 2 * MIB)
+    (tmp_path / "share").mkdir()
+    both = nodes(tmp_path, str(tmp_path / "share"))
+    return [settings.changed(security_encrypt=request.param) for settings in both]
+
+
+def published(settings, **fields):
+    SharedStore(settings).publish(donor := capture(settings, **fields), unwatched)
+    return donor
+
+
+def refusal_of(settings, donor):
+    with pytest.raises(SnapshotError) as caught:
+        shared = SharedStore(settings)
+        pull.run(settings, shared.remote, shared.find(subject_of(donor)), unwatched)
+    assert Store(settings.store_dir).find() == []
+    assert list(Path(settings.store_dir).glob("incoming/*")) == []
+    return caught.value
+
+
+def swap_segments(data):
+    half = len(data) // 2
+    return data[half:] + data[:half]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data[:-1],
+        lambda data: data + b"x",
+        lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+        swap_segments,
+        None,
+    ],
+    ids=["cut", "longer", "flipped", "reordered", "missing"],
+)
+def test_changed_blob_is_refused_and_named(pair, change):
+    donor = published(pair[0])
+    (blob,) = Path(pair[0].store.shared).glob("blobs/*/1")
+    data = blob.read_bytes()
+    blob.unlink()
+    if change:
+        blob.write_bytes(change(data))
+
+    refusal = refusal_of(pair[1], donor)
+
+    assert refusal.reason is Reason.SNAPSHOT_DAMAGED
+    assert f"snapshot {donor.id} is damaged: blob 1" in refusal.detail
+
+
+def test_label_that_a_writer_of_the_store_has_made_is_refused(pair):
+    donor, stranger = published(pair[0]), crypto.new()
+    label = Path(pair[0].store.shared, f"records/snapshot-{donor.id}")
+    forged = replace(SharedStore(pair[0]).label(donor.id).label, data_key=b"")
+    sealed = json.loads(artifact.Artifact(forged, donor.manifest, 0).sealed(stranger))
+
+    for claimed, words in (
+        (stranger, "this node lacks"),
+        (SharedStore(pair[0]).ring[0], "altered"),
+    ):
+        label.write_text(json.dumps(sealed | {"key": claimed.id}))
+        refusal = refusal_of(pair[1], donor)
+        assert (refusal.reason, words in refusal.detail) == (Reason.SNAPSHOT_UNTRUSTED, True)
+
+
+@pytest.mark.parametrize("kind", ["snapshot", "latest"])
+def test_one_record_cannot_stand_in_for_another(pair, kind):
+    donor = published(pair[0], size=1)
+    (ours,) = Path(pair[0].store.shared).glob(f"records/{kind}-*")
+    published(pair[0], size=1, namespace="other")
+    (theirs,) = set(ours.parent.glob(f"{kind}-*")) - {ours}
+
+    ours.write_bytes(theirs.read_bytes())
+
+    assert refusal_of(pair[1], donor).reason is Reason.SNAPSHOT_UNTRUSTED
+
+
+def test_each_owner_host_and_namespace_has_its_own_records(pair):
+    donor = published(pair[0], size=1)
+    tuned = published(pair[0], size=1, is_on_demand=True, name="tuned")
+    shared, manifest = SharedStore(pair[1]), donor.manifest
+
+    assert shared.find(subject_of(donor)).label.id == donor.id
+    assert shared.find(refs.latest(manifest.portable_key, "uid-2", manifest.host)) is None
+    other_host = replace(manifest.host, kernel="7")
+    assert shared.find(refs.latest(manifest.portable_key, "uid-1", other_host)) is None
+    assert (shared.called("Tuned", "prod").label.id, shared.called("tuned", "dev")) == (
+        tuned.id,
+        None,
+    )
+
+
+@pytest.mark.parametrize("place", ["records", "blobs"])
+def test_link_in_the_share_is_not_followed(pair, tmp_path, place):
+    (tmp_path / "outside").mkdir()
+    Path(pair[0].store.shared, place).symlink_to(tmp_path / "outside")
+
+    with pytest.raises(SnapshotError, match=r"symbolic link|Not a directory"):
+        published(pair[0], size=1)
+
+    assert os.listdir(tmp_path / "outside") == []
+
+
+def test_damaged_snapshot_does_not_leave_the_node(pair):
+    donor = capture(pair[0], size=10)
+    Path(donor.layout.pack(1)).write_bytes(bytes(os.path.getsize(donor.layout.pack(1))))
+
+    with pytest.raises(SnapshotError, match="does not match its checksum"):
+        SharedStore(pair[0]).publish(donor, unwatched)
+
+    assert SharedStore(pair[1]).remote.names("") == []
+    assert Store(pair[0].store_dir).get(donor.id).state is SnapshotState.SET_ASIDE
+
+
+@pytest.mark.parametrize(
+    "limit", [{"store_min_free": Floor(size=1 << 60)}, {"store_max_size": MIB}]
+)
+def test_fetch_that_would_not_fit_does_not_begin(pair, limit):
+    donor = published(pair[0])
+
+    assert refusal_of(pair[1].changed(**limit), donor).reason is Reason.DISK_FULL
+
+
+def test_key_file_is_read_as_editors_save_it_and_refused_with_the_fix(tmp_path):
+    file, line = tmp_path / "key", base64.b64encode(bytes(range(32))).decode()
+    file.touch(0o600)
+    file.write_bytes(f"\ufeff# ours\r\n\r\n  {line}  # old\r\n".encode())
+    assert [key.secret for key in crypto.load(str(file))] == [bytes(range(32))]
+
+    file.write_text(f"{line}\npassword\n")
+    with pytest.raises(SnapshotError, match="line 2 is not 32 bytes") as caught:
+        crypto.load(str(file))
+    assert "password" not in str(caught.value)
+    file.chmod(0o640)
+    with pytest.raises(SnapshotError, match="chmod 600"):
+        crypto.load(str(file))
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        (" /mnt/share/ ", "/mnt/share"),
+        ("file:///mnt/share", "/mnt/share"),
+        ("S3://bucket/a/b/", "s3://bucket/a/b"),
+        ("s3://bucket", "s3://bucket"),
+        ("oci://Registry.Example:5000/team/snaps", "oci://registry.example:5000/team/snaps"),
+    ],
+)
+def test_store_is_named_as_people_write_it(text, meant):
+    assert str(address.store(text)) == meant
+
+
+@pytest.mark.parametrize(
+    "text", ["llm/v1", "a.b/../c", "a.b/c?x=1", "user@a.b/c", "a.b/C", "a.b/c:", "a.b/c@sha256:1"]
+)
+def test_image_reference_leads_only_to_a_repository(text):
+    with pytest.raises(ValueError):
+        address.image(text)
+
+
+@given(st.from_regex(r"(oci://|s3://|/)?[a-z.:/@\[\]0-9 -]{0,20}", fullmatch=True))
+def test_name_that_is_taken_means_the_same_when_written_back(text):
+    for parse in (address.store, address.image):
+        try:
+            found = parse(text)
+        except ValueError:
+            continue
+        assert parse(str(found)) == found

@@ -1,0 +1,1 @@
+"""What users write and read: annotations, the config file, events and errors."""

@@ -1,0 +1,220 @@
+"""What a pod asks for through its warmpod.io/ annotations."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from enum import Enum
+
+import msgspec
+
+from warmpod.api import address
+from warmpod.api.errors import SnapshotError, quoted
+from warmpod.api.events import Reason
+from warmpod.api.probes import Probe, Protocol
+from warmpod.api.spelling import nearest
+from warmpod.api.units import parse_duration
+from warmpod.snapshot.host import GpuSharing
+
+PREFIX = "warmpod.io/"
+NAMES = (
+    "snapshot",
+    "containers",
+    "ready",
+    "warmup",
+    "before-capture",
+    "after-restore",
+    "from",
+    "version",
+    "ignore-env",
+    "ignore-paths",
+    "gpu-sharing",
+)
+MAX_VALUE_LENGTH = 16384
+MAX_LIST_ITEMS = 128
+# Seconds by default and at most. The kubelet is waiting while after-restore runs.
+_CALL_TIMEOUTS = {"warmup": (600, 3600), "before-capture": (600, 3600), "after-restore": (30, 60)}
+
+_URL = re.compile(
+    r"(?P<scheme>https?|tcp|grpc)://(?:localhost|127\.0\.0\.1|0\.0\.0\.0)?:(?P<port>[0-9]{1,5})"
+    r"(?P<path>/[!-~]*)?",
+    re.IGNORECASE | re.ASCII,
+)
+_TIMEOUT = re.compile(r"timeout=(\S+)\s+(.*)", re.IGNORECASE | re.DOTALL)
+_EXEC = re.compile(r"exec\s+(.+)", re.IGNORECASE | re.DOTALL)
+_PYTHON = re.compile(r"python\s+(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)", re.IGNORECASE)
+_HTTP = re.compile(r"(?:(GET|POST|PUT)\s+)?(http\S+)\s*(.*)", re.IGNORECASE | re.DOTALL)
+
+
+class Mode(Enum):
+    AUTO = "auto"
+    RESTORE = "restore"
+    CAPTURE = "capture"
+    OFF = "off"
+
+
+_MODES = (
+    {mode.value: mode for mode in Mode}
+    | dict.fromkeys(("true", "on", "enabled"), Mode.AUTO)
+    | dict.fromkeys(("false", "disabled"), Mode.OFF)
+)
+
+
+class Annotations(msgspec.Struct, frozen=True):
+    mode: Mode
+    containers: tuple[str, ...] = ()
+    ready: Probe | None = None
+    warmup: Probe | None = None
+    before_capture: Probe | None = None
+    after_restore: Probe | None = None
+    source: str = ""
+    version: str = ""
+    ignore_env: tuple[str, ...] = ()
+    ignore_paths: tuple[str, ...] = ()
+    gpu_sharing: GpuSharing | None = None
+
+
+def are_present(annotations: Mapping[str, str]) -> bool:
+    return any(key.lower().startswith(PREFIX) for key in annotations)
+
+
+def parse(annotations: Mapping[str, str]) -> Annotations | None:
+    """None means that the pod wants nothing of warmpod."""
+    given = {
+        key[len(PREFIX) :].lower(): value.strip()
+        for key, value in annotations.items()
+        if key.lower().startswith(PREFIX)
+    }
+    if not given or _MODES.get(given.get("snapshot", "").lower()) is Mode.OFF:
+        return None
+    for name, value in sorted(given.items()):
+        if name not in NAMES:
+            raise _bad(
+                f"{quoted(PREFIX + name)} is not a known annotation;"
+                f" the nearest is {PREFIX}{nearest(name, NAMES)}"
+            )
+        if len(value) > MAX_VALUE_LENGTH:
+            raise _bad(f"{PREFIX}{name} is longer than {MAX_VALUE_LENGTH} characters")
+    return Annotations(
+        mode=_mode(given),
+        containers=_items(given, "containers"),
+        ready=_ready(given["ready"]) if "ready" in given else None,
+        warmup=_call(given, "warmup"),
+        before_capture=_call(given, "before-capture"),
+        after_restore=_call(given, "after-restore"),
+        source=_source(given.get("from", "")),
+        version=given.get("version", ""),
+        ignore_env=_items(given, "ignore-env"),
+        ignore_paths=_paths(_items(given, "ignore-paths", separators=r"[,\n]")),
+        gpu_sharing=_sharing(given["gpu-sharing"]) if "gpu-sharing" in given else None,
+    )
+
+
+def _bad(detail: str) -> SnapshotError:
+    return SnapshotError(Reason.BAD_ANNOTATION, detail)
+
+
+def _mode(given: Mapping[str, str]) -> Mode:
+    if "snapshot" not in given:
+        if given.get("from"):
+            return Mode.RESTORE
+        raise _bad(f"{PREFIX}{min(given)} has no effect without {PREFIX}snapshot: auto")
+    word = given["snapshot"]
+    if word.lower() not in _MODES:
+        raise _bad(
+            f"{PREFIX}snapshot cannot be {quoted(word)}; it takes auto, restore, capture or off,"
+            f" and the nearest is {_MODES[nearest(word, _MODES)].value}"
+        )
+    mode = _MODES[word.lower()]
+    if mode is Mode.CAPTURE and given.get("from"):
+        raise _bad(f"{PREFIX}from asks for a restore, but {PREFIX}snapshot is capture")
+    return Mode.RESTORE if given.get("from") else mode
+
+
+def _sharing(word: str) -> GpuSharing:
+    try:
+        return GpuSharing(word.lower())
+    except ValueError:
+        raise _bad(f"{PREFIX}gpu-sharing cannot be {quoted(word)}; it takes none or ipc") from None
+
+
+def _source(text: str) -> str:
+    try:
+        return str(address.image(text)) if address.is_image(text) else text
+    except ValueError:
+        raise _bad(
+            f"{PREFIX}from cannot be {quoted(text)}; it takes a snapshot's id or name, or an image"
+            " with its registry, such as registry.example/llm-snapshots:v1"
+        ) from None
+
+
+def _items(given: Mapping[str, str], name: str, separators: str = r"[,\s]") -> tuple[str, ...]:
+    items = {item.strip() for item in re.split(separators, given.get(name, ""))} - {""}
+    if len(items) > MAX_LIST_ITEMS:
+        raise _bad(f"{PREFIX}{name} has more than {MAX_LIST_ITEMS} items")
+    return tuple(sorted(items))
+
+
+def _paths(items: tuple[str, ...]) -> tuple[str, ...]:
+    for item in items:
+        if not item.startswith("/"):
+            raise _bad(f"{PREFIX}ignore-paths takes absolute paths, and {quoted(item)} is not one")
+    return tuple(item.rstrip("/") for item in items)
+
+
+def _url(text: str) -> Probe | None:
+    match = _URL.fullmatch(text)
+    if not match or not 0 < int(match["port"]) < 65536:
+        return None
+    protocol, path = Protocol(match["scheme"].lower()), match["path"] or "/"
+    if protocol is Protocol.TCP and path != "/":
+        return None
+    is_http = protocol in (Protocol.HTTP, Protocol.HTTPS)
+    return Probe(protocol, int(match["port"]), path if is_http else path[1:])
+
+
+def _ready(text: str) -> Probe:
+    if text.lower() == Protocol.CONTROL_DIR.value:
+        return Probe(Protocol.CONTROL_DIR)
+    if probe := _url(text):
+        return probe
+    raise _bad(
+        f"{PREFIX}ready cannot be {quoted(text)}; it takes http://:8000/health, tcp://:8000,"
+        " grpc://:8000 or control-dir, with no host"
+    )
+
+
+def _call(given: Mapping[str, str], name: str) -> Probe | None:
+    if name not in given:
+        return None
+    text, (timeout, longest) = given[name], _CALL_TIMEOUTS[name]
+    try:
+        limit = _TIMEOUT.fullmatch(text)
+        seconds = parse_duration(limit[1]) if limit else timeout
+        call = _action(limit[2] if limit else text)
+    except ValueError:
+        raise _bad(
+            f"{PREFIX}{name} takes exec COMMAND, python MODULE:FUNCTION, or [METHOD] URL [BODY]"
+            ' with no host in the URL, such as POST http://:8000/v1/completions {"prompt": "Hi"}.'
+            " Each may start with timeout=30s"
+        ) from None
+    if not 0 < seconds <= longest:
+        raise _bad(f"the timeout in {PREFIX}{name} must be above 0 and at most {longest} s")
+    return msgspec.structs.replace(call, timeout=seconds)
+
+
+def _action(text: str) -> Probe:
+    if (match := _EXEC.fullmatch(text)) and "\0" not in text:
+        return Probe(Protocol.EXEC, command=tuple(shlex.split(match[1])))
+    if match := _PYTHON.fullmatch(text):
+        return Probe(Protocol.PYTHON, command=match.groups())
+    match = _HTTP.fullmatch(text)
+    probe = _url(match[2]) if match else None
+    if not match or not probe:
+        raise ValueError(text)
+    method, body = match[1], match[3]
+    return msgspec.structs.replace(
+        probe,
+        method=method.upper() if method else "POST" if body else "GET",
+        headers=(("Content-Type", "application/json"),) if body else (),
+        body=body,
+    )

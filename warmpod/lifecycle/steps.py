@@ -1,0 +1,52 @@
+"""The named steps of captures, restores and transfers.
+
+A worker announces each step as it begins. The announcement goes to the container's log and to the
+supervisor, which enforces the step's time limit. The fault tests stop workers at these names.
+"""
+
+from collections.abc import Callable
+from enum import Enum
+
+
+class Step(Enum):
+    CREATE = "create"
+    ROLLBACK = "rollback"
+    RECOVER = "recover"
+    HEALTH_CHECK = "health-check"
+    RELEASE = "release"
+
+    WAIT_READY = "wait-ready"
+    HOOKS = "hooks"
+    GPU_SURVEY = "gpu-survey"
+    GPU_CHECKPOINT = "gpu-checkpoint"
+    FREEZE = "freeze"
+    DUMP = "dump"
+    DUMP_PAGES = "dump-pages"
+    SAVE_FILES = "save-files"
+    RESUME = "resume"
+    PACK = "pack"
+    PUBLISH = "publish"
+
+    RESTORE_FILES = "restore-files"
+    RESTORE_PROCESSES = "restore-processes"
+    RESTORE_MEMORY = "restore-memory"
+    RESTORE_GPU = "restore-gpu"
+    RESTORE_HOOKS = "restore-hooks"
+    COMMITTED = "committed"
+
+    PUSH_BLOB = "push-blob"
+    PUSH_REF = "push-ref"
+    PULL_BLOB = "pull-blob"
+    PULL_MANIFEST = "pull-manifest"
+
+
+Listener = Callable[[Step, float], None]
+
+# A worker process adds its own when it starts.
+listeners: list[Listener] = []
+
+
+def begin(step: Step, seconds: float = 0) -> None:
+    """`seconds` replaces the worker's deadline. With 0, the last deadline still holds."""
+    for listener in listeners:
+        listener(step, seconds)

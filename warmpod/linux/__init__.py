@@ -1,0 +1,1 @@
+"""System calls, /proc, cgroups and files. Nothing here knows about snapshots."""

@@ -1,0 +1,109 @@
+"""A container's cgroup."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from warmpod.linux import atomicfile
+from warmpod.linux.oci import Spec, namespace
+
+_ROOT = "/sys/fs/cgroup"
+_EMPTYING = 5
+
+
+def memory(pid: int) -> int:
+    """What the process's cgroup holds that the kernel cannot drop, and a dump must write."""
+    return _held(_memory_folder(pid))
+
+
+def memory_room(pid: int) -> int | None:
+    """The least that any limit above the process leaves: its container's, its pod's, all pods'."""
+    rooms, folder = [], _memory_folder(pid)
+    while folder.startswith(_ROOT):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(FileNotFoundError, ValueError):
+                rooms.append(int(atomicfile.read_text(f"{folder}/{name}")) - _held(folder))
+        folder = os.path.dirname(folder)
+    return min(rooms, default=None)
+
+
+def share_memory_of(pid: int) -> None:
+    """On cgroup v2 this process then shares that one's CPU limit too."""
+    with open(f"{_memory_folder(pid)}/cgroup.procs", "w") as members:
+        members.write(str(os.getpid()))
+
+
+def empty(spec: Spec, container_id: str) -> None:
+    """Kill whatever is in the container's cgroup, and wait a while for it to go."""
+    own, deadline = folder(spec["linux"]["cgroupsPath"]), time.monotonic() + _EMPTYING
+    # Only a cgroup that is named after the container is its alone.
+    for top in (_ROOT, f"{_ROOT}/memory") if container_id in os.path.basename(own) else ():
+        with suppress(FileNotFoundError):
+            while time.monotonic() < deadline and (
+                members := atomicfile.read_text(f"{top}{own}/cgroup.procs").split()
+            ):
+                # 0 is a process outside this PID namespace, but means something else to kill.
+                for pid in set(map(int, members)) - {0, os.getpid()}:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                time.sleep(0.005)
+
+
+def _memory_folder(pid: int) -> str:
+    lines = atomicfile.read_text(f"/proc/{pid}/cgroup").splitlines()
+    paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
+    own = f"/memory{paths['memory']}" if "memory" in paths else paths[""]
+    return os.path.normpath(_ROOT + own)
+
+
+def _held(folder: str) -> int:
+    counters = dict(map(str.split, atomicfile.read_text(f"{folder}/memory.stat").splitlines()))
+    wanted = ("total_rss", "total_shmem") if "total_rss" in counters else ("anon", "shmem")
+    return sum(int(counters[name]) for name in wanted)
+
+
+def with_own_mounts(spec: Spec) -> Spec:
+    """On cgroup v1, `runc restore` would show a container runc's cgroups in place of its own."""
+    if namespace(spec, "cgroup") is not None or os.path.exists(f"{_ROOT}/cgroup.controllers"):
+        return spec
+    table = map(str.split, atomicfile.read_text("/proc/self/mounts").splitlines())
+    hierarchies = [row[1] for row in table if row[2] == "cgroup" and row[1].startswith(_ROOT)]
+    own = folder(spec["linux"]["cgroupsPath"])
+    mounts = []
+    for mount in spec["mounts"]:
+        if mount.get("type") != "cgroup":
+            mounts.append(mount)
+            continue
+        mounts.append({**mount, "type": "tmpfs", "source": "tmpfs"})
+        for top in hierarchies:
+            place = os.path.join(mount["destination"], os.path.basename(top))
+            options = ["rbind", *mount.get("options", [])]
+            mounts.append(
+                {"destination": place, "type": "bind", "source": top + own, "options": options}
+            )
+    return {**spec, "mounts": mounts}
+
+
+def remove_cruns_own(spec: Spec) -> None:
+    """A failed `crun restore` leaves this child behind, and `create` cannot limit its parent."""
+    # Imported here, because a restore does not need it.
+    import glob
+
+    child = glob.escape(f"{folder(spec['linux']['cgroupsPath'])}/.proxy-crun")
+    for path in (*glob.glob(f"{_ROOT}{child}"), *glob.glob(f"{_ROOT}/*{child}")):
+        # With its parent, because a removed child goes on counting for a moment. systemd may be
+        # removing both, and one hierarchy may have two names.
+        with suppress(OSError):
+            os.rmdir(path)
+            os.rmdir(os.path.dirname(path))
+
+
+def folder(cgroups_path: str) -> str:
+    """systemd's form is SLICE:PREFIX:NAME, and a slice named a-b lies in one named a."""
+    if cgroups_path.startswith("/"):
+        return cgroups_path
+    parent, prefix, name = cgroups_path.split(":")
+    words = parent.removesuffix(".slice").split("-")
+    slices = ("-".join(words[: index + 1]) + ".slice" for index in range(len(words)))
+    return f"/{'/'.join(slices)}/{prefix}-{name}.scope"

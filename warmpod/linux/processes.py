@@ -1,0 +1,81 @@
+"""What /proc says of a container's processes."""
+
+import os
+import select
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from warmpod.linux import atomicfile
+from warmpod.linux.procfs import GONE, status
+from warmpod.linux.syscalls import closing
+
+DELETED = " (deleted)"
+
+
+class OpenFile(NamedTuple):
+    # As the container sees it.
+    path: str
+    status: os.stat_result
+    writable: bool
+    appends: bool
+    mapped: bool
+
+
+def tree(init: int) -> list[int]:
+    """The processes that CRIU saves. Parents come before their children."""
+    found = [init]
+    for pid in found:
+        with suppress(*GONE):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(*GONE):
+                    children = atomicfile.read_bytes(f"/proc/{pid}/task/{thread}/children")
+                    found.extend(map(int, children.split()))
+    return found
+
+
+def by_inner_pid(init: int) -> dict[int, int]:
+    """Map each pid in the container's own namespace to the node's, parents first."""
+    depth = len(status(init)["NSpid"].split()) - 1
+    numbers = {pid: status(pid).get("NSpid", "").split() for pid in tree(init)}
+    return {int(found[depth]): pid for pid, found in numbers.items() if found}
+
+
+def exits_within(pid: int, seconds: float) -> bool:
+    with closing(os.pidfd_open(pid)) as handle:
+        return bool(select.select([handle], [], [], max(0, seconds))[0])
+
+
+def root(pid: int) -> int:
+    return os.open(f"/proc/{pid}/root", os.O_PATH)
+
+
+def namespace(pid: int, kind: str) -> str:
+    return f"/proc/{pid}/ns/{kind}"
+
+
+def open_files(pids: list[int]) -> Iterator[OpenFile]:
+    """Every regular file that is open or mapped."""
+    for pid in pids:
+        for table in ("fd", "map_files"):
+            with suppress(*GONE):
+                for name in os.listdir(f"/proc/{pid}/{table}"):
+                    if found := _open_file(pid, table, name):
+                        yield found
+
+
+def _open_file(pid: int, table: str, name: str) -> OpenFile | None:
+    link = f"/proc/{pid}/{table}/{name}"
+    with suppress(*GONE):
+        if stat.S_ISREG((found := os.stat(link)).st_mode):
+            # The link's own mode tells how the file was opened.
+            writable, mapped = bool(os.lstat(link).st_mode & stat.S_IWUSR), table == "map_files"
+            appends = writable and not mapped and _appends(pid, name)
+            return OpenFile(os.readlink(link), found, writable, appends, mapped)
+    return None
+
+
+def _appends(pid: int, fd: str) -> bool:
+    flags = atomicfile.read_text(f"/proc/{pid}/fdinfo/{fd}").partition("flags:")[2].split()[0]
+    return bool(int(flags, 8) & os.O_APPEND)

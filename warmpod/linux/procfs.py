@@ -1,0 +1,64 @@
+"""What /proc says of one process. A process that has gone has nothing."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from warmpod.api.errors import quoted
+from warmpod.linux import atomicfile
+
+GONE = (FileNotFoundError, ProcessLookupError)
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    rights: str
+    offset: int
+    # As the process sees it. Empty for anonymous memory.
+    path: str
+
+    def file_in(self, pid: int) -> str:
+        """The very file that is mapped, whatever has its name by now."""
+        return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
+
+
+def status(pid: int) -> dict[str, str]:
+    with suppress(*GONE):
+        lines = atomicfile.read_text(f"/proc/{pid}/status").split("\n")
+        return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    return {}
+
+
+def is_alive(pid: int) -> bool:
+    return not status(pid).get("State", "Z").startswith("Z")
+
+
+def resident_bytes(pid: int) -> int:
+    return int(status(pid).get("VmRSS", "0").split()[0]) << 10
+
+
+def named(pid: int) -> str:
+    """For a message, with the pid that `ps` shows inside the container."""
+    if not (found := status(pid)):
+        return "a process that has exited"
+    return f"process {quoted(found['Name'])} (pid {found.get('NSpid', str(pid)).split()[-1]})"
+
+
+def mappings(pid: int) -> list[Mapping]:
+    found = []
+    with suppress(*GONE):
+        for line in atomicfile.read_text(f"/proc/{pid}/maps").split("\n")[:-1]:
+            bounds, rights, offset, _, _, *path = line.split(maxsplit=5)
+            start, end = (int(address, 16) for address in bounds.split("-"))
+            found.append(Mapping(start, end, rights, int(offset, 16), "".join(path)))
+    return found
+
+
+def open_paths(pid: int) -> set[str]:
+    found = set()
+    with suppress(*GONE):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(*GONE):
+                found.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+    return found

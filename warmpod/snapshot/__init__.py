@@ -1,0 +1,1 @@
+"""The snapshot format, and the fingerprint that says which containers a snapshot fits."""

@@ -1,0 +1,22 @@
+"""Where a container sees warmpod's guest code."""
+
+import os
+
+from warmpod.linux import atomicfile
+
+MOUNT = "/.warmpod"
+MODULES = (
+    "sitecustomize.py",
+    "warmpod_adapters.py",
+    "warmpod_agent.py",
+    "warmpod_engines.py",
+    "warmpod_sharing.py",
+)
+# Part of the key, because a snapshot's memory holds the agent that its donor loaded. Change it only
+# when the shim can no longer talk to such an agent: every workload is then captured again.
+PROTOCOL = "3ef4decf888a"
+_SOURCE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "guest")
+
+
+def read(name: str) -> bytes:
+    return atomicfile.read_bytes(os.path.join(_SOURCE, name))

@@ -1,0 +1,113 @@
+"""What a snapshot says of itself. docs/format.md describes it."""
+
+import msgspec
+
+from warmpod.snapshot.host import Gpu, Host
+
+FORMAT = 3
+
+
+class File(msgspec.Struct, frozen=True):
+    size: int
+    checksum: str
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """Something that replicas of a snapshot will share or lose."""
+
+    kind: str
+    what: str
+    advice: str
+
+
+class GpuState(msgspec.Struct, frozen=True):
+    gpus: tuple[Gpu, ...] = ()
+    # As the container's own PID namespace numbers them.
+    pids: tuple[int, ...] = ()
+    memory: int = 0
+    # In the order of `gpus`.
+    memory_by_gpu: tuple[int, ...] = ()
+    # The donor's device nodes and mounts that name one GPU.
+    paths: tuple[str, ...] = ()
+
+
+class Engine(msgspec.Struct, frozen=True):
+    """An inference engine that the agent recognised."""
+
+    name: str
+    is_adapted: bool = False
+    # The variables and flags that its adapter added.
+    settings: tuple[str, ...] = ()
+    # The processes that must bring the KV cache back, by container pid.
+    released: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.is_adapted:
+            return f"{self.name} has no adapter, so it is captured as it is."
+        added = f"For {self.name}, warmpod set {' '.join(self.settings) or 'nothing'}"
+        return added + (", and had it release its KV cache." if self.released else ".")
+
+
+class Memory(msgspec.Struct, frozen=True):
+    """In bytes: the memory that is not in CRIU's images."""
+
+    loaded: int = 0
+    # The part of that which is shared memory.
+    shared: int = 0
+    # Not stored, and not loaded.
+    zero: int = 0
+    # Loaded, but stored already, or saved by compression.
+    reused: int = 0
+    compressed: int = 0
+
+
+class Network(msgspec.Struct, frozen=True):
+    addresses: tuple[str, ...] = ()
+    # Whether any socket is bound or connected to one of the addresses.
+    uses_addresses: bool = False
+    tcp_ports: tuple[int, ...] = ()
+    udp_ports: tuple[int, ...] = ()
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    created: float
+    donor: str
+    image: str
+    key: dict[str, str]
+    # The same fields, hashed without this node's secret. It is shown nowhere.
+    portable_key: dict[str, str] = {}
+    # The uid of the donor's service account, or "" if it had none. None before format 3.
+    owner: str | None = None
+    # A digest of what is known of its replicas before their containers exist.
+    hint: str = ""
+    # Taken from a container that was serving. It is used only where it is named.
+    is_on_demand: bool = False
+    name: str = ""
+    host: Host
+    cold_start_seconds: float
+    pause_seconds: float
+    # Seconds, in their order.
+    phases: dict[str, float] = {}
+    memory: Memory = Memory()
+    gpu: GpuState = GpuState()
+    engine: Engine | None = None
+    network: Network = Network()
+    # Python processes that answer when told of their new identity, by container pid.
+    agents: tuple[int, ...] = ()
+    # Destinations of the volumes whose changes are saved, in the order of their archives.
+    scratch: tuple[str, ...] = ()
+    audit: tuple[Finding, ...] = ()
+    files: dict[str, File] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    @property
+    def namespace(self) -> str:
+        return self.key["namespace"]
+
+    @property
+    def container(self) -> str:
+        return self.key["container"]

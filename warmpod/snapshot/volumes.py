@@ -1,0 +1,40 @@
+"""A container's bind mounts, sorted by what a snapshot must do about each."""
+
+import os
+from enum import Enum
+from fnmatch import fnmatchcase
+
+import msgspec
+
+
+class VolumeKind(Enum):
+    # Made afresh for each pod, and a restored container simply gets the new one.
+    PER_POD = "per-pod"
+    # ConfigMaps, Secrets and projections of them. The content is in the key.
+    CONFIG = "config"
+    # These two die with the pod, so what the container wrote there is in the snapshot.
+    EMPTY_DIR = "emptyDir"
+    SHM = "shm"
+    # Everything else. The files that the container read must be unchanged.
+    PERSISTENT = "persistent"
+
+
+class Volume(msgspec.Struct, frozen=True):
+    destination: str
+    source: str
+    kind: VolumeKind
+    read_only: bool = False
+    # Its name in the pod's spec, where the kubelet's path shows it.
+    name: str = ""
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.kind in (VolumeKind.EMPTY_DIR, VolumeKind.SHM) and not self.read_only
+
+    def inside(self, relative: str) -> str:
+        return os.path.normpath(os.path.join(self.destination, relative))
+
+
+def is_ignored(path: str, patterns: tuple[str, ...]) -> bool:
+    """Whether warmpod.io/ignore-paths covers this path in the container."""
+    return any(fnmatchcase(path, p) or fnmatchcase(path, f"{p}/*") for p in patterns)

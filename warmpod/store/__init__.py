@@ -1,0 +1,1 @@
+"""The snapshots on this node's own disk."""

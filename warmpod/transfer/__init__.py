@@ -1,0 +1,1 @@
+"""Moves snapshots between nodes: encrypts, pushes, finds, pulls and verifies them."""

@@ -1,0 +1,133 @@
+"""The form in which a snapshot travels; docs/format.md describes it.
+
+Its files, end to end in the order of their names, are cut into blobs. A blob is a run of segments,
+each encrypted by itself. One sealed record, the label, holds the manifest and the blobs' key.
+"""
+
+import os
+import re
+
+import msgspec
+
+from warmpod.api.errors import quoted
+from warmpod.api.units import format_size
+from warmpod.linux import atomicfile
+from warmpod.snapshot import ondisk
+from warmpod.snapshot.manifest import FORMAT, Manifest
+from warmpod.snapshot.ondisk import Snapshot
+from warmpod.store.local import NAME
+from warmpod.transfer import crypto
+from warmpod.transfer.backends.interface import Blob
+from warmpod.transfer.crypto import Key, Keys
+
+SEGMENT = 1 << 20
+# A nonce and a tag.
+OVERHEAD = crypto.NONCE_BYTES + 16
+# Registries limit an image's layers, and S3 takes 5 GB in one request.
+_MAX_BLOBS = 1000
+MIN_SPAN, _MAX_SPAN = 64 * SEGMENT, 4096 * SEGMENT
+MAX_SIZE = _MAX_BLOBS * _MAX_SPAN
+_MAX_TIME = 1 << 33
+_PURPOSE = "label"
+ID = re.compile(r"[0-9a-f]{12}")
+UPLOAD = re.compile(r"[0-9a-f]{16}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+class Descriptor(msgspec.Struct, frozen=True):
+    id: str
+    # The file, byte for byte.
+    manifest: bytes
+    # Random, so that two senders of one snapshot never mix their blobs.
+    upload: str
+    # The snapshot's bytes in each blob but the last.
+    span: int
+    # Empty if the blobs are not encrypted.
+    data_key: bytes
+    # The SHA-256 of each blob.
+    digests: tuple[str, ...] = ()
+
+
+class Artifact(msgspec.Struct, frozen=True):
+    label: Descriptor
+    manifest: Manifest
+    size: int
+    is_authentic: bool = True
+
+    def __str__(self) -> str:
+        return f"snapshot {self.label.id}"
+
+    @property
+    def blobs(self) -> list[Blob]:
+        label, found = self.label, []
+        for index, start in enumerate(range(0, self.size, label.span)):
+            size = min(label.span, self.size - start)
+            size += -(-size // SEGMENT) * OVERHEAD if label.data_key else 0
+            found.append(Blob(label.upload, index, size, "".join(label.digests[index : index + 1])))
+        return found
+
+    def segments(self, blob: Blob) -> list[tuple[int, int]]:
+        """The offset and size of each, among the snapshot's bytes."""
+        start = blob.index * self.label.span
+        end = min(start + self.label.span, self.size)
+        return [(offset, min(SEGMENT, end - offset)) for offset in range(start, end, SEGMENT)]
+
+    def with_digests(self, digests: list[str]) -> "Artifact":
+        label = msgspec.structs.replace(self.label, digests=tuple(digests))
+        return msgspec.structs.replace(self, label=label)
+
+    def sealed(self, key: Key) -> bytes:
+        data = msgspec.msgpack.encode(self.label)
+        return crypto.seal(key, _PURPOSE, data, encrypt=bool(self.label.data_key))
+
+
+def of(found: Snapshot, encrypt: bool) -> Artifact:
+    assert found.manifest
+    size, data = found.manifest.size, atomicfile.read_bytes(found.layout.manifest)
+    span = max(MIN_SPAN, -(-size // (_MAX_BLOBS * SEGMENT)) * SEGMENT)
+    data_key = os.urandom(crypto.KEY_BYTES) if encrypt else b""
+    return Artifact(
+        Descriptor(found.id, data, os.urandom(8).hex(), span, data_key), found.manifest, size
+    )
+
+
+def opened(ring: Keys, data: bytes, what: str, by_hand: bool = False) -> Artifact:
+    """Nothing in the result can lead out of a folder, or past a limit."""
+    body, is_authentic = crypto.unseal(ring, _PURPOSE, data, what, by_hand)
+    try:
+        label = msgspec.msgpack.decode(body, type=Descriptor)
+        manifest = atomicfile.decode(label.manifest, Manifest, FORMAT)
+    except atomicfile.Newer as error:
+        raise crypto.newer(what, error) from None
+    except (ValueError, RecursionError):
+        raise crypto.damaged(what, "its manifest cannot be read") from None
+    if problem := _flaw_of_manifest(manifest) or _flaw_of_label(label, manifest.size):
+        raise crypto.damaged(what, problem)
+    return Artifact(label, manifest, manifest.size, is_authentic)
+
+
+def _flaw_of_manifest(manifest: Manifest) -> str:
+    for name, file in manifest.files.items():
+        if not ondisk.is_file_name(name) or file.size < 0:
+            return f"it lists {quoted(name)}, which cannot be a file of a snapshot"
+    if manifest.size > MAX_SIZE:
+        return f"it claims more than {format_size(MAX_SIZE)}"
+    if not all(NAME.fullmatch(manifest.key.get(name, "")) for name in ("namespace", "container")):
+        return "its namespace or container is not a Kubernetes name"
+    if manifest.name and not NAME.fullmatch(manifest.name):
+        return "its name is not valid"
+    times = (manifest.created, manifest.cold_start_seconds, manifest.pause_seconds)
+    return "" if all(0 <= time < _MAX_TIME for time in times) else "its times are absurd"
+
+
+def _flaw_of_label(label: Descriptor, size: int) -> str:
+    is_sound = (
+        ID.fullmatch(label.id)
+        and UPLOAD.fullmatch(label.upload)
+        and len(label.data_key) in (0, crypto.KEY_BYTES)
+        and 0 < label.span <= _MAX_SPAN
+        and label.span % SEGMENT == 0
+        and len(label.digests) == -(-size // label.span) <= _MAX_BLOBS
+        and all(map(_SHA256.fullmatch, label.digests))
+    )
+    return "" if is_sound else "its list of blobs does not fit its manifest"

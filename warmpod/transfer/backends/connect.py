@@ -1,0 +1,34 @@
+"""Open a store. Each kind's library takes a while to load, so only the one in use is."""
+
+import importlib
+
+from warmpod.api import address
+from warmpod.api.address import Address, StoreKind
+from warmpod.api.errors import WarmpodError
+from warmpod.api.settings import Settings
+from warmpod.transfer.backends.folder import FolderStore
+from warmpod.transfer.backends.interface import Remote
+
+
+def load_library(where: Address) -> None:
+    """So that the time for this is not counted against the store."""
+    names = {StoreKind.S3: "s3", StoreKind.REGISTRY: "registry", StoreKind.FOLDER: "folder"}
+    importlib.import_module(f"warmpod.remote.{names[where.kind]}")
+
+
+def to(where: Address, settings: Settings) -> Remote:
+    if where.kind is StoreKind.S3:
+        from warmpod.transfer.backends.s3 import S3
+
+        return S3(where)
+    if where.kind is StoreKind.REGISTRY:
+        from warmpod.transfer.backends.registry import Registry
+
+        return Registry(where, address.has_tls(where.place, settings.store.registries))
+    return FolderStore(where.path)
+
+
+def to_shared(settings: Settings) -> Remote:
+    if not settings.store.shared:
+        raise WarmpodError("This node has no shared store", "Set store.shared in its config.")
+    return to(address.store(settings.store.shared), settings)

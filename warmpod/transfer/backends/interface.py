@@ -1,0 +1,115 @@
+"""What every shared store can do. It holds small records by name, and large blobs.
+
+A record is seen whole or not at all. Any failure is a SnapshotError with STORE_UNAVAILABLE. Nothing
+that a store returns is trusted.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+import msgspec
+
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Reason
+
+MAX_RECORD = 32 << 20
+# Seconds of silence after which one request is given up. A pod never waits for this.
+SILENCE = 30
+THREADS = 8
+
+
+class Blob(msgspec.Struct, frozen=True):
+    upload: str
+    index: int
+    size: int
+    # Empty until it has been sent.
+    sha256: str = ""
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes:
+        """May return less, and returns nothing at the end."""
+
+
+class Content(Protocol):
+    """A blob's bytes, made while they are read."""
+
+    def read(self, size: int = -1, /) -> bytes: ...
+
+    def rewind(self) -> None: ...
+
+    def sha256(self) -> str:
+        """Once all of it has been read."""
+
+
+class BlobSource(Protocol):
+    def read(self, name: str) -> bytes | None: ...
+
+    def open_blob(self, blob: Blob) -> AbstractContextManager[Readable]:
+        """One that is missing reads as empty."""
+
+
+class Remote(BlobSource, Protocol):
+    def write(self, name: str, data: bytes, blobs: Sequence[Blob] = ()) -> None:
+        """`blobs` are those that the record refers to."""
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Of those who try a name at once, one succeeds."""
+
+    def names(self, prefix: str) -> list[str]: ...
+
+    def delete(self, name: str) -> None: ...
+
+    def put_blob(self, blob: Blob, content: Content) -> None: ...
+
+    def has_blob(self, blob: Blob) -> bool: ...
+
+    def drop_blobs(self, upload: str) -> None: ...
+
+
+def unavailable(store: object, what: str) -> SnapshotError:
+    return SnapshotError(
+        Reason.STORE_UNAVAILABLE, f"{printable(str(store))}: {printable(what, 300)}"
+    )
+
+
+@contextmanager
+def failing_as(store: object, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        cause: BaseException = error
+        # The HTTP libraries wrap a plain "Connection refused" in layers of their own.
+        while inner := cause.__cause__ or cause.__context__:
+            cause = inner
+        said = cause.strerror if isinstance(cause, OSError) else None
+        raise unavailable(store, said or str(error) or type(error).__name__) from None
+
+
+class Guarded:
+    """Tells a store's failure while a blob is read from one of the node's own disk."""
+
+    def __init__(self, stream: Readable, store: object, *errors: type[Exception]) -> None:
+        self._stream, self._store, self._errors = stream, store, errors
+
+    def read(self, size: int, /) -> bytes:
+        with failing_as(self._store, *self._errors):
+            return self._stream.read(size)
+
+
+def read_up_to(stream: Readable, size: int) -> bytes:
+    parts = []
+    while size and (part := stream.read(size)):
+        parts.append(part)
+        size -= len(part)
+    return b"".join(parts)
+
+
+def read_record(stream: Readable, store: object) -> bytes:
+    parts, size = [], 0
+    while part := stream.read(1 << 20):
+        if (size := size + len(part)) > MAX_RECORD:
+            raise unavailable(store, f"it sent a record of more than {MAX_RECORD >> 20} MiB")
+        parts.append(part)
+    return b"".join(parts)

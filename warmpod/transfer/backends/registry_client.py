@@ -1,0 +1,108 @@
+"""Requests to one repository of a registry. ORAS finds the credentials and gets the tokens."""
+
+import json
+import logging
+import os
+import subprocess
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import oras.auth
+import oras.provider
+import requests
+import urllib3
+from requests.adapters import HTTPAdapter
+
+from warmpod.api.address import Address
+from warmpod.transfer.backends import interface
+
+ERRORS = (OSError, urllib3.exceptions.HTTPError, subprocess.SubprocessError)
+# ORAS raises these for a malformed config file, challenge or token.
+_LOGIN_ERRORS = (ValueError, KeyError, AttributeError)
+_RETRY_AFTER = (0.02, 0.05, 0.1, 0.2)
+
+
+class _Impatient(HTTPAdapter):
+    """ORAS sets no time limit on its own requests."""
+
+    def send(self, request: requests.PreparedRequest, *_: Any, **options: Any) -> requests.Response:
+        options["timeout"] = interface.SILENCE
+        return super().send(request, **options)
+
+
+class Client:
+    def __init__(self, address: Address, has_tls: bool) -> None:
+        logging.getLogger("oras.logger").setLevel(logging.CRITICAL)
+        self._address, self._has_tls = address, has_tls
+        # Its own do_request sleeps for two minutes over a registry that is down.
+        self._oras = oras.provider.Registry(address.place, insecure=not has_tls)
+        self._session: requests.Session = self._oras.session
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, _Impatient(pool_maxsize=interface.THREADS + 2))
+        self._base = f"{self._oras.prefix}://{address.place}/v2/{address.path}/"
+        self._login: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        return str(self._address)
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        body: bytes | Iterable[bytes] | None = None,
+        headers: Mapping[str, str] = {},
+        allowed: tuple[int, ...] = (),
+    ) -> requests.Response:
+        """`url` may be relative to the repository. The caller closes the reply."""
+        url = urljoin(self._base, url)
+        # An upload may be sent on to other storage, which must not see the registry's token.
+        is_own = urlsplit(url)[:2] == urlsplit(self._base)[:2]
+        with interface.failing_as(self, *ERRORS):
+            for is_first in (True, False):
+                sent = {"Accept-Encoding": "identity", **headers, **(self._login if is_own else {})}
+                reply = self._send(method, url, body, sent)
+                if reply.status_code != 401 or not is_first or not is_own:
+                    break
+                with reply:
+                    self._log_in(reply)
+            if reply.ok or reply.status_code in allowed:
+                return reply
+            with reply:
+                raise interface.unavailable(self, _complaint(reply))
+
+    def _send(
+        self, method: str, url: str, body: bytes | Iterable[bytes] | None, headers: dict[str, str]
+    ) -> requests.Response:
+        """docker-registry answers 500 for a tag that another client is writing."""
+        # A part of a blob may have arrived, so its upload must start over.
+        for pause in () if method == "PATCH" else _RETRY_AFTER:
+            reply = self._session.request(method, url, data=body, headers=headers, stream=True)
+            if reply.status_code < 500:
+                return reply
+            reply.close()
+            time.sleep(pause)
+        return self._session.request(method, url, data=body, headers=headers, stream=True)
+
+    def _log_in(self, challenge: requests.Response) -> None:
+        is_basic = challenge.headers.get("Www-Authenticate", "").lower().startswith("basic")
+        kind = "basic" if is_basic else "token"
+        backend = oras.auth.get_auth_backend(kind, self._session, not self._has_tls)
+        folder = os.environ.get("DOCKER_CONFIG")
+        image = self._oras.get_container(f"{self._address.place}/{self._address.path}")
+        image.registry = self._address.place
+        # Without credentials the request is simply refused again, which says the most.
+        with suppress(*_LOGIN_ERRORS):
+            backend.load_configs(image, [f"{folder}/config.json"] if folder else None)
+            self._login = backend.authenticate_request(challenge, {}, refresh=True)[0]
+
+
+def _complaint(reply: requests.Response) -> str:
+    said = ""
+    with suppress(ValueError, LookupError, TypeError, *ERRORS):
+        first = json.loads(reply.raw.read(4096))["errors"][0]
+        said = f" ({first['message']})"
+    advice = "; log in with `docker login` as root" if reply.status_code in (401, 403) else ""
+    return f"it answered {reply.status_code} {reply.reason}{said}{advice}"

@@ -1,0 +1,127 @@
+"""Turn a snapshot's files into blobs and back, a segment at a time."""
+
+import bisect
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from warmpod.linux import syscalls
+from warmpod.snapshot.ondisk import Layout
+from warmpod.transfer import crypto
+from warmpod.transfer.artifact import OVERHEAD, SEGMENT, Artifact
+from warmpod.transfer.backends.interface import Blob, Readable, read_up_to
+from warmpod.transfer.crypto import NONCE_BYTES
+
+Advance = Callable[[int], None]
+
+
+class BlobFiles:
+    """A snapshot's files as one run of bytes."""
+
+    def __init__(self, layout: Layout, parcel: Artifact) -> None:
+        names = sorted(parcel.manifest.files)
+        self._paths = [os.path.join(layout.path, name) for name in names]
+        self._sizes = [parcel.manifest.files[name].size for name in names]
+        self._starts = [0, *itertools.accumulate(self._sizes)]
+
+    def allocate(self) -> None:
+        """The room is taken now, so that two fetches cannot count on the same."""
+        for path, size in zip(self._paths, self._sizes, strict=True):
+            with syscalls.closing(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+                # Where this fails for want of room, the writes do too.
+                with suppress(OSError):
+                    syscalls.fallocate(fd, 0, 0, size)
+                os.ftruncate(fd, size)
+
+    def read(self, offset: int, size: int) -> bytes:
+        parts = self._parts(offset, size, os.O_RDONLY)
+        return b"".join(os.pread(fd, length, start) for fd, start, length in parts)
+
+    def write(self, offset: int, data: memoryview) -> None:
+        for fd, start, length in self._parts(offset, len(data), os.O_WRONLY):
+            done = 0
+            while done < length:
+                done += os.pwrite(fd, data[done:length], start + done)
+            data = data[length:]
+
+    def _parts(self, offset: int, size: int, flags: int) -> Iterator[tuple[int, int, int]]:
+        end = offset + size
+        while offset < end:
+            index = bisect.bisect_right(self._starts, offset) - 1
+            length = min(end, self._starts[index + 1]) - offset
+            with syscalls.closing(os.open(self._paths[index], flags)) as fd:
+                yield fd, offset - self._starts[index], length
+            offset += length
+
+
+class Outgoing:
+    """One blob's content."""
+
+    def __init__(self, files: BlobFiles, parcel: Artifact, blob: Blob, advance: Advance) -> None:
+        self._files, self._segments, self._advance = files, parcel.segments(blob), advance
+        self._cipher = AESGCM(parcel.label.data_key) if parcel.label.data_key else None
+        self._counted = 0
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._advance(-self._counted)
+        self._next, self._counted, self._position = 0, 0, 0
+        self._current, self._digest = b"", hashlib.sha256()
+
+    def read(self, size: int = -1, /) -> bytes:
+        if self._position == len(self._current) and self._next < len(self._segments):
+            self._current, self._position = self._made(*self._segments[self._next]), 0
+            self._next += 1
+        part = self._current[self._position : self._position + size if size >= 0 else None]
+        self._position += len(part)
+        return part
+
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+    def _made(self, offset: int, size: int) -> bytes:
+        data = self._files.read(offset, size)
+        if self._cipher:
+            # Random, so that sending a segment again is safe even if its file has changed.
+            nonce = os.urandom(NONCE_BYTES)
+            data = nonce + self._cipher.encrypt(nonce, data, _place(offset))
+        self._digest.update(data)
+        self._counted += size
+        self._advance(size)
+        return data
+
+
+def receive(
+    files: BlobFiles, parcel: Artifact, blob: Blob, stream: Readable, advance: Advance
+) -> None:
+    cipher = AESGCM(parcel.label.data_key) if parcel.label.data_key else None
+    digest, plain = hashlib.sha256(), memoryview(bytearray(SEGMENT))
+    altered = crypto.damaged(str(parcel), f"blob {blob.index} was altered")
+    for offset, size in parcel.segments(blob):
+        stored = size + (OVERHEAD if cipher else 0)
+        if len(data := memoryview(read_up_to(stream, stored))) < stored:
+            raise crypto.damaged(str(parcel), f"blob {blob.index} is missing or cut short")
+        if cipher:
+            try:
+                cipher.decrypt_into(
+                    data[:NONCE_BYTES], data[NONCE_BYTES:], _place(offset), plain[:size]
+                )
+            except InvalidTag:
+                raise altered from None
+            files.write(offset, plain[:size])
+        else:
+            digest.update(data)
+            files.write(offset, data)
+        advance(size)
+    if stream.read(1) or (not cipher and digest.hexdigest() != blob.sha256):
+        raise altered
+
+
+def _place(offset: int) -> bytes:
+    """Authenticated with each segment, so that none can be moved."""
+    return offset.to_bytes(8, "big")

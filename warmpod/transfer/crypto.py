@@ -1,0 +1,153 @@
+"""The cluster's keys, and the seal that they put on each record that leaves a node."""
+
+import base64
+import binascii
+import hashlib
+import hmac
+import os
+from collections.abc import Sequence
+
+import msgspec
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from warmpod.api.errors import SnapshotError, printable, quoted
+from warmpod.api.events import Reason
+from warmpod.linux import atomicfile
+
+FORMAT = 1
+KEY_BYTES = 32
+NONCE_BYTES = 12
+MAX_KEYS = 8
+_MAX_FILE = 1 << 16
+_HEADING = "# warmpod's cluster keys. The first seals, and all of them open."
+
+
+class Key:
+    def __init__(self, secret: bytes) -> None:
+        self.secret = secret
+        self.id = self.for_purpose("id")[:4].hex()
+
+    def for_purpose(self, purpose: str) -> bytes:
+        return HKDF(SHA256(), KEY_BYTES, None, f"warmpod {purpose}".encode()).derive(self.secret)
+
+    def hide(self, text: str) -> str:
+        """A name for it that tells nothing to whoever lists the store."""
+        return hmac.new(self.for_purpose("names"), text.encode(), "sha256").hexdigest()[:32]
+
+
+Keys = Sequence[Key]
+
+
+class _Sealed(msgspec.Struct, frozen=True):
+    format: int
+    key: str
+    # Empty if the body is not encrypted. There is an HMAC then.
+    nonce: bytes
+    body: bytes
+    hmac: bytes
+    # Finds damage for whoever lacks the key.
+    sha256: bytes
+
+
+def load(path: str) -> list[Key]:
+    """Empty if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            mode, text = os.fstat(file.fileno()).st_mode, file.read(_MAX_FILE)
+    except FileNotFoundError:
+        return []
+    if mode & 0o077:
+        raise _unusable(path, "others can read or write it; run chmod 600 on it")
+    keys = []
+    for number, line in enumerate(text.decode("utf-8-sig", "replace").splitlines(), start=1):
+        if word := line.partition("#")[0].strip():
+            try:
+                secret = base64.b64decode(word, validate=True)
+            except (binascii.Error, ValueError):
+                secret = b""
+            if len(secret) != KEY_BYTES:
+                raise _unusable(path, f"line {number} is not {KEY_BYTES} bytes in base64")
+            keys.append(Key(secret))
+    if len(keys) > MAX_KEYS:
+        raise _unusable(path, f"it has more than {MAX_KEYS} keys; use `warmpod key retire`")
+    return keys
+
+
+def require(path: str) -> list[Key]:
+    if not (keys := load(path)):
+        raise _unusable(
+            path, "there is no key; run `warmpod key new` once, and copy it to all nodes"
+        )
+    return keys
+
+
+def save(path: str, keys: Keys) -> None:
+    lines = [f"{base64.b64encode(key.secret).decode()}  # {key.id}" for key in keys]
+    # The file may be a link, as those of a mounted Secret are.
+    path = os.path.realpath(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    atomicfile.write_bytes(path, "\n".join([_HEADING, *lines, ""]).encode(), durable=True)
+    atomicfile.sync(os.path.dirname(path))
+
+
+def new() -> Key:
+    return Key(os.urandom(KEY_BYTES))
+
+
+def seal(key: Key, purpose: str, data: bytes, encrypt: bool) -> bytes:
+    """It opens only for the same `purpose`, so that no record can stand in for another."""
+    nonce, tag = b"", b""
+    if encrypt:
+        nonce = os.urandom(NONCE_BYTES)
+        data = AESGCM(key.for_purpose("records")).encrypt(nonce, data, purpose.encode())
+    else:
+        tag = _hmac(key, purpose, data)
+    digest = hashlib.sha256(data).digest()
+    return msgspec.json.encode(_Sealed(FORMAT, key.id, nonce, data, tag, digest))
+
+
+def unseal(
+    keys: Keys, purpose: str, data: bytes, what: str, by_hand: bool = False
+) -> tuple[bytes, bool]:
+    """The content, and whether it is authentic. Only `by_hand` can it be anything else."""
+    try:
+        sealed = atomicfile.decode(data, _Sealed, FORMAT)
+    except atomicfile.Newer as error:
+        raise newer(what, error) from None
+    except (ValueError, RecursionError):
+        raise damaged(what, "its seal cannot be read") from None
+    if sealed.format != FORMAT or hashlib.sha256(sealed.body).digest() != sealed.sha256:
+        raise damaged(what, "it does not match its checksum")
+    if (key := next((key for key in keys if key.id == sealed.key), None)) is None:
+        if by_hand and not sealed.nonce:
+            return sealed.body, False
+        detail = f"{what} is sealed with key {quoted(sealed.key[:16])}, which this node lacks"
+        raise SnapshotError(Reason.SNAPSHOT_UNTRUSTED, detail)
+    try:
+        if sealed.nonce:
+            cipher = AESGCM(key.for_purpose("records"))
+            return cipher.decrypt(sealed.nonce, sealed.body, purpose.encode()), True
+        if hmac.compare_digest(sealed.hmac, _hmac(key, purpose, sealed.body)):
+            return sealed.body, True
+    except (InvalidTag, ValueError):
+        pass
+    raise SnapshotError(Reason.SNAPSHOT_UNTRUSTED, f"{what} was altered after it was sealed")
+
+
+def damaged(what: str, how: str) -> SnapshotError:
+    return SnapshotError(Reason.SNAPSHOT_DAMAGED, f"{what} is damaged: {how}")
+
+
+def newer(what: str, error: atomicfile.Newer) -> SnapshotError:
+    return SnapshotError(Reason.SNAPSHOT_UNUSABLE, f"{what} is not used: {error}")
+
+
+def _hmac(key: Key, purpose: str, data: bytes) -> bytes:
+    return hmac.digest(key.for_purpose("tags"), f"{purpose}\0".encode() + data, "sha256")
+
+
+def _unusable(path: str, why: str) -> SnapshotError:
+    return SnapshotError(Reason.NODE_NOT_SET_UP, f"{printable(path)}: {why}")

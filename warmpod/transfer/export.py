@@ -1,0 +1,197 @@
+"""A snapshot as one tar file, with the entries by which checkpointctl knows a checkpoint.
+
+The reader extracts nothing by the names in an archive: it reads the label and the blobs in place.
+"""
+
+import datetime
+import io
+import os
+import re
+import stat
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import msgspec
+
+from warmpod.api.errors import SnapshotError, WarmpodError, printable, quoted
+from warmpod.api.settings import Floor
+from warmpod.linux import atomicfile
+from warmpod.snapshot import ondisk
+from warmpod.snapshot.ondisk import Snapshot
+from warmpod.store import local
+from warmpod.transfer import artifact, blobs, crypto, push
+from warmpod.transfer.artifact import Artifact
+from warmpod.transfer.backends.interface import MAX_RECORD, Blob, Readable, read_up_to
+from warmpod.transfer.crypto import Key, Keys
+from warmpod.transfer.resumable import Progress
+
+MAX_ENTRIES = 100_000
+_LABEL = "warmpod/label.json"
+_PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_MAX_HEADER = 1 << 16
+
+
+def write(found: Snapshot, path: str, key: Key, encrypt: bool, progress: Progress) -> Artifact:
+    """The file appears whole or not at all."""
+    with push.checked(found):
+        packed = artifact.of(found, encrypt)
+        local.require_room(os.path.dirname(path) or ".", packed.size, Floor())
+        with (
+            atomicfile.writing(path, durable=True) as file,
+            tarfile.TarFile(fileobj=file, mode="w", copybufsize=artifact.SEGMENT) as tar,
+        ):
+            _describe(tar, found, packed)
+            packed = packed.with_digests(_add_blobs(tar, found, packed, progress))
+            _add(tar, _LABEL, packed.sealed(key))
+    return packed
+
+
+def _describe(tar: tarfile.TarFile, found: Snapshot, packed: Artifact) -> None:
+    """These are never encrypted, so they hold names and no variable or argument."""
+    manifest = packed.manifest
+    when = datetime.datetime.fromtimestamp(manifest.created, datetime.timezone.utc).isoformat()
+    images = dict.fromkeys(("rootfsImage", "rootfsImageName"), manifest.image)
+    times = dict.fromkeys(("createdTime", "checkpointedTime"), when)
+    config = {"id": found.id, "name": manifest.container, "runtime": "io.containerd.runc.v2"}
+    annotations = {
+        "io.kubernetes.cri.container-name": manifest.container,
+        "io.kubernetes.cri.sandbox-name": manifest.donor,
+        "io.kubernetes.cri.sandbox-namespace": manifest.namespace,
+    }
+    documents: dict[str, Any] = {
+        "config.dump": config | images | times,
+        "spec.dump": {"ociVersion": "1.1.0", "annotations": annotations},
+        "status.dump": {"CreatedAt": int(manifest.created * 1e9)},
+    }
+    for name, document in documents.items():
+        _add(tar, name, msgspec.json.encode(document))
+    folder = _entry(os.path.basename(found.layout.images), 0)
+    folder.type, folder.mode = tarfile.DIRTYPE, 0o700
+    tar.addfile(folder)
+    if not packed.label.data_key:
+        for name in filter(ondisk.is_description, manifest.files):
+            with open(os.path.join(found.layout.path, name), "rb") as file:
+                tar.addfile(_entry(name, manifest.files[name].size), file)
+
+
+def _add_blobs(
+    tar: tarfile.TarFile, found: Snapshot, packed: Artifact, progress: Progress
+) -> list[str]:
+    files, done, digests = blobs.BlobFiles(found.layout, packed), 0, []
+
+    def advance(size: int) -> None:
+        nonlocal done
+        progress(done := done + size, packed.size)
+
+    for blob in packed.blobs:
+        content = blobs.Outgoing(files, packed, blob, advance)
+        tar.addfile(_entry(_name(blob), blob.size), _Exact(content))
+        digests.append(content.sha256())
+    return digests
+
+
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    tar.addfile(_entry(name, len(data)), io.BytesIO(data))
+
+
+def _entry(name: str, size: int) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mode = size, 0o600
+    return entry
+
+
+def _name(blob: Blob) -> str:
+    return f"warmpod/blob-{blob.index}"
+
+
+class _Exact:
+    """tarfile takes a short read for the end."""
+
+    def __init__(self, content: Readable) -> None:
+        self._content = content
+
+    def read(self, size: int = artifact.SEGMENT, /) -> bytes:
+        return read_up_to(self._content, size)
+
+
+class _Slice:
+    def __init__(self, fd: int, entry: tarfile.TarInfo) -> None:
+        self._fd, self._offset, self._left = fd, entry.offset_data, entry.size
+
+    def read(self, size: int, /) -> bytes:
+        data = os.pread(self._fd, min(size, self._left), self._offset)
+        self._offset, self._left = self._offset + len(data), self._left - len(data)
+        return data
+
+
+class _Headers(io.FileIO):
+    """tarfile reads an extended header into memory, whatever size it claims."""
+
+    budget = 3 * tarfile.BLOCKSIZE * MAX_ENTRIES
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.budget -= size or 0
+        if size is None or not 0 <= size <= _MAX_HEADER or self.budget < 0:
+            raise tarfile.ReadError("a header is absurdly large")
+        return super().read(size)
+
+
+class Archive:
+    def __init__(self, file: BinaryIO, what: str) -> None:
+        self._fd, self._what = file.fileno(), what
+        self._entries: dict[str, tarfile.TarInfo] = {}
+        length = os.fstat(self._fd).st_size
+        try:
+            for count, entry in enumerate(tarfile.TarFile(fileobj=file)):
+                if count == MAX_ENTRIES:
+                    raise self._refused(f"it has more than {MAX_ENTRIES} entries")
+                self._take(entry, length)
+        except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
+            raise self._refused(
+                f"it is not a whole, plain tar file ({printable(str(error))})"
+            ) from None
+
+    def parcel(self, ring: Keys) -> Artifact:
+        if (data := self.read(_LABEL)) is None:
+            raise self._refused("it is cut short, or was not made by `warmpod export`")
+        found = artifact.opened(ring, data, self._what, by_hand=True)
+        for blob in found.blobs:
+            if _name(blob) not in self._entries or self._entries[_name(blob)].size != blob.size:
+                raise self._refused(f"{_name(blob)} is missing or has the wrong size")
+        return found
+
+    def read(self, name: str) -> bytes | None:
+        if (entry := self._entries.get(name)) is None:
+            return None
+        if entry.size > MAX_RECORD:
+            raise self._refused(f"{name} is larger than {MAX_RECORD >> 20} MiB")
+        return read_up_to(_Slice(self._fd, entry), entry.size)
+
+    @contextmanager
+    def open_blob(self, blob: Blob) -> Iterator[Readable]:
+        yield _Slice(self._fd, self._entries[_name(blob)])
+
+    def _take(self, entry: tarfile.TarInfo, length: int) -> None:
+        name, shown = entry.name.removeprefix("./"), quoted(entry.name)
+        if not _PLAIN_NAME.fullmatch(name) and not (entry.isdir() and name == "."):
+            raise self._refused(f"{shown} is not a plain name inside it")
+        if entry.issparse() or not (entry.isreg() or entry.isdir()):
+            raise self._refused(f"{shown} is a link, a device or another special file")
+        if not 0 <= entry.size <= length - entry.offset_data:
+            raise self._refused(f"it ends inside {shown}")
+        if name in self._entries:
+            raise self._refused(f"{shown} is in it twice")
+        self._entries[name] = entry
+
+    def _refused(self, why: str) -> SnapshotError:
+        return crypto.damaged(self._what, why)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[Archive]:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise WarmpodError(f"{quoted(path)} is not a file", "Give one that `warmpod export` wrote.")
+    with _Headers(path) as file:
+        yield Archive(file, quoted(path))

@@ -1,0 +1,126 @@
+"""Bring a parcel into the node's store. What has arrived survives a failure, for the next try."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.api.settings import Settings
+from warmpod.linux import atomicfile
+from warmpod.snapshot import fingerprint, ondisk
+from warmpod.snapshot.ondisk import Arrival, Layout, Snapshot, SnapshotState
+from warmpod.store import gc, secret
+from warmpod.store.local import Store, verify
+from warmpod.transfer import blobs, resumable
+from warmpod.transfer.artifact import Artifact
+from warmpod.transfer.backends.interface import Blob, BlobSource
+from warmpod.transfer.resumable import Progress
+
+_INCOMING = "incoming"
+_LOG = ".log"
+_KEPT_FOR = 86400
+
+
+def run(
+    settings: Settings,
+    source: BlobSource,
+    parcel: Artifact,
+    progress: Progress,
+    image: str = "",
+    by_hand: bool = False,
+) -> Snapshot:
+    """`image` is the reference that led to it.
+
+    Only `by_hand` is a copy that is here replaced, and then only if it is of no use as it is.
+    """
+    store, manifest = Store(settings.store_dir), parcel.manifest
+    staged = Layout(os.path.join(store.own_folder(_INCOMING), parcel.label.id))
+    with resumable.log_at(staged.path + _LOG) as log:
+        found = store.with_id(manifest.namespace, manifest.container, parcel.label.id)
+        if found is None or (by_hand and not _is_sound(found)):
+            _fill(settings, source, parcel, staged, log, progress)
+            if found:
+                store.remove(found)
+            found = store.admit(staged, manifest, _workload(settings, parcel), is_fresh=False)
+        _discard(staged)
+    if image:
+        atomicfile.write(found.layout.arrival, Arrival(found.images | {image: time.time()}))
+    return found
+
+
+def sweep(settings: Settings, everything: bool = False) -> None:
+    """Remove the fetches that nobody has taken up for a day."""
+    for entry in list(os.scandir(Store(settings.store_dir).own_folder(_INCOMING))):
+        with suppress(BlockingIOError, FileNotFoundError):
+            if entry.name.endswith(_LOG) and (
+                everything or entry.stat().st_mtime < time.time() - _KEPT_FOR
+            ):
+                with resumable.log_at(entry.path, wait=False):
+                    _discard(Layout(entry.path.removesuffix(_LOG)))
+
+
+def _fill(
+    settings: Settings,
+    source: BlobSource,
+    parcel: Artifact,
+    staged: Layout,
+    log: resumable.Log,
+    progress: Progress,
+) -> None:
+    files = blobs.BlobFiles(staged, parcel)
+
+    def move(blob: Blob, advance: blobs.Advance) -> None:
+        with source.open_blob(blob) as stream:
+            blobs.receive(files, parcel, blob, stream, advance)
+        log.add(str(blob.index))
+
+    # After a reboot the log may claim bytes that never reached the disk.
+    heading = (
+        f"{parcel.label.upload} {atomicfile.read_text('/proc/sys/kernel/random/boot_id').strip()}"
+    )
+    try:
+        if log.lines[:1] != [heading] or not os.path.isdir(staged.path):
+            log.clear()
+            shutil.rmtree(staged.path, ignore_errors=True)
+            if gc.lacking(settings, parcel.size):
+                sweep(settings, everything=True)
+            gc.make_room(settings, parcel.size)
+            os.mkdir(staged.path, 0o700)
+            staged.make_folders(parcel.manifest)
+            files.allocate()
+            log.add(heading)
+        missing = [blob for blob in parcel.blobs if str(blob.index) not in log.lines]
+        left = sum(size for blob in missing for _, size in parcel.segments(blob))
+        resumable.run(move, missing, parcel.size - left, parcel.size, progress)
+        # Nothing is synced: a pod is waiting, and every restore checks what it reads.
+        atomicfile.write(staged.arrival, Arrival())
+        ondisk.write_manifest(staged, parcel.label.manifest)
+    except SnapshotError as failure:
+        if failure.reason is not Reason.STORE_UNAVAILABLE:
+            _discard(staged)
+        raise
+    except OSError:
+        _discard(staged)
+        raise
+
+
+def _is_sound(found: Snapshot) -> bool:
+    if found.state is SnapshotState.READY:
+        with suppress(SnapshotError):
+            verify(found)
+            return True
+    return False
+
+
+def _workload(settings: Settings, parcel: Artifact) -> str:
+    """One from before format 3 fits only on the node that captured it."""
+    if portable := parcel.manifest.portable_key:
+        return fingerprint.portable_digest(portable, secret.of_node(settings))
+    return fingerprint.digest(parcel.manifest.key)
+
+
+def _discard(staged: Layout) -> None:
+    shutil.rmtree(staged.path, ignore_errors=True)
+    atomicfile.remove(staged.path + _LOG)

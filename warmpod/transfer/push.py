@@ -1,0 +1,104 @@
+"""Send a snapshot's blobs to a store. Nobody sees them until its label has been written."""
+
+import base64
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.api.settings import Settings
+from warmpod.api.units import format_size
+from warmpod.linux import atomicfile
+from warmpod.snapshot import checksums
+from warmpod.snapshot.ondisk import Snapshot, SnapshotState
+from warmpod.store import local
+from warmpod.store.local import Store
+from warmpod.transfer import artifact, blobs, resumable
+from warmpod.transfer.artifact import Artifact, Descriptor
+from warmpod.transfer.backends.interface import Blob, Remote
+from warmpod.transfer.crypto import Key
+from warmpod.transfer.resumable import Log, Progress
+
+# An upload that has made no record in a day counts as abandoned. It is resumed well within that.
+ABANDONED_AFTER = 86400
+_RESUMED_WITHIN = ABANDONED_AFTER / 4
+_OUTGOING = "outgoing"
+
+
+@contextmanager
+def checked(found: Snapshot) -> Iterator[None]:
+    """Holds a snapshot that is fit to leave the node."""
+    if found.state is not SnapshotState.READY or found.manifest is None:
+        raise SnapshotError(
+            Reason.SNAPSHOT_UNUSABLE, f"snapshot {found.id} stays here: {found.problem}"
+        )
+    if found.manifest.size > artifact.MAX_SIZE:
+        detail = f"snapshot {found.id} is larger than {format_size(artifact.MAX_SIZE)}"
+        raise SnapshotError(Reason.SNAPSHOT_UNUSABLE, detail)
+    with local.reading(found.layout):
+        local.verify(found)
+        yield
+
+
+def run(
+    settings: Settings,
+    remote: Remote,
+    name: str,
+    found: Snapshot,
+    key: Key,
+    progress: Progress,
+    announce: Callable[[Artifact], None] = lambda _: None,
+) -> Artifact:
+    """`announce` is called before any blob is sent."""
+    job = f"{found.id} {remote} {name} {settings.security.encrypt}"
+    path = os.path.join(_folder(settings), checksums.of_bytes(job.encode()))
+    with checked(found), resumable.log_at(path) as log:
+        packed, digests = _resumed(log, artifact.of(found, settings.security.encrypt))
+        announce(packed)
+        files, missing = blobs.BlobFiles(found.layout, packed), []
+        for blob in packed.blobs:
+            known = digests.get(blob.index)
+            if not known or not remote.has_blob(msgspec.structs.replace(blob, sha256=known)):
+                missing.append(blob)
+
+        def move(blob: Blob, advance: blobs.Advance) -> None:
+            content = blobs.Outgoing(files, packed, blob, advance)
+            remote.put_blob(blob, content)
+            digests[blob.index] = content.sha256()
+            log.add(f"{blob.index} {content.sha256()}")
+
+        left = sum(size for blob in missing for _, size in packed.segments(blob))
+        resumable.run(move, missing, packed.size - left, packed.size, progress)
+        whole = packed.with_digests([digests[blob.index] for blob in packed.blobs])
+        # First, so that no later try can write over a blob of a label that may be out.
+        atomicfile.remove(path)
+        remote.write(name, whole.sealed(key), whole.blobs)
+    return whole
+
+
+def sweep(settings: Settings) -> None:
+    for entry in list(os.scandir(_folder(settings))):
+        with suppress(BlockingIOError, FileNotFoundError):
+            if entry.stat().st_mtime < time.time() - ABANDONED_AFTER:
+                with resumable.log_at(entry.path, wait=False):
+                    atomicfile.remove(entry.path)
+
+
+def _folder(settings: Settings) -> str:
+    return Store(settings.store_dir).own_folder(_OUTGOING)
+
+
+def _resumed(log: Log, fresh: Artifact) -> tuple[Artifact, dict[int, str]]:
+    with suppress(ValueError, IndexError):
+        began, text = log.lines[0].split()
+        label = msgspec.msgpack.decode(base64.b64decode(text), type=Descriptor)
+        if time.time() - float(began) < _RESUMED_WITHIN and label.manifest == fresh.label.manifest:
+            sent = {int(index): digest for index, digest in map(str.split, log.lines[1:])}
+            return msgspec.structs.replace(fresh, label=label), sent
+    log.clear()
+    log.add(f"{time.time():.0f} {base64.b64encode(msgspec.msgpack.encode(fresh.label)).decode()}")
+    return fresh, {}

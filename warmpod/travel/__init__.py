@@ -1,1 +1,0 @@
-"""Snapshots on their way between nodes: sealed, sent, found, fetched and verified."""
