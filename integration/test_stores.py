@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from integration import servers
-from tests.cluster_of_two import MIB, SECRET, capture, content, nodes, subject_of, unwatched
+from tests.cluster_of_two import MIB, SECRET, capture, content, nodes, ref_of, unwatched
 from warmpod.api import address
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
@@ -95,9 +95,9 @@ def one_at_a_time(monkeypatch):
     monkeypatch.setattr(resumable, "THREADS", 1)
 
 
-def fetched(settings, subject, remote=None):
+def fetched(settings, ref, remote=None):
     shared = SharedStore(settings, remote)
-    return pull.run(settings, shared.remote, shared.find(subject), unwatched)
+    return pull.run(settings, shared.remote, shared.find(ref), unwatched)
 
 
 def blob_bytes(remote, blob):
@@ -126,58 +126,58 @@ def test_checkup_passes_and_leaves_nothing(pair):
 @pytest.mark.parametrize("encrypt", [True, False], ids=["encrypted", "plain"])
 def test_snapshot_arrives_whole_on_the_other_node(pair, encrypt):
     first, second = pair[0].changed(security_encrypt=encrypt), pair[1]
-    donor, seen = capture(first), []
+    original, seen = capture(first), []
 
-    sent = SharedStore(first).publish(donor, lambda *counts: seen.append(counts))
-    copy = fetched(second, subject_of(donor))
+    sent = SharedStore(first).publish(original, lambda *counts: seen.append(counts))
+    copy = fetched(second, ref_of(original))
 
-    assert (copy.id, content(copy)) == (donor.id, content(donor))
+    assert (copy.id, content(copy)) == (original.id, content(original))
     assert (len(sent.blobs), seen[0][0], seen[-1]) == (3, 0, (sent.size, sent.size))
     remote = connect.to_shared(first)
     assert any(SECRET in blob_bytes(remote, blob) for blob in sent.blobs) != encrypt
     assert not any("prod" in name for name in remote.names(""))
-    assert SharedStore(second).find(refs.hinted("h")).label.id == donor.id
+    assert SharedStore(second).find(refs.hinted("h")).descriptor.id == original.id
     files = [path for path in Path(second.state_dir).rglob("*") if path.is_file()]
     assert {path.stat().st_mode & 0o077 for path in files} == {0}
 
 
 def test_interrupted_upload_is_invisible_and_is_resumed(pair, one_at_a_time):
-    donor = capture(pair[0])
+    original = capture(pair[0])
     with pytest.raises(SnapshotError, match="the line broke"):
-        SharedStore(pair[0], Spy(pair[0], breaks_at=2)).publish(donor, unwatched)
-    assert (SharedStore(pair[1]).ids(), SharedStore(pair[1]).find(subject_of(donor))) == ([], None)
+        SharedStore(pair[0], Spy(pair[0], breaks_at=2)).publish(original, unwatched)
+    assert (SharedStore(pair[1]).ids(), SharedStore(pair[1]).find(ref_of(original))) == ([], None)
 
-    SharedStore(pair[0], spy := Spy(pair[0])).publish(donor, unwatched)
+    SharedStore(pair[0], spy := Spy(pair[0])).publish(original, unwatched)
 
     assert spy.moved == [2]
-    assert content(fetched(pair[1], subject_of(donor))) == content(donor)
+    assert content(fetched(pair[1], ref_of(original))) == content(original)
     assert spy.names("upload-") == []
 
 
 def test_abandoned_upload_is_cleaned_up_by_any_node(pair, one_at_a_time, monkeypatch):
     with pytest.raises(SnapshotError):
         SharedStore(pair[0], spy := Spy(pair[0], breaks_at=1)).publish(
-            donor := capture(pair[0]), unwatched
+            original := capture(pair[0]), unwatched
         )
     (marker,) = spy.names("upload-")
     assert SharedStore(pair[1]).sweep() == []
 
     monkeypatch.setattr(push, "ABANDONED_AFTER", -5)
 
-    assert SharedStore(pair[1]).sweep(dry_run=True) == [donor.id] == SharedStore(pair[1]).sweep()
+    assert SharedStore(pair[1]).sweep(dry_run=True) == [original.id] == SharedStore(pair[1]).sweep()
     assert spy.names("") == []
     assert blob_bytes(spy, Blob(marker.rpartition("-")[2], 0, 0, "0" * 64)) == b""
 
 
 def test_interrupted_fetch_is_invisible_and_is_resumed(pair, one_at_a_time):
-    SharedStore(pair[0]).publish(donor := capture(pair[0]), unwatched)
+    SharedStore(pair[0]).publish(original := capture(pair[0]), unwatched)
     with pytest.raises(SnapshotError, match="the line broke"):
-        fetched(pair[1], subject_of(donor), Spy(pair[1], breaks_at=1))
+        fetched(pair[1], ref_of(original), Spy(pair[1], breaks_at=1))
     assert Store(pair[1].store_dir).find() == []
 
-    copy = fetched(pair[1], subject_of(donor), spy := Spy(pair[1]))
+    copy = fetched(pair[1], ref_of(original), spy := Spy(pair[1]))
 
-    assert (spy.moved, content(copy)) == ([1, 2], content(donor))
+    assert (spy.moved, content(copy)) == ([1, 2], content(original))
     assert os.listdir(f"{pair[1].store_dir}/incoming") == []
 
 
@@ -185,12 +185,16 @@ def test_new_capture_replaces_only_its_own_workloads(pair):
     shared = SharedStore(pair[0])
     old = shared.publish(capture(pair[0]), unwatched)
     other = shared.publish(capture(pair[0], image="llm:2"), unwatched)
-    new = shared.publish(donor := capture(pair[0]), unwatched)
+    new = shared.publish(original := capture(pair[0]), unwatched)
     late = shared.publish(capture(pair[1], created=1), unwatched)
 
-    assert old.label.id not in shared.ids()
-    assert {other.label.id, new.label.id, late.label.id} >= set(shared.ids()) > {other.label.id}
-    assert shared.find(subject_of(donor)).label.id == new.label.id
+    assert old.descriptor.id not in shared.ids()
+    assert (
+        {other.descriptor.id, new.descriptor.id, late.descriptor.id}
+        >= set(shared.ids())
+        > {other.descriptor.id}
+    )
+    assert shared.find(ref_of(original)).descriptor.id == new.descriptor.id
 
     for name in shared.ids():
         shared.remove(name)
@@ -198,29 +202,29 @@ def test_new_capture_replaces_only_its_own_workloads(pair):
 
 
 def test_keys_are_rotated_without_a_gap(pair):
-    path, donor = pair[0].security.key_file, capture(pair[0])
-    SharedStore(pair[0]).publish(donor, unwatched)
+    path, original = pair[0].security.key_file, capture(pair[0])
+    SharedStore(pair[0]).publish(original, unwatched)
     (old,), new = crypto.load(path), crypto.new()
 
     crypto.save(path, [new, old])
-    assert SharedStore(pair[1]).find(subject_of(donor))
+    assert SharedStore(pair[1]).find(ref_of(original))
     crypto.save(path, [new])
-    assert SharedStore(pair[1]).find(subject_of(donor)) is None
+    assert SharedStore(pair[1]).find(ref_of(original)) is None
     with pytest.raises(SnapshotError, match=f"sealed with key '{old.id}'"):
-        SharedStore(pair[1]).label(donor.id)
+        SharedStore(pair[1]).descriptor(original.id)
 
-    SharedStore(pair[0]).publish(donor, unwatched)
-    assert content(fetched(pair[1], subject_of(donor))) == content(donor)
+    SharedStore(pair[0]).publish(original, unwatched)
+    assert content(fetched(pair[1], ref_of(original))) == content(original)
 
 
 def test_fifty_contenders_elect_one_donor(pair):
-    subject, start = refs.hinted("x"), threading.Barrier(10)
+    ref, start = refs.hinted("x"), threading.Barrier(10)
     shared = [SharedStore(pair[0]) for _ in range(5)]
     for each in shared:
         each.remote.write("logged-in", b"1")
 
     def contend(number):
-        lease = Lease(shared[number % 5], subject, Holder(f"node-{number}", "t"), 3600)
+        lease = Lease(shared[number % 5], ref, Holder(f"node-{number}", "t"), 3600)
         start.wait()
         return lease.claim()
 
@@ -283,16 +287,16 @@ def test_registry_that_cannot_delete_still_serves(tmp_path):
         (tmp_path / "config.json").write_text(servers.docker_config(server.address))
         first, second = nodes(tmp_path, f"oci://{server.address}/snapshots")
         for _ in range(2):
-            SharedStore(first).publish(donor := capture(first), unwatched)
+            SharedStore(first).publish(original := capture(first), unwatched)
 
-        assert fetched(second, subject_of(donor)).id == donor.id
+        assert fetched(second, ref_of(original)).id == original.id
 
 
 def test_skopeo_copies_a_pushed_image(registry, tmp_path):
     (tmp_path / "config.json").write_text(servers.docker_config(registry.address))
     first, second = nodes(tmp_path)
-    donor, (key,) = capture(first), crypto.load(first.security.key_file)
-    images.publish(first, donor, address.image(f"{registry.address}/pushed:v1"), key, unwatched)
+    original, (key,) = capture(first), crypto.load(first.security.key_file)
+    images.publish(first, original, address.image(f"{registry.address}/pushed:v1"), key, unwatched)
 
     def skopeo(*arguments):
         # As root it keeps a cache in /var/lib, whatever it is told.
@@ -307,4 +311,4 @@ def test_skopeo_copies_a_pushed_image(registry, tmp_path):
     digest = json.loads((tmp_path / "layout/index.json").read_text())["manifests"][0]["digest"]
     for version in (":v2", f"@{digest}"):
         source, found = images.look_up(second, address.image(f"{registry.address}/copied{version}"))
-        assert content(pull.run(second, source, found, unwatched)) == content(donor)
+        assert content(pull.run(second, source, found, unwatched)) == content(original)

@@ -55,7 +55,7 @@ def capture(settings, size=5 * MIB + 7, namespace="prod", image="llm:1", **field
         return store.publish(staged, manifest, image.replace(":", "-"))
 
 
-def subject_of(found):
+def ref_of(found):
     return refs.of(found.manifest)[0]
 
 

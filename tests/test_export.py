@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.cluster_of_two import SECRET, capture, content, nodes, subject_of, unwatched
+from tests.cluster_of_two import SECRET, capture, content, nodes, ref_of, unwatched
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.snapshot.manifest import FORMAT
@@ -29,23 +29,25 @@ class Exported:
     def __init__(self, top, encrypt=False):
         self.top, self.file = top, top / "export.tar"
         self.first, self.second = nodes(top)
-        self.donor, self.ring = (
+        self.original, self.keys = (
             capture(self.first, size=300),
             crypto.load(self.first.security.key_file),
         )
-        self.parcel = export.write(self.donor, str(self.file), self.ring[0], encrypt, unwatched)
+        self.artifact = export.write(
+            self.original, str(self.file), self.keys[0], encrypt, unwatched
+        )
         self.data = self.file.read_bytes()
 
-    def imported(self, data=None, ring=None):
+    def imported(self, data=None, keys=None):
         self.file.write_bytes(self.data if data is None else data)
         shutil.rmtree(self.second.state_dir, ignore_errors=True)
         with export.opened(str(self.file)) as archive:
-            found = archive.parcel(self.ring if ring is None else ring)
+            found = archive.artifact(self.keys if keys is None else keys)
             return pull.run(self.second, archive, found, unwatched, by_hand=True)
 
-    def refusal(self, data, ring=None):
+    def refusal(self, data, keys=None):
         with pytest.raises(SnapshotError) as caught:
-            self.imported(data, ring)
+            self.imported(data, keys)
         assert sorted(os.listdir(self.top)) in (
             ["a", "cluster.key", "export.tar"],
             ["a", "b", "cluster.key", "export.tar"],
@@ -53,7 +55,7 @@ class Exported:
         assert [path for path in Path(self.second.state_dir).rglob("*") if path.is_file()] == []
         return caught.value
 
-    def repacked(self, *extra, label=None):
+    def repacked(self, *extra, descriptor=None):
         out = io.BytesIO()
         with (
             tarfile.open(fileobj=io.BytesIO(self.data)) as old,
@@ -63,19 +65,23 @@ class Exported:
                 new.addfile(entry)
             for entry in old:
                 data = old.extractfile(entry).read() if entry.isreg() else b""
-                data = label if label and entry.name.endswith("label.json") else data
+                data = descriptor if descriptor and entry.name.endswith("label.json") else data
                 entry.size = len(data)
                 new.addfile(entry, io.BytesIO(data))
         return out.getvalue()
 
     def with_manifest(self, manifest, **fields):
         """Sealed with a key of the forger's own, which root's import does not need."""
-        label = replace(self.parcel.label, manifest=json.dumps(manifest).encode(), **fields)
-        return self.repacked(label=replace(self.parcel, label=label).sealed(crypto.new()))
+        descriptor = replace(
+            self.artifact.descriptor, manifest=json.dumps(manifest).encode(), **fields
+        )
+        return self.repacked(
+            descriptor=replace(self.artifact, descriptor=descriptor).protected(crypto.new())
+        )
 
     @property
     def manifest(self):
-        return msgspec.json.decode(self.parcel.label.manifest)
+        return msgspec.json.decode(self.artifact.descriptor.manifest)
 
 
 @pytest.fixture(scope="module")
@@ -99,13 +105,13 @@ def entry(name, kind=tarfile.REGTYPE, **fields):
 def test_encrypted_export_opens_only_with_the_key(encrypted):
     assert SECRET not in encrypted.data
     assert encrypted.file.stat().st_mode & 0o077 == 0
-    assert content(encrypted.imported()) == content(encrypted.donor)
+    assert content(encrypted.imported()) == content(encrypted.original)
     assert encrypted.refusal(None, [crypto.new()]).reason is Reason.SNAPSHOT_UNTRUSTED
 
 
 def test_root_may_import_a_plain_export_without_the_key(plain):
-    assert content(plain.imported(ring=[])) == content(plain.donor)
-    assert content(plain.imported(plain.repacked())) == content(plain.donor)
+    assert content(plain.imported(keys=[])) == content(plain.original)
+    assert content(plain.imported(plain.repacked())) == content(plain.original)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +176,7 @@ def test_names_of_the_snapshot_lead_nowhere_else(plain):
 def test_export_from_a_newer_release_is_named_as_such(plain):
     for data in (
         plain.with_manifest({"format": FORMAT + 1}),
-        plain.repacked(label=b'{"format": 2}'),
+        plain.repacked(descriptor=b'{"format": 2}'),
     ):
         assert "newer release" in plain.refusal(data).detail
 
@@ -192,7 +198,7 @@ def test_fuzzed_archive_is_refused_or_gives_the_same_snapshot(plain, encrypted, 
 
     with suppress(SnapshotError):
         found = original.imported(bytes(changed[: data.draw(st.none() | st.integers(0, used))]))
-        assert content(found) == content(original.donor)
+        assert content(found) == content(original.original)
 
 
 VALUES = st.recursive(
@@ -220,21 +226,21 @@ def test_fuzzed_manifest_is_refused_or_stays_in_its_folder(plain, data):
 
 
 @given(st.binary(max_size=200) | VALUES.map(lambda value: json.dumps(value).encode()))
-def test_any_bytes_in_a_label_are_refused(plain, data):
-    for label in (data, crypto.seal(plain.ring[0], "label", data, encrypt=False)):
+def test_any_bytes_in_a_descriptor_are_refused(plain, data):
+    for descriptor in (data, crypto.protect(plain.keys[0], "label", data, encrypt=False)):
         with pytest.raises(SnapshotError):
-            artifact.opened(plain.ring, label, "it", by_hand=True)
+            artifact.opened(plain.keys, descriptor, "it", by_hand=True)
 
 
 @pytest.mark.parametrize("name", ["store-1", "store-2", "store-3"])
 def test_snapshot_of_each_format_is_exported_and_imported(tmp_path, name):
     first, second = nodes(tmp_path)
     shutil.copytree(SAMPLES / name, first.store_dir)
-    (old,), ring = Store(first.store_dir).find(), crypto.load(first.security.key_file)
+    (old,), keys = Store(first.store_dir).find(), crypto.load(first.security.key_file)
 
-    export.write(old, str(tmp_path / "file"), ring[0], True, unwatched)
+    export.write(old, str(tmp_path / "file"), keys[0], True, unwatched)
     with export.opened(str(tmp_path / "file")) as archive:
-        copy = pull.run(second, archive, archive.parcel(ring), unwatched)
+        copy = pull.run(second, archive, archive.artifact(keys), unwatched)
 
     assert (content(copy), copy.manifest.format) == (content(old), int(name[-1]))
 
@@ -247,8 +253,8 @@ def test_export_and_shared_store_of_format_1_open(tmp_path):
     shared, (sample,) = SharedStore(first), Store(str(SAMPLES / "store-3")).find()
 
     with export.opened(f"{tmp_path}/old/export.tar") as archive:
-        imported = pull.run(first, archive, archive.parcel(shared.ring), unwatched)
-    fetched = pull.run(second, shared.remote, shared.find(subject_of(sample)), unwatched)
+        imported = pull.run(first, archive, archive.artifact(shared.keys), unwatched)
+    fetched = pull.run(second, shared.remote, shared.find(ref_of(sample)), unwatched)
 
     verify(fetched)
     assert content(imported) == content(fetched) == content(sample)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.cluster_of_two import MIB, capture, nodes, subject_of, unwatched
+from tests.cluster_of_two import MIB, capture, nodes, ref_of, unwatched
 from warmpod.api import address
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
@@ -30,14 +30,14 @@ def pair(request, tmp_path, monkeypatch):
 
 
 def published(settings, **fields):
-    SharedStore(settings).publish(donor := capture(settings, **fields), unwatched)
-    return donor
+    SharedStore(settings).publish(original := capture(settings, **fields), unwatched)
+    return original
 
 
-def refusal_of(settings, donor):
+def refusal_of(settings, original):
     with pytest.raises(SnapshotError) as caught:
         shared = SharedStore(settings)
-        pull.run(settings, shared.remote, shared.find(subject_of(donor)), unwatched)
+        pull.run(settings, shared.remote, shared.find(ref_of(original)), unwatched)
     assert Store(settings.store_dir).find() == []
     assert list(Path(settings.store_dir).glob("incoming/*")) == []
     return caught.value
@@ -60,56 +60,56 @@ def swap_segments(data):
     ids=["cut", "longer", "flipped", "reordered", "missing"],
 )
 def test_changed_blob_is_refused_and_named(pair, change):
-    donor = published(pair[0])
+    original = published(pair[0])
     (blob,) = Path(pair[0].store.shared).glob("blobs/*/1")
     data = blob.read_bytes()
     blob.unlink()
     if change:
         blob.write_bytes(change(data))
 
-    refusal = refusal_of(pair[1], donor)
+    refusal = refusal_of(pair[1], original)
 
     assert refusal.reason is Reason.SNAPSHOT_DAMAGED
-    assert f"snapshot {donor.id} is damaged: blob 1" in refusal.detail
+    assert f"snapshot {original.id} is damaged: blob 1" in refusal.detail
 
 
-def test_label_that_a_writer_of_the_store_has_made_is_refused(pair):
-    donor, stranger = published(pair[0]), crypto.new()
-    label = Path(pair[0].store.shared, f"records/snapshot-{donor.id}")
-    forged = replace(SharedStore(pair[0]).label(donor.id).label, data_key=b"")
-    sealed = json.loads(artifact.Artifact(forged, donor.manifest, 0).sealed(stranger))
+def test_descriptor_that_a_writer_of_the_store_has_made_is_refused(pair):
+    original, stranger = published(pair[0]), crypto.new()
+    descriptor = Path(pair[0].store.shared, f"records/snapshot-{original.id}")
+    forged = replace(SharedStore(pair[0]).descriptor(original.id).descriptor, data_key=b"")
+    sealed = json.loads(artifact.Artifact(forged, original.manifest, 0).protected(stranger))
 
     for claimed, words in (
         (stranger, "this node lacks"),
-        (SharedStore(pair[0]).ring[0], "altered"),
+        (SharedStore(pair[0]).keys[0], "altered"),
     ):
-        label.write_text(json.dumps(sealed | {"key": claimed.id}))
-        refusal = refusal_of(pair[1], donor)
+        descriptor.write_text(json.dumps(sealed | {"key": claimed.id}))
+        refusal = refusal_of(pair[1], original)
         assert (refusal.reason, words in refusal.detail) == (Reason.SNAPSHOT_UNTRUSTED, True)
 
 
 @pytest.mark.parametrize("kind", ["snapshot", "latest"])
 def test_one_record_cannot_stand_in_for_another(pair, kind):
-    donor = published(pair[0], size=1)
+    original = published(pair[0], size=1)
     (ours,) = Path(pair[0].store.shared).glob(f"records/{kind}-*")
     published(pair[0], size=1, namespace="other")
     (theirs,) = set(ours.parent.glob(f"{kind}-*")) - {ours}
 
     ours.write_bytes(theirs.read_bytes())
 
-    assert refusal_of(pair[1], donor).reason is Reason.SNAPSHOT_UNTRUSTED
+    assert refusal_of(pair[1], original).reason is Reason.SNAPSHOT_UNTRUSTED
 
 
 def test_each_owner_host_and_namespace_has_its_own_records(pair):
-    donor = published(pair[0], size=1)
+    original = published(pair[0], size=1)
     tuned = published(pair[0], size=1, is_on_demand=True, name="tuned")
-    shared, manifest = SharedStore(pair[1]), donor.manifest
+    shared, manifest = SharedStore(pair[1]), original.manifest
 
-    assert shared.find(subject_of(donor)).label.id == donor.id
+    assert shared.find(ref_of(original)).descriptor.id == original.id
     assert shared.find(refs.latest(manifest.portable_key, "uid-2", manifest.host)) is None
     other_host = replace(manifest.host, kernel="7")
     assert shared.find(refs.latest(manifest.portable_key, "uid-1", other_host)) is None
-    assert (shared.called("Tuned", "prod").label.id, shared.called("tuned", "dev")) == (
+    assert (shared.called("Tuned", "prod").descriptor.id, shared.called("tuned", "dev")) == (
         tuned.id,
         None,
     )
@@ -127,23 +127,23 @@ def test_link_in_the_share_is_not_followed(pair, tmp_path, place):
 
 
 def test_damaged_snapshot_does_not_leave_the_node(pair):
-    donor = capture(pair[0], size=10)
-    Path(donor.layout.pack(1)).write_bytes(bytes(os.path.getsize(donor.layout.pack(1))))
+    original = capture(pair[0], size=10)
+    Path(original.layout.pack(1)).write_bytes(bytes(os.path.getsize(original.layout.pack(1))))
 
     with pytest.raises(SnapshotError, match="does not match its checksum"):
-        SharedStore(pair[0]).publish(donor, unwatched)
+        SharedStore(pair[0]).publish(original, unwatched)
 
     assert SharedStore(pair[1]).remote.names("") == []
-    assert Store(pair[0].store_dir).get(donor.id).state is SnapshotState.SET_ASIDE
+    assert Store(pair[0].store_dir).get(original.id).state is SnapshotState.SET_ASIDE
 
 
 @pytest.mark.parametrize(
     "limit", [{"store_min_free": Floor(size=1 << 60)}, {"store_max_size": MIB}]
 )
 def test_fetch_that_would_not_fit_does_not_begin(pair, limit):
-    donor = published(pair[0])
+    original = published(pair[0])
 
-    assert refusal_of(pair[1].changed(**limit), donor).reason is Reason.DISK_FULL
+    assert refusal_of(pair[1].changed(**limit), original).reason is Reason.DISK_FULL
 
 
 def test_key_file_is_read_as_editors_save_it_and_refused_with_the_fix(tmp_path):

@@ -7,7 +7,7 @@ from warmpod.api.settings import Settings
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
 from warmpod.transfer import crypto
-from warmpod.transfer.crypto import Key
+from warmpod.transfer.crypto import EncryptionKey
 
 
 def register(commands: Commands) -> None:
@@ -21,35 +21,35 @@ def register(commands: Commands) -> None:
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
     path = settings.security.key_file
-    ring = crypto.load(path)
+    keys = crypto.load(path)
     if (arguments.id is None) == (arguments.action == "retire"):
         raise WarmpodError("Only retire takes a key, and it needs one", "See: warmpod key --help")
     if arguments.action != "ls":
-        ring = _with_new(ring) if arguments.action == "new" else _without(ring, arguments.id)
-        crypto.save(path, ring)
+        keys = _with_new(keys) if arguments.action == "new" else _without(keys, arguments.id)
+        crypto.save(path, keys)
     if arguments.json:
-        output.json([{"id": key.id, "seals": key is ring[0]} for key in ring])
-    elif not ring:
+        output.json([{"id": key.id, "seals": key is keys[0]} for key in keys])
+    elif not keys:
         print("No cluster key. `warmpod key new` makes one.")
     else:
-        uses = ((key.id, "seals and opens" if key is ring[0] else "opens") for key in ring)
+        uses = ((key.id, "seals and opens" if key is keys[0] else "opens") for key in keys)
         output.table(uses, ("KEY", "USE"))
         if arguments.action != "ls":
             print(f"\nCopy {printable(path)} to every node. No restart is needed.")
 
 
-def _with_new(ring: list[Key]) -> list[Key]:
-    if len(ring) >= crypto.MAX_KEYS:
+def _with_new(keys: list[EncryptionKey]) -> list[EncryptionKey]:
+    if len(keys) >= crypto.MAX_KEYS:
         raise WarmpodError(f"There are {crypto.MAX_KEYS} keys already", "Retire an old one first.")
-    return [crypto.new(), *ring]
+    return [crypto.new(), *keys]
 
 
-def _without(ring: list[Key], unwanted: str) -> list[Key]:
-    kept = [key for key in ring if key.id != unwanted.strip().lower()]
-    if len(kept) == len(ring):
+def _without(keys: list[EncryptionKey], unwanted: str) -> list[EncryptionKey]:
+    kept = [key for key in keys if key.id != unwanted.strip().lower()]
+    if len(kept) == len(keys):
         raise WarmpodError(f"There is no key {quoted(unwanted)}", "`warmpod key ls` lists them.")
-    if kept[:1] != ring[:1]:
+    if kept[:1] != keys[:1]:
         raise WarmpodError(
-            f"Key {ring[0].id} is the one that seals", "Run `warmpod key new` first."
+            f"Key {keys[0].id} is the one that seals", "Run `warmpod key new` first."
         )
     return kept

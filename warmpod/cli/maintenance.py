@@ -68,7 +68,7 @@ def _collect_shared(settings: Settings, dry_run: bool) -> list[dict[str, Any]]:
     """The store does not know when a snapshot was last used, so this goes by its age."""
     shared, life = SharedStore(settings), settings.store.expire_after
     rows = [_row(name, None, "abandoned upload", 0) for name in shared.sweep(dry_run)]
-    for name, found in shared.labels():
+    for name, found in shared.descriptors():
         if not isinstance(found, Artifact) or found.manifest.is_on_demand:
             continue
         if life and found.manifest.created < time.time() - life:

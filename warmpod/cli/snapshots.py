@@ -61,18 +61,18 @@ def show_all(settings: Settings, arguments: argparse.Namespace) -> None:
 
 def _in_shared_store(settings: Settings, namespace: str) -> list[Snapshot]:
     shared, found = SharedStore(settings), []
-    for name, label in shared.labels():
+    for name, descriptor in shared.descriptors():
         # No folder of this node has that path.
         layout = Layout(f"{os.devnull}/{name}")
-        if isinstance(label, SnapshotError):
+        if isinstance(descriptor, SnapshotError):
             state = (
                 SnapshotState.NEWER
-                if label.reason is Reason.SNAPSHOT_UNUSABLE
+                if descriptor.reason is Reason.SNAPSHOT_UNUSABLE
                 else SnapshotState.DAMAGED
             )
-            found.append(Snapshot(layout, "", "", state, problem=label.detail))
+            found.append(Snapshot(layout, "", "", state, problem=descriptor.detail))
         else:
-            manifest = label.manifest
+            manifest = descriptor.manifest
             found.append(
                 Snapshot(
                     layout, manifest.namespace, manifest.container, SnapshotState.READY, manifest

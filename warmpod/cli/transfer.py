@@ -60,8 +60,8 @@ def write_file(settings: Settings, arguments: argparse.Namespace) -> None:
 
 def read_file(settings: Settings, arguments: argparse.Namespace) -> None:
     with export.opened(arguments.file) as archive:
-        parcel = archive.parcel(crypto.load(settings.security.key_file))
-        found = _fetched(settings, archive, parcel)
+        artifact = archive.artifact(crypto.load(settings.security.key_file))
+        found = _fetched(settings, archive, artifact)
     if arguments.json:
         output.json(summary(found))
     else:
@@ -76,7 +76,7 @@ def push(settings: Settings, arguments: argparse.Namespace) -> None:
         shared = SharedStore(settings)
         with output.progress("Pushing", has_bar=True) as advance:
             sent = shared.publish(found, advance)
-        _report_sent(arguments, sent, str(shared.remote), shared.ring[0])
+        _report_sent(arguments, sent, str(shared.remote), shared.keys[0])
         return
     if ":" in (image := _image(arguments.image)).version:
         raise WarmpodError("A digest is not known before a push", "Give the image a tag.")
@@ -95,10 +95,10 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
     else:
         shared = SharedStore(settings)
         if arguments.source is None:
-            parcels = _all_of(shared, arguments.namespace)
+            artifacts = _all_of(shared, arguments.namespace)
         else:
-            parcels = [shared.get(arguments.source, arguments.namespace or "default")]
-        found = [_fetched(settings, shared.remote, parcel) for parcel in parcels]
+            artifacts = [shared.get(arguments.source, arguments.namespace or "default")]
+        found = [_fetched(settings, shared.remote, artifact) for artifact in artifacts]
     if arguments.json:
         output.json(list(map(summary, found)))
         return
@@ -107,34 +107,36 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def _all_of(shared: SharedStore, namespace: str) -> list[Artifact]:
-    sound = (found for _, found in shared.labels() if isinstance(found, Artifact))
+    sound = (found for _, found in shared.descriptors() if isinstance(found, Artifact))
     machine = os.uname()
-    parcels = [
+    artifacts = [
         found
         for found in sound
         if found.manifest.namespace == namespace
         if (found.manifest.host.architecture, found.manifest.host.kernel)
         == (machine.machine, machine.release)
     ]
-    if not parcels:
+    if not artifacts:
         raise WarmpodError(
             f"{shared.remote} has no snapshot of namespace {quoted(namespace)} for this kernel",
             "`warmpod ls --shared` lists those that it has.",
         )
-    return parcels
+    return artifacts
 
 
-def _fetched(settings: Settings, source: BlobSource, parcel: Artifact, image: str = "") -> Snapshot:
+def _fetched(
+    settings: Settings, source: BlobSource, artifact: Artifact, image: str = ""
+) -> Snapshot:
     with output.progress("Fetching", has_bar=True) as advance:
-        found = pull.run(settings, source, parcel, advance, image, by_hand=True)
-    if not parcel.is_authentic:
-        _note(f"No key of this node authenticates {parcel}. It is taken on your word.")
-    if not parcel.manifest.portable_key:
-        _note(f"An older release captured {parcel}, so it fits only on the node of its donor.")
+        found = pull.run(settings, source, artifact, advance, image, by_hand=True)
+    if not artifact.is_authentic:
+        _note(f"No key of this node authenticates {artifact}. It is taken on your word.")
+    if not artifact.manifest.portable_key:
+        _note(f"An older release captured {artifact}, so it fits only on the node of its donor.")
     return found
 
 
-def _key(settings: Settings) -> crypto.Key:
+def _key(settings: Settings) -> crypto.EncryptionKey:
     path = settings.security.key_file
     # With a shared store, a key of this node's own would cut it off from the others.
     if not crypto.load(path) and not settings.store.shared:
@@ -154,11 +156,11 @@ def _image(text: str) -> ImageRef:
 
 
 def _report_sent(
-    arguments: argparse.Namespace, sent: Artifact, target: str, key: crypto.Key
+    arguments: argparse.Namespace, sent: Artifact, target: str, key: crypto.EncryptionKey
 ) -> None:
-    is_encrypted = bool(sent.label.data_key)
+    is_encrypted = bool(sent.descriptor.data_key)
     if arguments.json:
-        fields = {"id": sent.label.id, "to": printable(target, 4096), "bytes": sent.size}
+        fields = {"id": sent.descriptor.id, "to": printable(target, 4096), "bytes": sent.size}
         output.json(fields | {"key": key.id, "encrypted": is_encrypted})
         return
     how = "encrypted" if is_encrypted else "NOT encrypted, only authenticated,"

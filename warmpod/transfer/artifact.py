@@ -1,7 +1,7 @@
 """The form in which a snapshot travels; docs/format.md describes it.
 
 Its files, end to end in the order of their names, are cut into blobs. A blob is a run of segments,
-each encrypted by itself. One sealed record, the label, holds the manifest and the blobs' key.
+each encrypted by itself. One sealed record, the descriptor, holds the manifest and the blobs' key.
 """
 
 import os
@@ -18,7 +18,7 @@ from warmpod.snapshot.ondisk import Snapshot
 from warmpod.store.local import NAME
 from warmpod.transfer import crypto
 from warmpod.transfer.backends.interface import Blob
-from warmpod.transfer.crypto import Key, Keys
+from warmpod.transfer.crypto import EncryptionKey, EncryptionKeys
 
 SEGMENT = 1 << 20
 # A nonce and a tag.
@@ -49,36 +49,38 @@ class Descriptor(msgspec.Struct, frozen=True):
 
 
 class Artifact(msgspec.Struct, frozen=True):
-    label: Descriptor
+    descriptor: Descriptor
     manifest: Manifest
     size: int
     is_authentic: bool = True
 
     def __str__(self) -> str:
-        return f"snapshot {self.label.id}"
+        return f"snapshot {self.descriptor.id}"
 
     @property
     def blobs(self) -> list[Blob]:
-        label, found = self.label, []
-        for index, start in enumerate(range(0, self.size, label.span)):
-            size = min(label.span, self.size - start)
-            size += -(-size // SEGMENT) * OVERHEAD if label.data_key else 0
-            found.append(Blob(label.upload, index, size, "".join(label.digests[index : index + 1])))
+        descriptor, found = self.descriptor, []
+        for index, start in enumerate(range(0, self.size, descriptor.span)):
+            size = min(descriptor.span, self.size - start)
+            size += -(-size // SEGMENT) * OVERHEAD if descriptor.data_key else 0
+            found.append(
+                Blob(descriptor.upload, index, size, "".join(descriptor.digests[index : index + 1]))
+            )
         return found
 
     def segments(self, blob: Blob) -> list[tuple[int, int]]:
         """The offset and size of each, among the snapshot's bytes."""
-        start = blob.index * self.label.span
-        end = min(start + self.label.span, self.size)
+        start = blob.index * self.descriptor.span
+        end = min(start + self.descriptor.span, self.size)
         return [(offset, min(SEGMENT, end - offset)) for offset in range(start, end, SEGMENT)]
 
     def with_digests(self, digests: list[str]) -> "Artifact":
-        label = msgspec.structs.replace(self.label, digests=tuple(digests))
-        return msgspec.structs.replace(self, label=label)
+        descriptor = msgspec.structs.replace(self.descriptor, digests=tuple(digests))
+        return msgspec.structs.replace(self, descriptor=descriptor)
 
-    def sealed(self, key: Key) -> bytes:
-        data = msgspec.msgpack.encode(self.label)
-        return crypto.seal(key, _PURPOSE, data, encrypt=bool(self.label.data_key))
+    def protected(self, key: EncryptionKey) -> bytes:
+        data = msgspec.msgpack.encode(self.descriptor)
+        return crypto.protect(key, _PURPOSE, data, encrypt=bool(self.descriptor.data_key))
 
 
 def of(found: Snapshot, encrypt: bool) -> Artifact:
@@ -91,19 +93,19 @@ def of(found: Snapshot, encrypt: bool) -> Artifact:
     )
 
 
-def opened(ring: Keys, data: bytes, what: str, by_hand: bool = False) -> Artifact:
+def opened(keys: EncryptionKeys, data: bytes, what: str, by_hand: bool = False) -> Artifact:
     """Nothing in the result can lead out of a folder, or past a limit."""
-    body, is_authentic = crypto.unseal(ring, _PURPOSE, data, what, by_hand)
+    body, is_authentic = crypto.unprotect(keys, _PURPOSE, data, what, by_hand)
     try:
-        label = msgspec.msgpack.decode(body, type=Descriptor)
-        manifest = atomicfile.decode(label.manifest, Manifest, FORMAT)
+        descriptor = msgspec.msgpack.decode(body, type=Descriptor)
+        manifest = atomicfile.decode(descriptor.manifest, Manifest, FORMAT)
     except atomicfile.Newer as error:
         raise crypto.newer(what, error) from None
     except (ValueError, RecursionError):
         raise crypto.damaged(what, "its manifest cannot be read") from None
-    if problem := _flaw_of_manifest(manifest) or _flaw_of_label(label, manifest.size):
+    if problem := _flaw_of_manifest(manifest) or _flaw_of_descriptor(descriptor, manifest.size):
         raise crypto.damaged(what, problem)
-    return Artifact(label, manifest, manifest.size, is_authentic)
+    return Artifact(descriptor, manifest, manifest.size, is_authentic)
 
 
 def _flaw_of_manifest(manifest: Manifest) -> str:
@@ -120,14 +122,14 @@ def _flaw_of_manifest(manifest: Manifest) -> str:
     return "" if all(0 <= time < _MAX_TIME for time in times) else "its times are absurd"
 
 
-def _flaw_of_label(label: Descriptor, size: int) -> str:
+def _flaw_of_descriptor(descriptor: Descriptor, size: int) -> str:
     is_sound = (
-        ID.fullmatch(label.id)
-        and UPLOAD.fullmatch(label.upload)
-        and len(label.data_key) in (0, crypto.KEY_BYTES)
-        and 0 < label.span <= _MAX_SPAN
-        and label.span % SEGMENT == 0
-        and len(label.digests) == -(-size // label.span) <= _MAX_BLOBS
-        and all(map(_SHA256.fullmatch, label.digests))
+        ID.fullmatch(descriptor.id)
+        and UPLOAD.fullmatch(descriptor.upload)
+        and len(descriptor.data_key) in (0, crypto.KEY_BYTES)
+        and 0 < descriptor.span <= _MAX_SPAN
+        and descriptor.span % SEGMENT == 0
+        and len(descriptor.digests) == -(-size // descriptor.span) <= _MAX_BLOBS
+        and all(map(_SHA256.fullmatch, descriptor.digests))
     )
     return "" if is_sound else "its list of blobs does not fit its manifest"

@@ -23,10 +23,10 @@ Advance = Callable[[int], None]
 class BlobFiles:
     """A snapshot's files as one run of bytes."""
 
-    def __init__(self, layout: Layout, parcel: Artifact) -> None:
-        names = sorted(parcel.manifest.files)
+    def __init__(self, layout: Layout, artifact: Artifact) -> None:
+        names = sorted(artifact.manifest.files)
         self._paths = [os.path.join(layout.path, name) for name in names]
-        self._sizes = [parcel.manifest.files[name].size for name in names]
+        self._sizes = [artifact.manifest.files[name].size for name in names]
         self._starts = [0, *itertools.accumulate(self._sizes)]
 
     def allocate(self) -> None:
@@ -62,9 +62,11 @@ class BlobFiles:
 class Outgoing:
     """One blob's content."""
 
-    def __init__(self, files: BlobFiles, parcel: Artifact, blob: Blob, advance: Advance) -> None:
-        self._files, self._segments, self._advance = files, parcel.segments(blob), advance
-        self._cipher = AESGCM(parcel.label.data_key) if parcel.label.data_key else None
+    def __init__(self, files: BlobFiles, artifact: Artifact, blob: Blob, advance: Advance) -> None:
+        self._files, self._segments, self._advance = files, artifact.segments(blob), advance
+        self._cipher = (
+            AESGCM(artifact.descriptor.data_key) if artifact.descriptor.data_key else None
+        )
         self._counted = 0
         self.rewind()
 
@@ -97,15 +99,15 @@ class Outgoing:
 
 
 def receive(
-    files: BlobFiles, parcel: Artifact, blob: Blob, stream: Readable, advance: Advance
+    files: BlobFiles, artifact: Artifact, blob: Blob, stream: Readable, advance: Advance
 ) -> None:
-    cipher = AESGCM(parcel.label.data_key) if parcel.label.data_key else None
+    cipher = AESGCM(artifact.descriptor.data_key) if artifact.descriptor.data_key else None
     digest, plain = hashlib.sha256(), memoryview(bytearray(SEGMENT))
-    altered = crypto.damaged(str(parcel), f"blob {blob.index} was altered")
-    for offset, size in parcel.segments(blob):
+    altered = crypto.damaged(str(artifact), f"blob {blob.index} was altered")
+    for offset, size in artifact.segments(blob):
         stored = size + (OVERHEAD if cipher else 0)
         if len(data := memoryview(read_up_to(stream, stored))) < stored:
-            raise crypto.damaged(str(parcel), f"blob {blob.index} is missing or cut short")
+            raise crypto.damaged(str(artifact), f"blob {blob.index} is missing or cut short")
         if cipher:
             try:
                 cipher.decrypt_into(

@@ -34,7 +34,7 @@ class Operation(Enum):
 
 class TransferRequest(msgspec.Struct, frozen=True):
     verb: Operation
-    subject: Ref | None = None
+    ref: Ref | None = None
     # An id, a name or an image reference.
     source: str = ""
     namespace: str = ""

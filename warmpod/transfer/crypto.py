@@ -25,7 +25,7 @@ _MAX_FILE = 1 << 16
 _HEADING = "# warmpod's cluster keys. The first seals, and all of them open."
 
 
-class Key:
+class EncryptionKey:
     def __init__(self, secret: bytes) -> None:
         self.secret = secret
         self.id = self.for_purpose("id")[:4].hex()
@@ -38,10 +38,10 @@ class Key:
         return hmac.new(self.for_purpose("names"), text.encode(), "sha256").hexdigest()[:32]
 
 
-Keys = Sequence[Key]
+EncryptionKeys = Sequence[EncryptionKey]
 
 
-class _Sealed(msgspec.Struct, frozen=True):
+class _Envelope(msgspec.Struct, frozen=True):
     format: int
     key: str
     # Empty if the body is not encrypted. There is an HMAC then.
@@ -52,7 +52,7 @@ class _Sealed(msgspec.Struct, frozen=True):
     sha256: bytes
 
 
-def load(path: str) -> list[Key]:
+def load(path: str) -> list[EncryptionKey]:
     """Empty if there is no such file."""
     try:
         with open(path, "rb") as file:
@@ -70,13 +70,13 @@ def load(path: str) -> list[Key]:
                 secret = b""
             if len(secret) != KEY_BYTES:
                 raise _unusable(path, f"line {number} is not {KEY_BYTES} bytes in base64")
-            keys.append(Key(secret))
+            keys.append(EncryptionKey(secret))
     if len(keys) > MAX_KEYS:
         raise _unusable(path, f"it has more than {MAX_KEYS} keys; use `warmpod key retire`")
     return keys
 
 
-def require(path: str) -> list[Key]:
+def require(path: str) -> list[EncryptionKey]:
     if not (keys := load(path)):
         raise _unusable(
             path, "there is no key; run `warmpod key new` once, and copy it to all nodes"
@@ -84,7 +84,7 @@ def require(path: str) -> list[Key]:
     return keys
 
 
-def save(path: str, keys: Keys) -> None:
+def save(path: str, keys: EncryptionKeys) -> None:
     lines = [f"{base64.b64encode(key.secret).decode()}  # {key.id}" for key in keys]
     # The file may be a link, as those of a mounted Secret are.
     path = os.path.realpath(path)
@@ -93,11 +93,11 @@ def save(path: str, keys: Keys) -> None:
     atomicfile.sync(os.path.dirname(path))
 
 
-def new() -> Key:
-    return Key(os.urandom(KEY_BYTES))
+def new() -> EncryptionKey:
+    return EncryptionKey(os.urandom(KEY_BYTES))
 
 
-def seal(key: Key, purpose: str, data: bytes, encrypt: bool) -> bytes:
+def protect(key: EncryptionKey, purpose: str, data: bytes, encrypt: bool) -> bytes:
     """It opens only for the same `purpose`, so that no record can stand in for another."""
     nonce, tag = b"", b""
     if encrypt:
@@ -106,15 +106,15 @@ def seal(key: Key, purpose: str, data: bytes, encrypt: bool) -> bytes:
     else:
         tag = _hmac(key, purpose, data)
     digest = hashlib.sha256(data).digest()
-    return msgspec.json.encode(_Sealed(FORMAT, key.id, nonce, data, tag, digest))
+    return msgspec.json.encode(_Envelope(FORMAT, key.id, nonce, data, tag, digest))
 
 
-def unseal(
-    keys: Keys, purpose: str, data: bytes, what: str, by_hand: bool = False
+def unprotect(
+    keys: EncryptionKeys, purpose: str, data: bytes, what: str, by_hand: bool = False
 ) -> tuple[bytes, bool]:
     """The content, and whether it is authentic. Only `by_hand` can it be anything else."""
     try:
-        sealed = atomicfile.decode(data, _Sealed, FORMAT)
+        sealed = atomicfile.decode(data, _Envelope, FORMAT)
     except atomicfile.Newer as error:
         raise newer(what, error) from None
     except (ValueError, RecursionError):
@@ -145,7 +145,7 @@ def newer(what: str, error: atomicfile.Newer) -> SnapshotError:
     return SnapshotError(Reason.SNAPSHOT_UNUSABLE, f"{what} is not used: {error}")
 
 
-def _hmac(key: Key, purpose: str, data: bytes) -> bytes:
+def _hmac(key: EncryptionKey, purpose: str, data: bytes) -> bytes:
     return hmac.digest(key.for_purpose("tags"), f"{purpose}\0".encode() + data, "sha256")
 
 

@@ -1,6 +1,6 @@
 """A snapshot as one tar file, with the entries by which checkpointctl knows a checkpoint.
 
-The reader extracts nothing by the names in an archive: it reads the label and the blobs in place.
+An import reads the descriptor and the blobs in place, and extracts nothing by its entry name.
 """
 
 import datetime
@@ -24,16 +24,18 @@ from warmpod.store import local
 from warmpod.transfer import artifact, blobs, crypto, push
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends.interface import MAX_RECORD, Blob, Readable, read_up_to
-from warmpod.transfer.crypto import Key, Keys
+from warmpod.transfer.crypto import EncryptionKey, EncryptionKeys
 from warmpod.transfer.resumable import Progress
 
 MAX_ENTRIES = 100_000
-_LABEL = "warmpod/label.json"
+_DESCRIPTOR = "warmpod/label.json"
 _PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MAX_HEADER = 1 << 16
 
 
-def write(found: Snapshot, path: str, key: Key, encrypt: bool, progress: Progress) -> Artifact:
+def write(
+    found: Snapshot, path: str, key: EncryptionKey, encrypt: bool, progress: Progress
+) -> Artifact:
     """The file appears whole or not at all."""
     with push.checked(found):
         packed = artifact.of(found, encrypt)
@@ -44,7 +46,7 @@ def write(found: Snapshot, path: str, key: Key, encrypt: bool, progress: Progres
         ):
             _describe(tar, found, packed)
             packed = packed.with_digests(_add_blobs(tar, found, packed, progress))
-            _add(tar, _LABEL, packed.sealed(key))
+            _add(tar, _DESCRIPTOR, packed.protected(key))
     return packed
 
 
@@ -70,7 +72,7 @@ def _describe(tar: tarfile.TarFile, found: Snapshot, packed: Artifact) -> None:
     folder = _entry(os.path.basename(found.layout.images), 0)
     folder.type, folder.mode = tarfile.DIRTYPE, 0o700
     tar.addfile(folder)
-    if not packed.label.data_key:
+    if not packed.descriptor.data_key:
         for name in filter(ondisk.is_description, manifest.files):
             with open(os.path.join(found.layout.path, name), "rb") as file:
                 tar.addfile(_entry(name, manifest.files[name].size), file)
@@ -153,10 +155,10 @@ class Archive:
                 f"it is not a whole, plain tar file ({printable(str(error))})"
             ) from None
 
-    def parcel(self, ring: Keys) -> Artifact:
-        if (data := self.read(_LABEL)) is None:
+    def artifact(self, keys: EncryptionKeys) -> Artifact:
+        if (data := self.read(_DESCRIPTOR)) is None:
             raise self._refused("it is cut short, or was not made by `warmpod export`")
-        found = artifact.opened(ring, data, self._what, by_hand=True)
+        found = artifact.opened(keys, data, self._what, by_hand=True)
         for blob in found.blobs:
             if _name(blob) not in self._entries or self._entries[_name(blob)].size != blob.size:
                 raise self._refused(f"{_name(blob)} is missing or has the wrong size")

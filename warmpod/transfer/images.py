@@ -1,4 +1,4 @@
-"""Snapshots as images in any registry: the label is the config, and the blobs are the layers."""
+"""Snapshots as OCI images: the descriptor is the config, and the blobs are the layers."""
 
 from warmpod.api.address import ImageRef
 from warmpod.api.errors import SnapshotError
@@ -9,12 +9,12 @@ from warmpod.transfer import artifact, crypto, push
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
 from warmpod.transfer.backends.interface import BlobSource
-from warmpod.transfer.crypto import Key
+from warmpod.transfer.crypto import EncryptionKey
 from warmpod.transfer.resumable import Progress
 
 
 def publish(
-    settings: Settings, found: Snapshot, image: ImageRef, key: Key, progress: Progress
+    settings: Settings, found: Snapshot, image: ImageRef, key: EncryptionKey, progress: Progress
 ) -> Artifact:
     remote = connect.to(image.address, settings)
     return push.run(settings, remote, image.version, found, key, progress)
@@ -23,7 +23,7 @@ def publish(
 def look_up(
     settings: Settings, image: ImageRef, by_hand: bool = False
 ) -> tuple[BlobSource, Artifact]:
-    ring, remote = crypto.load(settings.security.key_file), connect.to(image.address, settings)
+    keys, remote = crypto.load(settings.security.key_file), connect.to(image.address, settings)
     if (data := remote.read(image.version)) is None:
         raise SnapshotError(Reason.NO_SNAPSHOT, f"there is no image {image}")
-    return remote, artifact.opened(ring, data, f"image {image}", by_hand)
+    return remote, artifact.opened(keys, data, f"image {image}", by_hand)

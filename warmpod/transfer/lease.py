@@ -22,9 +22,9 @@ class Holder(msgspec.Struct, frozen=True):
 
 
 class Lease:
-    def __init__(self, shared: SharedStore, subject: Ref, holder: Holder, seconds: float) -> None:
+    def __init__(self, shared: SharedStore, ref: Ref, holder: Holder, seconds: float) -> None:
         self._shared, self._holder = shared, holder
-        self._name = shared.ring[0].hide(f"lease {subject.digest}")
+        self._name = shared.keys[0].hide(f"lease {ref.digest}")
         self._slot = seconds / 2
         # The records that name this node, and whether this lease is what made each.
         self._owned: dict[str, bool] = {}
@@ -40,9 +40,11 @@ class Lease:
         for slot in (now, now + 1):
             name = f"lease-{slot * self._slot:.0f}-{slot % 4}{self._name}"
             if name not in self._owned:
-                is_new = self._shared.remote.create(name, self._shared.sealed(name, self._holder))
-                if not is_new and (rival := self._rival(name)):
-                    return rival
+                is_new = self._shared.remote.create(
+                    name, self._shared.protected(name, self._holder)
+                )
+                if not is_new and (holder := self._other_holder(name)):
+                    return holder
                 self._owned[name] = is_new
         self._give_up(list(self._owned)[:-2])
         return None
@@ -50,7 +52,7 @@ class Lease:
     def release(self) -> None:
         self._give_up(list(self._owned)[::-1])
 
-    def _rival(self, name: str) -> Holder | None:
+    def _other_holder(self, name: str) -> Holder | None:
         try:
             data = self._shared.read(name)
         except SnapshotError as failure:

@@ -41,10 +41,10 @@ class Throughput:
 
 
 def require_worth_waiting(
-    name: str, pace: Throughput, now: float, waited: float, cold_start: float, most: float
+    name: str, throughput: Throughput, now: float, waited: float, cold_start: float, most: float
 ) -> None:
     """`most` is what the kubelet's call leaves."""
-    left, what = pace.seconds_left(now), f"snapshot {name} ({format_size(pace.total)})"
+    left, what = throughput.seconds_left(now), f"snapshot {name} ({format_size(throughput.total)})"
     if waited + (left or 0) <= min(cold_start, most):
         return
     if left == math.inf:

@@ -1,4 +1,4 @@
-"""Bring a parcel into the node's store. What has arrived survives a failure, for the next try."""
+"""Fetch an artifact into the node's store. An interrupted fetch resumes where it stopped."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ _KEPT_FOR = 86400
 def run(
     settings: Settings,
     source: BlobSource,
-    parcel: Artifact,
+    artifact: Artifact,
     progress: Progress,
     image: str = "",
     by_hand: bool = False,
@@ -35,15 +35,15 @@ def run(
 
     Only `by_hand` is a copy that is here replaced, and then only if it is of no use as it is.
     """
-    store, manifest = Store(settings.store_dir), parcel.manifest
-    staged = Layout(os.path.join(store.own_folder(_INCOMING), parcel.label.id))
+    store, manifest = Store(settings.store_dir), artifact.manifest
+    staged = Layout(os.path.join(store.own_folder(_INCOMING), artifact.descriptor.id))
     with resumable.log_at(staged.path + _LOG) as log:
-        found = store.with_id(manifest.namespace, manifest.container, parcel.label.id)
+        found = store.with_id(manifest.namespace, manifest.container, artifact.descriptor.id)
         if found is None or (by_hand and not _is_sound(found)):
-            _fill(settings, source, parcel, staged, log, progress)
+            _fill(settings, source, artifact, staged, log, progress)
             if found:
                 store.remove(found)
-            found = store.admit(staged, manifest, _workload(settings, parcel), is_fresh=False)
+            found = store.admit(staged, manifest, _workload(settings, artifact), is_fresh=False)
         _discard(staged)
     if image:
         atomicfile.write(found.layout.arrival, Arrival(found.images | {image: time.time()}))
@@ -64,39 +64,38 @@ def sweep(settings: Settings, everything: bool = False) -> None:
 def _fill(
     settings: Settings,
     source: BlobSource,
-    parcel: Artifact,
+    artifact: Artifact,
     staged: Layout,
     log: resumable.Log,
     progress: Progress,
 ) -> None:
-    files = blobs.BlobFiles(staged, parcel)
+    files = blobs.BlobFiles(staged, artifact)
 
     def move(blob: Blob, advance: blobs.Advance) -> None:
         with source.open_blob(blob) as stream:
-            blobs.receive(files, parcel, blob, stream, advance)
+            blobs.receive(files, artifact, blob, stream, advance)
         log.add(str(blob.index))
 
     # After a reboot the log may claim bytes that never reached the disk.
-    heading = (
-        f"{parcel.label.upload} {atomicfile.read_text('/proc/sys/kernel/random/boot_id').strip()}"
-    )
+    boot_id = atomicfile.read_text("/proc/sys/kernel/random/boot_id").strip()
+    heading = f"{artifact.descriptor.upload} {boot_id}"
     try:
         if log.lines[:1] != [heading] or not os.path.isdir(staged.path):
             log.clear()
             shutil.rmtree(staged.path, ignore_errors=True)
-            if gc.lacking(settings, parcel.size):
+            if gc.lacking(settings, artifact.size):
                 sweep(settings, everything=True)
-            gc.make_room(settings, parcel.size)
+            gc.make_room(settings, artifact.size)
             os.mkdir(staged.path, 0o700)
-            staged.make_folders(parcel.manifest)
+            staged.make_folders(artifact.manifest)
             files.allocate()
             log.add(heading)
-        missing = [blob for blob in parcel.blobs if str(blob.index) not in log.lines]
-        left = sum(size for blob in missing for _, size in parcel.segments(blob))
-        resumable.run(move, missing, parcel.size - left, parcel.size, progress)
+        missing = [blob for blob in artifact.blobs if str(blob.index) not in log.lines]
+        left = sum(size for blob in missing for _, size in artifact.segments(blob))
+        resumable.run(move, missing, artifact.size - left, artifact.size, progress)
         # Nothing is synced: a pod is waiting, and every restore checks what it reads.
         atomicfile.write(staged.arrival, Arrival())
-        ondisk.write_manifest(staged, parcel.label.manifest)
+        ondisk.write_manifest(staged, artifact.descriptor.manifest)
     except SnapshotError as failure:
         if failure.reason is not Reason.STORE_UNAVAILABLE:
             _discard(staged)
@@ -114,11 +113,11 @@ def _is_sound(found: Snapshot) -> bool:
     return False
 
 
-def _workload(settings: Settings, parcel: Artifact) -> str:
+def _workload(settings: Settings, artifact: Artifact) -> str:
     """One from before format 3 fits only on the node that captured it."""
-    if portable := parcel.manifest.portable_key:
+    if portable := artifact.manifest.portable_key:
         return fingerprint.portable_digest(portable, secret.of_node(settings))
-    return fingerprint.digest(parcel.manifest.key)
+    return fingerprint.digest(artifact.manifest.key)
 
 
 def _discard(staged: Layout) -> None:

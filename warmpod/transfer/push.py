@@ -1,4 +1,4 @@
-"""Send a snapshot's blobs to a store. Nobody sees them until its label has been written."""
+"""Send a snapshot's blobs to a store. Nobody sees them until its descriptor has been written."""
 
 import base64
 import os
@@ -20,7 +20,7 @@ from warmpod.store.local import Store
 from warmpod.transfer import artifact, blobs, resumable
 from warmpod.transfer.artifact import Artifact, Descriptor
 from warmpod.transfer.backends.interface import Blob, Remote
-from warmpod.transfer.crypto import Key
+from warmpod.transfer.crypto import EncryptionKey
 from warmpod.transfer.resumable import Log, Progress
 
 # An upload that has made no record in a day counts as abandoned. It is resumed well within that.
@@ -49,7 +49,7 @@ def run(
     remote: Remote,
     name: str,
     found: Snapshot,
-    key: Key,
+    key: EncryptionKey,
     progress: Progress,
     announce: Callable[[Artifact], None] = lambda _: None,
 ) -> Artifact:
@@ -74,9 +74,9 @@ def run(
         left = sum(size for blob in missing for _, size in packed.segments(blob))
         resumable.run(move, missing, packed.size - left, packed.size, progress)
         whole = packed.with_digests([digests[blob.index] for blob in packed.blobs])
-        # First, so that no later try can write over a blob of a label that may be out.
+        # First, so that no later try can write over a blob of a descriptor that may be out.
         atomicfile.remove(path)
-        remote.write(name, whole.sealed(key), whole.blobs)
+        remote.write(name, whole.protected(key), whole.blobs)
     return whole
 
 
@@ -95,10 +95,15 @@ def _folder(settings: Settings) -> str:
 def _resumed(log: Log, fresh: Artifact) -> tuple[Artifact, dict[int, str]]:
     with suppress(ValueError, IndexError):
         began, text = log.lines[0].split()
-        label = msgspec.msgpack.decode(base64.b64decode(text), type=Descriptor)
-        if time.time() - float(began) < _RESUMED_WITHIN and label.manifest == fresh.label.manifest:
+        descriptor = msgspec.msgpack.decode(base64.b64decode(text), type=Descriptor)
+        if (
+            time.time() - float(began) < _RESUMED_WITHIN
+            and descriptor.manifest == fresh.descriptor.manifest
+        ):
             sent = {int(index): digest for index, digest in map(str.split, log.lines[1:])}
-            return msgspec.structs.replace(fresh, label=label), sent
+            return msgspec.structs.replace(fresh, descriptor=descriptor), sent
     log.clear()
-    log.add(f"{time.time():.0f} {base64.b64encode(msgspec.msgpack.encode(fresh.label)).decode()}")
+    log.add(
+        f"{time.time():.0f} {base64.b64encode(msgspec.msgpack.encode(fresh.descriptor)).decode()}"
+    )
     return fresh, {}

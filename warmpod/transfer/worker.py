@@ -66,20 +66,18 @@ class TransferWorker:
             self._found = source, found, str(image)
         else:
             shared = SharedStore(self._settings)
-            subject = order.subject
-            found = (
-                shared.find(subject) if subject else shared.called(order.source, order.namespace)
-            )
+            ref = order.ref
+            found = shared.find(ref) if ref else shared.called(order.source, order.namespace)
             if found is None:
                 return TransferReply()
             self._found = shared.remote, found, ""
         brief = msgspec.structs.replace(found.manifest, files={}, audit=())
-        return TransferReply(offer=RemoteSnapshot(found.label.id, found.size, brief))
+        return TransferReply(offer=RemoteSnapshot(found.descriptor.id, found.size, brief))
 
     def _fetch(self, _: TransferRequest) -> None:
         assert self._found
-        source, parcel, image = self._found
-        pull.run(self._settings, source, parcel, self._progress, image)
+        source, artifact, image = self._found
+        pull.run(self._settings, source, artifact, self._progress, image)
 
     def _progress(self, done: int, total: int) -> None:
         if done == total or time.monotonic() > self._last_progress + _PROGRESS_PERIOD:
@@ -87,15 +85,15 @@ class TransferWorker:
             self._say(TransferReply(progress=(done, total)))
 
     def _claim(self, order: TransferRequest) -> None:
-        assert order.subject
+        assert order.ref
         settings, shared = self._settings, SharedStore(self._settings)
         # The same after a restart, so that a node is not held back by its own last lease.
-        token = shared.ring[0].hide(checksums.of_bytes(secret.of_node(settings)))
+        token = shared.keys[0].hide(checksums.of_bytes(secret.of_node(settings)))
         holder = Holder(os.uname().nodename, token)
-        lease = Lease(shared, order.subject, holder, settings.store.lease)
-        if rival := lease.claim():
+        lease = Lease(shared, order.ref, holder, settings.store.lease)
+        if other := lease.claim():
             lease.release()
-            detail = f"node {printable(rival.node, 253)} is capturing it for the cluster"
+            detail = f"node {printable(other.node, 253)} is capturing it for the cluster"
             raise SnapshotError(Reason.CAPTURE_IN_PROGRESS, detail)
         self._lease = lease
         threading.Thread(target=self._renew, args=(lease,), daemon=True).start()
