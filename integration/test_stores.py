@@ -6,6 +6,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -235,7 +236,7 @@ def test_fifty_contenders_elect_one_donor(pair):
 
 def test_lease_holds_while_it_is_renewed_and_ends_when_it_is_not(pair, monkeypatch):
     now = [1e9]
-    monkeypatch.setattr("warmpod.travel.lease.time", type("Clock", (), {"time": lambda: now[0]}))
+    monkeypatch.setattr("warmpod.transfer.lease.time", SimpleNamespace(time=lambda: now[0]))
     first, second = (
         Lease(SharedStore(settings), refs.hinted("x"), Holder(name, name), 60)
         for settings, name in zip(pair, "ab", strict=True)

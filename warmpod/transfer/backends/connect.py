@@ -13,7 +13,7 @@ from warmpod.transfer.backends.interface import Remote
 def load_library(where: Address) -> None:
     """So that the time for this is not counted against the store."""
     names = {StoreKind.S3: "s3", StoreKind.REGISTRY: "registry", StoreKind.FOLDER: "folder"}
-    importlib.import_module(f"warmpod.remote.{names[where.kind]}")
+    importlib.import_module(f"warmpod.transfer.backends.{names[where.kind]}")
 
 
 def to(where: Address, settings: Settings) -> Remote:
