@@ -1,6 +1,7 @@
 """Runs store operations in a worker process, so that no store can block or bloat the proxy."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from enum import Enum
 
@@ -8,7 +9,7 @@ import msgspec
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
-from warmpod.api.settings import Settings
+from warmpod.api.settings import Settings, allowing_for
 from warmpod.api.units import format_duration
 from warmpod.lifecycle import child
 from warmpod.snapshot.manifest import Manifest
@@ -16,6 +17,12 @@ from warmpod.transfer.refs import Ref
 
 # Python's own start on a busy node is not the store's fault, and has a limit of its own.
 _START_WAIT = 5.0
+# Seconds without a heartbeat, after which a worker counts as stopped.
+_SILENCE = 30.0
+# Seconds without progress. This outlasts every retry of a request to a store.
+_STALL = 600.0
+# Bytes a second. A transfer that is stopped for being slower resumes at its next attempt.
+_SLOWEST_RATE = 1 << 20
 
 
 class Operation(Enum):
@@ -67,12 +74,37 @@ class Moved(msgspec.Struct, frozen=True, tag=True):
     total: int
 
 
-_Message = TransferReply | Failed | Moved
+class Heartbeat(msgspec.Struct, frozen=True, tag=True):
+    """Sent every second while a request runs."""
+
+
+_Message = TransferReply | Failed | Moved | Heartbeat
 _Watch = Callable[[int, int], None]
 
 
+class Deadline:
+    """The time limits of one request whose worker is alive, but may be stuck on a store."""
+
+    def __init__(self, now: float) -> None:
+        self._began = self._advanced = now
+        self._done = self._total = 0
+
+    def problem(self, message: Moved | Heartbeat, now: float) -> str:
+        """Record a message. Returns why the request is overdue, or nothing."""
+        if isinstance(message, Moved):
+            self._total = message.total
+            if message.done > self._done:
+                self._done, self._advanced = message.done, now
+        # An upload reads the whole snapshot to verify it before it moves a byte.
+        if now - self._advanced > (limit := allowing_for(self._total, _STALL)):
+            return f"it made no progress for {format_duration(limit)}"
+        if now - self._began > (limit := _STALL + self._total / _SLOWEST_RATE):
+            return f"it did not finish within {format_duration(limit)}"
+        return ""
+
+
 class TransferClient:
-    """Owns one worker, which takes one request at a time."""
+    """Owns one worker, which takes one request at a time and is killed if it is overdue."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -103,25 +135,35 @@ class TransferClient:
     async def run(self, order: TransferRequest, watch: _Watch | None = None) -> TransferReply:
         """`watch` is told the bytes done and the total. Raises SnapshotError."""
         await self._start()
-        return await self._call(order, watch)
+        return await self._call(order, order.operation.value, watch)
 
     async def _start(self) -> None:
         if self._worker is None:
             self._worker = await child.spawn(_Message, "warmpod.transfer.worker")
-            await self._call(Start(self._settings))
+            await self._call(Start(self._settings), "transfer")
 
     async def _call(
-        self, request: TransferRequest | Start, watch: _Watch | None = None
+        self, request: TransferRequest | Start, name: str, watch: _Watch | None = None
     ) -> TransferReply:
         assert self._worker
         self._worker.send(request)
+        deadline, reason, problem = Deadline(time.monotonic()), Reason.INTERRUPTED, ""
         try:
-            while isinstance(message := await self._worker.receive(float("inf")), Moved):
-                if watch:
-                    watch(message.done, message.total)
-        except ConnectionError:
-            detail = f"the transfer ended with status {await self._worker.wait()}"
-            raise SnapshotError(Reason.INTERRUPTED, detail) from None
-        if isinstance(message, Failed):
-            raise SnapshotError(message.reason, message.detail)
-        return message
+            try:
+                while not problem:
+                    message = await self._worker.receive(_SILENCE)
+                    if isinstance(message, TransferReply):
+                        return message
+                    if isinstance(message, Failed):
+                        raise SnapshotError(message.reason, message.detail)
+                    if watch and isinstance(message, Moved):
+                        watch(message.done, message.total)
+                    problem = deadline.problem(message, time.monotonic())
+                reason = Reason.STORE_UNAVAILABLE
+            except ConnectionError:
+                status = await asyncio.wait_for(self._worker.wait(), _SILENCE)
+                problem = f"its worker ended with status {status}"
+        except asyncio.TimeoutError:
+            problem = f"its worker sent nothing for {format_duration(_SILENCE)}"
+        self.close()
+        raise SnapshotError(reason, f"the {name} was stopped: {problem}")

@@ -1,9 +1,11 @@
 """The process that runs a TransferClient's requests."""
 
 import os
+import signal
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import msgspec
@@ -14,6 +16,7 @@ from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
 from warmpod.lifecycle.channel import Channel, to_parent
+from warmpod.linux import syscalls
 from warmpod.snapshot import checksums, ondisk
 from warmpod.store import gc, secret
 from warmpod.transfer import images, pull, push
@@ -22,6 +25,7 @@ from warmpod.transfer.backends import connect
 from warmpod.transfer.backends.interface import BlobSource
 from warmpod.transfer.client import (
     Failed,
+    Heartbeat,
     Moved,
     Operation,
     RemoteSnapshot,
@@ -33,6 +37,7 @@ from warmpod.transfer.lease import Holder, Lease
 from warmpod.transfer.shared import SharedStore
 
 _PROGRESS_PERIOD = 0.1
+_HEARTBEAT_PERIOD = 1
 # For work that no pod waits on. It applies to the calling thread and those that it starts.
 _NICENESS = 10
 
@@ -49,7 +54,11 @@ class TransferWorker:
 
     def serve(self, request: Start | TransferRequest) -> None:
         try:
-            self._send(self._run(request) or TransferReply())
+            with ThreadPoolExecutor(1) as thread:
+                work = thread.submit(self._run, request)
+                while wait([work], _HEARTBEAT_PERIOD).not_done:
+                    self._send(Heartbeat())
+            self._send(work.result() or TransferReply())
         except Exception as error:  # noqa: BLE001 - the pod starts cold, and the cause is reported
             if not isinstance(error, SnapshotError):
                 traceback.print_exc()
@@ -131,6 +140,8 @@ class TransferWorker:
     def _upload(self, request: TransferRequest) -> None:
         os.nice(_NICENESS)
         found = ondisk.load(request.path, request.namespace, request.container)
+        # The client's deadline depends on the size.
+        self._send(Moved(0, found.manifest.size if found.manifest else 0))
         SharedStore(self._settings).publish(found, self._progress)
 
     def _collect(self) -> TransferReply:
@@ -146,6 +157,8 @@ class TransferWorker:
 
 
 def main() -> None:
+    # A stopped process cannot notice that its channel has closed.
+    syscalls.signal_when_parent_dies(signal.SIGKILL)
     channel = to_parent(Start | TransferRequest)
     worker = TransferWorker(channel)
     for request in channel:
