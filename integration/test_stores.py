@@ -182,7 +182,7 @@ def test_interrupted_fetch_is_invisible_and_is_resumed(pair, one_at_a_time):
     assert os.listdir(f"{pair[1].store_dir}/incoming") == []
 
 
-def test_new_capture_replaces_only_its_own_workloads(pair):
+def test_new_capture_replaces_only_its_own_workloads(pair, monkeypatch):
     shared = SharedStore(pair[0])
     old = shared.publish(capture(pair[0]), unwatched)
     other = shared.publish(capture(pair[0], image="llm:2"), unwatched)
@@ -199,6 +199,9 @@ def test_new_capture_replaces_only_its_own_workloads(pair):
 
     for name in shared.ids():
         shared.remove(name)
+    assert all(len(blob_bytes(shared.remote, blob)) == blob.size for blob in old.blobs)
+    monkeypatch.setattr(push, "ABANDONED_AFTER", -5)
+    assert shared.sweep() == [old.descriptor.id]
     assert shared.remote.names("") == []
 
 

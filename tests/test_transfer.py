@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -10,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tests.cluster_of_two import MIB, capture, nodes, ref_of, unwatched
+from tests.cluster_of_two import MIB, capture, content, nodes, ref_of, unwatched
 from warmpod.api import address
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Floor
 from warmpod.snapshot.ondisk import SnapshotState
 from warmpod.store.local import Store
-from warmpod.transfer import artifact, crypto, pull, refs
+from warmpod.transfer import artifact, crypto, pull, push, refs
 from warmpod.transfer.shared import SharedStore
 
 
@@ -37,7 +38,7 @@ def published(settings, **fields):
 def refusal_of(settings, original):
     with pytest.raises(SnapshotError) as caught:
         shared = SharedStore(settings)
-        pull.run(settings, shared.remote, shared.find(ref_of(original)), unwatched)
+        shared.fetch(shared.find(ref_of(original)), unwatched)
     assert Store(settings.store_dir).find() == []
     assert list(Path(settings.store_dir).glob("incoming/*")) == []
     return caught.value
@@ -113,6 +114,36 @@ def test_each_owner_host_and_namespace_has_its_own_records(pair):
         tuned.id,
         None,
     )
+
+
+@pytest.mark.parametrize("is_same", [False, True], ids=["newer", "same"])
+def test_publish_keeps_the_blobs_that_another_node_is_reading(pair, monkeypatch, is_same):
+    original, reader = published(pair[0]), SharedStore(pair[1])
+    found, expected = reader.find(ref_of(original)), content(original)
+    # This is what a publisher leaves if it ends before it has removed its own marker.
+    reader.write(f"upload-1-{original.id}-{found.descriptor.upload}", None)
+
+    new = SharedStore(pair[0]).publish(original if is_same else capture(pair[0]), unwatched)
+
+    assert reader.ids() == [new.descriptor.id]
+    assert content(pull.run(pair[1], reader.remote, found, unwatched)) == expected
+
+    tomorrow = time.time() + push.ABANDONED_AFTER + 60
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    assert reader.sweep() == [original.id]
+    assert os.listdir(f"{pair[0].store.shared}/blobs") == [new.descriptor.upload]
+    assert reader.remote.names("upload-") == []
+
+
+def test_snapshot_that_is_removed_during_a_fetch_is_not_called_damaged(pair):
+    original, reader = published(pair[0]), SharedStore(pair[1])
+    found = reader.find(ref_of(original))
+
+    SharedStore(pair[0]).remove(original.id)
+
+    with pytest.raises(SnapshotError, match="was removed from") as caught:
+        reader.fetch(found, unwatched)
+    assert caught.value.reason is Reason.NO_SNAPSHOT
 
 
 @pytest.mark.parametrize("place", ["records", "blobs"])

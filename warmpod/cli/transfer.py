@@ -3,6 +3,8 @@
 import argparse
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 
 from warmpod.api import address
 from warmpod.api.address import ImageRef
@@ -16,7 +18,6 @@ from warmpod.snapshot.ondisk import Snapshot
 from warmpod.store.local import Store
 from warmpod.transfer import crypto, export, images, pull
 from warmpod.transfer.artifact import Artifact
-from warmpod.transfer.backends.interface import BlobSource
 from warmpod.transfer.shared import SharedStore
 
 _EXAMPLE = "registry.example/llm-snapshots:v1"
@@ -61,7 +62,7 @@ def write_file(settings: Settings, arguments: argparse.Namespace) -> None:
 def read_file(settings: Settings, arguments: argparse.Namespace) -> None:
     with export.opened(arguments.file) as archive:
         artifact = archive.artifact(crypto.load(settings.security.key_file))
-        found = _fetched(settings, archive, artifact)
+        found = _fetched(artifact, partial(pull.run, settings, archive))
     if arguments.json:
         output.json(summary(found))
     else:
@@ -91,14 +92,15 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
         raise WarmpodError("There is nothing to pull", "Give an image, an id, or --namespace.")
     if arguments.source and address.is_image(arguments.source):
         image = _image(arguments.source)
-        found = [_fetched(settings, *images.look_up(settings, image, by_hand=True), str(image))]
+        source, artifact = images.look_up(settings, image, by_hand=True)
+        found = [_fetched(artifact, partial(pull.run, settings, source, image=str(image)))]
     else:
         shared = SharedStore(settings)
         if arguments.source is None:
             artifacts = _all_of(shared, arguments.namespace)
         else:
             artifacts = [shared.get(arguments.source, arguments.namespace or "default")]
-        found = [_fetched(settings, shared.remote, artifact) for artifact in artifacts]
+        found = [_fetched(artifact, shared.fetch) for artifact in artifacts]
     if arguments.json:
         output.json(list(map(summary, found)))
         return
@@ -124,11 +126,9 @@ def _all_of(shared: SharedStore, namespace: str) -> list[Artifact]:
     return artifacts
 
 
-def _fetched(
-    settings: Settings, source: BlobSource, artifact: Artifact, image: str = ""
-) -> Snapshot:
+def _fetched(artifact: Artifact, fetch: Callable[..., Snapshot]) -> Snapshot:
     with output.progress("Fetching", has_bar=True) as advance:
-        found = pull.run(settings, source, artifact, advance, image, by_hand=True)
+        found = fetch(artifact, advance, by_hand=True)
     if not artifact.is_authentic:
         _note(f"No key of this node authenticates {artifact}. It is taken on your word.")
     if not artifact.manifest.portable_key:

@@ -4,14 +4,15 @@ snapshot-ID           a descriptor
 latest-NAME           the newest automatic snapshot of one workload on one kind of host
 hint-NAME             the same, by what is known of a pod before its containers exist
 named-NAME            the newest that was given a certain name in a namespace
-upload-TIME-ID-UPLOAD exists while blobs may have no descriptor
+upload-TIME-ID-UPLOAD keeps blobs that may have no descriptor until a day after TIME
 lease-SLOT-NAME       see lease.py
 """
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
@@ -21,18 +22,19 @@ from warmpod.api.settings import Settings
 from warmpod.linux import parallel
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Snapshot
-from warmpod.transfer import artifact, crypto, push, refs
+from warmpod.transfer import artifact, crypto, pull, push, refs
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
 from warmpod.transfer.backends.interface import THREADS, Remote
 from warmpod.transfer.refs import Ref
 from warmpod.transfer.resumable import Progress
 
+T = TypeVar("T")
+
 _DESCRIPTOR = "snapshot-"
 _UPLOAD = re.compile(rf"upload-(\d+)-({artifact.ID.pattern})-({artifact.UPLOAD.pattern})")
-_PASSING = re.compile(r"(?:draft|lease|probe)-(\d+)-.*")
+_TEMPORARY = re.compile(r"(?:draft|lease|probe)-(\d+)-.*")
 _ID_PREFIX = re.compile(r"[0-9a-f]{1,12}")
-_UNSOUND = (Reason.SNAPSHOT_DAMAGED, Reason.SNAPSHOT_UNTRUSTED)
 
 
 class _Pointer(msgspec.Struct, frozen=True):
@@ -93,66 +95,68 @@ class SharedStore:
                     raise
                 yield snapshot_id, failure
 
+    def fetch(self, found: Artifact, progress: Progress, by_hand: bool = False) -> Snapshot:
+        try:
+            return pull.run(self._settings, self.remote, found, progress, by_hand=by_hand)
+        except SnapshotError as failure:
+            if failure.reason is Reason.SNAPSHOT_DAMAGED and not self._is_published(
+                found.descriptor.id, found.descriptor.upload
+            ):
+                detail = f"{found} was removed from {self.remote} during the fetch"
+                raise SnapshotError(Reason.NO_SNAPSHOT, detail) from None
+            raise
+
     def publish(self, found: Snapshot, progress: Progress) -> Artifact:
-        """The automatic snapshot that it supersedes is removed."""
-        markers = []
-
-        def announce(packed: Artifact) -> None:
-            markers.append(f"upload-{time.time():.0f}-{found.id}-{packed.descriptor.upload}")
-            self.write(markers[0], None)
-
-        earlier = self._sound_descriptor(found.id)
+        """Upload a snapshot. Blobs that it supersedes stay for a day, for nodes that read them."""
+        earlier = _if_valid(self.descriptor, found.id)
         name, key = _DESCRIPTOR + found.id, self.keys[0]
-        sent = push.run(self._settings, self.remote, name, found, key, progress, announce)
-        replaced = {self._point(ref, sent) for ref in refs.of(sent.manifest)}
-        # The snapshot is out. A store that cannot delete must not make that look like a failure.
+        sent = push.run(self._settings, self.remote, name, found, key, progress, self._mark)
+        # The snapshot is published, even if the store cannot delete.
         with suppress(SnapshotError):
             if earlier:
-                self.remote.drop_blobs(earlier.descriptor.upload)
-            for old in filter(
-                None, map(self._sound_descriptor, filter(None, replaced - {found.id}))
-            ):
-                if _is_same_workload(old.manifest, sent.manifest):
-                    self.remove(old.descriptor.id)
+                self._keep_for_readers(earlier)
+            self._unmark(sent)
+        replaced = {self._point(ref, sent) for ref in refs.of(sent.manifest)} - {found.id}
+        with suppress(SnapshotError):
+            for snapshot_id in filter(None, replaced):
+                old = _if_valid(self.descriptor, snapshot_id)
+                if old and _is_same_workload(old.manifest, sent.manifest):
+                    self._keep_for_readers(old)
+                    self._unpublish(old)
             self.sweep()
         return sent
 
     def remove(self, snapshot_id: str) -> None:
-        if found := self._sound_descriptor(snapshot_id):
-            # If this is cut short, the next sweep finishes it.
-            marker = f"upload-0-{snapshot_id}-{found.descriptor.upload}"
-            self.write(marker, None)
-            self.remote.delete(_DESCRIPTOR + snapshot_id)
+        """Remove a snapshot and its blobs at once."""
+        if found := _if_valid(self.descriptor, snapshot_id):
+            # If this is interrupted, the next sweep finishes it.
+            self.write(_marker(found, 0), None)
+            self._unpublish(found)
             self.remote.drop_blobs(found.descriptor.upload)
-            self.remote.delete(marker)
-            for name in (s.record(key) for s in refs.of(found.manifest) for key in self.keys):
-                with suppress(SnapshotError):
-                    if (pointer := self._pointer(name)) and pointer.id == snapshot_id:
-                        self.remote.delete(name)
+            self._unmark(found)
         else:
             self.remote.delete(_DESCRIPTOR + snapshot_id)
 
     def sweep(self, dry_run: bool = False) -> list[str]:
-        """Clear up after uploads and donors that ended. Returns the ids of abandoned uploads."""
-        long_ago, abandoned = time.time() - push.ABANDONED_AFTER, []
-        for name in self.remote.names(""):
-            if match := _UPLOAD.fullmatch(name):
-                try:
-                    descriptor = self.descriptor(match[2])
-                except SnapshotError:
-                    # It may be sealed with a key that this node does not have yet.
-                    continue
-                is_done = descriptor is not None and descriptor.descriptor.upload == match[3]
-                if not is_done and int(match[1]) >= long_ago:
-                    continue
-                abandoned += [] if is_done else [match[2]]
-                if not is_done and not dry_run:
-                    self.remote.drop_blobs(match[3])
-            elif not (match := _PASSING.fullmatch(name)) or int(match[1]) >= long_ago:
-                continue
-            if not dry_run:
+        """Remove day-old temporary records and unused blobs. Returns those blobs' snapshot ids."""
+        long_ago, names = time.time() - push.ABANDONED_AFTER, self.remote.names("")
+        markers = list(filter(None, map(_UPLOAD.fullmatch, names)))
+        recent = {marker[3] for marker in markers if int(marker[1]) >= long_ago}
+        expired = [m[0] for m in map(_TEMPORARY.fullmatch, names) if m and int(m[1]) < long_ago]
+        unused = {}
+        for marker in markers:
+            # The descriptor may need a key that this node does not have yet.
+            with suppress(SnapshotError):
+                if int(marker[1]) < long_ago:
+                    if marker[3] not in recent and not self._is_published(marker[2], marker[3]):
+                        unused[marker[3]] = marker[2]
+                    expired.append(marker[0])
+        if not dry_run:
+            for upload in unused:
+                self.remote.drop_blobs(upload)
+            for name in expired:
                 self.remote.delete(name)
-        return abandoned
+        return list(unused.values())
 
     def write(self, name: str, record: object) -> None:
         self.remote.write(name, self.protected(name, record))
@@ -166,30 +170,59 @@ class SharedStore:
             return None
         return crypto.unprotect(self.keys, name, data, f"record {name} in {self.remote}")[0]
 
+    def _is_published(self, snapshot_id: str, upload: str) -> bool:
+        found = self.descriptor(snapshot_id)
+        return found is not None and found.descriptor.upload == upload
+
+    def _mark(self, found: Artifact) -> None:
+        self.write(_marker(found, time.time()), None)
+
+    def _keep_for_readers(self, found: Artifact) -> None:
+        """A registry keeps only blobs that a record lists, and refuses a list with one missing."""
+        name = _marker(found, time.time())
+        try:
+            self.remote.write(name, self.protected(name, None), found.blobs)
+        except SnapshotError:
+            self._mark(found)
+
+    def _unmark(self, found: Artifact) -> None:
+        for name in self.remote.names("upload-"):
+            if name.endswith(found.descriptor.upload):
+                self.remote.delete(name)
+
+    def _unpublish(self, found: Artifact) -> None:
+        self.remote.delete(_DESCRIPTOR + found.descriptor.id)
+        for name in (ref.record(key) for ref in refs.of(found.manifest) for key in self.keys):
+            with suppress(SnapshotError):
+                if (pointer := self._pointer(name)) and pointer.id == found.descriptor.id:
+                    self.remote.delete(name)
+
     def _pointer(self, name: str) -> _Pointer | None:
         data = self.read(name)
         return None if data is None else msgspec.json.decode(data, type=_Pointer)
 
     def _point(self, ref: Ref, sent: Artifact) -> str | None:
-        """Unless a newer one is there. Returns the id that the record had."""
-        name, before = ref.record(self.keys[0]), None
-        try:
-            before = self._pointer(name)
-        except SnapshotError as failure:
-            if failure.reason not in _UNSOUND:
-                raise
-        if before and before.created > sent.manifest.created and self._sound_descriptor(before.id):
+        """Point the ref at `sent`, unless it names a newer snapshot. Returns the id replaced."""
+        before = _if_valid(self._pointer, name := ref.record(self.keys[0]))
+        is_newer = before and before.created > sent.manifest.created
+        if before and is_newer and _if_valid(self.descriptor, before.id):
             return None
         self.write(name, _Pointer(sent.descriptor.id, sent.manifest.created))
         return before.id if before else None
 
-    def _sound_descriptor(self, snapshot_id: str) -> Artifact | None:
-        try:
-            return self.descriptor(snapshot_id)
-        except SnapshotError as failure:
-            if failure.reason not in _UNSOUND:
-                raise
-        return None
+
+def _marker(found: Artifact, when: float) -> str:
+    return f"upload-{when:.0f}-{found.descriptor.id}-{found.descriptor.upload}"
+
+
+def _if_valid(read: Callable[[str], T], name: str) -> T | None:
+    """None for a record that is damaged or not authentic."""
+    try:
+        return read(name)
+    except SnapshotError as failure:
+        if failure.reason not in (Reason.SNAPSHOT_DAMAGED, Reason.SNAPSHOT_UNTRUSTED):
+            raise
+    return None
 
 
 def _is_same_workload(old: Manifest, new: Manifest) -> bool:

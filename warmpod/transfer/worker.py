@@ -5,8 +5,10 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -22,7 +24,6 @@ from warmpod.store import gc, secret
 from warmpod.transfer import images, pull, push
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
-from warmpod.transfer.backends.interface import BlobSource
 from warmpod.transfer.client import (
     Failed,
     Heartbeat,
@@ -44,7 +45,7 @@ _NICENESS = 10
 
 class TransferWorker:
     _settings: Settings
-    _found: tuple[BlobSource, Artifact, str]
+    _fetch: Callable[[], object]
 
     def __init__(self, channel: Channel[Start | TransferRequest]) -> None:
         self._channel = channel
@@ -74,8 +75,7 @@ class TransferWorker:
             case TransferRequest(Operation.FIND):
                 return self._find(request)
             case TransferRequest(Operation.FETCH):
-                source, artifact, image = self._found
-                pull.run(self._settings, source, artifact, self._progress, image)
+                self._fetch()
             case TransferRequest(Operation.CLAIM):
                 self._claim(request)
             case TransferRequest(Operation.RELEASE):
@@ -100,13 +100,15 @@ class TransferWorker:
         if address.is_image(request.source):
             image = address.image(request.source)
             source, found = images.look_up(self._settings, image)
-            self._found = source, found, str(image)
+            self._fetch = partial(
+                pull.run, self._settings, source, found, self._progress, str(image)
+            )
         else:
             shared, ref = SharedStore(self._settings), request.ref
             found = shared.find(ref) if ref else shared.called(request.source, request.namespace)
             if found is None:
                 return None
-            self._found = shared.remote, found, ""
+            self._fetch = partial(shared.fetch, found, self._progress)
         brief = msgspec.structs.replace(found.manifest, files={}, audit=())
         return TransferReply(RemoteSnapshot(found.descriptor.id, found.size, brief))
 
