@@ -16,6 +16,8 @@ from warmpod.api import address
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Floor
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.steps import Step
 from warmpod.snapshot.ondisk import SnapshotState
 from warmpod.store.local import Store
 from warmpod.transfer import artifact, crypto, pull, push, refs
@@ -133,6 +135,24 @@ def test_publish_keeps_the_blobs_that_another_node_is_reading(pair, monkeypatch,
     assert reader.sweep() == [original.id]
     assert os.listdir(f"{pair[0].store.shared}/blobs") == [new.descriptor.upload]
     assert reader.remote.names("upload-") == []
+
+
+def test_each_step_is_announced_before_its_result_is_visible(pair, monkeypatch):
+    original, reader, seen = capture(pair[0]), SharedStore(pair[1]), []
+
+    def listener(step, _seconds):
+        is_published = reader.find(ref_of(original)) is not None
+        seen.append((step, is_published, bool(Store(pair[1].store_dir).find())))
+
+    monkeypatch.setattr(steps, "listeners", [listener])
+    reader.fetch(SharedStore(pair[0]).publish(original, unwatched), unwatched)
+
+    assert seen == [
+        *[(Step.PUSH_BLOB, False, False)] * 3,
+        (Step.PUSH_REF, False, False),
+        *[(Step.PULL_BLOB, True, False)] * 3,
+        (Step.PULL_MANIFEST, True, False),
+    ]
 
 
 def test_snapshot_that_is_removed_during_a_fetch_is_not_called_damaged(pair):

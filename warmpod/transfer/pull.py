@@ -8,6 +8,8 @@ from contextlib import suppress
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile
 from warmpod.snapshot import fingerprint, ondisk
 from warmpod.snapshot.ondisk import Arrival, Layout, Snapshot, SnapshotState
@@ -72,6 +74,7 @@ def _fill(
     files = blobs.BlobFiles(staged, artifact)
 
     def move(blob: Blob, advance: blobs.Advance) -> None:
+        steps.begin(Step.PULL_BLOB)
         with source.open_blob(blob) as stream:
             blobs.receive(files, artifact, blob, stream, advance)
         log.add(str(blob.index))
@@ -93,6 +96,7 @@ def _fill(
         missing = [blob for blob in artifact.blobs if str(blob.index) not in log.lines]
         left = sum(size for blob in missing for _, size in artifact.segments(blob))
         resumable.run(move, missing, artifact.size - left, artifact.size, progress)
+        steps.begin(Step.PULL_MANIFEST)
         # Nothing is synced: a pod is waiting, and every restore checks what it reads.
         atomicfile.write(staged.arrival, Arrival())
         ondisk.write_manifest(staged, artifact.descriptor.manifest)

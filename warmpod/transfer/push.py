@@ -12,6 +12,8 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile
 from warmpod.snapshot import checksums
 from warmpod.snapshot.ondisk import Snapshot, SnapshotState
@@ -66,6 +68,7 @@ def run(
                 missing.append(blob)
 
         def move(blob: Blob, advance: blobs.Advance) -> None:
+            steps.begin(Step.PUSH_BLOB)
             content = blobs.Outgoing(files, packed, blob, advance)
             remote.put_blob(blob, content)
             digests[blob.index] = content.sha256()

@@ -19,6 +19,8 @@ import msgspec
 from warmpod.api.errors import SnapshotError, WarmpodError, quoted
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import parallel
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Snapshot
@@ -116,6 +118,7 @@ class SharedStore:
             if earlier:
                 self._keep_for_readers(earlier)
             self._unmark(sent)
+        steps.begin(Step.PUSH_REF)
         replaced = {self._point(ref, sent) for ref in refs.of(sent.manifest)} - {found.id}
         with suppress(SnapshotError):
             for snapshot_id in filter(None, replaced):
