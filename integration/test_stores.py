@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tenacity import wait_none
 
 from integration import servers
 from tests.cluster_of_two import MIB, SECRET, capture, content, nodes, ref_of, unwatched
@@ -45,7 +46,7 @@ def registry(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_blobs_and_own_credentials(monkeypatch, tmp_path):
     monkeypatch.setattr(artifact, "MIN_SPAN", 2 * MIB)
-    monkeypatch.setattr(resumable, "RETRY_AFTER", (0,))
+    monkeypatch.setattr(resumable, "BACKOFF", wait_none())
     for name, value in (servers.AWS | {"DOCKER_CONFIG": tmp_path, "HOME": tmp_path}).items():
         monkeypatch.setenv(name, str(value))
 

@@ -1,12 +1,19 @@
 """What the S3 and registry backends send, checked against fakes."""
 
 import io
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from botocore.stub import Stubber
+from tenacity import wait_none
 
 from warmpod.api import address
-from warmpod.transfer.backends import connect
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
+from warmpod.transfer import resumable
+from warmpod.transfer.backends import connect, registry_client
+from warmpod.transfer.backends.interface import Blob
 from warmpod.transfer.backends.s3 import S3
 
 
@@ -29,3 +36,64 @@ def test_s3_records_are_read_and_listed_under_the_prefix(monkeypatch, tmp_path):
         stub.add_response("list_objects_v2", {"Contents": [{"Key": key}]})
 
         assert (remote.read("one"), remote.names("")) == (b"1", ["one"])
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    """A client, the statuses that its server will answer with, and the bodies that it got."""
+    statuses, bodies = [], []
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(statuses.pop(0))
+            self.end_headers()
+
+        do_PUT = do_PATCH = answer
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(registry_client, "_BACKOFF", wait_none())
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        where = address.store(f"oci://127.0.0.1:{server.server_port}/a")
+        yield registry_client.Client(where, has_tls=False), statuses, bodies
+        server.shutdown()
+
+
+def test_registry_request_is_repeated_after_a_server_error(registry):
+    client, statuses, bodies = registry
+    statuses += [500, 503, 201]
+
+    with client.request("PUT", "manifests/one", b"1") as reply:
+        assert (reply.status_code, bodies) == (201, [b"1"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("method", "status", "attempts"), [("PUT", 500, 5), ("PUT", 400, 1), ("PATCH", 500, 1)]
+)
+def test_registry_error_that_lasts_is_reported(registry, method, status, attempts):
+    client, statuses, bodies = registry
+    statuses += [status] * 9
+
+    with pytest.raises(SnapshotError, match=f"it answered {status}"):
+        client.request(method, "manifests/one", b"1")
+
+    assert len(bodies) == attempts
+
+
+@pytest.mark.parametrize(
+    ("reason", "attempts"), [(Reason.STORE_UNAVAILABLE, 4), (Reason.SNAPSHOT_DAMAGED, 1)]
+)
+def test_blob_is_retried_only_while_the_store_is_unavailable(monkeypatch, reason, attempts):
+    monkeypatch.setattr(resumable, "BACKOFF", wait_none())
+    moves, seen = [], []
+
+    def move(blob, advance):
+        moves.append(blob)
+        advance(5)
+        raise SnapshotError(reason, "it broke")
+
+    with pytest.raises(SnapshotError, match="it broke"):
+        resumable.run(move, [Blob("u", 0, 9)], 0, 9, lambda done, _: seen.append(done))
+
+    assert (len(moves), max(seen), seen[-1]) == (attempts, 5, 0)

@@ -3,9 +3,10 @@
 import fcntl
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+
+import tenacity
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
@@ -16,7 +17,7 @@ from warmpod.transfer.blobs import Advance
 # Told the bytes that are done, and those that there are, from any thread.
 Progress = Callable[[int, int], None]
 
-RETRY_AFTER = (0.2, 1, 3)
+BACKOFF = tenacity.wait_exponential(multiplier=0.2, exp_base=5, max=3)
 
 
 class Log:
@@ -54,6 +55,10 @@ class _Abandoned(Exception):
     """Another blob has failed."""
 
 
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, SnapshotError) and error.reason is Reason.STORE_UNAVAILABLE
+
+
 def run(
     move: Callable[[Blob, Advance], None],
     blobs: Sequence[Blob],
@@ -64,6 +69,12 @@ def run(
     """Move the blobs side by side. The first failure that a retry does not mend ends them all."""
     lock, failures = threading.Lock(), list[Exception]()
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_is_transient),
+        wait=BACKOFF,
+        stop=tenacity.stop_after_attempt(4),
+        reraise=True,
+    )
     def attempt(blob: Blob) -> None:
         counted = 0
 
@@ -82,20 +93,13 @@ def run(
             advance(-counted)
             raise
 
-    def persist(blob: Blob) -> None:
+    def move_or_record(blob: Blob) -> None:
         try:
-            for pause in RETRY_AFTER:
-                try:
-                    return attempt(blob)
-                except SnapshotError as failure:
-                    if failure.reason is not Reason.STORE_UNAVAILABLE:
-                        raise
-                time.sleep(pause)
             attempt(blob)
         except Exception as error:  # noqa: BLE001 - the first is raised below
             failures.append(error)
 
     progress(done, total)
-    parallel.each(persist, blobs, THREADS)
+    parallel.each(move_or_record, blobs, THREADS)
     if failures:
         raise failures[0]

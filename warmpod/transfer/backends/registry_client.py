@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import subprocess
-import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from urllib.parse import urljoin, urlsplit
 import oras.auth
 import oras.provider
 import requests
+import tenacity
 import urllib3
 from requests.adapters import HTTPAdapter
 
@@ -22,7 +22,7 @@ from warmpod.transfer.backends import interface
 ERRORS = (OSError, urllib3.exceptions.HTTPError, subprocess.SubprocessError)
 # ORAS raises these for a malformed config file, challenge or token.
 _LOGIN_ERRORS = (ValueError, KeyError, AttributeError)
-_RETRY_AFTER = (0.02, 0.05, 0.1, 0.2)
+_BACKOFF = tenacity.wait_exponential(multiplier=0.025)
 
 
 class _Impatient(HTTPAdapter):
@@ -60,31 +60,29 @@ class Client:
         url = urljoin(self._base, url)
         # An upload may be sent on to other storage, which must not see the registry's token.
         is_own = urlsplit(url)[:2] == urlsplit(self._base)[:2]
+
+        def send() -> requests.Response:
+            sent = {"Accept-Encoding": "identity", **headers, **(self._login if is_own else {})}
+            return self._session.request(method, url, data=body, headers=sent, stream=True)
+
+        # docker-registry answers 500 for a tag that another client is writing.
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda reply: reply.status_code >= 500),
+            wait=_BACKOFF,
+            # Part of a blob may have arrived, so its upload must start over.
+            stop=tenacity.stop_after_attempt(1 if method == "PATCH" else 5),
+            before_sleep=lambda state: _reply(state).close(),
+            retry_error_callback=_reply,
+        )
         with interface.failing_as(self, *ERRORS):
-            for is_first in (True, False):
-                sent = {"Accept-Encoding": "identity", **headers, **(self._login if is_own else {})}
-                reply = self._send(method, url, body, sent)
-                if reply.status_code != 401 or not is_first or not is_own:
-                    break
+            if (reply := retrying(send)).status_code == 401 and is_own:
                 with reply:
                     self._log_in(reply)
+                reply = retrying(send)
             if reply.ok or reply.status_code in allowed:
                 return reply
             with reply:
                 raise interface.unavailable(self, _complaint(reply))
-
-    def _send(
-        self, method: str, url: str, body: bytes | Iterable[bytes] | None, headers: dict[str, str]
-    ) -> requests.Response:
-        """docker-registry answers 500 for a tag that another client is writing."""
-        # A part of a blob may have arrived, so its upload must start over.
-        for pause in () if method == "PATCH" else _RETRY_AFTER:
-            reply = self._session.request(method, url, data=body, headers=headers, stream=True)
-            if reply.status_code < 500:
-                return reply
-            reply.close()
-            time.sleep(pause)
-        return self._session.request(method, url, data=body, headers=headers, stream=True)
 
     def _log_in(self, challenge: requests.Response) -> None:
         is_basic = challenge.headers.get("Www-Authenticate", "").lower().startswith("basic")
@@ -97,6 +95,10 @@ class Client:
         with suppress(*_LOGIN_ERRORS):
             backend.load_configs(image, [f"{folder}/config.json"] if folder else None)
             self._login = backend.authenticate_request(challenge, {}, refresh=True)[0]
+
+
+def _reply(state: tenacity.RetryCallState) -> Any:
+    return state.outcome and state.outcome.result()
 
 
 def _complaint(reply: requests.Response) -> str:
