@@ -215,14 +215,14 @@ def test_keys_are_rotated_without_a_gap(pair):
     assert SharedStore(pair[1]).find(ref_of(original))
     crypto.save(path, [new])
     assert SharedStore(pair[1]).find(ref_of(original)) is None
-    with pytest.raises(SnapshotError, match=f"sealed with key '{old.id}'"):
+    with pytest.raises(SnapshotError, match=f"written with key '{old.id}'"):
         SharedStore(pair[1]).descriptor(original.id)
 
     SharedStore(pair[0]).publish(original, unwatched)
     assert content(fetched(pair[1], ref_of(original))) == content(original)
 
 
-def test_fifty_contenders_elect_one_donor(pair):
+def test_fifty_contenders_elect_one_node(pair):
     ref, start = refs.hinted("x"), threading.Barrier(10)
     shared = [SharedStore(pair[0]) for _ in range(5)]
     for each in shared:

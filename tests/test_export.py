@@ -43,9 +43,9 @@ class Exported:
         shutil.rmtree(self.second.state_dir, ignore_errors=True)
         with export.opened(str(self.file)) as archive:
             found = archive.artifact(self.keys if keys is None else keys)
-            return pull.run(self.second, archive, found, unwatched, by_hand=True)
+            return pull.run(self.second, archive, found, unwatched, manual=True)
 
-    def refusal(self, data, keys=None):
+    def failure(self, data, keys=None):
         with pytest.raises(SnapshotError) as caught:
             self.imported(data, keys)
         assert sorted(os.listdir(self.top)) in (
@@ -106,7 +106,7 @@ def test_encrypted_export_opens_only_with_the_key(encrypted):
     assert SECRET not in encrypted.data
     assert encrypted.file.stat().st_mode & 0o077 == 0
     assert content(encrypted.imported()) == content(encrypted.original)
-    assert encrypted.refusal(None, [crypto.new()]).reason is Reason.SNAPSHOT_UNTRUSTED
+    assert encrypted.failure(None, [crypto.new()]).reason is Reason.SNAPSHOT_UNTRUSTED
 
 
 def test_root_may_import_a_plain_export_without_the_key(plain):
@@ -130,14 +130,14 @@ def test_root_may_import_a_plain_export_without_the_key(plain):
     ids=lambda stranger: f"{stranger.name}-{stranger.type.decode()}",
 )
 def test_entry_that_could_lead_elsewhere_is_refused_by_name(plain, stranger):
-    assert f"'{stranger.name}'" in plain.refusal(plain.repacked(stranger)).detail
+    assert f"'{stranger.name}'" in plain.failure(plain.repacked(stranger)).detail
 
 
 @pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
 def test_absurd_size_in_a_header_is_refused(plain, kind):
     header = entry("huge", kind, size=1 << 50).tobuf(tarfile.GNU_FORMAT)
 
-    assert plain.refusal(header + plain.data).reason is Reason.SNAPSHOT_DAMAGED
+    assert plain.failure(header + plain.data).reason is Reason.SNAPSHOT_DAMAGED
 
 
 @pytest.mark.parametrize(
@@ -155,9 +155,9 @@ def test_absurd_size_in_a_header_is_refused(plain, kind):
 def test_manifest_that_could_lead_elsewhere_is_refused(plain, name, size):
     files = plain.manifest["files"] | {name: {"size": size, "checksum": ""}}
 
-    refusal = plain.refusal(plain.with_manifest(plain.manifest | {"files": files}))
+    failure = plain.failure(plain.with_manifest(plain.manifest | {"files": files}))
 
-    assert refusal.reason is Reason.SNAPSHOT_DAMAGED
+    assert failure.reason is Reason.SNAPSHOT_DAMAGED
 
 
 def test_names_of_the_snapshot_lead_nowhere_else(plain):
@@ -165,10 +165,10 @@ def test_names_of_the_snapshot_lead_nowhere_else(plain):
 
     assert (
         "not a Kubernetes name"
-        in plain.refusal(plain.with_manifest(plain.manifest | {"key": key})).detail
+        in plain.failure(plain.with_manifest(plain.manifest | {"key": key})).detail
     )
     assert (
-        plain.refusal(plain.with_manifest(plain.manifest, id="../../../etc")).reason
+        plain.failure(plain.with_manifest(plain.manifest, id="../../../etc")).reason
         is Reason.SNAPSHOT_DAMAGED
     )
 
@@ -178,7 +178,7 @@ def test_export_from_a_newer_release_is_named_as_such(plain):
         plain.with_manifest({"format": FORMAT + 1}),
         plain.repacked(descriptor=b'{"format": 2}'),
     ):
-        assert "newer release" in plain.refusal(data).detail
+        assert "newer release" in plain.failure(data).detail
 
 
 @given(st.data())
@@ -229,7 +229,7 @@ def test_fuzzed_manifest_is_refused_or_stays_in_its_folder(plain, data):
 def test_any_bytes_in_a_descriptor_are_refused(plain, data):
     for descriptor in (data, crypto.protect(plain.keys[0], "label", data, encrypt=False)):
         with pytest.raises(SnapshotError):
-            artifact.opened(plain.keys, descriptor, "it", by_hand=True)
+            artifact.decode(plain.keys, descriptor, "it", manual=True)
 
 
 @pytest.mark.parametrize("name", ["store-1", "store-2", "store-3"])

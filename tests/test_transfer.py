@@ -1,6 +1,7 @@
 """What a node makes of a shared store that it cannot trust."""
 
 import base64
+import fcntl
 import json
 import os
 import time
@@ -20,7 +21,7 @@ from warmpod.lifecycle import steps
 from warmpod.lifecycle.steps import Step
 from warmpod.snapshot.ondisk import SnapshotState
 from warmpod.store.local import Store
-from warmpod.transfer import artifact, crypto, pull, push, refs
+from warmpod.transfer import artifact, crypto, pull, push, refs, resumable
 from warmpod.transfer.shared import SharedStore
 
 
@@ -37,7 +38,7 @@ def published(settings, **fields):
     return original
 
 
-def refusal_of(settings, original):
+def failure_of(settings, original):
     with pytest.raises(SnapshotError) as caught:
         shared = SharedStore(settings)
         shared.fetch(shared.find(ref_of(original)), unwatched)
@@ -70,25 +71,25 @@ def test_changed_blob_is_refused_and_named(pair, change):
     if change:
         blob.write_bytes(change(data))
 
-    refusal = refusal_of(pair[1], original)
+    failure = failure_of(pair[1], original)
 
-    assert refusal.reason is Reason.SNAPSHOT_DAMAGED
-    assert f"snapshot {original.id} is damaged: blob 1" in refusal.detail
+    assert failure.reason is Reason.SNAPSHOT_DAMAGED
+    assert f"snapshot {original.id} is damaged: blob 1" in failure.detail
 
 
 def test_descriptor_that_a_writer_of_the_store_has_made_is_refused(pair):
     original, stranger = published(pair[0]), crypto.new()
     descriptor = Path(pair[0].store.shared, f"records/snapshot-{original.id}")
     forged = replace(SharedStore(pair[0]).descriptor(original.id).descriptor, data_key=b"")
-    sealed = json.loads(artifact.Artifact(forged, original.manifest, 0).protected(stranger))
+    envelope = json.loads(artifact.Artifact(forged, original.manifest, 0).protected(stranger))
 
     for claimed, words in (
         (stranger, "this node lacks"),
         (SharedStore(pair[0]).keys[0], "altered"),
     ):
-        descriptor.write_text(json.dumps(sealed | {"key": claimed.id}))
-        refusal = refusal_of(pair[1], original)
-        assert (refusal.reason, words in refusal.detail) == (Reason.SNAPSHOT_UNTRUSTED, True)
+        descriptor.write_text(json.dumps(envelope | {"key": claimed.id}))
+        failure = failure_of(pair[1], original)
+        assert (failure.reason, words in failure.detail) == (Reason.SNAPSHOT_UNTRUSTED, True)
 
 
 @pytest.mark.parametrize("kind", ["snapshot", "latest"])
@@ -100,7 +101,7 @@ def test_one_record_cannot_stand_in_for_another(pair, kind):
 
     ours.write_bytes(theirs.read_bytes())
 
-    assert refusal_of(pair[1], original).reason is Reason.SNAPSHOT_UNTRUSTED
+    assert failure_of(pair[1], original).reason is Reason.SNAPSHOT_UNTRUSTED
 
 
 def test_each_owner_host_and_namespace_has_its_own_records(pair):
@@ -112,7 +113,7 @@ def test_each_owner_host_and_namespace_has_its_own_records(pair):
     assert shared.find(refs.latest(manifest.portable_key, "uid-2", manifest.host)) is None
     other_host = replace(manifest.host, kernel="7")
     assert shared.find(refs.latest(manifest.portable_key, "uid-1", other_host)) is None
-    assert (shared.called("Tuned", "prod").descriptor.id, shared.called("tuned", "dev")) == (
+    assert (shared.resolve("Tuned", "prod").descriptor.id, shared.resolve("tuned", "dev")) == (
         tuned.id,
         None,
     )
@@ -135,6 +136,24 @@ def test_publish_keeps_the_blobs_that_another_node_is_reading(pair, monkeypatch,
     assert reader.sweep() == [original.id]
     assert os.listdir(f"{pair[0].store.shared}/blobs") == [new.descriptor.upload]
     assert reader.remote.names("upload-") == []
+
+
+def test_sweep_removes_only_old_transfers_that_nobody_holds(node, store):
+    incoming, outgoing = (Path(store.own_folder(name)) for name in ("incoming", "outgoing"))
+    for name in ("old", "held", "new"):
+        (incoming / name).mkdir()
+        for log in (incoming / f"{name}.log", outgoing / name):
+            log.touch()
+            if name != "new":
+                os.utime(log, (1, 1))
+
+    with open(incoming / "held.log") as first, open(outgoing / "held") as second:
+        for file in (first, second):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        resumable.sweep(node)
+
+    assert sorted(os.listdir(incoming)) == ["held", "held.log", "new", "new.log"]
+    assert sorted(os.listdir(outgoing)) == ["held", "new"]
 
 
 def test_each_step_is_announced_before_its_result_is_visible(pair, monkeypatch):
@@ -194,7 +213,7 @@ def test_damaged_snapshot_does_not_leave_the_node(pair):
 def test_fetch_that_would_not_fit_does_not_begin(pair, limit):
     original = published(pair[0])
 
-    assert refusal_of(pair[1].changed(**limit), original).reason is Reason.DISK_FULL
+    assert failure_of(pair[1].changed(**limit), original).reason is Reason.DISK_FULL
 
 
 def test_key_file_is_read_as_editors_save_it_and_refused_with_the_fix(tmp_path):

@@ -12,7 +12,7 @@ from warmpod.transfer.crypto import EncryptionKey
 
 def register(commands: Commands) -> None:
     command = commands.add("key", run, "list, add or retire the cluster's keys", "new")
-    about = "new: seal with a fresh key from now on; retire: stop opening what a key sealed"
+    about = "new: encrypt and authenticate with a new key from now on; retire: stop trusting a key"
     command.add_argument(
         "action", choices=("ls", "new", "retire"), nargs="?", default="ls", help=about
     )

@@ -14,7 +14,7 @@ from warmpod.linux import atomicfile
 from warmpod.snapshot.ondisk import Snapshot, SnapshotState
 from warmpod.store import gc, local
 from warmpod.store.local import Store
-from warmpod.transfer import pull, push
+from warmpod.transfer import resumable
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.shared import SharedStore
 
@@ -56,8 +56,7 @@ def collect(settings: Settings, arguments: argparse.Namespace) -> None:
 
 def _collect_own(settings: Settings, dry_run: bool) -> list[dict[str, Any]]:
     if not dry_run:
-        pull.sweep(settings)
-        push.sweep(settings)
+        resumable.sweep(settings)
     return [
         _row(gone.snapshot.id, gone.snapshot.namespace, gone.why.value, gone.freed)
         for gone in gc.collect(settings, dry_run)

@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
     listing = commands.add("ls", show_all, "list this node's snapshots", "-n prod --json")
     listing.add_argument("-n", "--namespace", default="", help="only this namespace's")
     listing.add_argument("--shared", action="store_true", help="those in the shared store instead")
-    about = "show a snapshot, and what its replicas share"
+    about = "show a snapshot, and what its restored pods share"
     commands.add("inspect", show, about, "3f9a1c").add_argument("id", metavar="ID", help=ABOUT_ID)
     about = "remove snapshots; running pods are not affected"
     removal = commands.add("rm", remove, about, "3f9a1c", reports=False)
@@ -44,40 +44,26 @@ def show_all(settings: Settings, arguments: argparse.Namespace) -> None:
     elif not found:
         print("No snapshots. One is captured when a pod with warmpod.io/snapshot: auto gets ready.")
     else:
-        rows = (
-            (
-                s.id,
-                s.namespace,
-                s.container,
-                s.state.value,
-                format_size(_size(s)),
-                _age(s),
-                _note(s),
-            )
-            for s in found
-        )
-        output.table(rows, ("ID", "NAMESPACE", "CONTAINER", "STATE", "SIZE", "AGE", "NOTE"))
+        heading = ("ID", "NAMESPACE", "CONTAINER", "STATE", "SIZE", "AGE", "NOTE")
+        output.table(map(_row, found), heading)
+
+
+def _row(s: Snapshot) -> tuple[str, ...]:
+    return s.id, s.namespace, s.container, s.state.value, format_size(_size(s)), _age(s), _note(s)
 
 
 def _in_shared_store(settings: Settings, namespace: str) -> list[Snapshot]:
     shared, found = SharedStore(settings), []
-    for name, descriptor in shared.descriptors():
+    for name, entry in shared.descriptors():
         # No folder of this node has that path.
         layout = Layout(f"{os.devnull}/{name}")
-        if isinstance(descriptor, SnapshotError):
-            state = (
-                SnapshotState.NEWER
-                if descriptor.reason is Reason.SNAPSHOT_UNUSABLE
-                else SnapshotState.DAMAGED
-            )
-            found.append(Snapshot(layout, "", "", state, problem=descriptor.detail))
+        if isinstance(entry, SnapshotError):
+            is_newer = entry.reason is Reason.SNAPSHOT_UNUSABLE
+            state = SnapshotState.NEWER if is_newer else SnapshotState.DAMAGED
+            found.append(Snapshot(layout, "", "", state, problem=entry.detail))
         else:
-            manifest = descriptor.manifest
-            found.append(
-                Snapshot(
-                    layout, manifest.namespace, manifest.container, SnapshotState.READY, manifest
-                )
-            )
+            manifest, state = entry.manifest, SnapshotState.READY
+            found.append(Snapshot(layout, manifest.namespace, manifest.container, state, manifest))
     return newest_first(s for s in found if namespace in ("", s.namespace))
 
 
@@ -98,7 +84,7 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
     )
     if not manifest:
         return
-    print("\nWhat replicas share or lose:")
+    print("\nWhat restored pods share or lose:")
     findings = [(item.kind, f"{item.what}\n{item.advice}") for item in manifest.audit]
     output.table(findings or [("Nothing found.", "")])
     print("\nKey:")
@@ -121,7 +107,7 @@ def remove(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def _remove_shared(shared: SharedStore, words: list[str]) -> None:
-    """By id alone, so that one which cannot be opened can still be removed."""
+    """Matches only ids, so that a snapshot with an unreadable descriptor can be removed."""
     matches = {word: shared.ids(word.strip().lower()) if word.strip() else [] for word in words}
     for word, ids in matches.items():
         if len(ids) != 1:
@@ -136,8 +122,8 @@ def _remove_shared(shared: SharedStore, words: list[str]) -> None:
 
 def _note(snapshot: Snapshot) -> str:
     manifest = snapshot.manifest
-    demand = manifest and manifest.is_on_demand and (manifest.name or "on demand")
-    return ", ".join(filter(None, (demand or "", "pinned" if snapshot.is_pinned else "")))
+    label = manifest and manifest.is_on_demand and (manifest.name or "on demand")
+    return ", ".join(filter(None, (label or "", "pinned" if snapshot.is_pinned else "")))
 
 
 def summary(snapshot: Snapshot) -> dict[str, Any]:

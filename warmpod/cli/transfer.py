@@ -75,16 +75,15 @@ def push(settings: Settings, arguments: argparse.Namespace) -> None:
         settings = settings.changed(security_encrypt=False)
     if arguments.image is None:
         shared = SharedStore(settings)
-        with output.progress("Pushing", has_bar=True) as advance:
-            sent = shared.publish(found, advance)
-        _report_sent(arguments, sent, str(shared.remote), shared.keys[0])
-        return
-    if ":" in (image := _image(arguments.image)).version:
+        target, key, publish = str(shared.remote), shared.keys[0], partial(shared.publish, found)
+    elif ":" in (image := _image(arguments.image)).version:
         raise WarmpodError("A digest is not known before a push", "Give the image a tag.")
-    key = _key(settings)
+    else:
+        target, key = str(image), _key(settings)
+        publish = partial(images.publish, settings, found, image, key)
     with output.progress("Pushing", has_bar=True) as advance:
-        sent = images.publish(settings, found, image, key, advance)
-    _report_sent(arguments, sent, str(image), key)
+        sent = publish(advance)
+    _report_sent(arguments, sent, target, key)
 
 
 def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
@@ -92,7 +91,7 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
         raise WarmpodError("There is nothing to pull", "Give an image, an id, or --namespace.")
     if arguments.source and address.is_image(arguments.source):
         image = _image(arguments.source)
-        source, artifact = images.look_up(settings, image, by_hand=True)
+        source, artifact = images.look_up(settings, image, manual=True)
         found = [_fetched(artifact, partial(pull.run, settings, source, image=str(image)))]
     else:
         shared = SharedStore(settings)
@@ -109,11 +108,11 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
 
 
 def _all_of(shared: SharedStore, namespace: str) -> list[Artifact]:
-    sound = (found for _, found in shared.descriptors() if isinstance(found, Artifact))
+    valid = (found for _, found in shared.descriptors() if isinstance(found, Artifact))
     machine = os.uname()
     artifacts = [
         found
-        for found in sound
+        for found in valid
         if found.manifest.namespace == namespace
         if (found.manifest.host.architecture, found.manifest.host.kernel)
         == (machine.machine, machine.release)
@@ -128,11 +127,11 @@ def _all_of(shared: SharedStore, namespace: str) -> list[Artifact]:
 
 def _fetched(artifact: Artifact, fetch: Callable[..., Snapshot]) -> Snapshot:
     with output.progress("Fetching", has_bar=True) as advance:
-        found = fetch(artifact, advance, by_hand=True)
+        found = fetch(artifact, advance, manual=True)
     if not artifact.is_authentic:
         _note(f"No key of this node authenticates {artifact}. It is taken on your word.")
     if not artifact.manifest.portable_key:
-        _note(f"An older release captured {artifact}, so it fits only on the node of its donor.")
+        _note(f"An older release captured {artifact}, so it fits only its source pod's node.")
     return found
 
 

@@ -14,7 +14,7 @@ FORMAT = 1
 
 class OutboxEntry(msgspec.Struct, frozen=True):
     path: str
-    # Its donor, which is told how it went.
+    # The source pod, which gets the event about the upload.
     pod: Pod
     container: str
     format: int = FORMAT

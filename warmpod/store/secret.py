@@ -1,4 +1,4 @@
-"""The node's secret, which hides the values in keys."""
+"""The node's secret, with which private values in fingerprints are hashed."""
 
 import os
 
@@ -9,7 +9,7 @@ _BYTES = 32
 
 
 def of_node(settings: Settings) -> bytes:
-    """If it is lost, every key changes, so every workload is captured again."""
+    """If it is lost, every fingerprint changes, so every workload is captured again."""
     path = os.path.join(settings.state_dir, "secret")
     if not os.path.exists(path) or os.path.getsize(path) < _BYTES:
         os.makedirs(settings.state_dir, mode=0o700, exist_ok=True)

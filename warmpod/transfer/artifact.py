@@ -1,7 +1,7 @@
-"""The form in which a snapshot travels; docs/format.md describes it.
+"""The form in which a snapshot is stored outside a node; docs/format.md describes it.
 
 Its files, end to end in the order of their names, are cut into blobs. A blob is a run of segments,
-each encrypted by itself. One sealed record, the descriptor, holds the manifest and the blobs' key.
+each encrypted by itself. One authenticated descriptor holds the manifest and the blobs' key.
 """
 
 import os
@@ -28,6 +28,7 @@ _MAX_BLOBS = 1000
 MIN_SPAN, _MAX_SPAN = 64 * SEGMENT, 4096 * SEGMENT
 MAX_SIZE = _MAX_BLOBS * _MAX_SPAN
 _MAX_TIME = 1 << 33
+# Stored descriptors are authenticated under this word.
 _PURPOSE = "label"
 ID = re.compile(r"[0-9a-f]{12}")
 UPLOAD = re.compile(r"[0-9a-f]{16}")
@@ -36,7 +37,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 class Descriptor(msgspec.Struct, frozen=True):
     id: str
-    # The file, byte for byte.
+    # The manifest file, byte for byte.
     manifest: bytes
     # Random, so that two senders of one snapshot never mix their blobs.
     upload: str
@@ -63,16 +64,18 @@ class Artifact(msgspec.Struct, frozen=True):
         for index, start in enumerate(range(0, self.size, descriptor.span)):
             size = min(descriptor.span, self.size - start)
             size += -(-size // SEGMENT) * OVERHEAD if descriptor.data_key else 0
-            found.append(
-                Blob(descriptor.upload, index, size, "".join(descriptor.digests[index : index + 1]))
-            )
+            digest = descriptor.digests[index] if descriptor.digests else ""
+            found.append(Blob(descriptor.upload, index, size, digest))
         return found
 
     def segments(self, blob: Blob) -> list[tuple[int, int]]:
-        """The offset and size of each, among the snapshot's bytes."""
+        """The offset and size of each segment of a blob, within the snapshot's bytes."""
         start = blob.index * self.descriptor.span
         end = min(start + self.descriptor.span, self.size)
         return [(offset, min(SEGMENT, end - offset)) for offset in range(start, end, SEGMENT)]
+
+    def size_without(self, blobs: list[Blob]) -> int:
+        return self.size - sum(size for blob in blobs for _, size in self.segments(blob))
 
     def with_digests(self, digests: list[str]) -> "Artifact":
         descriptor = msgspec.structs.replace(self.descriptor, digests=tuple(digests))
@@ -88,14 +91,13 @@ def of(found: Snapshot, encrypt: bool) -> Artifact:
     size, data = found.manifest.size, atomicfile.read_bytes(found.layout.manifest)
     span = max(MIN_SPAN, -(-size // (_MAX_BLOBS * SEGMENT)) * SEGMENT)
     data_key = os.urandom(crypto.KEY_BYTES) if encrypt else b""
-    return Artifact(
-        Descriptor(found.id, data, os.urandom(8).hex(), span, data_key), found.manifest, size
-    )
+    descriptor = Descriptor(found.id, data, os.urandom(8).hex(), span, data_key)
+    return Artifact(descriptor, found.manifest, size)
 
 
-def opened(keys: EncryptionKeys, data: bytes, what: str, by_hand: bool = False) -> Artifact:
-    """Nothing in the result can lead out of a folder, or past a limit."""
-    body, is_authentic = crypto.unprotect(keys, _PURPOSE, data, what, by_hand)
+def decode(keys: EncryptionKeys, data: bytes, what: str, manual: bool = False) -> Artifact:
+    """Authenticate and validate a descriptor, so that its paths and sizes are safe to use."""
+    body, is_authentic = crypto.unprotect(keys, _PURPOSE, data, what, manual)
     try:
         descriptor = msgspec.msgpack.decode(body, type=Descriptor)
         manifest = atomicfile.decode(descriptor.manifest, Manifest, FORMAT)
@@ -103,12 +105,14 @@ def opened(keys: EncryptionKeys, data: bytes, what: str, by_hand: bool = False) 
         raise crypto.newer(what, error) from None
     except (ValueError, RecursionError):
         raise crypto.damaged(what, "its manifest cannot be read") from None
-    if problem := _flaw_of_manifest(manifest) or _flaw_of_descriptor(descriptor, manifest.size):
+    if problem := _problem_in_manifest(manifest) or _problem_in_descriptor(
+        descriptor, manifest.size
+    ):
         raise crypto.damaged(what, problem)
     return Artifact(descriptor, manifest, manifest.size, is_authentic)
 
 
-def _flaw_of_manifest(manifest: Manifest) -> str:
+def _problem_in_manifest(manifest: Manifest) -> str:
     for name, file in manifest.files.items():
         if not ondisk.is_file_name(name) or file.size < 0:
             return f"it lists {quoted(name)}, which cannot be a file of a snapshot"
@@ -122,8 +126,8 @@ def _flaw_of_manifest(manifest: Manifest) -> str:
     return "" if all(0 <= time < _MAX_TIME for time in times) else "its times are absurd"
 
 
-def _flaw_of_descriptor(descriptor: Descriptor, size: int) -> str:
-    is_sound = (
+def _problem_in_descriptor(descriptor: Descriptor, size: int) -> str:
+    is_valid = (
         ID.fullmatch(descriptor.id)
         and UPLOAD.fullmatch(descriptor.upload)
         and len(descriptor.data_key) in (0, crypto.KEY_BYTES)
@@ -132,4 +136,4 @@ def _flaw_of_descriptor(descriptor: Descriptor, size: int) -> str:
         and len(descriptor.digests) == -(-size // descriptor.span) <= _MAX_BLOBS
         and all(map(_SHA256.fullmatch, descriptor.digests))
     )
-    return "" if is_sound else "its list of blobs does not fit its manifest"
+    return "" if is_valid else "its list of blobs does not fit its manifest"

@@ -30,7 +30,7 @@ class BlobFiles:
         self._starts = [0, *itertools.accumulate(self._sizes)]
 
     def allocate(self) -> None:
-        """The room is taken now, so that two fetches cannot count on the same."""
+        """Reserve the disk space now, so that two fetches cannot count on the same space."""
         for path, size in zip(self._paths, self._sizes, strict=True):
             with syscalls.closing(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
                 # Where this fails for want of room, the writes do too.
@@ -59,15 +59,12 @@ class BlobFiles:
             offset += length
 
 
-class Outgoing:
-    """One blob's content."""
+class BlobReader:
+    """Produces one blob's bytes from the snapshot's files, as they are read."""
 
     def __init__(self, files: BlobFiles, artifact: Artifact, blob: Blob, advance: Advance) -> None:
         self._files, self._segments, self._advance = files, artifact.segments(blob), advance
-        self._cipher = (
-            AESGCM(artifact.descriptor.data_key) if artifact.descriptor.data_key else None
-        )
-        self._counted = 0
+        self._cipher, self._counted = _cipher(artifact), 0
         self.rewind()
 
     def rewind(self) -> None:
@@ -77,7 +74,7 @@ class Outgoing:
 
     def read(self, size: int = -1, /) -> bytes:
         if self._position == len(self._current) and self._next < len(self._segments):
-            self._current, self._position = self._made(*self._segments[self._next]), 0
+            self._current, self._position = self._encode(*self._segments[self._next]), 0
             self._next += 1
         part = self._current[self._position : self._position + size if size >= 0 else None]
         self._position += len(part)
@@ -86,12 +83,12 @@ class Outgoing:
     def sha256(self) -> str:
         return self._digest.hexdigest()
 
-    def _made(self, offset: int, size: int) -> bytes:
+    def _encode(self, offset: int, size: int) -> bytes:
         data = self._files.read(offset, size)
         if self._cipher:
             # Random, so that sending a segment again is safe even if its file has changed.
             nonce = os.urandom(NONCE_BYTES)
-            data = nonce + self._cipher.encrypt(nonce, data, _place(offset))
+            data = nonce + self._cipher.encrypt(nonce, data, _aad(offset))
         self._digest.update(data)
         self._counted += size
         self._advance(size)
@@ -101,7 +98,7 @@ class Outgoing:
 def receive(
     files: BlobFiles, artifact: Artifact, blob: Blob, stream: Readable, advance: Advance
 ) -> None:
-    cipher = AESGCM(artifact.descriptor.data_key) if artifact.descriptor.data_key else None
+    cipher = _cipher(artifact)
     digest, plain = hashlib.sha256(), memoryview(bytearray(SEGMENT))
     altered = crypto.damaged(str(artifact), f"blob {blob.index} was altered")
     for offset, size in artifact.segments(blob):
@@ -110,9 +107,8 @@ def receive(
             raise crypto.damaged(str(artifact), f"blob {blob.index} is missing or cut short")
         if cipher:
             try:
-                cipher.decrypt_into(
-                    data[:NONCE_BYTES], data[NONCE_BYTES:], _place(offset), plain[:size]
-                )
+                nonce, body = data[:NONCE_BYTES], data[NONCE_BYTES:]
+                cipher.decrypt_into(nonce, body, _aad(offset), plain[:size])
             except InvalidTag:
                 raise altered from None
             files.write(offset, plain[:size])
@@ -124,6 +120,10 @@ def receive(
         raise altered
 
 
-def _place(offset: int) -> bytes:
-    """Authenticated with each segment, so that none can be moved."""
+def _cipher(artifact: Artifact) -> AESGCM | None:
+    return AESGCM(key) if (key := artifact.descriptor.data_key) else None
+
+
+def _aad(offset: int) -> bytes:
+    """A segment's offset is authenticated with it, so that segments cannot be reordered."""
     return offset.to_bytes(8, "big")

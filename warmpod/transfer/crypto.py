@@ -1,7 +1,6 @@
-"""The cluster's keys, and the seal that they put on each record that leaves a node."""
+"""The cluster's keys, which encrypt and authenticate each record that leaves a node."""
 
 import base64
-import binascii
 import hashlib
 import hmac
 import os
@@ -22,7 +21,7 @@ KEY_BYTES = 32
 NONCE_BYTES = 12
 MAX_KEYS = 8
 _MAX_FILE = 1 << 16
-_HEADING = "# warmpod's cluster keys. The first seals, and all of them open."
+_HEADING = "# warmpod's cluster keys. The first is used for writing, and all for reading."
 
 
 class EncryptionKey:
@@ -33,8 +32,8 @@ class EncryptionKey:
     def for_purpose(self, purpose: str) -> bytes:
         return HKDF(SHA256(), KEY_BYTES, None, f"warmpod {purpose}".encode()).derive(self.secret)
 
-    def hide(self, text: str) -> str:
-        """A name for it that tells nothing to whoever lists the store."""
+    def keyed_hash(self, text: str) -> str:
+        """A keyed hash, so that a listing of the store reveals no names."""
         return hmac.new(self.for_purpose("names"), text.encode(), "sha256").hexdigest()[:32]
 
 
@@ -48,7 +47,7 @@ class _Envelope(msgspec.Struct, frozen=True):
     nonce: bytes
     body: bytes
     hmac: bytes
-    # Finds damage for whoever lacks the key.
+    # Lets a node without the key detect damage.
     sha256: bytes
 
 
@@ -66,7 +65,7 @@ def load(path: str) -> list[EncryptionKey]:
         if word := line.partition("#")[0].strip():
             try:
                 secret = base64.b64decode(word, validate=True)
-            except (binascii.Error, ValueError):
+            except ValueError:
                 secret = b""
             if len(secret) != KEY_BYTES:
                 raise _unusable(path, f"line {number} is not {KEY_BYTES} bytes in base64")
@@ -98,7 +97,7 @@ def new() -> EncryptionKey:
 
 
 def protect(key: EncryptionKey, purpose: str, data: bytes, encrypt: bool) -> bytes:
-    """It opens only for the same `purpose`, so that no record can stand in for another."""
+    """The result is bound to `purpose`, so that one record cannot replace another."""
     nonce, tag = b"", b""
     if encrypt:
         nonce = os.urandom(NONCE_BYTES)
@@ -110,31 +109,31 @@ def protect(key: EncryptionKey, purpose: str, data: bytes, encrypt: bool) -> byt
 
 
 def unprotect(
-    keys: EncryptionKeys, purpose: str, data: bytes, what: str, by_hand: bool = False
+    keys: EncryptionKeys, purpose: str, data: bytes, what: str, manual: bool = False
 ) -> tuple[bytes, bool]:
-    """The content, and whether it is authentic. Only `by_hand` can it be anything else."""
+    """The content, and whether it is authentic. `manual` admits plain data of an unknown key."""
     try:
-        sealed = atomicfile.decode(data, _Envelope, FORMAT)
+        envelope = atomicfile.decode(data, _Envelope, FORMAT)
     except atomicfile.Newer as error:
         raise newer(what, error) from None
     except (ValueError, RecursionError):
-        raise damaged(what, "its seal cannot be read") from None
-    if sealed.format != FORMAT or hashlib.sha256(sealed.body).digest() != sealed.sha256:
+        raise damaged(what, "its envelope cannot be read") from None
+    if envelope.format != FORMAT or hashlib.sha256(envelope.body).digest() != envelope.sha256:
         raise damaged(what, "it does not match its checksum")
-    if (key := next((key for key in keys if key.id == sealed.key), None)) is None:
-        if by_hand and not sealed.nonce:
-            return sealed.body, False
-        detail = f"{what} is sealed with key {quoted(sealed.key[:16])}, which this node lacks"
+    if (key := next((key for key in keys if key.id == envelope.key), None)) is None:
+        if manual and not envelope.nonce:
+            return envelope.body, False
+        detail = f"{what} was written with key {quoted(envelope.key[:16])}, which this node lacks"
         raise SnapshotError(Reason.SNAPSHOT_UNTRUSTED, detail)
     try:
-        if sealed.nonce:
+        if envelope.nonce:
             cipher = AESGCM(key.for_purpose("records"))
-            return cipher.decrypt(sealed.nonce, sealed.body, purpose.encode()), True
-        if hmac.compare_digest(sealed.hmac, _hmac(key, purpose, sealed.body)):
-            return sealed.body, True
+            return cipher.decrypt(envelope.nonce, envelope.body, purpose.encode()), True
+        if hmac.compare_digest(envelope.hmac, _hmac(key, purpose, envelope.body)):
+            return envelope.body, True
     except (InvalidTag, ValueError):
         pass
-    raise SnapshotError(Reason.SNAPSHOT_UNTRUSTED, f"{what} was altered after it was sealed")
+    raise SnapshotError(Reason.SNAPSHOT_UNTRUSTED, f"{what} was altered after it was written")
 
 
 def damaged(what: str, how: str) -> SnapshotError:

@@ -51,7 +51,7 @@ def write(
 
 
 def _describe(tar: tarfile.TarFile, found: Snapshot, packed: Artifact) -> None:
-    """These are never encrypted, so they hold names and no variable or argument."""
+    """Add checkpointctl's entries. They are not encrypted, so they hold no variable or argument."""
     manifest = packed.manifest
     when = datetime.datetime.fromtimestamp(manifest.created, datetime.timezone.utc).isoformat()
     images = dict.fromkeys(("rootfsImage", "rootfsImageName"), manifest.image)
@@ -88,8 +88,8 @@ def _add_blobs(
         progress(done := done + size, packed.size)
 
     for blob in packed.blobs:
-        content = blobs.Outgoing(files, packed, blob, advance)
-        tar.addfile(_entry(_name(blob), blob.size), _Exact(content))
+        content = blobs.BlobReader(files, packed, blob, advance)
+        tar.addfile(_entry(_name(blob), blob.size), _FullReads(content))
         digests.append(content.sha256())
     return digests
 
@@ -108,8 +108,8 @@ def _name(blob: Blob) -> str:
     return f"warmpod/blob-{blob.index}"
 
 
-class _Exact:
-    """tarfile takes a short read for the end."""
+class _FullReads:
+    """tarfile treats a short read as the end of the file."""
 
     def __init__(self, content: Readable) -> None:
         self._content = content
@@ -128,7 +128,7 @@ class _Slice:
         return data
 
 
-class _Headers(io.FileIO):
+class _BoundedFile(io.FileIO):
     """tarfile reads an extended header into memory, whatever size it claims."""
 
     budget = 3 * tarfile.BLOCKSIZE * MAX_ENTRIES
@@ -158,7 +158,7 @@ class Archive:
     def artifact(self, keys: EncryptionKeys) -> Artifact:
         if (data := self.read(_DESCRIPTOR)) is None:
             raise self._refused("it is cut short, or was not made by `warmpod export`")
-        found = artifact.opened(keys, data, self._what, by_hand=True)
+        found = artifact.decode(keys, data, self._what, manual=True)
         for blob in found.blobs:
             if _name(blob) not in self._entries or self._entries[_name(blob)].size != blob.size:
                 raise self._refused(f"{_name(blob)} is missing or has the wrong size")
@@ -195,5 +195,5 @@ class Archive:
 def opened(path: str) -> Iterator[Archive]:
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise WarmpodError(f"{quoted(path)} is not a file", "Give one that `warmpod export` wrote.")
-    with _Headers(path) as file:
+    with _BoundedFile(path) as file:
         yield Archive(file, quoted(path))

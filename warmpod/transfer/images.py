@@ -21,9 +21,9 @@ def publish(
 
 
 def look_up(
-    settings: Settings, image: ImageRef, by_hand: bool = False
+    settings: Settings, image: ImageRef, manual: bool = False
 ) -> tuple[BlobSource, Artifact]:
     keys, remote = crypto.load(settings.security.key_file), connect.to(image.address, settings)
     if (data := remote.read(image.version)) is None:
         raise SnapshotError(Reason.NO_SNAPSHOT, f"there is no image {image}")
-    return remote, artifact.opened(keys, data, f"image {image}", by_hand)
+    return remote, artifact.decode(keys, data, f"image {image}", manual)

@@ -43,7 +43,7 @@ class Throughput:
 def require_worth_waiting(
     name: str, throughput: Throughput, now: float, waited: float, cold_start: float, most: float
 ) -> None:
-    """`most` is what the kubelet's call leaves."""
+    """Raises FETCH_TOO_SLOW. `most` is the time left in the kubelet's request."""
     left, what = throughput.seconds_left(now), f"snapshot {name} ({format_size(throughput.total)})"
     if waited + (left or 0) <= min(cold_start, most):
         return

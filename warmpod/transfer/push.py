@@ -25,15 +25,14 @@ from warmpod.transfer.backends.interface import Blob, Remote
 from warmpod.transfer.crypto import EncryptionKey
 from warmpod.transfer.resumable import Log, Progress
 
-# An upload that has made no record in a day counts as abandoned. It is resumed well within that.
+# An upload with no descriptor after a day counts as abandoned, so it may resume only well before.
 ABANDONED_AFTER = 86400
 _RESUMED_WITHIN = ABANDONED_AFTER / 4
-_OUTGOING = "outgoing"
 
 
 @contextmanager
 def checked(found: Snapshot) -> Iterator[None]:
-    """Holds a snapshot that is fit to leave the node."""
+    """Verify a snapshot, and keep it from being removed while it is sent."""
     if found.state is not SnapshotState.READY or found.manifest is None:
         raise SnapshotError(
             Reason.SNAPSHOT_UNUSABLE, f"snapshot {found.id} stays here: {found.problem}"
@@ -57,7 +56,8 @@ def run(
 ) -> Artifact:
     """`announce` is called before any blob is sent."""
     job = f"{found.id} {remote} {name} {settings.security.encrypt}"
-    path = os.path.join(_folder(settings), checksums.of_bytes(job.encode()))
+    folder = Store(settings.store_dir).own_folder(resumable.OUTGOING)
+    path = os.path.join(folder, checksums.of_bytes(job.encode()))
     with checked(found), resumable.log_at(path) as log:
         packed, digests = _resumed(log, artifact.of(found, settings.security.encrypt))
         announce(packed)
@@ -69,44 +69,28 @@ def run(
 
         def move(blob: Blob, advance: blobs.Advance) -> None:
             steps.begin(Step.PUSH_BLOB)
-            content = blobs.Outgoing(files, packed, blob, advance)
+            content = blobs.BlobReader(files, packed, blob, advance)
             remote.put_blob(blob, content)
             digests[blob.index] = content.sha256()
             log.add(f"{blob.index} {content.sha256()}")
 
-        left = sum(size for blob in missing for _, size in packed.segments(blob))
-        resumable.run(move, missing, packed.size - left, packed.size, progress)
+        resumable.run(move, missing, packed.size_without(missing), packed.size, progress)
         whole = packed.with_digests([digests[blob.index] for blob in packed.blobs])
-        # First, so that no later try can write over a blob of a descriptor that may be out.
+        # The log goes first, so that no retry overwrites the blobs of a published descriptor.
         atomicfile.remove(path)
         remote.write(name, whole.protected(key), whole.blobs)
     return whole
-
-
-def sweep(settings: Settings) -> None:
-    for entry in list(os.scandir(_folder(settings))):
-        with suppress(BlockingIOError, FileNotFoundError):
-            if entry.stat().st_mtime < time.time() - ABANDONED_AFTER:
-                with resumable.log_at(entry.path, wait=False):
-                    atomicfile.remove(entry.path)
-
-
-def _folder(settings: Settings) -> str:
-    return Store(settings.store_dir).own_folder(_OUTGOING)
 
 
 def _resumed(log: Log, fresh: Artifact) -> tuple[Artifact, dict[int, str]]:
     with suppress(ValueError, IndexError):
         began, text = log.lines[0].split()
         descriptor = msgspec.msgpack.decode(base64.b64decode(text), type=Descriptor)
-        if (
-            time.time() - float(began) < _RESUMED_WITHIN
-            and descriptor.manifest == fresh.descriptor.manifest
-        ):
+        is_recent = time.time() - float(began) < _RESUMED_WITHIN
+        if is_recent and descriptor.manifest == fresh.descriptor.manifest:
             sent = {int(index): digest for index, digest in map(str.split, log.lines[1:])}
             return msgspec.structs.replace(fresh, descriptor=descriptor), sent
     log.clear()
-    log.add(
-        f"{time.time():.0f} {base64.b64encode(msgspec.msgpack.encode(fresh.descriptor)).decode()}"
-    )
+    text = base64.b64encode(msgspec.msgpack.encode(fresh.descriptor)).decode()
+    log.add(f"{time.time():.0f} {text}")
     return fresh, {}

@@ -1,7 +1,5 @@
 """What a node can ask the shared store for. Each has a record that points to a snapshot."""
 
-from typing import Protocol
-
 import msgspec
 
 from warmpod.snapshot import fingerprint
@@ -9,16 +7,9 @@ from warmpod.snapshot.host import Host
 from warmpod.snapshot.manifest import Manifest
 
 
-class Hider(Protocol):
-    def hide(self, text: str) -> str: ...
-
-
 class Ref(msgspec.Struct, frozen=True):
     kind: str
     digest: str
-
-    def record(self, hider: Hider) -> str:
-        return f"{self.kind}-{hider.hide(self.digest)}"
 
 
 def latest(portable_key: fingerprint.Key, owner: str, host: Host) -> Ref:
@@ -35,7 +26,7 @@ def named(namespace: str, name: str) -> Ref:
 
 
 def of(manifest: Manifest) -> list[Ref]:
-    """The most exact comes first."""
+    """The refs that should point to a snapshot, the most exact first."""
     if manifest.is_on_demand:
         return [named(manifest.namespace, manifest.name)] if manifest.name else []
     if manifest.owner is None:

@@ -2,26 +2,33 @@
 
 import fcntl
 import os
+import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import tenacity
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
-from warmpod.linux import parallel
+from warmpod.api.settings import Settings
+from warmpod.linux import atomicfile, parallel
+from warmpod.store.local import Store
 from warmpod.transfer.backends.interface import THREADS, Blob
 from warmpod.transfer.blobs import Advance
 
-# Told the bytes that are done, and those that there are, from any thread.
+# Called from any thread, with the bytes done and the total.
 Progress = Callable[[int, int], None]
 
+# The folders of unfinished fetches and uploads. A fetch has a folder ID and a log ID.log.
+INCOMING, OUTGOING, LOG = "incoming", "outgoing", ".log"
+_KEPT_FOR = 86400
 BACKOFF = tenacity.wait_exponential(multiplier=0.2, exp_base=5, max=3)
 
 
 class Log:
-    """Lines that outlive a crash. Only one process at a time has it."""
+    """A locked, append-only file that records which blobs are done."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -51,11 +58,31 @@ def log_at(path: str, wait: bool = True) -> Iterator[Log]:
             os.close(fd)
 
 
-class _Abandoned(Exception):
+def sweep(settings: Settings) -> None:
+    """Remove the fetches and uploads that have not been resumed for a day."""
+    for folder in (INCOMING, OUTGOING):
+        sweep_folder(settings, folder, _KEPT_FOR)
+
+
+def sweep_folder(settings: Settings, folder: str, age: float) -> None:
+    for entry in list(os.scandir(Store(settings.store_dir).own_folder(folder))):
+        with suppress(BlockingIOError, FileNotFoundError):
+            if entry.is_file() and (not age or entry.stat().st_mtime < time.time() - age):
+                with log_at(entry.path, wait=False):
+                    discard(entry.path)
+
+
+def discard(log_path: str) -> None:
+    """Remove a log, and the folder of a fetch that it describes."""
+    shutil.rmtree(log_path.removesuffix(LOG), ignore_errors=True)
+    atomicfile.remove(log_path)
+
+
+class _Cancelled(Exception):
     """Another blob has failed."""
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     return isinstance(error, SnapshotError) and error.reason is Reason.STORE_UNAVAILABLE
 
 
@@ -66,11 +93,11 @@ def run(
     total: int,
     progress: Progress,
 ) -> None:
-    """Move the blobs side by side. The first failure that a retry does not mend ends them all."""
+    """Move the blobs in parallel. A blob that fails after its retries cancels the others."""
     lock, failures = threading.Lock(), list[Exception]()
 
     @tenacity.retry(
-        retry=tenacity.retry_if_exception(_is_transient),
+        retry=tenacity.retry_if_exception(is_transient),
         wait=BACKOFF,
         stop=tenacity.stop_after_attempt(4),
         reraise=True,
@@ -81,7 +108,7 @@ def run(
         def advance(size: int) -> None:
             nonlocal counted, done
             if failures and size >= 0:
-                raise _Abandoned
+                raise _Cancelled
             with lock:
                 counted, done = counted + size, done + size
                 progress(done, total)

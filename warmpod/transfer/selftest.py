@@ -1,4 +1,4 @@
-"""Try the shared store as a node uses it."""
+"""Checks that the shared store supports what a node needs, and measures its speed."""
 
 import hashlib
 import io

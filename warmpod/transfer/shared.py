@@ -51,14 +51,14 @@ class SharedStore:
         self._settings = settings
 
     def find(self, ref: Ref) -> Artifact | None:
-        """Under each key, because a record's name depends on the one that sealed it."""
-        names = [ref.record(key) for key in self.keys]
+        """Tries each key, because a record's name depends on the key that wrote it."""
+        names = [_name(ref, key) for key in self.keys]
         pointers = parallel.each(self._pointer, names, THREADS)
         newest = max(filter(None, pointers), key=lambda pointer: pointer.created, default=None)
         return self.descriptor(newest.id) if newest else None
 
-    def called(self, word: str, namespace: str) -> Artifact | None:
-        """By a name in that namespace, or by an id or the start of one."""
+    def resolve(self, word: str, namespace: str) -> Artifact | None:
+        """Find a snapshot by its name in the namespace, its id, or a prefix of its id."""
         word = word.strip().lower()
         if found := self.find(refs.named(namespace, word)):
             return found
@@ -68,7 +68,7 @@ class SharedStore:
         return self.descriptor(ids[0]) if len(ids) == 1 else None
 
     def get(self, word: str, namespace: str) -> Artifact:
-        if not (found := self.called(word, namespace)):
+        if not (found := self.resolve(word, namespace)):
             raise WarmpodError(
                 f"{self.remote} has no one snapshot {quoted(word)}",
                 "`warmpod ls --shared` lists them. With a name, give --namespace too.",
@@ -83,7 +83,7 @@ class SharedStore:
         if (data := self.remote.read(_DESCRIPTOR + snapshot_id)) is None:
             return None
         what = f"snapshot {snapshot_id} in {self.remote}"
-        if (found := artifact.opened(self.keys, data, what)).descriptor.id != snapshot_id:
+        if (found := artifact.decode(self.keys, data, what)).descriptor.id != snapshot_id:
             raise SnapshotError(Reason.SNAPSHOT_UNTRUSTED, f"{what} was replaced by another")
         return found
 
@@ -97,9 +97,9 @@ class SharedStore:
                     raise
                 yield snapshot_id, failure
 
-    def fetch(self, found: Artifact, progress: Progress, by_hand: bool = False) -> Snapshot:
+    def fetch(self, found: Artifact, progress: Progress, manual: bool = False) -> Snapshot:
         try:
-            return pull.run(self._settings, self.remote, found, progress, by_hand=by_hand)
+            return pull.run(self._settings, self.remote, found, progress, manual=manual)
         except SnapshotError as failure:
             if failure.reason is Reason.SNAPSHOT_DAMAGED and not self._is_published(
                 found.descriptor.id, found.descriptor.upload
@@ -195,7 +195,7 @@ class SharedStore:
 
     def _unpublish(self, found: Artifact) -> None:
         self.remote.delete(_DESCRIPTOR + found.descriptor.id)
-        for name in (ref.record(key) for ref in refs.of(found.manifest) for key in self.keys):
+        for name in (_name(ref, key) for ref in refs.of(found.manifest) for key in self.keys):
             with suppress(SnapshotError):
                 if (pointer := self._pointer(name)) and pointer.id == found.descriptor.id:
                     self.remote.delete(name)
@@ -206,12 +206,16 @@ class SharedStore:
 
     def _point(self, ref: Ref, sent: Artifact) -> str | None:
         """Point the ref at `sent`, unless it names a newer snapshot. Returns the id replaced."""
-        before = _if_valid(self._pointer, name := ref.record(self.keys[0]))
+        before = _if_valid(self._pointer, name := _name(ref, self.keys[0]))
         is_newer = before and before.created > sent.manifest.created
         if before and is_newer and _if_valid(self.descriptor, before.id):
             return None
         self.write(name, _Pointer(sent.descriptor.id, sent.manifest.created))
         return before.id if before else None
+
+
+def _name(ref: Ref, key: crypto.EncryptionKey) -> str:
+    return f"{ref.kind}-{key.keyed_hash(ref.digest)}"
 
 
 def _marker(found: Artifact, when: float) -> str:
@@ -229,5 +233,5 @@ def _if_valid(read: Callable[[str], T], name: str) -> T | None:
 
 
 def _is_same_workload(old: Manifest, new: Manifest) -> bool:
-    """Two that differ in a ConfigMap share a hint, and both are wanted."""
+    """Two snapshots that differ in a ConfigMap share a hint, and both are kept."""
     return not new.is_on_demand and refs.of(old)[:1] == refs.of(new)[:1]

@@ -21,7 +21,7 @@ from warmpod.lifecycle.channel import Channel, to_parent
 from warmpod.linux import syscalls
 from warmpod.snapshot import checksums, ondisk
 from warmpod.store import gc, secret
-from warmpod.transfer import images, pull, push
+from warmpod.transfer import images, pull, resumable
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
 from warmpod.transfer.client import (
@@ -105,7 +105,7 @@ class TransferWorker:
             )
         else:
             shared, ref = SharedStore(self._settings), request.ref
-            found = shared.find(ref) if ref else shared.called(request.source, request.namespace)
+            found = shared.find(ref) if ref else shared.resolve(request.source, request.namespace)
             if found is None:
                 return None
             self._fetch = partial(shared.fetch, found, self._progress)
@@ -116,7 +116,7 @@ class TransferWorker:
         assert request.ref
         settings, shared = self._settings, SharedStore(self._settings)
         # The token survives a restart, so that a node is not blocked by its own last lease.
-        token = shared.keys[0].hide(checksums.of_bytes(secret.of_node(settings)))
+        token = shared.keys[0].keyed_hash(checksums.of_bytes(secret.of_node(settings)))
         lease = Lease(shared, request.ref, Holder(os.uname().nodename, token), settings.store.lease)
         if holder := lease.claim():
             lease.release()
@@ -148,8 +148,7 @@ class TransferWorker:
 
     def _collect(self) -> TransferReply:
         os.nice(_NICENESS)
-        pull.sweep(self._settings)
-        push.sweep(self._settings)
+        resumable.sweep(self._settings)
         lines = (
             f"removed snapshot {gone.snapshot.id} of namespace {printable(gone.snapshot.namespace)}"
             f" ({gone.why.value}), which freed {format_size(gone.freed)}"

@@ -1,4 +1,4 @@
-"""Open a store. Each kind's library takes a while to load, so only the one in use is."""
+"""Open a store. Each kind's library takes a while to load, so it is imported on demand."""
 
 import importlib
 
@@ -11,7 +11,7 @@ from warmpod.transfer.backends.interface import Remote
 
 
 def load_library(where: Address) -> None:
-    """So that the time for this is not counted against the store."""
+    """Import the backend early, so that its load time does not count against store.timeout."""
     names = {StoreKind.S3: "s3", StoreKind.REGISTRY: "registry", StoreKind.FOLDER: "folder"}
     importlib.import_module(f"warmpod.transfer.backends.{names[where.kind]}")
 

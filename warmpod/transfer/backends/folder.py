@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from warmpod.linux.syscalls import closing, open_beneath, through
 from warmpod.transfer.backends import interface
-from warmpod.transfer.backends.interface import Blob, Content, Guarded, Readable, failing_as
+from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream, failing_as
 
 _RECORDS, _BLOBS = "records", "blobs"
 # A record that is being written. Those that a crash leaves are swept by the time in their name.
@@ -31,11 +31,11 @@ class FolderStore:
                 return interface.read_record(file, self)
 
     def write(self, name: str, data: bytes, blobs: Sequence[Blob] = ()) -> None:
-        with self._at(_RECORDS) as folder, _drafted(folder, io.BytesIO(data)) as draft:
+        with self._at(_RECORDS) as folder, _temporary_file(folder, io.BytesIO(data)) as draft:
             os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
 
     def create(self, name: str, data: bytes) -> bool:
-        with self._at(_RECORDS) as folder, _drafted(folder, io.BytesIO(data)) as draft:
+        with self._at(_RECORDS) as folder, _temporary_file(folder, io.BytesIO(data)) as draft:
             with suppress(FileExistsError):
                 os.link(draft, name, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
                 return True
@@ -51,7 +51,7 @@ class FolderStore:
             os.unlink(name, dir_fd=folder)
 
     def put_blob(self, blob: Blob, content: Content) -> None:
-        with self._at(_BLOBS, blob.upload) as folder, _drafted(folder, content) as draft:
+        with self._at(_BLOBS, blob.upload) as folder, _temporary_file(folder, content) as draft:
             os.replace(draft, str(blob.index), src_dir_fd=folder, dst_dir_fd=folder)
 
     def has_blob(self, blob: Blob) -> bool:
@@ -66,7 +66,7 @@ class FolderStore:
         with self._at(_BLOBS) as folder:
             file = self._open(folder, f"{blob.upload}/{blob.index}")
         with file or io.BytesIO() as stream:
-            yield Guarded(stream, self, OSError)
+            yield StoreStream(stream, self, OSError)
 
     def drop_blobs(self, upload: str) -> None:
         with self._at(_BLOBS) as parent, self._at(_BLOBS, upload) as folder:
@@ -79,7 +79,7 @@ class FolderStore:
 
     @contextmanager
     def _at(self, *path: str) -> Iterator[int]:
-        """The top is never made: if it is missing, the share is not mounted."""
+        """Open a subfolder. A missing root is not created: the share is not mounted."""
         flags = os.O_RDONLY | os.O_DIRECTORY
         with failing_as(self, OSError), ExitStack() as stack:
             folder = stack.enter_context(closing(os.open(self._root, flags)))
@@ -99,7 +99,7 @@ class FolderStore:
 
 
 @contextmanager
-def _drafted(folder: int, content: Readable) -> Iterator[str]:
+def _temporary_file(folder: int, content: Readable) -> Iterator[str]:
     draft = f"{DRAFT}{time.time():.0f}-{os.urandom(8).hex()}"
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:

@@ -40,14 +40,14 @@ class Content(Protocol):
     def rewind(self) -> None: ...
 
     def sha256(self) -> str:
-        """Once all of it has been read."""
+        """Valid once the whole blob has been read."""
 
 
 class BlobSource(Protocol):
     def read(self, name: str) -> bytes | None: ...
 
     def open_blob(self, blob: Blob) -> AbstractContextManager[Readable]:
-        """One that is missing reads as empty."""
+        """A missing blob reads as empty."""
 
 
 class Remote(BlobSource, Protocol):
@@ -55,7 +55,7 @@ class Remote(BlobSource, Protocol):
         """`blobs` are those that the record refers to."""
 
     def create(self, name: str, data: bytes) -> bool:
-        """Of those who try a name at once, one succeeds."""
+        """Write a record unless it exists. Of concurrent callers, one gets True."""
 
     def names(self, prefix: str) -> list[str]: ...
 
@@ -87,8 +87,8 @@ def failing_as(store: object, *errors: type[Exception]) -> Iterator[None]:
         raise unavailable(store, said or str(error) or type(error).__name__) from None
 
 
-class Guarded:
-    """Tells a store's failure while a blob is read from one of the node's own disk."""
+class StoreStream:
+    """Reports a stream's read errors as the store's, to tell them from local disk errors."""
 
     def __init__(self, stream: Readable, store: object, *errors: type[Exception]) -> None:
         self._stream, self._store, self._errors = stream, store, errors

@@ -16,7 +16,7 @@ import requests
 
 from warmpod.api.address import Address
 from warmpod.transfer.backends import interface
-from warmpod.transfer.backends.interface import Blob, Content, Guarded, Readable
+from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream
 from warmpod.transfer.backends.registry_client import ERRORS, Client
 
 T = TypeVar("T")
@@ -25,8 +25,8 @@ _MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _CONFIG = "application/vnd.warmpod.record.v1+json"
 _LAYER = "application/vnd.warmpod.blob.v1"
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
-# A registry has no exclusive write. Whoever wrote last, by this long after, has won.
-_SETTLE = 0.3
+# A registry has no exclusive write. The writer whose record is there after this long wins.
+_CREATE_WAIT = 0.3
 _MAX_PAGES = 1000
 
 
@@ -61,7 +61,7 @@ class Registry:
         config = self._decoded(data, _Manifest).config
         if config.media_type != _CONFIG or not _DIGEST.fullmatch(config.digest):
             raise interface.unavailable(self, f"{name} is not a snapshot image")
-        record = self._whole(self._client.request("GET", f"blobs/{config.digest}"))
+        record = self._body(self._client.request("GET", f"blobs/{config.digest}"))
         if _digest(record) != config.digest:
             raise interface.unavailable(self, f"{name} does not match its digest")
         return record
@@ -72,19 +72,19 @@ class Registry:
     def create(self, name: str, data: bytes) -> bool:
         if self._manifest(name) is not None:
             return False
-        # All that can be done beforehand is, to keep the check and the write close together.
+        # The config is uploaded first, to keep the check and the write close together.
         ours, started = self._artifact(name, data, ()), time.monotonic()
         if self._manifest(name) is not None:
             return False
         self._put_manifest(name, ours)
-        time.sleep(max(_SETTLE, 2 * (time.monotonic() - started)))
+        time.sleep(max(_CREATE_WAIT, 2 * (time.monotonic() - started)))
         return self._manifest(name) == ours
 
     def names(self, prefix: str) -> list[str]:
         found, url = [], "tags/list"
         for _ in range(_MAX_PAGES):
             reply = self._client.request("GET", url, allowed=(404,))
-            data = self._whole(reply)
+            data = self._body(reply)
             found += (reply.ok and self._decoded(data, _Tags).tags) or []
             if not (url := reply.links.get("next", {}).get("url", "")):
                 break
@@ -92,12 +92,13 @@ class Registry:
 
     def delete(self, name: str) -> None:
         if (data := self._manifest(name)) is not None:
-            self._whole(
-                self._client.request("DELETE", f"manifests/{_digest(data)}", allowed=(404,))
-            )
+            url = f"manifests/{_digest(data)}"
+            self._body(self._client.request("DELETE", url, allowed=(404,)))
 
     def put_blob(self, blob: Blob, content: Content) -> None:
-        self._upload(_Body(content, blob.size), blob.size, lambda: f"sha256:{content.sha256()}")
+        self._upload(
+            _SizedContent(content, blob.size), blob.size, lambda: f"sha256:{content.sha256()}"
+        )
 
     def has_blob(self, blob: Blob) -> bool:
         with self._client.request("HEAD", f"blobs/sha256:{blob.sha256}", allowed=(404,)) as reply:
@@ -106,7 +107,7 @@ class Registry:
     @contextmanager
     def open_blob(self, blob: Blob) -> Iterator[Readable]:
         with self._client.request("GET", f"blobs/sha256:{blob.sha256}", allowed=(404,)) as reply:
-            yield Guarded(reply.raw, self, *ERRORS) if reply.ok else io.BytesIO()
+            yield StoreStream(reply.raw, self, *ERRORS) if reply.ok else io.BytesIO()
 
     def drop_blobs(self, upload: str) -> None:
         """The registry's own garbage collection removes the blobs that no manifest names."""
@@ -114,7 +115,7 @@ class Registry:
     def _manifest(self, name: str) -> bytes | None:
         headers = {"Accept": _MANIFEST}
         reply = self._client.request("GET", f"manifests/{name}", None, headers, allowed=(404,))
-        data = self._whole(reply)
+        data = self._body(reply)
         if reply.ok and _DIGEST.fullmatch(name) and _digest(data) != name:
             raise interface.unavailable(self, f"{name} does not match its digest")
         return data if reply.ok else None
@@ -133,25 +134,24 @@ class Registry:
 
     def _put_manifest(self, name: str, data: bytes) -> None:
         headers = {"Content-Type": _MANIFEST}
-        self._whole(self._client.request("PUT", f"manifests/{name}", data, headers))
+        self._body(self._client.request("PUT", f"manifests/{name}", data, headers))
 
     def _upload(self, body: bytes | Iterable[bytes], size: int, digest: Callable[[], str]) -> None:
         headers = {"Content-Type": "application/octet-stream", "Content-Range": f"0-{size - 1}"}
-        url = self._next_step(self._client.request("POST", "blobs/uploads/"))
-        url = self._next_step(self._client.request("PATCH", url, body, headers))
-        self._whole(
-            self._client.request("PUT", f"{url}{'&' if '?' in url else '?'}digest={digest()}")
-        )
+        url = self._upload_url(self._client.request("POST", "blobs/uploads/"))
+        url = self._upload_url(self._client.request("PATCH", url, body, headers))
+        url += f"{'&' if '?' in url else '?'}digest={digest()}"
+        self._body(self._client.request("PUT", url))
 
-    def _next_step(self, reply: requests.Response) -> str:
-        self._whole(reply)
+    def _upload_url(self, reply: requests.Response) -> str:
+        self._body(reply)
         if "Location" not in reply.headers:
             raise interface.unavailable(self, "it did not say where to send a blob")
         return reply.headers["Location"]
 
-    def _whole(self, reply: requests.Response) -> bytes:
+    def _body(self, reply: requests.Response) -> bytes:
         with reply:
-            return interface.read_record(Guarded(reply.raw, self, *ERRORS), self)
+            return interface.read_record(StoreStream(reply.raw, self, *ERRORS), self)
 
     def _decoded(self, data: bytes, kind: type[T]) -> T:
         try:
@@ -160,7 +160,7 @@ class Registry:
             raise interface.unavailable(self, "its answer is not that of a registry") from None
 
 
-class _Body:
+class _SizedContent:
     """requests sends what has a length with that length, and may have to send it twice."""
 
     def __init__(self, content: Content, size: int) -> None:

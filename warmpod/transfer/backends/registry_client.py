@@ -25,7 +25,7 @@ _LOGIN_ERRORS = (ValueError, KeyError, AttributeError)
 _BACKOFF = tenacity.wait_exponential(multiplier=0.025)
 
 
-class _Impatient(HTTPAdapter):
+class _TimeoutAdapter(HTTPAdapter):
     """ORAS sets no time limit on its own requests."""
 
     def send(self, request: requests.PreparedRequest, *_: Any, **options: Any) -> requests.Response:
@@ -37,11 +37,11 @@ class Client:
     def __init__(self, address: Address, has_tls: bool) -> None:
         logging.getLogger("oras.logger").setLevel(logging.CRITICAL)
         self._address, self._has_tls = address, has_tls
-        # Its own do_request sleeps for two minutes over a registry that is down.
+        # ORAS's do_request sleeps for two minutes over a registry that is down.
         self._oras = oras.provider.Registry(address.place, insecure=not has_tls)
         self._session: requests.Session = self._oras.session
         for scheme in ("http://", "https://"):
-            self._session.mount(scheme, _Impatient(pool_maxsize=interface.THREADS + 2))
+            self._session.mount(scheme, _TimeoutAdapter(pool_maxsize=interface.THREADS + 2))
         self._base = f"{self._oras.prefix}://{address.place}/v2/{address.path}/"
         self._login: dict[str, str] = {}
 
@@ -82,7 +82,7 @@ class Client:
             if reply.ok or reply.status_code in allowed:
                 return reply
             with reply:
-                raise interface.unavailable(self, _complaint(reply))
+                raise interface.unavailable(self, _error_text(reply))
 
     def _log_in(self, challenge: requests.Response) -> None:
         is_basic = challenge.headers.get("Www-Authenticate", "").lower().startswith("basic")
@@ -91,7 +91,7 @@ class Client:
         folder = os.environ.get("DOCKER_CONFIG")
         image = self._oras.get_container(f"{self._address.place}/{self._address.path}")
         image.registry = self._address.place
-        # Without credentials the request is simply refused again, which says the most.
+        # Without credentials the request is simply refused again, which gives the clearest error.
         with suppress(*_LOGIN_ERRORS):
             backend.load_configs(image, [f"{folder}/config.json"] if folder else None)
             self._login = backend.authenticate_request(challenge, {}, refresh=True)[0]
@@ -101,7 +101,7 @@ def _reply(state: tenacity.RetryCallState) -> Any:
     return state.outcome and state.outcome.result()
 
 
-def _complaint(reply: requests.Response) -> str:
+def _error_text(reply: requests.Response) -> str:
     said = ""
     with suppress(ValueError, LookupError, TypeError, *ERRORS):
         first = json.loads(reply.raw.read(4096))["errors"][0]

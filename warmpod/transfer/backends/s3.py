@@ -12,7 +12,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from warmpod.api.address import Address
 from warmpod.transfer.backends import interface
-from warmpod.transfer.backends.interface import Blob, Content, Guarded, Readable, failing_as
+from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream, failing_as
 
 _ERRORS = (BotoCoreError, ClientError, urllib3.exceptions.HTTPError, OSError)
 _CONFIG = Config(
@@ -41,7 +41,7 @@ class S3:
         if (reply := self._call("get_object", f"records/{name}", "NoSuchKey")) is None:
             return None
         with closing(reply["Body"]) as body:
-            return interface.read_record(Guarded(body, self, *_ERRORS), self)
+            return interface.read_record(StoreStream(body, self, *_ERRORS), self)
 
     def write(self, name: str, data: bytes, blobs: Sequence[Blob] = ()) -> None:
         self._call("put_object", f"records/{name}", Body=data)
@@ -68,7 +68,7 @@ class S3:
     def open_blob(self, blob: Blob) -> Iterator[Readable]:
         reply = self._call("get_object", _key(blob), "NoSuchKey")
         with closing(reply["Body"] if reply else io.BytesIO()) as body:
-            yield Guarded(body, self, *_ERRORS)
+            yield StoreStream(body, self, *_ERRORS)
 
     def drop_blobs(self, upload: str) -> None:
         for key in self._keys(f"blobs/{upload}/"):
