@@ -142,11 +142,11 @@ def test_forecast_names_what_an_upgrade_would_cost(warmpod, publish, monkeypatch
 @pytest.fixture
 def busy_day(node):
     os.makedirs(node.run_dir)
-    tally = Counters()
+    counters = Counters()
     restored = Outcome(Event.RESTORED, "", phases={"criu": 1, "memory": 2}, cold_start_seconds=33)
     for outcome in (*[restored] * 3, Outcome(Event.MISS, "", Reason.NO_SNAPSHOT)):
-        tally.outcome(outcome)
-    tally.save(node)
+        counters.outcome(outcome)
+    counters.save(node)
 
 
 def test_status_adds_up_and_fails_while_no_proxy_answers(warmpod, publish, busy_day):

@@ -15,7 +15,7 @@ from warmpod.api.settings import Settings
 from warmpod.cli import main
 from warmpod.cri_proxy import cri_pb2
 from warmpod.cri_proxy.status import disk_use, metrics
-from warmpod.cri_proxy.status.counters import Counters
+from warmpod.cri_proxy.status.counters import Totals
 
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted((TOP / "docs").glob("*.md"))]
@@ -66,8 +66,8 @@ def test_every_command_is_in_the_manual():
 
 
 def test_monitoring_page_lists_the_metrics_that_exist(node):
-    families = [*metrics.of_tally(Counters()), *metrics.of_health(True, "")]
-    families += metrics.of_disk(disk_use.measure(node))
+    registry = metrics.for_scrape(Totals(), True, "", disk_use.measure(node))
+    families = [family for family in registry.collect() if family.name.startswith("warmpod_")]
     page = (TOP / "docs/monitoring.md").read_text()
 
     assert set(re.findall(r"`(warmpod_\w+?)(?:_total)?`", page)) == {f.name for f in families}

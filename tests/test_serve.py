@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import queue
+import select
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import grpc
@@ -334,6 +335,23 @@ def test_calls_are_counted_under_names_that_no_caller_chooses(bench):
     own, whole = (bench.metric(f"cri_{n}_seconds_sum", method="Status") for n in ("proxy", "call"))
     assert 0 < own < whole
     assert [word for word in ("Invented", "llm", "typo") if word in bench.page("/metrics")[1]] == []
+
+
+def test_callers_that_send_nothing_get_few_threads_and_are_dropped(bench):
+    process = bench.start()
+    bench.page("/metrics")
+    before = len(os.listdir(f"/proc/{process.pid}/task"))
+
+    with ExitStack() as stack:
+        address = ("127.0.0.1", bench.port)
+        silent = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(13)]
+        most, deadline = before, time.monotonic() + 30
+        while not select.select(silent, [], [], 0.05)[0] and time.monotonic() < deadline:
+            most = max(most, len(os.listdir(f"/proc/{process.pid}/task")))
+
+        assert silent[0].recv(1) == b""
+        assert before < most < before + len(silent) - 2
+    assert bench.page("/healthz")[0] == 200
 
 
 def test_health_follows_containerd(bench):

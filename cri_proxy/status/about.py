@@ -28,8 +28,7 @@ def handler(config_problem: str) -> grpc.GenericRpcHandler:
     started = time.time()
 
     async def answer(*_: Any) -> bytes:
-        listings = COUNTERS.calls["ListPodSandbox", grpc.StatusCode.OK.name]
-        return msgspec.json.encode(About(os.getpid(), started, listings, config_problem))
+        return msgspec.json.encode(About(os.getpid(), started, COUNTERS.listings, config_problem))
 
     methods: dict[str, Any] = {_NAME: grpc.unary_unary_rpc_method_handler(answer)}
     return grpc.method_handlers_generic_handler(_SERVICE, methods)

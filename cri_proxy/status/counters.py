@@ -1,12 +1,12 @@
-"""What the proxy has done, in numbers. Every name that it counts by comes from the code.
+"""Count the proxy's calls and outcomes. Every label comes from the code, never from a user.
 
-These are plain counters, so that no metrics library stands before the first forwarded call.
+A restarted proxy forwards calls before it imports prometheus_client, so early samples wait here.
 """
 
-import bisect
 import os
 import time
-from collections import Counter, defaultdict
+from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
@@ -15,24 +15,16 @@ from warmpod.api.settings import Settings
 from warmpod.linux import atomicfile
 
 FORMAT = 1
-CALL_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1, 5, 30, 120)
-PHASE_BOUNDS = (0.01, 0.05, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 600)
+# With metrics turned off, nothing ever takes the samples.
+_MAX_WAITING = 10_000
 _ACTIONS = {Event.CAPTURED: "capture", Event.RESTORED: "restore"}
 
-
-class Spread:
-    """How many values lay in each range. The last range has no upper bound."""
-
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
-
-    def add(self, value: float) -> None:
-        self.counts[bisect.bisect_left(self.bounds, value)] += 1
-        self.sum += value
+# Takes a metric's name, the values of its labels, and the amount.
+Recorder = Callable[[str, tuple[str, ...], float], None]
 
 
 class Totals(msgspec.Struct):
-    """Since the node booted: they outlive a proxy."""
+    """The counts since the node booted. They are saved, so they outlive a proxy."""
 
     format: int = FORMAT
     since: float = msgspec.field(default_factory=time.time)
@@ -57,20 +49,26 @@ def _path(settings: Settings) -> str:
 
 
 class Counters:
-    """For the event loop's thread alone."""
+    """Only the event loop's thread may use the counters."""
 
     def __init__(self) -> None:
         self.totals = Totals()
-        self.calls: Counter[tuple[str, str]] = Counter()
-        self.call_seconds: dict[tuple[str, ...], Spread] = defaultdict(lambda: Spread(CALL_BOUNDS))
-        self.own_seconds: dict[tuple[str, ...], Spread] = defaultdict(lambda: Spread(CALL_BOUNDS))
-        self.phases: dict[tuple[str, ...], Spread] = defaultdict(lambda: Spread(PHASE_BOUNDS))
-        self.durations: dict[tuple[str, ...], Spread] = defaultdict(lambda: Spread(PHASE_BOUNDS))
+        # Successful ListPodSandbox calls.
+        self.listings = 0
+        self._waiting: deque[tuple[str, tuple[str, ...], float]] = deque(maxlen=_MAX_WAITING)
+        self._record: Recorder = lambda *sample: self._waiting.append(sample)
+
+    def record_with(self, recorder: Recorder) -> None:
+        self._record = recorder
+        while self._waiting:
+            recorder(*self._waiting.popleft())
 
     def call(self, method: str, code: str, seconds: float, own_seconds: float) -> None:
-        self.calls[method, code] += 1
-        self.call_seconds[method,].add(seconds)
-        self.own_seconds[method,].add(own_seconds)
+        if method == "ListPodSandbox" and code == "OK":
+            self.listings += 1
+        self._record("cri_calls", (method, code), 1)
+        self._record("cri_call_seconds", (method,), seconds)
+        self._record("cri_proxy_seconds", (method,), own_seconds)
 
     def outcome(self, outcome: Outcome) -> None:
         totals, reason = self.totals, outcome.reason.value if outcome.reason else ""
@@ -81,9 +79,9 @@ class Counters:
             return
         totals.bytes[action] = totals.bytes.get(action, 0) + outcome.size
         for phase, seconds in outcome.phases.items():
-            self.phases[action, phase].add(seconds)
+            self._record("phase_seconds", (action, phase), seconds)
         took = sum(outcome.phases.values())
-        self.durations[action,].add(took)
+        self._record("action_seconds", (action,), took)
         if outcome.event is Event.RESTORED:
             totals.saved_seconds += outcome.cold_start_seconds - took
         else:

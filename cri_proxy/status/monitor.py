@@ -1,6 +1,7 @@
 """Serve /metrics and /healthz. Anyone on the node may ask, so what they can cost is bounded."""
 
 import asyncio
+import copy
 import logging
 import socket
 import socketserver
@@ -10,17 +11,16 @@ from collections.abc import Coroutine
 from concurrent import futures
 from contextlib import suppress
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
 from typing import Any, TypeVar
 
 import grpc
-from prometheus_client.core import Metric
+from prometheus_client import CollectorRegistry, MetricsHandler
 
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import containerd
 from warmpod.cri_proxy.forward import RUNTIME, failing_open
 from warmpod.cri_proxy.status import disk_use, metrics
-from warmpod.cri_proxy.status.counters import COUNTERS
+from warmpod.cri_proxy.status.counters import COUNTERS, Totals
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -29,10 +29,10 @@ _TIMEOUT = 3
 _MAX_CALLERS = 8
 _REBIND_AFTER = 5
 _DISK_USE_LIFE = 10
-_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 async def serve(settings: Settings, config_problem: str) -> None:
+    COUNTERS.record_with(metrics.record)
     pages, is_told = _Pages(settings, config_problem), False
     while True:
         try:
@@ -48,7 +48,7 @@ async def serve(settings: Settings, config_problem: str) -> None:
 
 
 class _Pages:
-    """Made on the event loop, and called from the server's threads."""
+    """What the pages show. It is made on the event loop, and asked by the server's threads."""
 
     def __init__(self, settings: Settings, config_problem: str) -> None:
         self._settings, self._config_problem = settings, config_problem
@@ -60,30 +60,26 @@ class _Pages:
         self._measuring: futures.Future[disk_use.DiskUse] | None = None
         self._due = 0.0
 
-    def get(self, path: str) -> tuple[HTTPStatus, bytes]:
-        if path == "/metrics":
-            families = self._on_loop(self._counted())
-            with failing_open("measuring the store"), suppress(futures.TimeoutError):
-                assert self._measuring
-                families += metrics.of_disk(self._measuring.result(_TIMEOUT))
-            return HTTPStatus.OK, metrics.render(families)
-        if path != "/healthz":
-            return HTTPStatus.NOT_FOUND, b"There are /metrics and /healthz.\n"
-        if self._on_loop(self._is_containerd_up()):
-            return HTTPStatus.OK, b"ok\n"
-        return HTTPStatus.SERVICE_UNAVAILABLE, b"containerd does not answer\n"
+    def scrape(self) -> CollectorRegistry:
+        totals, measuring = self._on_loop(self._begin_scrape())
+        is_up, use = self.is_healthy(), None
+        with failing_open("measuring the store"), suppress(futures.TimeoutError):
+            use = measuring.result(_TIMEOUT)
+        return metrics.for_scrape(totals, is_up, self._config_problem, use)
+
+    def is_healthy(self) -> bool:
+        return self._on_loop(self._is_containerd_up())
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result(2 * _TIMEOUT)
 
-    async def _counted(self) -> list[Metric]:
+    async def _begin_scrape(self) -> tuple[Totals, futures.Future[disk_use.DiskUse]]:
         if self._measuring is None or (self._measuring.done() and time.monotonic() > self._due):
             self._measuring = self._disk.submit(self._measure)
-        health = metrics.of_health(await self._is_containerd_up(), self._config_problem)
-        return [*health, *metrics.of_tally(COUNTERS)]
+        return copy.deepcopy(COUNTERS.totals), self._measuring
 
     def _measure(self) -> disk_use.DiskUse:
-        """It competes with forwarding, so a store of many files is measured more rarely."""
+        """Measuring competes with forwarding, so a store of many files is measured more rarely."""
         began = time.monotonic()
         try:
             return disk_use.measure(self._settings)
@@ -99,6 +95,8 @@ class _Pages:
 
 
 class _Server(socketserver.ThreadingTCPServer):
+    """prometheus_client's own server would start a thread for every caller, with no limit."""
+
     allow_reuse_address = daemon_threads = True
 
     def __init__(self, address: str, pages: _Pages) -> None:
@@ -120,19 +118,26 @@ class _Server(socketserver.ThreadingTCPServer):
         log.debug("a request for metrics broke off", exc_info=True)
 
 
-class _Request(BaseHTTPRequestHandler):
+class _Request(MetricsHandler):
     server: _Server
     timeout = _TIMEOUT
 
     def do_GET(self) -> None:
-        status, body = HTTPStatus.INTERNAL_SERVER_ERROR, b"The proxy's log has the cause.\n"
+        path, pages = self.path.partition("?")[0], self.server.pages
+        status, text = HTTPStatus.INTERNAL_SERVER_ERROR, "The proxy's log has the cause."
         with failing_open("answering a request for metrics or health"):
-            status, body = self.server.pages.get(self.path.partition("?")[0])
+            if path == "/metrics":
+                self.registry, status = pages.scrape(), HTTPStatus.OK
+            elif path != "/healthz":
+                status, text = HTTPStatus.NOT_FOUND, "There are /metrics and /healthz."
+            elif pages.is_healthy():
+                status, text = HTTPStatus.OK, "ok"
+            else:
+                status, text = HTTPStatus.SERVICE_UNAVAILABLE, "containerd does not answer"
+        if (path, status) == ("/metrics", HTTPStatus.OK):
+            super().do_GET()
+            return
         self.send_response(status)
-        self.send_header("Content-Type", _TEXT)
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Type", "text/plain; charset=utf-8")
         self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_: Any) -> None:
-        """A line for each scrape would drown the rest."""
+        self.wfile.write(f"{text}\n".encode())
