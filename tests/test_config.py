@@ -3,6 +3,7 @@ import operator
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,6 +43,10 @@ def test_file_is_read_as_editors_save_it(saved):
         ('capture.ready_timeout = "7d"', "capture.ready_timeout", 7 * 86400),
         ('capture.concurrency = "3"', "capture.concurrency", 3),
         ('gpu.resident_helper = "False"', "gpu.resident_helper", False),
+        ('store.max_size = "None"', "store.max_size", 0),
+        ("store.expire_after = 0", "store.expire_after", 0),
+        ('kubernetes.kubeconfig = ""', "kubernetes.kubeconfig", ""),
+        ('store.registries = ["HTTPS://a.example/"]', "store.registries", ("a.example",)),
         ("gpu.timeout = 90", "gpu.timeout", 90),
         ('listen = "unix:///run/x.sock"', "listen", "/run/x.sock"),
     ],
@@ -58,6 +63,11 @@ def test_values_are_read_as_people_write_them(line, field, value):
         ("[capture]\nconcurrency = true", ["capture.concurrency", "from 1 to 64"]),
         ('listen = "cri.sock"', ["listen", "absolute path"]),
         ('listen = "/run/containerd/containerd.sock"', ["the same socket"]),
+        ("store.max_size = 200", ["store.max_size", 'at least "1Mi"']),
+        ("gpu.timeout = 0", ["gpu.timeout", 'from "1s" to "7d"']),
+        ("metrics.listen = 9478", ["metrics.listen", "an address and a port"]),
+        (f'run_dir = "/{"é" * 45}"', ["run_dir", "up to 90 bytes"]),
+        ('runtimes = ["runc", "/bin/runc"]', ["runtimes", "differently named"]),
         ('state_dir = "/"', ["state_dir"]),
         ("listen = ?", ["not valid TOML", "line 1"]),
         ("a = " + "[" * 5000, ["not valid TOML"]),
@@ -71,6 +81,12 @@ def test_wrong_config_names_the_file_the_key_and_what_is_allowed(text, words):
 
     assert message.startswith("my.toml: ")
     assert [word for word in words if word not in message] == []
+
+
+def test_stored_settings_are_read_back_whatever_a_config_file_may_say():
+    settings = Settings().changed(gpu_timeout=0.01, store_min_free=Floor(5), log_level="debug")
+
+    assert msgspec.json.decode(msgspec.json.encode(settings), type=Settings) == settings
 
 
 @given(

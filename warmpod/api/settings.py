@@ -1,7 +1,11 @@
-"""The node's settings, with their defaults. `config.py` reads them from a file."""
+"""The schema of the config file: each config key, its default, and the values that it allows.
+
+Every restore imports this module, so the code that parses values is in `config.py`.
+"""
 
 import os
 from enum import Enum
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -24,70 +28,135 @@ class Floor(msgspec.Struct, frozen=True):
     def on(self, capacity: int) -> int:
         return max(self.size, int(capacity * self.share))
 
+    def free_and_required(self, path: str) -> tuple[int, int]:
+        """The bytes that are free on the disk of `path`, and the bytes that must stay free."""
+        disk = os.statvfs(path)
+        return disk.f_bavail * disk.f_frsize, self.on(disk.f_blocks * disk.f_frsize)
+
 
 def allowing_for(size: int, timeout: float) -> float:
     return timeout + size / _SLOWEST_RATE
 
 
+class Rule(msgspec.Struct, frozen=True):
+    """What a config file may give for one config key.
+
+    Settings stored in a plan are not held to it, so a release that narrows a rule still reads them.
+    """
+
+    # The name of the parser in `config.py`.
+    form: str
+    # Completes the sentence "It must be ...".
+    allowed: str
+    # The bounds of a number, or of a path's length in bytes.
+    least: float = 0
+    most: float = float("inf")
+    # The word that turns the setting off. Its value is then 0, or "" if the word is "".
+    off: str | None = None
+
+
+def _count(least: int, most: int) -> Rule:
+    return Rule("count", f"a whole number from {least} to {most}", least, most)
+
+
+def _path(allowed: str, off: str | None = None) -> Rule:
+    return Rule("path", allowed, most=1024, off=off)
+
+
+_FOLDER = "a folder's absolute path, without spaces, quotes, backslashes or #"
+Flag = Annotated[bool, Rule("word", "true or false")]
+Duration = Annotated[
+    float, Rule("duration", 'a duration from "1s" to "7d", such as "90s" or "30m"', 1, 7 * 86400)
+]
+Socket = Annotated[
+    str, Rule("socket", "an absolute path of at most 107 bytes, or unix://PATH", most=107)
+]
+
+
 class Metrics(msgspec.Struct, frozen=True):
-    # HOST:PORT, or "" for no metrics and no health endpoint.
-    listen: str = "127.0.0.1:9478"
+    # "" turns off both the metrics and the health endpoint.
+    listen: Annotated[
+        str, Rule("address", 'an address and a port, such as "127.0.0.1:9478", or ""')
+    ] = "127.0.0.1:9478"
 
 
 class Kubernetes(msgspec.Struct, frozen=True):
-    # None: look where installers put the kubelet's. "": there is no API server.
-    kubeconfig: str | None = None
+    # None means the kubelet's own, wherever its installer put it.
+    kubeconfig: Annotated[str | None, _path('an absolute path, or "" for no API server', "")] = None
 
 
 class StoreSettings(msgspec.Struct, frozen=True):
-    min_free: Floor = Floor(share=0.2)
-    # For these two, 0 means no limit.
-    max_size: int = 0
-    expire_after: float = 30 * 86400
-    shared: str = ""
-    registries: tuple[str, ...] = ()
-    timeout: float = 3
-    lease: float = 60
+    min_free: Annotated[
+        Floor, Rule("floor", 'a size such as "200Gi", or a share such as "20%"')
+    ] = Floor(share=0.2)
+    # A bare 200 is more likely a missing unit than 200 bytes, and would empty the store.
+    max_size: Annotated[
+        int,
+        Rule("size", 'a size of at least "1Mi", such as "500Gi", or "none"', 1 << 20, off="none"),
+    ] = 0
+    expire_after: Annotated[
+        float, Rule("duration", 'a duration such as "30d", or "never"', 1, off="never")
+    ] = 30 * 86400
+    shared: Annotated[
+        str,
+        Rule(
+            "store",
+            'a folder\'s absolute path, s3://BUCKET/PREFIX, oci://REGISTRY/REPOSITORY, or ""',
+            off="",
+        ),
+    ] = ""
+    registries: Annotated[
+        tuple[str, ...], Rule("registries", 'a list of hosts, such as ["registry.example:5000"]')
+    ] = ()
+    timeout: Duration = 3
+    lease: Duration = 60
 
 
 class Security(msgspec.Struct, frozen=True):
-    key_file: str = "/etc/warmpod/cluster.key"
-    encrypt: bool = True
+    key_file: Annotated[str, _path("an absolute path")] = "/etc/warmpod/cluster.key"
+    encrypt: Flag = True
 
 
 class CaptureSettings(msgspec.Struct, frozen=True):
-    ready_timeout: float = 1800
-    dump_timeout: float = 1800
-    concurrency: int = 2
+    ready_timeout: Duration = 1800
+    dump_timeout: Duration = 1800
+    concurrency: Annotated[int, _count(1, 64)] = 2
 
 
 class RestoreSettings(msgspec.Struct, frozen=True):
-    concurrency: int = 4
-    queue: int = 64
+    concurrency: Annotated[int, _count(1, 64)] = 4
+    queue: Annotated[int, _count(0, 1000)] = 64
 
 
 class MemorySettings(msgspec.Struct, frozen=True):
-    loader: bool = True
-    huge_pages: bool = True
-    read_ahead: bool = True
-    compress: Compress = Compress.AUTO
+    loader: Flag = True
+    huge_pages: Flag = True
+    read_ahead: Flag = True
+    compress: Annotated[Compress, Rule("word", "auto, always or never")] = Compress.AUTO
 
 
 class GpuSettings(msgspec.Struct, frozen=True):
-    timeout: float = 300
-    resident_helper: bool = True
-    # "": look where the GPU Operator, GKE and the distributions put it.
-    driver_root: str = ""
+    timeout: Duration = 300
+    resident_helper: Flag = True
+    driver_root: Annotated[str, _path('an absolute path, or "" to search the usual places', "")] = (
+        ""
+    )
 
 
 class Settings(msgspec.Struct, frozen=True):
-    listen: str = "/run/warmpod/cri.sock"
-    containerd: str = "/run/containerd/containerd.sock"
-    state_dir: str = "/var/lib/warmpod"
-    run_dir: str = "/run/warmpod"
-    runtimes: tuple[str, ...] = ("runc",)
-    log_level: str = "info"
-    log_format: str = "text"
+    listen: Socket = "/run/warmpod/cri.sock"
+    containerd: Socket = "/run/containerd/containerd.sock"
+    state_dir: Annotated[str, Rule("folder", _FOLDER, most=1024)] = "/var/lib/warmpod"
+    # It holds sockets, whose whole paths must fit in 107 bytes.
+    run_dir: Annotated[str, Rule("folder", f"{_FOLDER}, up to 90 bytes", most=90)] = "/run/warmpod"
+    runtimes: Annotated[
+        tuple[str, ...], Rule("runtimes", 'a list of differently named programs, such as ["runc"]')
+    ] = ("runc",)
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Rule("word", "one of debug, info, warning, error"),
+    ] = "info"
+    log_format: Annotated[Literal["text", "json"], Rule("word", "one of text, json")] = "text"
     metrics: Metrics = Metrics()
     kubernetes: Kubernetes = Kubernetes()
     store: StoreSettings = StoreSettings()
@@ -127,7 +196,7 @@ class Settings(msgspec.Struct, frozen=True):
 
     @property
     def copy_for_wrappers(self) -> str:
-        """These settings, for calls that come to a wrapper without a plan."""
+        """The file from which a runtime wrapper reads these settings when it has no plan."""
         return os.path.join(self.state_dir, "settings.json")
 
     def wrapper_for(self, runtime: str) -> str:
