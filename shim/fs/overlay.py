@@ -1,7 +1,6 @@
 """A container's writable layer."""
 
 import os
-import re
 import shutil
 import stat
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import msgspec
 
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
-from warmpod.linux import atomicfile, syscalls
+from warmpod.linux import mounts, syscalls
 
 _FLAGS = {"ro": 1, "nosuid": 2, "nodev": 4, "noexec": 8, "noatime": 1024, "relatime": 1 << 21}
 _MNT_DETACH = 2
@@ -29,15 +28,10 @@ class Overlay(msgspec.Struct, frozen=True):
     @classmethod
     def at(cls, rootfs: str) -> "Overlay":
         wanted = os.path.realpath(rootfs)
-        for line in reversed(atomicfile.read_text("/proc/self/mountinfo").splitlines()):
-            mount, _, filesystem = (part.split() for part in line.partition(" - "))
-            if _unescaped(mount[4]) != wanted:
-                continue
-            options = tuple(map(_unescaped, filesystem[2].split(",")))
-            if filesystem[0] == "overlay" and any(o.startswith("upperdir=") for o in options):
-                flags = sum(_FLAGS.get(flag, 0) for flag in mount[5].split(","))
-                return cls(wanted, flags, options)
-            break
+        mount = next((mount for mount in mounts.newest_first() if mount.path == wanted), None)
+        options = tuple(mount.options) if mount and mount.filesystem == "overlay" else ()
+        if mount and any(option.startswith("upperdir=") for option in options):
+            return cls(wanted, sum(_FLAGS.get(flag, 0) for flag in mount.flags), options)
         raise SnapshotError(
             Reason.NODE_NOT_SET_UP, f"{quoted(rootfs)} is not from the overlayfs snapshotter"
         )
@@ -78,7 +72,3 @@ class Overlay(msgspec.Struct, frozen=True):
         os.chdir(os.path.dirname(os.path.dirname(self.upper)))
         data = os.fsencode(",".join(o for o in self.options if o not in ("rw", "seclabel")))
         syscalls.call("mount", b"overlay", os.fsencode(self.rootfs), b"overlay", self.flags, data)
-
-
-def _unescaped(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

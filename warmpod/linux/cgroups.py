@@ -5,7 +5,7 @@ import signal
 import time
 from contextlib import suppress
 
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, mounts
 from warmpod.linux.oci import Spec, namespace
 
 _ROOT = "/sys/fs/cgroup"
@@ -67,22 +67,22 @@ def with_own_mounts(spec: Spec) -> Spec:
     """On cgroup v1, `runc restore` would show a container runc's cgroups in place of its own."""
     if namespace(spec, "cgroup") is not None or os.path.exists(f"{_ROOT}/cgroup.controllers"):
         return spec
-    table = map(str.split, atomicfile.read_text("/proc/self/mounts").splitlines())
-    hierarchies = [row[1] for row in table if row[2] == "cgroup" and row[1].startswith(_ROOT)]
+    table = reversed(list(mounts.newest_first()))
+    hierarchies = [m.path for m in table if m.filesystem == "cgroup" and m.path.startswith(_ROOT)]
     own = folder(spec["linux"]["cgroupsPath"])
-    mounts = []
+    replaced = []
     for mount in spec["mounts"]:
         if mount.get("type") != "cgroup":
-            mounts.append(mount)
+            replaced.append(mount)
             continue
-        mounts.append({**mount, "type": "tmpfs", "source": "tmpfs"})
+        replaced.append({**mount, "type": "tmpfs", "source": "tmpfs"})
         for top in hierarchies:
             place = os.path.join(mount["destination"], os.path.basename(top))
             options = ["rbind", *mount.get("options", [])]
-            mounts.append(
+            replaced.append(
                 {"destination": place, "type": "bind", "source": top + own, "options": options}
             )
-    return {**spec, "mounts": mounts}
+    return {**spec, "mounts": replaced}
 
 
 def remove_cruns_own(spec: Spec) -> None:

@@ -3,10 +3,11 @@
 import ctypes
 import errno
 import os
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from warmpod.linux import mounts
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -97,17 +98,13 @@ def is_in_ram(path: str) -> bool:
 
 
 def unmount_beneath(folder: str) -> None:
-    """Not what is mounted on the folder itself."""
-    inside = os.fsencode(os.path.realpath(folder)) + b"/"
-    with open("/proc/self/mounts", "rb") as table:
-        written = [row.split(b" ")[1] for row in table]
-    for place in reversed(written):
-        if (path := re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), place)).startswith(
-            inside
-        ):
+    """Unmount everything below the folder, but not the folder itself."""
+    prefix = os.path.realpath(folder) + "/"
+    for mount in mounts.newest_first():
+        if mount.path.startswith(prefix):
             # It may have gone with its parent, or with a peer.
             with suppress(OSError):
-                call("umount2", path, _MNT_DETACH | _UMOUNT_NOFOLLOW)
+                call("umount2", os.fsencode(mount.path), _MNT_DETACH | _UMOUNT_NOFOLLOW)
 
 
 def fallocate(fd: int, mode: int, offset: int, size: int) -> None:
