@@ -369,13 +369,20 @@ def test_neither_an_install_nor_an_upgrade_reloads_systemd(host, monkeypatch):
     assert any(map(rollout.needs_reload, host.install().edits))
 
 
-def test_sample_units_are_what_install_writes():
+def test_units_are_the_samples_with_this_nodes_values():
     samples = Path(__file__).parents[1] / "configs"
 
-    service = unit_files.service("/opt/warmpod/bin/warmpod serve", "kubelet.service")
+    def changed(name, written):
+        sample = (samples / name).read_text().splitlines()
+        return [new for old, new in zip(sample, written.splitlines(), strict=True) if old != new]
 
-    assert (samples / "warmpod.service").read_text() == service
-    assert (samples / "warmpod.socket").read_text() == unit_files.socket(Settings().listen)
+    service = unit_files.service("/bin/sh serve.sh", "k3s.service")
+    assert changed("warmpod.service", service) == [
+        "Before=k3s.service",
+        "ExecStart=/bin/sh serve.sh",
+    ]
+    assert changed("warmpod.socket", unit_files.socket("/run/5%")) == ["ListenStream=/run/5%%"]
+    assert changed("warmpod.socket", unit_files.socket(Settings().listen)) == []
 
 
 @pytest.mark.parametrize(

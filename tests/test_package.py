@@ -53,6 +53,11 @@ def test_wheel_has_one_package_with_the_linked_folders_and_the_stub(files):
         assert files[f"warmpod/{file.relative_to(TOP)}"] == file.read_bytes()
 
 
+def test_wheel_has_the_systemd_units(files):
+    for name in ("warmpod.service", "warmpod.socket"):
+        assert files[f"warmpod/installer/{name}"] == (TOP / "configs" / name).read_bytes()
+
+
 def test_sdist_builds_the_same_wheel(files, tmp_path):
     with tarfile.open(build(TOP, "sdist", tmp_path / "sdist")) as sdist:
         sdist.extractall(tmp_path / "source", filter="data")

@@ -1,52 +1,12 @@
-"""warmpod's systemd units."""
+"""warmpod's systemd units: the files beside this module, with this node's values filled in."""
 
+import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 FOLDER = "/etc/systemd/system"
 SOCKET, SERVICE = "warmpod.socket", "warmpod.service"
-
-_SOCKET = """\
-[Unit]
-Description=The socket of warmpod, on which calls wait while it restarts
-
-[Socket]
-ListenStream={listen}
-# Whoever can reach it can run anything as root.
-SocketMode=0600
-DirectoryMode=0700
-# systemd must never give up on the kubelet's runtime.
-TriggerLimitIntervalSec=0
-
-[Install]
-WantedBy=sockets.target
-"""
-
-_SERVICE = """\
-[Unit]
-Description=warmpod, a CRI proxy that restores containers from snapshots
-Requires=warmpod.socket
-After=warmpod.socket
-# So it also stops after the kubelet, which may have pods to shut down.
-Before={kubelet}
-StartLimitIntervalSec=0
-
-[Service]
-Type=notify
-ExecStart={command}
-SyslogIdentifier=warmpod
-Restart=always
-RestartSec=100ms
-WatchdogSec=60
-# A capture must outlive the proxy for long enough to thaw its container.
-KillMode=process
-OOMScoreAdjust=-999
-LimitNOFILE=1048576
-
-[Install]
-WantedBy=multi-user.target
-"""
-
 
 _LAUNCHER = """\
 # `warmpod install` wrote this for the code {digest}. warmpod.service runs it.
@@ -57,17 +17,24 @@ exec {command}
 
 
 def links() -> dict[str, str]:
-    """What enables each unit."""
+    """The link that enables each unit."""
     targets = {SOCKET: "sockets", SERVICE: "multi-user"}
     return {name: f"{FOLDER}/{target}.target.wants/{name}" for name, target in targets.items()}
 
 
 def socket(listen: str) -> str:
-    return _SOCKET.format(listen=listen.replace("%", "%%"))
+    return _unit(SOCKET, ListenStream=listen.replace("%", "%%"))
 
 
 def service(command: str, kubelet: str) -> str:
-    return _SERVICE.format(command=command, kubelet=kubelet)
+    return _unit(SERVICE, ExecStart=command, Before=kubelet)
+
+
+def _unit(name: str, **values: str) -> str:
+    text = Path(__file__).with_name(name).read_text()
+    return re.sub(
+        r"(?m)^(\w+)=(.*)", lambda line: f"{line[1]}={values.get(line[1], line[2])}", text
+    )
 
 
 def launcher(command: Sequence[str], search_path: str, digest: str) -> str:
