@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -13,14 +14,17 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings, allowing_for
 from warmpod.gpu.messages import DriverCall, DriverReply, DriverRequest, Inventory, Setup
+from warmpod.lifecycle.channel import Channel
 
+# A helper sends its pid, and then one reply for each request.
+_Incoming = int | DriverReply
 # The resident helper has only to fork, unless it is stuck.
 _GREETING_WAIT = 1
 _START_WAIT = 30
 
 
 def resident_command(settings: Settings) -> list[str]:
-    """For a helper that lives as long as this process."""
+    """The command of a helper that lives as long as this process."""
     return _command("--listen", settings.gpu_socket, settings.gpu.driver_root, str(os.getpid()))
 
 
@@ -32,7 +36,7 @@ def _command(*arguments: str) -> list[str]:
 
 
 class Driver:
-    """Has a helper from its first question until it is closed. Only that process loads the driver.
+    """The CUDA driver, by way of a helper process that lives from the first call until `close`.
 
     `job` is an open job file. `size` is how much GPU memory one call may have to move.
     """
@@ -40,7 +44,7 @@ class Driver:
     def __init__(self, settings: Settings, job: int | None = None, size: int = 0) -> None:
         self.timeout = allowing_for(size, settings.gpu.timeout)
         self._settings, self._job = settings, job
-        self._socket: socket.socket | None = None
+        self._channel: Channel[Any] | None = None
         self._helper_pid = 0
         self._child: subprocess.Popen[bytes] | None = None
 
@@ -51,14 +55,14 @@ class Driver:
         self.close()
 
     def close(self) -> None:
-        if self._socket:
-            self._socket.close()
+        if self._channel:
+            self._channel.close()
         if self._child:
             self._child.kill()
             # A process inside the driver may not die at once, and nobody should wait for that.
             with suppress(subprocess.TimeoutExpired):
                 self._child.wait(1)
-        self._socket = self._child = None
+        self._channel = self._child = None
         self._helper_pid = 0
 
     @property
@@ -71,9 +75,9 @@ class Driver:
     def ask(self, request: DriverRequest) -> DriverReply:
         name = request.call.value
         try:
-            connection = self._deliver(msgspec.structs.replace(request, timeout=self.timeout))
-            connection.settimeout(self.timeout)
-            reply = msgspec.json.decode(_line(connection), type=DriverReply)
+            channel = self._deliver(msgspec.structs.replace(request, timeout=self.timeout))
+            channel.socket.settimeout(self.timeout)
+            reply: DriverReply = channel.receive()
         except TimeoutError:
             if self._helper_pid and not self._child:
                 with suppress(ProcessLookupError):
@@ -91,48 +95,36 @@ class Driver:
             raise SnapshotError(Reason.GPU_FAILED, f"{name} failed: {reply.error}")
         return reply
 
-    def _deliver(self, request: DriverRequest) -> socket.socket:
-        if self._socket:
+    def _deliver(self, request: DriverRequest) -> Channel[Any]:
+        if self._channel:
             # A helper that died while idle has seen nothing of the request, so a new one takes it.
             with suppress(BrokenPipeError):
-                _send(self._socket, request)
-                return self._socket
+                self._channel.send(request)
+                return self._channel
             self.close()
-        _send(connection := self._connect(), request)
-        return connection
+        (channel := self._connect()).send(request)
+        return channel
 
-    def _connect(self) -> socket.socket:
+    def _connect(self) -> Channel[Any]:
         resident = socket.socket(socket.AF_UNIX)
         try:
             resident.settimeout(_GREETING_WAIT)
             resident.connect(self._settings.gpu_socket)
-            return self._greeted(resident)
+            return self._set_up(resident)
         except OSError:
             resident.close()
+            self.close()
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
                 _command(), stdin=theirs.fileno(), stdout=subprocess.DEVNULL
             )
         ours.settimeout(_START_WAIT)
-        return self._greeted(ours)
+        return self._set_up(ours)
 
-    def _greeted(self, connection: socket.socket) -> socket.socket:
-        self._helper_pid = int(_line(connection))
+    def _set_up(self, connection: socket.socket) -> Channel[Any]:
+        self._channel = Channel(connection, _Incoming)
+        self._helper_pid = self._channel.receive()
         job = "" if self._job is None else f"/proc/{os.getpid()}/fd/{self._job}"
-        _send(connection, Setup(self._settings.gpu.driver_root, job))
-        self._socket = connection
-        return connection
-
-
-def _send(connection: socket.socket, message: Setup | DriverRequest) -> None:
-    connection.sendall(msgspec.json.encode(message) + b"\n")
-
-
-def _line(connection: socket.socket) -> bytes:
-    line = b""
-    while not line.endswith(b"\n"):
-        if not (data := connection.recv(1 << 16)):
-            raise ConnectionResetError
-        line += data
-    return line
+        self._channel.send(Setup(self._settings.gpu.driver_root, job))
+        return self._channel

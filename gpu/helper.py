@@ -18,6 +18,7 @@ import msgspec
 from warmpod.api.errors import SnapshotError
 from warmpod.gpu import inventory, libraries
 from warmpod.gpu.messages import JOB_VARIABLE, DriverCall, DriverReply, DriverRequest, Result, Setup
+from warmpod.lifecycle.channel import Channel
 from warmpod.linux import atomicfile, parallel, procfs, syscalls
 from warmpod.linux.parallel import Background
 
@@ -82,13 +83,13 @@ class Session:
 
 
 def serve(connection: socket.socket) -> None:
-    with suppress(ConnectionError), connection.makefile("rb") as lines:
-        connection.sendall(f"{os.getpid()}\n".encode())
-        if not (first := lines.readline()):
-            return
-        session = Session(msgspec.json.decode(first, type=Setup))
-        for line in lines:
-            request = msgspec.json.decode(line, type=DriverRequest)
+    # The first message is a Setup, and the rest are requests. They carry no tag.
+    channel = Channel[object](connection, object)
+    with suppress(ConnectionError):
+        channel.send(os.getpid())
+        session = Session(msgspec.convert(channel.receive(), Setup))
+        for message in channel:
+            request = msgspec.convert(message, DriverRequest)
             signal.alarm(math.ceil(request.timeout) + _GRACE)
             try:
                 reply = session.answer(request)
@@ -97,11 +98,11 @@ def serve(connection: socket.socket) -> None:
             except Exception as error:  # noqa: BLE001 - the client falls back, with this cause
                 reply = DriverReply(error=f"{type(error).__name__}: {error}")
             signal.alarm(0)
-            connection.sendall(msgspec.json.encode(reply) + b"\n")
+            channel.send(reply)
 
 
-def reside(path: str, driver_root: str, parent: str) -> None:
-    """It exits with the proxy, and at once on a node without a driver."""
+def listen(path: str, driver_root: str, parent: str) -> None:
+    """Run the resident helper. It exits with the proxy, or at once if there is no driver."""
     syscalls.signal_when_parent_dies(signal.SIGTERM)
     # The proxy may have died while Python was starting.
     if os.getppid() != int(parent):
@@ -129,7 +130,7 @@ def reside(path: str, driver_root: str, parent: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--listen"]:
-        reside(*sys.argv[2:])
+        listen(*sys.argv[2:])
     else:
         serve(socket.socket(fileno=0))
     # A thread may be stuck in the driver, and the driver's exit handlers would wait for it.

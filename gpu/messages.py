@@ -1,4 +1,4 @@
-"""What goes between the helper process and its clients, one JSON line each."""
+"""The messages between the CUDA helper and its clients."""
 
 from enum import Enum, IntEnum
 
@@ -50,12 +50,12 @@ class Inventory(msgspec.Struct, frozen=True):
     libcuda: str = ""
 
     def device(self, gpu: Gpu) -> Device:
-        """One that has fallen off the bus has no memory."""
+        """A GPU that has fallen off the bus is returned with no memory."""
         return next((device for device in self.devices if device.gpu == gpu), Device(gpu, 0, 0))
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """A client's first line."""
+    """A client's first message."""
 
     driver_root: str = ""
     # The path of the job file, if the processes have one.
