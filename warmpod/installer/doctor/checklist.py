@@ -26,6 +26,7 @@ def prerequisites(settings: Settings, search_path: str) -> list[Check]:
         Check("cgroups", machine.cgroups),
         Check("nftables", machine.nftables),
         Check("CRIU", machine.criu),
+        Check("Python", machine.python),
         Check("pycriu", machine.pycriu),
         Check("code", machine.code),
         Check("containerd", partial(machine.containerd, settings)),

@@ -17,6 +17,7 @@ from warmpod.shim.net import nft
 
 _CLONE_NEWNET = 0x40000000
 _CGROUPS = "/sys/fs/cgroup"
+_PYTHON_CALLS = ("pidfd_open", "memfd_create", "eventfd", "splice")
 _GET_CRIU = "Install CRIU 4.2 or later, or use the Helm chart, whose image brings it."
 # As reported in issues 53 and 58 of NVIDIA/cuda-checkpoint.
 _DRIVER_BUGS = {
@@ -77,6 +78,18 @@ def criu() -> str:
     version = output_of("criu", "--version", fix=_GET_CRIU).removeprefix("Version: ")
     if cri.numbers(version) < (4, 2):
         raise WarmpodError(f"CRIU {version} is too old", _GET_CRIU)
+    return version
+
+
+def python() -> str:
+    """A Python that was built against old kernel headers or an old C library lacks these calls."""
+    version = f"Python {sys.version.split()[0]}"
+    if missing := [f"os.{name}" for name in _PYTHON_CALLS if not hasattr(os, name)]:
+        raise WarmpodError(
+            f"{version} at {printable(sys.executable)} lacks {' and '.join(missing)}",
+            "Make warmpod's virtual environment from the distribution's own Python, not from"
+            " conda's, or use the Helm chart, whose image brings one.",
+        )
     return version
 
 
