@@ -25,10 +25,9 @@ def twin(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
     if is_ours(asked):
         return asked
     name = f"{OURS}-{asked}" if asked else OURS
-    config = _containerd_config(status)
-    runtimes = config.get("runtimes") or {}
-    original = runtimes.get(asked or config.get("defaultRuntimeName"))
-    if name not in runtimes or original is None:
+    runtimes = configured(status)
+    original = runtimes.get(asked)
+    if name not in runtimes or not original:
         raise _not_set_up(f"containerd has no runtime handler {quoted(name)}")
     ours, theirs = (runtime.get("options") or {} for runtime in (runtimes[name], original))
     runtime = theirs.get("BinaryName") or "runc"
@@ -54,13 +53,16 @@ def twin(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
 
 def runtime_of(handler: str, status: cri.StatusResponse, settings: Settings) -> str:
     """The program that one of our handlers wraps."""
-    options = _containerd_config(status).get("runtimes", {}).get(handler, {}).get("options") or {}
+    options = configured(status).get(handler, {}).get("options") or {}
     wrapped = {settings.wrapper_for(runtime): runtime for runtime in settings.runtimes}
     return wrapped.get(options.get("BinaryName", ""), "")
 
 
-def _containerd_config(status: cri.StatusResponse) -> dict[str, Any]:
-    return dict(msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {}))
+def configured(status: cri.StatusResponse) -> dict[str, Any]:
+    """The handlers of the running containerd, by name. "" is its default handler."""
+    config = msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {})
+    found = config.get("runtimes") or {}
+    return {"": found.get(config.get("defaultRuntimeName"), {}), **found}
 
 
 def _not_set_up(detail: str) -> SnapshotError:

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from warmpod.installer.doctor import checklist, wiring
+from warmpod.installer.doctor import checklist
 from warmpod.installer.doctor.findings import Verdict
 
 
 @pytest.fixture
-def python_check(node, monkeypatch):
-    monkeypatch.setattr(wiring, "live_handlers", lambda _: {"": {}})
-    checks = checklist.prerequisites(node, os.environ["PATH"])
+def python_check(node):
+    settings = node.changed(containerd=f"{node.run_dir}/absent.sock")
+    checks = checklist.prerequisites(settings, os.environ["PATH"])
     return next(check for check in checks if check.name == "Python")
 
 

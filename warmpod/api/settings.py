@@ -28,11 +28,6 @@ class Floor(msgspec.Struct, frozen=True):
     def on(self, capacity: int) -> int:
         return max(self.size, int(capacity * self.share))
 
-    def free_and_required(self, path: str) -> tuple[int, int]:
-        """The bytes that are free on the disk of `path`, and the bytes that must stay free."""
-        disk = os.statvfs(path)
-        return disk.f_bavail * disk.f_frsize, self.on(disk.f_blocks * disk.f_frsize)
-
 
 def allowing_for(size: int, timeout: float) -> float:
     return timeout + size / _SLOWEST_RATE

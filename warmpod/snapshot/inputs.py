@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from enum import Enum
 from operator import attrgetter
 
@@ -61,10 +61,8 @@ stamp: Callable[[os.stat_result], Stamp] = attrgetter(
 )
 
 
-@contextmanager
-def opened(volume: Volume) -> Iterator[int]:
-    with closing(os.open(volume.source, os.O_PATH)) as root:
-        yield root
+def opened(volume: Volume) -> AbstractContextManager[int]:
+    return closing(os.open(volume.source, os.O_PATH))
 
 
 def checksum_of_names(names: Iterable[str]) -> str:

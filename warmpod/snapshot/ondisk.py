@@ -38,74 +38,46 @@ class Arrival(msgspec.Struct, frozen=True):
     images: dict[str, float] = {}
 
 
+class _Entry:
+    """An attribute of a Layout that gives the path of one name in its folder."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layout: "Layout | None", _: type) -> str:
+        return os.path.join(layout.path, self._name) if layout else self._name
+
+
 class Layout(msgspec.Struct, frozen=True):
-    """The names in one snapshot's folder."""
+    """The paths in one snapshot's folder."""
 
     path: str
 
-    def _at(self, name: str) -> str:
-        return os.path.join(self.path, name)
-
-    @property
-    def images(self) -> str:
-        return self._at(_IMAGES)
-
-    @property
-    def memory(self) -> str:
-        return self._at(_MEMORY)
+    manifest = _Entry(_MANIFEST)
+    manifest_sum = _Entry(_MANIFEST_SUM)
+    images = _Entry(_IMAGES)
+    memory = _Entry(_MEMORY)
+    memory_map = _Entry(_MAP)
+    memory_chunks = _Entry(_CHUNKS)
+    rootfs_changes = _Entry("rootfs-diff.tar")
+    inputs = _Entry("inputs.msgpack")
+    last_restore = _Entry(_LAST_RESTORE)
+    set_aside = _Entry(_SET_ASIDE)
+    pinned = _Entry(_PINNED)
+    arrival = _Entry(_ARRIVAL)
 
     def pack(self, number: int) -> str:
         return f"{self.memory}/{number:014x}"
 
-    @property
-    def memory_map(self) -> str:
-        return self._at(_MAP)
-
-    @property
-    def memory_chunks(self) -> str:
-        return self._at(_CHUNKS)
-
-    @property
-    def last_restore(self) -> str:
-        return self._at(_LAST_RESTORE)
-
-    @property
-    def rootfs_changes(self) -> str:
-        return self._at("rootfs-diff.tar")
-
     def volume_changes(self, index: int) -> str:
-        return self._at(f"volume-{index}.tar")
-
-    @property
-    def inputs(self) -> str:
-        return self._at("inputs.msgpack")
-
-    @property
-    def set_aside(self) -> str:
-        return self._at(_SET_ASIDE)
-
-    @property
-    def pinned(self) -> str:
-        return self._at(_PINNED)
-
-    @property
-    def arrival(self) -> str:
-        return self._at(_ARRIVAL)
-
-    @property
-    def manifest(self) -> str:
-        return self._at(_MANIFEST)
-
-    @property
-    def manifest_sum(self) -> str:
-        return self._at(_MANIFEST_SUM)
+        return os.path.join(self.path, f"volume-{index}.tar")
 
     def present(self) -> list[str]:
         """The files that a manifest lists, relative to the folder."""
         top = set(os.listdir(self.path))
         folders = {_IMAGES} | (top & {_MEMORY})
         names = [name for name in top - folders if not _NOTE.fullmatch(name)]
-        inner = [f"{folder}/{name}" for folder in folders for name in os.listdir(self._at(folder))]
+        inner = [f"{sub}/{name}" for sub in folders for name in os.listdir(f"{self.path}/{sub}")]
         return sorted(names + inner)
 
     def make_folders(self, manifest: Manifest) -> None:

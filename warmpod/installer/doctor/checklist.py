@@ -8,6 +8,7 @@ import msgspec
 
 from warmpod.api.errors import WarmpodError
 from warmpod.api.settings import Settings
+from warmpod.cri_proxy import handlers
 from warmpod.installer import command_line, cri, layout, proposal, record, release
 from warmpod.installer.command_line import CommandLine
 from warmpod.installer.doctor import machine, storage, wiring
@@ -19,7 +20,8 @@ def prerequisites(settings: Settings, search_path: str) -> list[Check]:
     os.environ["PATH"] = release.search_path(search_path)
     switches: tuple[str, ...] = ()
     with suppress(WarmpodError):
-        if (wiring.live_handlers(settings)[""].get("options") or {}).get("SystemdCgroup"):
+        default = handlers.configured(cri.status(settings.containerd))[""]
+        if (default.get("options") or {}).get("SystemdCgroup"):
             switches = ("--systemd-cgroup",)
     return [
         Check("kernel", machine.kernel),
@@ -57,6 +59,6 @@ def everything(settings: Settings) -> list[Check]:
 def of_install(settings: Settings) -> list[Check]:
     return [
         Check("proxy", partial(wiring.proxy, settings)),
-        Check("handlers", partial(wiring.twins, settings)),
+        Check("handlers", partial(wiring.runtime_handlers, settings)),
         Check("kubelet", partial(wiring.kubelet, settings)),
     ]

@@ -1,9 +1,6 @@
 """Checks of an install: the proxy, containerd's handlers, and the kubelet's endpoint."""
 
 import os
-from typing import Any
-
-import msgspec
 
 from warmpod.api.errors import SnapshotError, WarmpodError, printable
 from warmpod.api.settings import Settings
@@ -33,20 +30,12 @@ def kubelet(settings: Settings) -> str:
     return "calls warmpod"
 
 
-def live_handlers(settings: Settings) -> dict[str, Any]:
-    """By name, as the running containerd has them. "" is its default."""
-    status = cri.status(settings.containerd)
-    config = msgspec.json.decode(status.info.get("config", "{}")).get("containerd", {})
-    found = config.get("runtimes") or {}
-    return {"": found.get(config.get("defaultRuntimeName"), {}), **found}
-
-
-def twins(settings: Settings) -> str:
+def runtime_handlers(settings: Settings) -> str:
     try:
-        found, status = live_handlers(settings), cri.status(settings.containerd)
+        status = cri.status(settings.containerd)
     except WarmpodError as error:
         raise WarmpodError(error.detail, "Start containerd.") from None
-    wrapped = []
+    found, wrapped = handlers.configured(status), []
     for name, handler in found.items():
         runtime = (handler.get("options") or {}).get("BinaryName") or "runc"
         is_default = bool(name) and handler == found[""]
