@@ -1,4 +1,4 @@
-"""containerd's runtime handlers. An annotated pod gets the twin of the one that it asked for."""
+"""Route an annotated pod to warmpod's copy of the runtime handler that it asked for."""
 
 import os
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ def is_ours(handler: str) -> bool:
 
 
 def twin(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
-    """Raises unless the twin runs our wrapper around the same runtime, and is otherwise equal."""
+    """The name of warmpod's copy of a handler. Raises unless the copy wraps the same runtime."""
     if is_ours(asked):
         return asked
     name = f"{OURS}-{asked}" if asked else OURS

@@ -31,8 +31,8 @@ class _End(asyncio.Protocol):
         self._other.close()
 
 
-class _Arrival(asyncio.Protocol):
-    """A caller, until it has a connection to gRPC."""
+class _Connecting(asyncio.Protocol):
+    """Holds a caller's first bytes until its connection to gRPC is made."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -61,5 +61,5 @@ class _Arrival(asyncio.Protocol):
 async def start(listener: socket.socket, path: str) -> asyncio.AbstractServer:
     # Not create_unix_server, which removes the socket's file when it is closed.
     return await asyncio.get_running_loop().create_server(
-        lambda: _Arrival(path), sock=listener, backlog=_BACKLOG
+        lambda: _Connecting(path), sock=listener, backlog=_BACKLOG
     )

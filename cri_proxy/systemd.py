@@ -1,4 +1,4 @@
-"""What a service and systemd tell each other. Variables are taken, so that no child sees them."""
+"""Socket activation and sd_notify. Their variables are unset, so that no child sees them."""
 
 import asyncio
 import os
@@ -31,16 +31,16 @@ def listener() -> socket.socket | None:
 
 
 async def report() -> None:
-    """Say that calls are being served, and keep saying so for as long as the event loop turns."""
+    """Report readiness, and then answer the watchdog for as long as the event loop runs."""
     address = os.environ.pop("NOTIFY_SOCKET", "")
-    patience = int(os.environ.pop("WATCHDOG_USEC", "0")) / 1e6
+    watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", "0")) / 1e6
     if not address:
         return
     address = "\0" + address[1:] if address.startswith("@") else address
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-        line.sendto(b"READY=1", address)
-        while patience:
-            await asyncio.sleep(patience / 6)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify:
+        notify.sendto(b"READY=1", address)
+        while watchdog_seconds:
+            await asyncio.sleep(watchdog_seconds / 6)
             # A busy systemd must not hold up a call.
             with suppress(OSError):
-                line.sendto(b"WATCHDOG=1", socket.MSG_DONTWAIT, address)
+                notify.sendto(b"WATCHDOG=1", socket.MSG_DONTWAIT, address)

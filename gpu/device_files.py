@@ -1,4 +1,4 @@
-"""The files in a container that lead to its GPUs. After a restore they are still the donor's."""
+"""Replace the source pod's GPU device files in a restored container with its own."""
 
 import os
 import re
@@ -23,23 +23,23 @@ _VISIBLE_MASK = re.compile(rb'(?<="EGLVisibleDGPUDevices",)0x[0-9a-f]+')
 class Change:
     def __init__(self, saved: GpuState, spec: Spec, rootfs: str, init: int) -> None:
         self._spec, self._rootfs, self._init = spec, rootfs, init
-        self._donors = {*saved.paths, *(gpu.device for gpu in saved.gpus)}
+        self._saved = {*saved.paths, *(gpu.device for gpu in saved.gpus)}
         self._own = devices.gpu_paths(oci.paths(spec))
         paths = self._own | devices.driver_nodes(oci.paths(spec))
         self._nodes = [node for node in spec["linux"]["devices"] if node["path"] in paths]
 
     @contextmanager
     def made(self) -> Iterator[None]:
-        """The driver needs both nodes while it moves a process. The cgroup allows only the new."""
+        """A restore needs both the old and the new nodes. The cgroup allows only the new."""
         with closing(processes.root(self._init)) as root:
             for node in self._nodes:
                 _make(root, node)
             yield
-            if self._own == self._donors:
+            if self._own == self._saved:
                 return
             # Through the node's view as well, where the root filesystem is never read-only.
             with closing(os.open(self._rootfs, os.O_PATH)) as writable:
-                for path in self._donors - self._own:
+                for path in self._saved - self._own:
                     _remove(root if path.startswith("/dev/") else writable, path)
                 self._renew_profile(writable)
             self._renew_links(root)

@@ -1,4 +1,4 @@
-"""Which GPUs a container has, and how a donor's map onto a replica's."""
+"""Which GPUs a container has, and how the source pod's map onto a restored pod's."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,7 @@ def driver_nodes(paths: Sequence[str]) -> frozenset[str]:
 
 
 def assigned(paths: Iterable[str], inventory: Inventory) -> tuple[Device, ...]:
-    """In NVML's order."""
+    """The GPUs that have a device node among `paths`, in NVML's order."""
     wanted = nodes(paths)
     found = tuple(device for device in inventory.devices if device.gpu.device in wanted)
     if unknown := wanted - {device.gpu.device for device in found}:
@@ -49,7 +49,7 @@ def counterparts(old: Sequence[Gpu], new: Sequence[Gpu]) -> list[Gpu]:
 
 
 def remap(old: Sequence[Gpu], new: Sequence[Gpu]) -> tuple[tuple[str, str], ...]:
-    """Empty if nothing moves. Else a pair for every GPU, used or not, as the driver demands."""
+    """Old and new UUID of every GPU, used or not, as the driver demands. Empty if none moves."""
     moves = zip(old, counterparts(old, new), strict=True)
     pairs = tuple((before.uuid, after.uuid) for before, after in moves)
     return pairs if any(before != after for before, after in pairs) else ()

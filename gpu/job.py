@@ -20,13 +20,13 @@ def is_possible(driver: str, driver_root: str) -> bool:
 
 
 def _program(found: libraries.Libraries) -> str | None:
-    """On the PATH, or else among the driver's own programs."""
+    """Find cuda-checkpoint on the PATH, or else among the driver's own programs."""
     own = shutil.which(PROGRAM, path=f"{found.root}/usr/bin:{found.root}/bin")
-    return shutil.which(PROGRAM) or (own if own and libraries.is_roots_alone(own) else None)
+    return shutil.which(PROGRAM) or (own if own and libraries.only_root_can_change(own) else None)
 
 
 def initialise(fd: int, driver_root: str) -> None:
-    """The program makes a file that ends with its child, so the child copies it."""
+    """Write a new job file to `fd`. cuda-checkpoint's own lasts only as long as its child."""
     found = libraries.find(driver_root)
     command = [_program(found) or PROGRAM, "--launch-job", "sh", "-c", f'cat "${JOB_VARIABLE}"']
     try:

@@ -57,11 +57,13 @@ class Libraries(NamedTuple):
 
 
 def find(root: str = "") -> Libraries:
-    """The pair that fits the loaded kernel module. With a `root`, no other place is searched."""
-    roots = [root] if root else [*_operators_root(), *ROOTS]
+    """Find the libraries that fit the loaded kernel module. A `root` limits the search to it."""
+    roots = [root] if root else [*_gpu_operator_root(), *ROOTS]
     module, problems = _text(MODULE_VERSION), []
     for found in (pair for place in roots for pair in _pairs(place)):
-        if not (problem := _misfit(found, module) or ("" if root else _distrust(found))):
+        if not (
+            problem := _version_problem(found, module) or ("" if root else _owner_problem(found))
+        ):
             return found
         problems.append(problem)
     missing = (
@@ -92,7 +94,7 @@ def node_has_gpus() -> bool:
     return any(cards) or bool(glob.glob("/dev/nvidia[0-9]*")) or os.path.exists(MODULE_VERSION)
 
 
-def is_roots_alone(path: str) -> bool:
+def only_root_can_change(path: str) -> bool:
     """Whether only root can change the file, or put another in its place."""
     while True:
         found = os.stat(path)
@@ -110,18 +112,18 @@ def _text(path: str) -> str:
     return ""
 
 
-def _operators_root() -> list[str]:
+def _gpu_operator_root() -> list[str]:
     return re.findall(r"^NVIDIA_DRIVER_ROOT=(/.*)$", _text(OPERATOR_STATUS), re.MULTILINE)
 
 
 def _pairs(root: str) -> Iterator[Libraries]:
-    folders = [*(_loaders_folders() if root == "/" else ()), *_FOLDERS]
+    folders = [*(_ld_folders() if root == "/" else ()), *_FOLDERS]
     for nvml in _files(root, folders, NVML):
         for cuda in _files(root, folders, CUDA):
             yield Libraries(root, cuda, nvml, _version_by_name(cuda) or version_in(cuda))
 
 
-def _loaders_folders() -> list[str]:
+def _ld_folders() -> list[str]:
     given = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     cached = re.findall(r"\0(/[^\0]*)/lib(?:cuda|nvidia-ml)\.so\.1(?=\0)", _text(LOADER_CACHE))
     return [folder for folder in (*given, *cached) if folder.startswith("/")]
@@ -146,7 +148,7 @@ def _version_by_name(path: str) -> str:
     return found[1] if (found := _IN_NAME.search(path)) else ""
 
 
-def _misfit(found: Libraries, module: str) -> str:
+def _version_problem(found: Libraries, module: str) -> str:
     nvml = _version_by_name(found.nvml)
     if len({found.version, nvml} - {""}) > 1:
         return (
@@ -161,9 +163,9 @@ def _misfit(found: Libraries, module: str) -> str:
     return ""
 
 
-def _distrust(found: Libraries) -> str:
+def _owner_problem(found: Libraries) -> str:
     """On most nodes /home/kubernetes could be an ordinary user's home."""
-    if is_roots_alone(found.cuda) and is_roots_alone(found.nvml):
+    if only_root_can_change(found.cuda) and only_root_can_change(found.nvml):
         return ""
     return (
         f"a user other than root can change the driver under {printable(found.root)}, so root does"

@@ -64,7 +64,7 @@ def require_for_capture(users: Sequence[User], setting: Setting, engine: EngineR
 
 
 def require_for_checkpoint(users: Sequence[User], setting: Setting) -> None:
-    """An operator has asked for this very container, so only known sharing is refused."""
+    """An operator has asked to checkpoint this container, so only known sharing is refused."""
     ranks = [user for user in users if user.contexts and _has(user, _NCCL)]
     is_ruled_out = setting.declared is GpuSharing.NONE or _is_set(setting, NCCL_P2P_DISABLE="1")
     if setting.gpu_count > 1 and len(ranks) > 1 and not setting.has_job and not is_ruled_out:

@@ -14,7 +14,7 @@ def is_nvidias(runtime: str) -> bool:
 
 
 def edit(runtime: str, bundle: str) -> None:
-    """It edits the bundle's spec and then passes the command on. With --help, runc does no more."""
+    """Have NVIDIA's runtime edit the spec. It then calls runc, which --help keeps from acting."""
     command = [runtime, "create", "--bundle", bundle, "--help"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
     if done.returncode:

@@ -47,14 +47,14 @@ class User(NamedTuple):
 def survey(driver: Driver, pids: Sequence[int], inventory: Inventory) -> list[User]:
     """The processes that a checkpoint must take. Raises SnapshotError if it could not take one.
 
-    One whose cuInit failed has a restore thread too. It holds no device file, and is left out.
+    A process whose cuInit failed has a restore thread but no device file, and is left out.
     """
     users = [user for pid in pids if (user := _user(pid, inventory))]
     if not any(user.contexts for user in users):
         # NVML numbers processes as the first PID namespace does, which may not be this node's.
         users = [u._replace(contexts=sum(m.path == _UVM for m in u.mappings)) for u in users]
     for user in users:
-        _require_nodes_library(user, inventory)
+        _require_host_libcuda(user, inventory)
         _require_closable(user)
     threaded = passes.find(driver, [user.pid for user in users])
     users = [user for user in users if procfs.is_alive(user.pid)]
@@ -87,7 +87,7 @@ def _user(pid: int, inventory: Inventory) -> User | None:
 
 
 def _libcudas(pid: int, mappings: list[Mapping], inventory: Inventory) -> Iterator[tuple[str, str]]:
-    """Each one's path and version. The file is only read: root loads no library of a pod's."""
+    """The path and version of each libcuda. Root only reads a pod's file, and never loads it."""
     files = {m.path: m.file_in(pid) for m in mappings if LIBCUDA.fullmatch(m.path)}
     for path, file in files.items():
         with suppress(*procfs.GONE):
@@ -97,7 +97,7 @@ def _libcudas(pid: int, mappings: list[Mapping], inventory: Inventory) -> Iterat
                 yield path, libraries.version_in(file) if os.path.isfile(file) else ""
 
 
-def _require_nodes_library(user: User, inventory: Inventory) -> None:
+def _require_host_libcuda(user: User, inventory: Inventory) -> None:
     """Caller and process talk in a private protocol. Across versions it gives garbage or hangs."""
     for path, version in _libcudas(user.pid, user.mappings, inventory):
         if version != inventory.driver:

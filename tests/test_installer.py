@@ -136,7 +136,7 @@ def test_each_handler_gets_a_twin_and_every_line_stays(host, version, plugin, en
 
 
 @pytest.mark.parametrize(("is_modern", "target"), [(False, "d/b.toml"), (True, "config.toml")])
-def test_twins_go_where_that_containerd_will_see_them(host, is_modern, target):
+def test_handlers_go_where_that_containerd_will_see_them(host, is_modern, target):
     host.write("containerd/config.toml", 'version = 2\nimports = ["d/*.toml", "config.toml"]\n')
     host.write("containerd/d/a.toml", f"version = 2\n{handler(OLD, 'crun', 'crun')}")
     host.write("containerd/d/b.toml", f"version = 2\n{handler(OLD, 'runc')}")
@@ -166,7 +166,7 @@ def test_containerd_without_a_config_gets_one(host, is_modern, plugin):
         (f"version = 2\n{handler(OLD, 'runc', 'runsc')}", "no handler that runs runc or crun"),
     ],
 )
-def test_config_that_cannot_take_twins_is_refused_with_the_fix(host, text, words):
+def test_config_that_cannot_take_handlers_is_refused_with_the_fix(host, text, words):
     host.write("containerd/config.toml", text)
 
     with pytest.raises(WarmpodError, match=words):
@@ -319,7 +319,7 @@ def test_service_whose_restart_would_kill_pods_is_not_touched(host, monkeypatch)
         layout.find()
 
 
-def test_key_is_roots_alone_is_never_shown_and_outlasts_an_install_without_it(host):
+def test_key_is_private_is_never_shown_and_outlasts_an_install_without_it(host):
     host.write("warmpod.toml", f'security.key_file = "{host.top}/key"')
     (edit,) = (edit for edit in host.install(key=b"hunter2").edits if edit.role is Role.KEY)
 

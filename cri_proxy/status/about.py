@@ -1,6 +1,6 @@
 """The one call that the proxy answers about itself, for `status`, `doctor` and `install`.
 
-It is on the CRI socket, so that it works with metrics turned off, and for root alone.
+It is on the CRI socket, so that it works with metrics turned off, and only root can call it.
 """
 
 import os

@@ -41,7 +41,7 @@ def measure(settings: Settings) -> DiskUse:
 
 
 def nearest_folder(path: str) -> str:
-    """A folder that is not made yet will be on the disk of this one."""
+    """The nearest folder that exists, on whose disk `path` will be made."""
     while not os.path.isdir(path):
         path = os.path.dirname(path)
     return path

@@ -49,7 +49,7 @@ class Writer:
         self._tar.addfile(entry)
 
     def add_tree(self, path: str) -> None:
-        """The path as it now is, in place of whatever had its name."""
+        """Add the path and all below it, to replace whatever had its name."""
         status = trees.status_of(self._root, path)
         is_folder = status is not None and stat.S_ISDIR(status.st_mode)
         if status is None or is_folder or stat.S_ISSOCK(status.st_mode):

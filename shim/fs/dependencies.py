@@ -30,7 +30,7 @@ def of_files(
         status = trees.status_of(root, path)
         is_own = touch.first[1] in usage.written or bool(status and status.st_ino in usage.written)
         if not is_own and (status is None or inputs.stamp(status) != touch.first):
-            raise moved(usage.volume, path)
+            raise _changed(usage.volume, path)
         if status and stat.S_ISREG(status.st_mode):
             use = Use.WRITTEN if usage.is_output(path) else Use.READ
             found.append(Input(os.fsencode(path), use, inputs.stamp(status)))
@@ -38,7 +38,7 @@ def of_files(
 
 
 def of_listings(root: int, usage: Usage, ignored: tuple[str, ...]) -> Iterator[Input]:
-    """Not a folder that the donor writes into: the other replicas will write there too."""
+    """The listed folders, except those that the container writes to, as other pods will too."""
     outputs = [path for path, touch in usage.touched.items() if touch.first[1] in usage.written]
     written_in = {os.path.dirname(path) or "." for path in outputs}
     written_below = (
@@ -48,7 +48,7 @@ def of_listings(root: int, usage: Usage, ignored: tuple[str, ...]) -> Iterator[I
         if path in written_in or not (status := trees.status_of(root, path)):
             continue
         if inputs.stamp(status) != usage.touched[path].first and path not in written_below:
-            raise moved(usage.volume, path)
+            raise _changed(usage.volume, path)
         yield Input(os.fsencode(path), Use.LISTED, inputs.stamp(status))
 
 
@@ -75,7 +75,7 @@ def of_links(
             yield Input(os.fsencode(path), Use.LINK, inputs.stamp(status))
         elif target and target[1] and is_near and status.st_ctime_ns > started:
             # It may have led to the files that were read, before it was turned elsewhere.
-            raise moved(usage.volume, path)
+            raise _changed(usage.volume, path)
 
 
 def _links(root: int, near: set[str]) -> Iterator[tuple[str, os.stat_result]]:
@@ -101,7 +101,7 @@ def _resolve(container: int, path: str) -> tuple[str, bool] | None:
 
 
 def with_checksum(root: int, volume: Volume, item: Input) -> Input:
-    """Slow for weights, so it is done once the donor runs again."""
+    """A checksum of weights is slow, so it is taken once the source pod runs again."""
     if item.checksum or item.use is Use.WRITTEN:
         return item
     path = os.fsdecode(item.path)
@@ -109,10 +109,10 @@ def with_checksum(root: int, volume: Volume, item: Input) -> Input:
         checksum = inputs.checksum(root, path, item.use)
         if (status := trees.status_of(root, path)) and inputs.stamp(status) == item.stamp:
             return msgspec.structs.replace(item, checksum=checksum)
-    raise moved(volume, path)
+    raise _changed(volume, path)
 
 
-def moved(volume: Volume, path: str) -> SnapshotError:
+def _changed(volume: Volume, path: str) -> SnapshotError:
     return SnapshotError(
         Reason.FILES_CHANGED, f"{quoted(volume.inside(path))} changed after the container read it"
     )

@@ -60,7 +60,7 @@ class Overlay(msgspec.Struct, frozen=True):
                     pending.append(path)
 
     def reset(self, keep: list[bytes]) -> None:
-        """Back to the image. A mounted overlay's layers must not be changed, so it is remade."""
+        """Discard the changes. A mounted overlay's layers must not change, so it is remounted."""
         with suppress(OSError):
             syscalls.call("umount2", os.fsencode(self.rootfs), _MNT_DETACH)
         for folder, kept in ((self.upper, keep), (self._option("workdir"), [])):

@@ -1,4 +1,4 @@
-"""What a donor did to an emptyDir or /dev/shm, apart from what other containers did to it."""
+"""Separate a container's changes to an emptyDir or /dev/shm from those of other containers."""
 
 import os
 import stat
@@ -28,7 +28,7 @@ def _listing(root: int, volume: Volume) -> Listing:
 
 
 class Scratch:
-    """Fresh, the volume holds only the work of others. Later, all of it counts as the donor's."""
+    """A fresh volume holds only other containers' files. Otherwise all count as this one's."""
 
     def __init__(self, volume: Volume, is_fresh: bool) -> None:
         self.volume, self._is_fresh = volume, is_fresh
@@ -75,7 +75,7 @@ class Scratch:
         return VolumeInputs((*consumed, *read, *listings), tuple(map(os.fsencode, now)), results)
 
     def _own(self, now: Listing, usage: Usage) -> set[str]:
-        """Renaming a file or making a folder leaves no event, so those count as the donor's."""
+        """A rename or a new folder leaves no event, so it counts as this container's."""
         inherited = {status.st_ino for status in self._before.values()}
         own = set()
         for path, status in now.items():

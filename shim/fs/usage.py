@@ -1,21 +1,21 @@
-"""How a frozen donor has used each of its volumes."""
+"""How a frozen container has used each of its volumes."""
 
 import os
 from dataclasses import dataclass, field
 
 from warmpod.linux import processes
-from warmpod.shim.fs.watcher import Touch, Watcher
+from warmpod.shim.fs.watcher import Access, Watcher
 from warmpod.snapshot import inputs
 from warmpod.snapshot.volumes import Volume
 
 
 @dataclass
 class Usage:
-    """Paths are relative to the volume."""
+    """The use of one volume. Paths are relative to it."""
 
     volume: Volume
     place: str
-    touched: dict[str, Touch] = field(default_factory=dict)
+    touched: dict[str, Access] = field(default_factory=dict)
     # Inodes, because a file is often written under one name and kept under another.
     written: set[int] = field(default_factory=set)
     held_for_writing: set[str] = field(default_factory=set)
@@ -23,7 +23,7 @@ class Usage:
     mapped: set[str] = field(default_factory=set)
 
     def is_output(self, path: str) -> bool:
-        """Written and never read, as a log is."""
+        """Whether the file is written and never read, as a log is."""
         touch = self.touched.get(path)
         if (touch and touch.is_read) or path in self.mapped:
             return False
@@ -58,7 +58,7 @@ def of(
     for file in files:
         if file.status.st_nlink and (found := locate(usages, file.path)):
             usage, path = found
-            usage.touched.setdefault(path, Touch(inputs.stamp(file.status), is_folder=False))
+            usage.touched.setdefault(path, Access(inputs.stamp(file.status), is_folder=False))
             for paths, applies in (
                 (usage.held_for_writing, file.writable),
                 (usage.appended, file.appends),

@@ -34,7 +34,7 @@ _LET_MERGE = 0.01
 
 
 @dataclass
-class Touch:
+class Access:
     first: inputs.Stamp
     is_folder: bool
     events: int = 0
@@ -54,7 +54,7 @@ class Watcher:
         self._fd = syscalls.call("fanotify_init", _CLOEXEC_NONBLOCK_UNLIMITED, flags)
         self._stop = os.eventfd(0)
         # Paths as the container sees them.
-        self.touched: dict[str, Touch] = {}
+        self.touched: dict[str, Access] = {}
         self.written: set[tuple[int, int]] = set()
         # Destination -> where the mount really is, once the image's links are followed.
         self.places = {volume.destination: self._mark(init, volume) for volume in volumes}
@@ -81,7 +81,7 @@ class Watcher:
         os.eventfd_write(self._stop, 1)
 
     def stop(self) -> None:
-        """Take in the last events. Raises if any was lost."""
+        """Read the last events. Raises if any was lost."""
         if reader := self._reader:
             self._reader = None
             os.eventfd_write(self._stop, 1)
@@ -120,5 +120,5 @@ class Watcher:
             if len(self.touched) >= MAX_FILES:
                 detail = f"the container opened more than {MAX_FILES} files on its volumes"
                 raise SnapshotError(Reason.UNSUPPORTED, detail)
-            self.touched[path] = Touch(inputs.stamp(status), stat.S_ISDIR(status.st_mode))
+            self.touched[path] = Access(inputs.stamp(status), stat.S_ISDIR(status.st_mode))
         self.touched[path].events |= events

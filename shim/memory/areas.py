@@ -26,7 +26,7 @@ _EVERYTHING = Area(0, 1 << 62)
 
 
 def sources(folder: str, cuda_pids: Sequence[int]) -> list[PageImage]:
-    """In the order of loading."""
+    """The dump's page images, in the order of loading."""
     tasks = Image(os.path.join(folder, "pstree.img"), pb.pstree_entry).entries
     # A zombie has no memory.
     tasks = [task for task in tasks if os.path.exists(f"{folder}/mm-{task.pid}.img")]
@@ -69,7 +69,7 @@ def _inherited(tasks: list[Any], maps: dict[int, Any]) -> dict[int, set[tuple[in
 
 
 def _kernel_writes_to(folder: str, threads: Sequence[int]) -> list[tuple[int, int]]:
-    """Before a restored thread stops, it is told its CPU, and may be handed a pending signal."""
+    """The pages that the kernel may write before a restored thread stops: rseq and signals."""
     places = []
     for thread in threads:
         (core,) = Image(f"{folder}/core-{thread}.img", pb.core_entry).entries
@@ -85,7 +85,7 @@ def _kernel_writes_to(folder: str, threads: Sequence[int]) -> list[tuple[int, in
 
 
 def _holders(folder: str, maps: dict[int, Any]) -> dict[int, tuple[int, str]]:
-    """By CRIU's number for an object in shared memory: a process that has it, and how."""
+    """Map CRIU's id of each shared memory object to a process that holds it, and how it does."""
     memfds, holders = _open_memfds(folder), {}
     for pid, vmas in maps.items():
         for vma in vmas:
@@ -101,7 +101,7 @@ def _holders(folder: str, maps: dict[int, Any]) -> dict[int, tuple[int, str]]:
 
 
 def _open_memfds(folder: str) -> dict[int, int]:
-    """The object's number by that of the open file, unless nobody may write to it."""
+    """Map the id of each open memfd that can be written to the id of its shared memory object."""
     if not os.path.exists(path := os.path.join(folder, "memfd.img")):
         return {}
     inodes = Image(path, pb.memfd_inode_entry).entries

@@ -12,8 +12,8 @@ from warmpod.api.events import Event, Outcome, Reason
 from warmpod.linux import cgroups, syscalls
 
 
-class Child:
-    """A fork, because a new Python would take too long. So the caller must have no other thread.
+class CgroupChild:
+    """Runs `work` in a fork, because a new Python is too slow. The caller may have no threads.
 
     What `before` allocates is still charged to the node.
     """
@@ -36,7 +36,7 @@ class Child:
         finally:
             os._exit(status)
 
-    def __enter__(self) -> "Child":
+    def __enter__(self) -> "CgroupChild":
         return self
 
     def __exit__(self, *_: object) -> None:

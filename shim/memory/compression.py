@@ -9,8 +9,8 @@ from warmpod.linux import page_cache, parallel
 from warmpod.linux.syscalls import closing
 from warmpod.snapshot import memory_map
 
-# Bytes a second that one core expands. Weights are near the low end of what Zstandard does.
-_EXPANSION_RATE = 800e6
+# Bytes a second that one core decompresses. Weights are near the low end of what Zstandard does.
+_DECOMPRESSION_RATE = 800e6
 # A snapshot in the page cache can only lose by compression, so the gain must be a clear one.
 _MUST_SAVE = 0.25
 _PROBE_THREADS = 4
@@ -19,7 +19,7 @@ _PROBE_BLOCKS = 16
 
 def worthwhile_ratio(read_rate: float, cores: int) -> float:
     """The share of its size that a chunk must shrink to. At 0 or below, none is worth it."""
-    return 1 - _MUST_SAVE - read_rate / (_EXPANSION_RATE * min(cores, 32))
+    return 1 - _MUST_SAVE - read_rate / (_DECOMPRESSION_RATE * min(cores, 32))
 
 
 def read_rate(path: str) -> float:
@@ -38,7 +38,7 @@ def read_rate(path: str) -> float:
     return len(offsets) * block / min(times)
 
 
-class Shrinker:
+class Compressor:
     def __init__(self, ratio: float) -> None:
         self._ratio, self._zstd = ratio, zstandard.ZstdCompressor(level=1)
 
@@ -48,8 +48,8 @@ class Shrinker:
         return data
 
 
-class Expander:
-    """What it returns is valid until its next call."""
+class Decompressor:
+    """A result is valid only until the next call."""
 
     def __init__(self) -> None:
         self._zstd = zstandard.ZstdDecompressor()

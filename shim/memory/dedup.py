@@ -1,6 +1,6 @@
 """Finds chunks that are stored already: in this snapshot, or in another of its namespace.
 
-A borrowed pack is a hard link, so each snapshot stays whole when the other is removed.
+A reused pack is a hard link, so each snapshot stays whole when the other is removed.
 """
 
 import os
@@ -14,8 +14,8 @@ from warmpod.snapshot import memory_map
 from warmpod.snapshot.memory_map import Chunk
 from warmpod.snapshot.ondisk import Layout
 
-_MAX_LENDERS = 8
-# A link keeps all of a pack on the disk, so it is not made for a crumb of one.
+_MAX_OTHERS = 8
+# A link keeps all of a pack on the disk, so it is not made for a small part of one.
 _LEAST_SHARE = 1 / 16
 
 
@@ -27,11 +27,11 @@ class Dedup:
         self._index = sqlite3.connect(os.path.join(scratch, "index"), check_same_thread=False)
         self._index.executescript("""PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
             CREATE TABLE chunks (digest INTEGER PRIMARY KEY, pack, offset, stored, size)""")
-        self._others = others[:_MAX_LENDERS]
+        self._others = others[:_MAX_OTHERS]
         for other in self._others:
             with suppress(OSError):
                 self._insert("IGNORE", memory_map.chunks(other.memory_chunks))
-        self.borrowed: set[int] = set()
+        self.linked: set[int] = set()
 
     def close(self) -> None:
         self._index.close()
@@ -40,7 +40,7 @@ class Dedup:
         self._insert("REPLACE", chunks)
 
     def candidates(self, digests: list[int]) -> dict[int, Chunk]:
-        """By digest. Their packs are in this snapshot now. The caller must compare the bytes."""
+        """Find chunks by digest, and link their packs here. The caller must compare the bytes."""
         with self._lock:
             query = "SELECT * FROM chunks WHERE digest = ?"
             rows = (self._index.execute(query, (digest,)).fetchone() for digest in set(digests))
@@ -58,7 +58,7 @@ class Dedup:
             with suppress(OSError):
                 if wanted >= _LEAST_SHARE * os.path.getsize(other.pack(pack)):
                     os.link(other.pack(pack), self._own.pack(pack))
-                    self.borrowed.add(pack)
+                    self.linked.add(pack)
                     return True
         return False
 

@@ -13,7 +13,8 @@ from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.linux import page_cache, parallel
 from warmpod.shim.fs.journal import Unfilled
-from warmpod.shim.memory import cgroup_child, process_memory
+from warmpod.shim.memory import process_memory
+from warmpod.shim.memory.cgroup_child import CgroupChild
 from warmpod.shim.memory.reader import Reader
 from warmpod.snapshot import memory_map
 from warmpod.snapshot.manifest import Memory
@@ -39,7 +40,7 @@ def started(
 ) -> Iterator[Callable[[float], None]]:
     """`pids` maps the container's numbers to the node's. This process must have no other thread.
 
-    Yields what waits until all stages up to a given one are in memory.
+    Yields a function that waits until all stages up to a given one are in memory.
     """
     huge = huge_pages and process_memory.huge_page_size() > 0
     shared = _Load(layout, memory.shared, pids, huge, is_shared=True)
@@ -56,7 +57,7 @@ def started(
         child = None
         if memory.shared or files:
             init = next(iter(pids.values()))
-            child = stack.enter_context(cgroup_child.Child(init, shared.touch_buffers, load_shared))
+            child = stack.enter_context(CgroupChild(init, shared.touch_buffers, load_shared))
         if memory.loaded:
             stack.enter_context(local.loading(layout))
         stack.callback(private.stop)
@@ -98,16 +99,16 @@ class _Load:
                 ).start()
 
     def stop(self) -> None:
-        """It does not wait: a thread may be stuck on the disk."""
+        """Stop without waiting, because a thread may be stuck on the disk."""
         self._fail(SnapshotError(Reason.INTERRUPTED, "the restore has ended"))
 
     def wait(self, stage: float) -> None:
-        def is_settled() -> bool:
+        def is_done() -> bool:
             is_taken = self._front > stage or self._front == math.inf
             return bool(self._error) or (is_taken and not any(s <= stage for s in +self._in_flight))
 
         with self._changed:
-            self._changed.wait_for(is_settled)
+            self._changed.wait_for(is_done)
             if isinstance(self._error, SnapshotError):
                 raise self._error
             if self._error:

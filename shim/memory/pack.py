@@ -1,4 +1,4 @@
-"""Turn a dump's pages into packs and a map. The donor is serving again meanwhile."""
+"""Turn a dump's pages into packs and a map. The source pod is serving again meanwhile."""
 
 import itertools
 import os
@@ -52,7 +52,7 @@ def write(
     packer, used = _Packer(staged, dedup, compress), set()
     with open(staged.memory_map, "xb") as plan, open(staged.memory_chunks, "xb") as index:
         while some := list(itertools.islice(pieces, _AT_ONCE)):
-            packer.consider(some)
+            packer.choose_ratio(some)
             for batch, chunks, counts in parallel.each(packer.pack, some, threads):
                 if batch.steps or batch.huge:
                     memory_map.write_batch(plan, batch)
@@ -60,7 +60,7 @@ def write(
                 used |= {step.pack for step in batch.steps}
                 totals += counts
             meanwhile()
-    for pack in dedup.borrowed - used:
+    for pack in dedup.linked - used:
         os.unlink(staged.pack(pack))
     return Memory(**totals)
 
@@ -72,7 +72,7 @@ class _Packer:
         self._huge = process_memory.huge_page_size()
         self._spare: list[memoryview] = []
 
-    def consider(self, some: list[Segment]) -> None:
+    def choose_ratio(self, some: list[Segment]) -> None:
         """Measure the storage once, before these segments leave holes in the dump."""
         largest = max(some, key=lambda segment: segment.size)
         if self._ratio is None and largest.size >= _LEAST_COMPRESSED:
@@ -102,15 +102,15 @@ class _Packer:
         digests = [memory_map.checksum(part) for part in parts]
         known = self._dedup.candidates(digests)
         pack, chunks, checksums = int.from_bytes(os.urandom(7), "big"), [], []
-        shrink, expand = compression.Shrinker(self._ratio or 0), compression.Expander()
+        compress, decompress = compression.Compressor(self._ratio or 0), compression.Decompressor()
         with open(self._staged.pack(pack), "xb") as file:
             for part, digest in zip(parts, digests, strict=True):
                 chunk = known.get(digest)
-                stored = self._if_equal(chunk, part, expand) if chunk else None
+                stored = self._if_equal(chunk, part, decompress) if chunk else None
                 if chunk and stored:
                     counts["reused"] += chunk.size
                 else:
-                    stored = shrink(part)
+                    stored = compress(part)
                     chunk = Chunk(digest, pack, file.tell(), len(stored), len(part))
                     file.write(stored)
                     counts["compressed"] += chunk.size - chunk.stored
@@ -124,7 +124,7 @@ class _Packer:
         return chunks, checksums
 
     def _if_equal(
-        self, chunk: Chunk, part: memoryview, expand: compression.Expander
+        self, chunk: Chunk, part: memoryview, decompress: compression.Decompressor
     ) -> bytes | memoryview | None:
         """The digest alone would let in a damaged pack, or a collision that a pod has crafted."""
         if chunk.size != len(part) or chunk.stored > chunk.size:
@@ -132,7 +132,7 @@ class _Packer:
         with suppress(OSError, ValueError):
             with closing(os.open(self._staged.pack(chunk.pack), os.O_RDONLY)) as fd:
                 stored = os.pread(fd, chunk.stored, chunk.offset)
-            whole = stored if chunk.stored == chunk.size else bytes(expand(stored, chunk.size))
+            whole = stored if chunk.stored == chunk.size else bytes(decompress(stored, chunk.size))
             if len(stored) == chunk.stored and whole == bytes(part):
                 return stored
         return None

@@ -23,7 +23,7 @@ _ALIGNMENT = 512 << 20
 
 
 def huge_page_size() -> int:
-    """0 where the node has none, or its operator has turned them off."""
+    """The size is 0 if the node has no huge pages, or its operator has turned them off."""
     with suppress(OSError):
         if "[never]" not in atomicfile.read_text(f"{_THP}/enabled"):
             return int(atomicfile.read_text(f"{_THP}/hpage_pmd_size"))
@@ -51,7 +51,7 @@ class Target:
     def make_huge(self, blocks: Sequence[Range]) -> bool:
         """Unlike MADV_HUGEPAGE, a collapse leaves no mark on the mapping, and does not split it.
 
-        False if it is not worth trying again.
+        Returns False if it is not worth trying again.
         """
         # The kernel collapses only a block that has a page.
         self._touch([start for start, _ in blocks])

@@ -16,7 +16,7 @@ class Reader:
         self._layout, self._on_disk_read = layout, on_disk_read
         self.buffer = page_cache.aligned_buffer(memory_map.MAX_STEP)
         self._packs: dict[int, tuple[int, int]] = {}
-        self._expand: Callable[[memoryview, int], memoryview] | None = None
+        self._decompress: Callable[[memoryview, int], memoryview] | None = None
 
     def close(self) -> None:
         while self._packs:
@@ -32,12 +32,12 @@ class Reader:
             raise ondisk.damaged(self._layout, f"{name} does not match its checksum")
         if step.stored == step.size:
             return stored
-        if self._expand is None:
+        if self._decompress is None:
             # Most snapshots do without, and the import takes time.
             from warmpod.shim.memory import compression
 
-            self._expand = compression.Expander()
-        return self._expand(stored, step.size)
+            self._decompress = compression.Decompressor()
+        return self._decompress(stored, step.size)
 
     def _stored(self, step: Block) -> memoryview:
         if step.pack not in self._packs:

@@ -23,7 +23,7 @@ class Segment(NamedTuple):
 
 
 def of(source: PageImage, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segment]:
-    """None ends inside a block that could be a huge page."""
+    """Group the spans into segments. No segment ends inside a block that could be a huge page."""
     current, size = None, 0
     for pages, span in _joined(spans):
         if current and size + span.size > SIZE:
@@ -38,7 +38,7 @@ def of(source: PageImage, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segme
 
 
 def _joined(spans: Iterable[tuple[Pages, Span]]) -> Iterator[tuple[Pages, Span]]:
-    """As long as they can be without crossing a multiple of SIZE."""
+    """Join adjacent spans, and cut them at each multiple of SIZE."""
     held: tuple[Pages, Span] | None = None
     for pages, (area, address, size, offset) in spans:
         while size:

@@ -53,7 +53,7 @@ class Pages:
                     raise EOFError(f"{path} is cut short")
 
     def discard(self, offset: int, size: int) -> None:
-        """So that the disk never holds the memory twice."""
+        """Punch a hole, so that the disk never holds the memory twice."""
         if size < _WORTH_A_HOLE:
             return
         for path, at, part in self._parts(offset, size):

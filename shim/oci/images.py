@@ -68,7 +68,7 @@ class Image:
 def generalise(
     folder: str, addresses: tuple[str, ...], may_differ: Callable[[str], bool]
 ) -> Summary:
-    """Take out of a fresh dump what ties it to the donor's pod, other than its addresses."""
+    """Take out of a fresh dump what ties it to the source pod, other than its addresses."""
     path = os.path.join(folder, FILES)
     image = Image(path, pb.file_entry)
     for file in image.each("reg"):
@@ -108,7 +108,9 @@ def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ..
     for words in (words for item in image.each("isk") for words in (item.src_addr, item.dst_addr)):
         if (address := _address(words)) in former:
             if address.version not in successors:
-                detail = f"the donor used its IPv{address.version} address, and this pod has none"
+                detail = (
+                    f"the source pod used an IPv{address.version} address, and this pod has none"
+                )
                 raise SnapshotError(Reason.HOST_DIFFERS, detail)
             packed = successors[address.version].packed
             words[-len(packed) // 4 :] = struct.unpack(f"{len(packed) // 4}I", packed)
@@ -120,7 +122,7 @@ def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ..
 
 
 def _forget_gpu_requests(folder: str) -> None:
-    """A replica asks for other GPUs, and CRIU would insist on a source for each of these mounts."""
+    """Drop the mounts that ask for GPUs. A restored pod has others, and CRIU would miss these."""
     for name in os.listdir(folder):
         if name.startswith("mountpoints-"):
             image = Image(os.path.join(folder, name), pb.mnt_entry)

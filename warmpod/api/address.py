@@ -49,7 +49,7 @@ class ImageRef(msgspec.Struct, frozen=True):
 
 
 def store(text: str) -> Address:
-    """Raises ValueError."""
+    """Parse the address of a shared store. Raises ValueError."""
     scheme, marker, rest = text.strip().partition("://")
     scheme, rest = (scheme.lower(), rest) if marker else ("file", scheme)
     if len(rest) <= _MAX_LENGTH and rest.isprintable():
@@ -64,12 +64,12 @@ def store(text: str) -> Address:
 
 
 def is_image(text: str) -> bool:
-    """As opposed to a snapshot's id or name."""
+    """Whether the text is an image reference, and not a snapshot's id or name."""
     return "/" in text
 
 
 def image(text: str) -> ImageRef:
-    """The registry must be named. Raises ValueError."""
+    """Parse an image reference, which must name its registry. Raises ValueError."""
     bare = text.strip().removeprefix("oci://").removeprefix("docker://")
     match = _IMAGE.fullmatch(bare) if len(bare) <= _MAX_LENGTH else None
     if not match or not (set(match["host"]) & set(".:") or match["host"] == "localhost"):
@@ -79,7 +79,7 @@ def image(text: str) -> ImageRef:
 
 
 def registry(text: str) -> str:
-    """A host, after http:// if it has no TLS. Raises ValueError."""
+    """Parse a registry's host, which follows http:// if it has no TLS. Raises ValueError."""
     entry = text.strip().lower().removeprefix("https://").rstrip("/")
     if not re.fullmatch(rf"(http://)?{_HOST}", entry):
         raise ValueError(text)

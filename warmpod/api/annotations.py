@@ -78,7 +78,7 @@ def are_present(annotations: Mapping[str, str]) -> bool:
 
 
 def parse(annotations: Mapping[str, str]) -> Annotations | None:
-    """None means that the pod wants nothing of warmpod."""
+    """Returns None if the pod does not use warmpod."""
     given = {
         key[len(PREFIX) :].lower(): value.strip()
         for key, value in annotations.items()

@@ -19,7 +19,7 @@ class Commands:
     def add(
         self, name: str, run: Run, summary: str, example: str, *, reports: bool = True
     ) -> argparse.ArgumentParser:
-        """A command that reports takes --json."""
+        """Add a command. With `reports`, it takes --json."""
         epilog = f"example: warmpod {name} {example}".strip()
         command = self._parsers.add_parser(name, help=summary, description=summary, epilog=epilog)
         command.add_argument(

@@ -33,7 +33,7 @@ def table(rows: Iterable[Sequence[str]], headings: Sequence[str] = (), whole: in
 
 @contextmanager
 def progress(what: str, has_bar: bool = False) -> Iterator[Callable[[int, int], None]]:
-    """Shown on stderr, if that is a terminal. Yields what takes the bytes done and in all."""
+    """Show progress if stderr is a terminal. Yields a function of bytes done and total bytes."""
     columns = [bars.SpinnerColumn(), bars.TextColumn("{task.description}", markup=False)]
     if has_bar:
         columns += [bars.BarColumn(24), bars.DownloadColumn(True), bars.TransferSpeedColumn()]

@@ -19,7 +19,7 @@ def register(commands: Commands) -> None:
 
 
 def _load(arguments: argparse.Namespace) -> Settings:
-    """A slip in the config must not leave the kubelet without a runtime at the next reboot."""
+    """A mistake in the config must not leave the kubelet without a runtime at the next reboot."""
     try:
         return config.load(arguments.config)
     except WarmpodError as error:

@@ -1,4 +1,4 @@
-"""Start warmpod's agent, then step aside for the image's own sitecustomize.
+"""Start warmpod's agent, then run the image's own sitecustomize.
 
 Any Python may run this, 2.7 included, so it keeps to old syntax and must never raise.
 """

@@ -63,7 +63,7 @@ class Adapter:
         return self.has_gpus and not has_expandable_segments()
 
     def turn_off_exports(self, arguments: Any) -> None:
-        """In the process that reads the command line. Its workers inherit the variables."""
+        """Runs in the process that reads the command line. Its workers inherit the variables."""
         if not self.has_gpus:
             return
         settings = self.read(arguments)
@@ -87,7 +87,7 @@ class Adapter:
         kind.__init__ = keeping
 
     def adjustments(self) -> dict[str, Callable[[Any], None]]:
-        """By module, what to do once it is imported."""
+        """What to do once each module is imported, by its name."""
         raise NotImplementedError
 
     def read(self, source: Any) -> Settings:

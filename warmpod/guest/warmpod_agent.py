@@ -1,6 +1,6 @@
 """Gives a restored Python process its own variables and random numbers, and runs its hooks.
 
-The shim signals the main thread while the restored process is still stopped, so the handler runs
+warmpod signals the main thread while the restored process is still stopped, so the handler runs
 before the program's next line. There is a thread only while a hook runs, and nothing is imported
 on the program's behalf but `random`.
 """
@@ -78,7 +78,7 @@ class Agent:
         os.register_at_fork(after_in_child=lambda: unseeded.update({id(shared): shared}))
 
     def _on_signal(self, *_: object) -> None:
-        # The shim repeats the signal until it has an answer.
+        # warmpod repeats the signal until it has an answer.
         if self._is_busy:
             return
         self._is_busy = True
@@ -89,7 +89,7 @@ class Agent:
             else:
                 self._take_identity(orders)
                 self._answer("ok")
-        except Exception as error:  # noqa: BLE001 - the shim falls back, with this cause
+        except Exception as error:  # noqa: BLE001 - warmpod falls back, with this cause
             self._answer(f"{type(error).__name__}: {error}")
         finally:
             self._is_busy = False
@@ -98,7 +98,7 @@ class Agent:
         # The C module, because gevent and eventlet replace the Python one.
         line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         with suppress(OSError):
-            # With many processes, the shim's queue can be full for a moment.
+            # With many processes, warmpod's queue can be full for a moment.
             line.settimeout(1)
             line.connect(os.path.join(self._folder, ANSWERS))
             line.send(text.encode(errors="replace")[:1000])
@@ -106,7 +106,7 @@ class Agent:
 
     def _take_identity(self, orders: dict[str, Any]) -> None:
         if not orders["restored"]:
-            # A walk of the whole heap, so the donor does it once for all replicas.
+            # A walk of the whole heap, so the source pod does it once for all restored pods.
             kind = getattr(sys.modules.get("numpy.random"), "BitGenerator", None)
             self._numpy_generators = _instances(kind) if kind else []
         elif not self._is_renewed:
@@ -115,7 +115,7 @@ class Agent:
             self._is_renewed = True
 
     def _begin(self, task: str, verb: str, *arguments: str) -> None:
-        """In a thread: the program may have been interrupted with a lock that the work needs."""
+        """Use a thread, because the interrupted program may hold a lock that the work needs."""
         if task == self._last_task:
             return
         self._last_task = task
@@ -130,7 +130,7 @@ class Agent:
                 work = self._work(verb, *arguments)
                 result = _finished(work(), loop) if work else None
                 state = f"done {result if verb == 'release' else ''}" if work else "absent"
-            except BaseException as error:  # noqa: BLE001 - the shim reports it
+            except BaseException as error:  # noqa: BLE001 - warmpod reports it
                 state = f"failed {type(error).__name__}: {error}"
             self._answer(f"{task} {state}")
 
@@ -138,7 +138,7 @@ class Agent:
         _start_thread(carry_out, ())
 
     def _work(self, verb: str, *arguments: str) -> Callable[[], Any] | None:
-        """None if it does not concern this process."""
+        """Returns None if the request does not concern this process."""
         engines = self._engines
         if verb == "release":
             servers = engines.servers()

@@ -1,4 +1,4 @@
-"""Gives an engine its adapter when it is imported, and puts the node's questions to it."""
+"""Gives an engine its adapter when it is imported, and passes warmpod's requests to it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _USUAL_START = "start the engine with its own command"
 
 
 class Engines:
-    """On sys.meta_path. It finds nothing itself: it only acts around the few imports it knows."""
+    """A sys.meta_path hook that finds no module itself, and only acts around known imports."""
 
     def __init__(self, has_gpus: bool, instances: Callable[[type], list[Any]]) -> None:
         self._has_gpus, self._instances = has_gpus, instances
@@ -145,7 +145,7 @@ class Engines:
 
 
 def _version(folder: str) -> str:
-    """From the source, because the variables must be set before any of the engine runs."""
+    """Read it from the source, because variables must be set before any of the engine runs."""
     for name in ("_version.py", "version.py"):
         if os.path.exists(os.path.join(folder, name)):
             with open(os.path.join(folder, name), encoding="utf-8") as lines:

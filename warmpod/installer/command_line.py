@@ -13,7 +13,7 @@ class CommandLine(NamedTuple):
     search_path: str = ""
 
     def flag(self, *names: str) -> str | None:
-        """The last value that any of them was given."""
+        """The last value that was given to any of these flags."""
         found = None
         for word, following in itertools.pairwise((*self.words, "")):
             name, equals, value = word.partition("=")
@@ -36,7 +36,7 @@ def of(pid: int) -> CommandLine:
 
 
 def find(program: str) -> CommandLine | None:
-    """Of the first process of that name that is not in a container."""
+    """The command line of the first process of that name that is not in a container."""
     for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc")))):
         try:
             name = atomicfile.read_text(f"/proc/{pid}/comm").strip()

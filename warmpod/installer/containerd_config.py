@@ -1,4 +1,4 @@
-"""Give each of containerd's runtime handlers a twin that runs warmpod's wrapper."""
+"""Give each of containerd's runtime handlers a copy that runs warmpod's wrapper."""
 
 import glob
 import os
@@ -30,10 +30,10 @@ _BASE_TEMPLATE = '{{ template "base" . }}\n'
 
 
 class Wrapping(NamedTuple):
-    # The file that gets the twins, and all of its new content.
+    # The file that gets warmpod's handlers, and all of its new content.
     path: str
     content: bytes
-    # The handlers that get one. "" stands for the default.
+    # The handlers that were copied. "" stands for the default.
     handlers: tuple[str, ...]
     runtimes: tuple[str, ...]
     notes: tuple[str, ...]
@@ -58,10 +58,12 @@ def wrap(
     spelled = {name: t for name, t in merged.get("runtimes", {}).items() if not is_ours(name)}
     known = {**spelled, "runc": _BUILT_IN | spelled.get("runc", {})}
     default = merged.get("default_runtime_name") or "runc"
-    twins, runtimes, notes = _twins({"": known.get(default, {}), **known}, version, settings)
+    copies, runtimes, notes = _wrapped_copies(
+        {"": known.get(default, {}), **known}, version, settings
+    )
     # containerd 1 also forgets its built-in handler once a file names any other.
     extra = {"runc": _BUILT_IN} if not is_modern and "runc" not in spelled else {}
-    tables = extra | {f"{OURS}-{name}" if name else OURS: twin for name, twin in twins.items()}
+    tables = extra | {f"{OURS}-{name}" if name else OURS: copy for name, copy in copies.items()}
     plugin = _OLD if version == 2 else _NEW
     body = tomlkit.dumps({"plugins": {plugin: {"containerd": {"runtimes": tables}}}})
     if is_generated:
@@ -75,11 +77,11 @@ def wrap(
     content = os.fsencode(edits.appended(old, f"\n{_BEGIN}\n{body.rstrip()}\n{_END}\n"))
     if not is_generated:
         _parse(path, content, "Write its runtimes as [tables], not inline, so that more fit in.")
-    return Wrapping(path, content, tuple(twins), runtimes, notes)
+    return Wrapping(path, content, tuple(copies), runtimes, notes)
 
 
 def unwrap(content: bytes) -> bytes:
-    """Without the twins, even if some tool has rewritten the file and dropped the comments."""
+    """Remove warmpod's handlers, even if a tool has rewritten the file without its comments."""
     whole = edits.text(content)
     cut = _BLOCK.sub("", whole)
     try:
@@ -119,10 +121,10 @@ def can_wrap(runtime_type: str, runtime: str) -> bool:
     return runtime_type == _SHIM and bool(_WRAPPABLE.fullmatch(os.path.basename(runtime)))
 
 
-def _twins(
+def _wrapped_copies(
     known: Table, version: int, settings: Settings
 ) -> tuple[Table, tuple[str, ...], tuple[str, ...]]:
-    twins: Table = {}
+    copies: Table = {}
     runtimes: dict[str, str] = {}
     notes = []
     for name, handler in known.items():
@@ -139,15 +141,15 @@ def _twins(
         else:
             # An imported file may be of the other version, which has another name for one key.
             old, new = ("sandbox_mode", "sandboxer")[:: 1 if version > 2 else -1]
-            twin = {new if key == old else key: value for key, value in handler.items()}
-            twins[name] = twin | {"options": options | {"BinaryName": wrapper}}
-    if not twins:
+            copy = {new if key == old else key: value for key, value in handler.items()}
+            copies[name] = copy | {"options": options | {"BinaryName": wrapper}}
+    if not copies:
         raise WarmpodError("containerd has no handler that runs runc or crun", "Add one first.")
-    return twins, tuple(runtimes.values()), tuple(notes)
+    return copies, tuple(runtimes.values()), tuple(notes)
 
 
 def _load(main: str, read: Read) -> dict[str, Table]:
-    """In the order in which containerd reads them."""
+    """The config file and its imports, in the order in which containerd reads them."""
     files: dict[str, Table] = {}
     pending = [main]
     while pending:

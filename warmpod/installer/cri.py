@@ -33,7 +33,7 @@ def _ask(socket: str, method: str, request: bytes = b"") -> bytes:
 
 
 def version(socket: str) -> str:
-    """Raises unless it is containerd's."""
+    """The runtime's version. Raises unless the runtime is containerd."""
     found = cri.VersionResponse.FromString(_ask(socket, f"{RUNTIME}Version"))
     if found.runtime_name != "containerd":
         raise WarmpodError(
@@ -43,7 +43,7 @@ def version(socket: str) -> str:
 
 
 def numbers(text: str) -> tuple[int, ...]:
-    """(1, 7) for v1.7.24-k3s1."""
+    """The major and minor version, such as (1, 7) for v1.7.24-k3s1."""
     found = re.search(r"(\d+)\.(\d+)", text)
     return tuple(map(int, found.groups())) if found else ()
 
@@ -54,7 +54,7 @@ def status(socket: str) -> cri.StatusResponse:
 
 
 def conditions(socket: str) -> frozenset[str]:
-    """Those that hold, such as NetworkReady."""
+    """The runtime conditions that are true, such as NetworkReady."""
     return frozenset(item.type for item in status(socket).status.conditions if item.status)
 
 

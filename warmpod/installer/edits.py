@@ -1,4 +1,4 @@
-"""A change to one of the node's files: how it is shown, made and taken back."""
+"""A change to one of the node's files: how it is shown, made and reverted."""
 
 import difflib
 import os
@@ -46,7 +46,7 @@ class Edit(NamedTuple):
         return "\n".join(printable(line.expandtabs(), 4000) for line in lines)
 
     def make(self) -> None:
-        """In one step, through any link, keeping the file's owner, mode and labels."""
+        """Replace the file atomically, through any link, and keep its owner, mode and labels."""
         path = os.path.realpath(self.path)
         if self.after is None:
             atomicfile.remove(path)
@@ -75,11 +75,11 @@ def read(path: str) -> bytes | None:
 
 
 def text(data: bytes | None) -> str:
-    """`os.fsencode` gives the very bytes back."""
+    """Decode so that `os.fsencode` gives the same bytes back."""
     return os.fsdecode(data or b"")
 
 
 def appended(old: str, addition: str) -> str:
-    """With the line ends that the file already has."""
+    """Append with the line ends that the file already has."""
     ending = "\r\n" if "\r\n" in old else "\n"
     return old + (ending if old and not old.endswith("\n") else "") + addition.replace("\n", ending)

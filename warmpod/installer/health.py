@@ -32,8 +32,8 @@ def require_runtime(socket: str, conditions: frozenset[str]) -> None:
         raise WarmpodError(f"containerd no longer reports {', '.join(sorted(lost))}")
 
 
-def require_twins(settings: Settings, names: Iterable[str]) -> None:
-    """By the rule that the proxy applies to each annotated pod."""
+def require_handlers(settings: Settings, names: Iterable[str]) -> None:
+    """Check the handlers by the rule that the proxy applies to each annotated pod."""
     status = cri.status(settings.containerd)
     for name in names:
         handlers.twin(name, status, settings)
@@ -54,7 +54,7 @@ def require_called(listen: str) -> None:
 
 
 def says_healthy(address: tuple[str, int]) -> bool:
-    """The kubelet's own word. It serves this only once its runtime has answered."""
+    """Ask the kubelet's /healthz, which it serves only once its runtime has answered."""
     with closing(http.client.HTTPConnection(*address, timeout=5)) as client:
         try:
             client.request("GET", "/healthz")
@@ -64,7 +64,7 @@ def says_healthy(address: tuple[str, int]) -> bool:
 
 
 def require_kubelet(unit: str, address: tuple[str, int] | None) -> None:
-    """One that is crashing in a loop is also active, now and then."""
+    """The unit is read twice, because a kubelet in a crash loop is active now and then."""
     before = systemd.unit(unit)
     if address and not says_healthy(address):
         raise WarmpodError(f"{unit} does not report healthy on port {address[1]}")

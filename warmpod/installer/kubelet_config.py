@@ -25,7 +25,7 @@ _IN_KEY = re.compile(rf"""(?m)^([^#\n]*?{_KEY}["']?[ \t]*:[ \t]*{_VALUE}""")
 
 
 def config_files(command: CommandLine) -> list[str]:
-    """A later one overrides an earlier one."""
+    """The kubelet's config files. A later one overrides an earlier one."""
     folder = command.path("--config-dir")
     more = glob.glob(f"{glob.escape(folder)}/**/*.conf", recursive=True) if folder else []
     return [*filter(None, [command.path("--config")]), *sorted(more)]
@@ -49,7 +49,7 @@ def _yaml(text: str) -> object:
 
 
 def configured(command: CommandLine, read: Read = edits.read) -> dict[str, Any]:
-    """What its files say, without its flags."""
+    """The settings in the kubelet's files, without its flags."""
     merged: dict[str, Any] = {}
     for path in config_files(command):
         merged |= document(path, read(path))
@@ -70,10 +70,10 @@ def health_address(command: CommandLine) -> tuple[str, int]:
 
 def candidates(command: CommandLine, unit_files: tuple[str, ...]) -> list[str]:
     """Every file that may name the endpoint."""
-    return [*unit_files, *config_files(command), *_kubeadms(command)]
+    return [*unit_files, *config_files(command), *_instance_config(command)]
 
 
-def _kubeadms(command: CommandLine) -> list[str]:
+def _instance_config(command: CommandLine) -> list[str]:
     """`kubeadm upgrade` writes the config afresh, with the endpoint that this file has."""
     main = command.path("--config")
     return [os.path.join(os.path.dirname(main), "instance-config.yaml")] if main else []
@@ -106,7 +106,7 @@ def point(
         raise WarmpodError("The kubelet has no config file", f"Start it with --config or {_FLAG}.")
     elif not keys:
         keys = {configs[0]: _with_key(edits.text(read(configs[0])), endpoint)}
-    keys |= replaced(_IN_KEY, _kubeadms(command))
+    keys |= replaced(_IN_KEY, _instance_config(command))
     for path, content in keys.items():
         if document(path, content) != document(path, read(path)) | {_KEY: endpoint}:
             raise WarmpodError(

@@ -19,7 +19,7 @@ class NodeLayout(NamedTuple):
     name: str
     kubelet_unit: str
     containerd_unit: str
-    # The one that the kubelet calls now.
+    # The socket that the kubelet calls now.
     socket: str
     containerd_config: str
     # Where containerd finds a runtime that has no absolute path.
@@ -37,7 +37,7 @@ def find() -> NodeLayout:
         )
     for name, product in _RANCHER_UNITS.items():
         if (unit := systemd.unit(f"{name}.service")).is_active:
-            return _rancher(product, _sparing_pods(unit))
+            return _rancher(product, _safe_to_restart(unit))
     kubelet, containerd = systemd.unit("kubelet.service"), systemd.unit("containerd.service")
     for unit in (kubelet, containerd):
         if not unit.is_active:
@@ -45,7 +45,10 @@ def find() -> NodeLayout:
                 f"{unit.name} is not running, and neither is k3s or RKE2",
                 "Bring the node up first: warmpod learns from the running programs what to change.",
             )
-    runtime, caller = command_line.of(_sparing_pods(containerd).pid), command_line.of(kubelet.pid)
+    runtime, caller = (
+        command_line.of(_safe_to_restart(containerd).pid),
+        command_line.of(kubelet.pid),
+    )
     return NodeLayout(
         name="kubeadm",
         kubelet_unit=kubelet.name,
@@ -59,7 +62,7 @@ def find() -> NodeLayout:
     )
 
 
-def _sparing_pods(unit: systemd.Unit) -> systemd.Unit:
+def _safe_to_restart(unit: systemd.Unit) -> systemd.Unit:
     if unit.kill_mode not in ("process", "none"):
         raise WarmpodError(
             f"A restart of {unit.name} would kill the node's pods",

@@ -49,7 +49,7 @@ def containerd_socket(layout: NodeLayout, settings: Settings, earlier: Record | 
 def to_install(
     request: InstallOptions, layout: NodeLayout, is_modern: bool, earlier: Record | None
 ) -> Proposal:
-    """It starts from the files as they would be without warmpod, so it can be run again."""
+    """Start from the files as they would be without warmpod, so that install can be repeated."""
     settings = request.settings
     record = Record(
         kubelet_unit=layout.kubelet_unit,
@@ -105,7 +105,7 @@ def _mode(path: str) -> int:
 
 
 def _own_config(request: InstallOptions, containerd: str, runtimes: tuple[str, ...]) -> bytes:
-    """The operator's, with what only this node can tell."""
+    """The operator's config, with this node's containerd socket and runtimes added."""
     given = request.settings
     chosen = () if given.runtimes == Settings().runtimes else given.runtimes
     by_wrapper = {given.wrapper_for(name): name for name in (*chosen, *runtimes)}

@@ -33,7 +33,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, Changed] = {}
 
     def without_warmpod(self, path: str, role: Role) -> bytes | None:
-        """The original. If the file has been edited since, those edits are kept."""
+        """The file's original content. If it has been edited since, those edits are kept."""
         now, known = edits.read(path), self.files.get(path)
         if now is None or role is Role.OURS:
             return None

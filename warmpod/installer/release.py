@@ -8,7 +8,7 @@ from warmpod.snapshot import checksums
 
 
 def digest() -> str:
-    """Two installs from git can have one version and different code."""
+    """A digest of the code. Two installs from git can have one version and different code."""
     # In a checkout, some of the folders are links.
     tree = os.walk(Path(__file__).parents[1], followlinks=True)
     files = sorted(
@@ -18,12 +18,12 @@ def digest() -> str:
 
 
 def bundled_criu() -> str | None:
-    """The chart's image has one, in a folder of its own."""
+    """The path of the CRIU that the chart's image brings, if this is that image."""
     path = os.path.join(sys.prefix, "bundled/criu")
     return path if os.path.exists(path) else None
 
 
 def search_path(usual: str) -> str:
-    """The same programs as will be found once warmpod is installed."""
+    """A PATH that finds the same programs as will be found once warmpod is installed."""
     criu = bundled_criu()
     return f"{os.path.dirname(criu)}:{usual}" if criu else usual

@@ -1,4 +1,4 @@
-"""Make a proposal's changes, one service at a time, and take all of them back if one fails."""
+"""Make a proposal's changes, one service at a time, and roll all of them back if one fails."""
 
 import fcntl
 import os
@@ -16,7 +16,7 @@ from warmpod.linux.syscalls import closing
 from warmpod.shim import wrapper
 
 # Tells the operator what is being done, for as long as it takes.
-Step = Callable[[str], AbstractContextManager[object]]
+ShowStep = Callable[[str], AbstractContextManager[object]]
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OUR_ROLES = (Role.OURS, Role.SETTINGS, Role.KEY)
@@ -33,7 +33,7 @@ def exclusive() -> Iterator[None]:
 
 
 class Install:
-    def __init__(self, proposal: Proposal, earlier: Record | None, step: Step, timeout: float):
+    def __init__(self, proposal: Proposal, earlier: Record | None, step: ShowStep, timeout: float):
         self._proposal, self._earlier, self._step, self._timeout = proposal, earlier, step, timeout
         self._settings, self._record = proposal.settings, proposal.record
         # Only what works now is required afterwards.
@@ -56,7 +56,7 @@ class Install:
             cause = error.detail if isinstance(error, WarmpodError) else printable(str(error))
             logs = " ".join(f"-u {unit}" for unit in self._restarted or [units.SERVICE])
             try:
-                self._back()
+                self._roll_back()
             except (WarmpodError, OSError) as second:
                 raise WarmpodError(
                     f"The install failed ({cause}), and so did taking it back ({second})",
@@ -95,7 +95,7 @@ class Install:
             self._wait(lambda: health.require_called(settings.listen))
             self._wait(lambda: health.require_kubelet(node.kubelet_unit, self._address))
 
-    def _back(self) -> None:
+    def _roll_back(self) -> None:
         _apply([edit.reversed() for edit in reversed(self._made)])
         with self._step("Taking the changes back"):
             if self._had_units and units.SERVICE in self._restarted:
@@ -130,13 +130,13 @@ class Install:
 
     def _require_containerd(self) -> None:
         health.require_runtime(self._settings.listen, self._conditions)
-        health.require_twins(self._settings, self._proposal.handlers)
+        health.require_handlers(self._settings, self._proposal.handlers)
 
     def _wait(self, check: Callable[[], object]) -> None:
         health.wait(check, self._timeout)
 
 
-def uninstall(node: Record, changes: list[Edit], step: Step, timeout: float) -> list[str]:
+def uninstall(node: Record, changes: list[Edit], step: ShowStep, timeout: float) -> list[str]:
     """Returns the running pods that still have a handler of warmpod's. It can be run again."""
     address = node.kubelet_health if health.says_healthy(node.kubelet_health) else None
     _apply([edit for edit in changes if edit.role not in _OUR_ROLES])
@@ -182,7 +182,7 @@ def needs_reload(edit: Edit) -> bool:
 
 
 def _enable_units() -> None:
-    """As `systemctl enable` would, but without its reload."""
+    """Enable the units as `systemctl enable` would, but without its reload."""
     for name, link in units.links().items():
         os.makedirs(os.path.dirname(link), exist_ok=True)
         if not os.path.lexists(link):

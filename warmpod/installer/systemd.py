@@ -15,7 +15,7 @@ class Unit(NamedTuple):
     is_active: bool
     pid: int
     kill_mode: str
-    # Those that may hold a flag of its command.
+    # The files that may hold a flag of the unit's command.
     files: tuple[str, ...]
 
 
@@ -52,16 +52,16 @@ def unit(name: str) -> Unit:
 
 def restart(name: str) -> None:
     # After a few failures in a row, systemd would refuse to try again.
-    if not _is_at_rest(name):
+    if not _is_inactive(name):
         control("reset-failed", name)
     control("restart", name)
 
 
 def stop(name: str) -> None:
-    """Also one that does not exist."""
-    if not _is_at_rest(name):
+    """Stop the unit. A unit that does not exist is no error."""
+    if not _is_inactive(name):
         control("stop", name)
 
 
-def _is_at_rest(name: str) -> bool:
+def _is_inactive(name: str) -> bool:
     return control("show", "--property=ActiveState", "--value", name).strip() == "inactive"

@@ -38,7 +38,7 @@ def _unit(name: str, **values: str) -> str:
 
 
 def launcher(command: Sequence[str], search_path: str, digest: str) -> str:
-    """What an upgrade changes is here and not in the unit, so that systemd need not reload."""
+    """The script that the unit runs. An upgrade changes only this, so systemd need not reload."""
     return _LAUNCHER.format(
         command=shlex.join(command), search_path=shlex.quote(search_path), digest=digest
     )

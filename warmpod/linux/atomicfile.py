@@ -57,7 +57,7 @@ class _Versioned(msgspec.Struct):
 
 
 def decode(data: bytes, kind: type[T], newest: int) -> T:
-    """For a record with a `format`. Raises Newer or ValueError."""
+    """Decode a record that has a `format` field. Raises Newer or ValueError."""
     if (version := msgspec.json.decode(data, type=_Versioned).format) > newest:
         raise Newer(f"it has format {version}, from a newer release of warmpod")
     return msgspec.json.decode(data, type=kind)

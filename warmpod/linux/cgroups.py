@@ -1,4 +1,4 @@
-"""A container's cgroup."""
+"""Measure, join and empty a container's cgroup."""
 
 import os
 import signal
@@ -13,12 +13,12 @@ _EMPTYING = 5
 
 
 def memory(pid: int) -> int:
-    """What the process's cgroup holds that the kernel cannot drop, and a dump must write."""
+    """The bytes in the process's cgroup that the kernel cannot drop, and a dump must write."""
     return _held(_memory_folder(pid))
 
 
 def memory_room(pid: int) -> int | None:
-    """The least that any limit above the process leaves: its container's, its pod's, all pods'."""
+    """The bytes left under the tightest limit: the container's, the pod's or that of all pods."""
     rooms, folder = [], _memory_folder(pid)
     while folder.startswith(_ROOT):
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -29,7 +29,7 @@ def memory_room(pid: int) -> int | None:
 
 
 def share_memory_of(pid: int) -> None:
-    """On cgroup v2 this process then shares that one's CPU limit too."""
+    """Join the memory cgroup of `pid`. On cgroup v2 its CPU limit then applies too."""
     with open(f"{_memory_folder(pid)}/cgroup.procs", "w") as members:
         members.write(str(os.getpid()))
 
@@ -86,7 +86,7 @@ def with_own_mounts(spec: Spec) -> Spec:
 
 
 def remove_cruns_own(spec: Spec) -> None:
-    """A failed `crun restore` leaves this child behind, and `create` cannot limit its parent."""
+    """Remove the child cgroup that a failed `crun restore` leaves, which would fail `create`."""
     # Imported here, because a restore does not need it.
     import glob
 

@@ -11,7 +11,7 @@ def environment(spec: Spec) -> dict[str, str]:
 
 
 def paths(spec: Spec) -> list[str]:
-    """Of its device nodes and mounts, in the container."""
+    """The paths of the container's device nodes and mounts, as it sees them."""
     nodes = [device["path"] for device in spec["linux"].get("devices", [])]
     return nodes + [mount["destination"] for mount in spec.get("mounts", [])]
 

@@ -25,7 +25,7 @@ def is_mostly_cached(fd: int) -> bool:
 
 
 def bypass(fd: int) -> bool:
-    """From now on reads must be aligned. False if the filesystem has no direct reads."""
+    """Turn on direct reads, which must be aligned. False if the filesystem has none."""
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
     except OSError:
@@ -34,7 +34,7 @@ def bypass(fd: int) -> bool:
 
 
 def aligned_buffer(size: int) -> memoryview:
-    """In huge pages where it can be: a direct read then needs far fewer segments."""
+    """The buffer uses huge pages if it can: a direct read then needs far fewer segments."""
     huge = 2 << 20
     memory = mmap.mmap(-1, size + huge, flags=mmap.MAP_PRIVATE)
     start = -address_of(memoryview(memory)) % huge

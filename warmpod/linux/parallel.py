@@ -40,7 +40,7 @@ def cores() -> int:
 
 
 def each(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """`work` of every item, in the items' order."""
+    """Call `work` on every item, and return the results in the items' order."""
     queue = iter(range(len(items)))
     workers = [
         Background(lambda: {index: work(items[index]) for index in queue})

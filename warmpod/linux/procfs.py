@@ -1,4 +1,4 @@
-"""What /proc says of one process. A process that has gone has nothing."""
+"""Read /proc for one process. The results are empty if the process has exited."""
 
 import os
 from contextlib import suppress
@@ -19,7 +19,7 @@ class Mapping(NamedTuple):
     path: str
 
     def file_in(self, pid: int) -> str:
-        """The very file that is mapped, whatever has its name by now."""
+        """A path to the mapped file, even if it has been renamed or replaced."""
         return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
 
 
@@ -39,7 +39,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def named(pid: int) -> str:
-    """For a message, with the pid that `ps` shows inside the container."""
+    """Name the process for a message, with the pid that `ps` shows inside the container."""
     if not (found := status(pid)):
         return "a process that has exited"
     return f"process {quoted(found['Name'])} (pid {found.get('NSpid', str(pid)).split()[-1]})"

@@ -68,7 +68,7 @@ def _openat2(root: int, path: str, flags: int, mode: int, resolve: int) -> int:
 
 
 def make_node(folder: int, name: str, mode: int, device: int = 0) -> None:
-    """With exactly this mode. A chmod afterwards could be led elsewhere by a link."""
+    """Make a node with exactly this mode. A chmod afterwards could follow a pod's link."""
     umask = os.umask(0)
     try:
         os.mknod(name, mode, device, dir_fd=folder)
@@ -77,7 +77,7 @@ def make_node(folder: int, name: str, mode: int, device: int = 0) -> None:
 
 
 def map_at(address: int, size: int, rights: int, flags: int, fd: int) -> int:
-    """Python's own mmap gives no address for what it cannot write to, and takes none."""
+    """Python's own mmap cannot map at an address, or give the address of a read-only mapping."""
     place, length = ctypes.c_void_p(address), ctypes.c_size_t(size)
     return call("mmap", place, length, rights, flags, fd, ctypes.c_long(0))
 

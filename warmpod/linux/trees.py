@@ -56,6 +56,6 @@ def status_of(root: int, path: str) -> os.stat_result | None:
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """Nearest first, without the root."""
+    """The folders above a relative path, nearest first, without the root."""
     while path := os.path.dirname(path):
         yield path

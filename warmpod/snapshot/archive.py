@@ -35,7 +35,7 @@ class Extras(msgspec.Struct, frozen=True):
 
 def write(
     staged: Layout,
-    order: CheckpointRequest,
+    request: CheckpointRequest,
     spec: dict[str, Any],
     criu_work: str,
     gpu: GpuState,
@@ -43,15 +43,15 @@ def write(
 ) -> None:
     """The archive appears at its location whole or not at all."""
     documents = {
-        "config.dump": order.config,
+        "config.dump": request.config,
         "spec.dump": spec,
-        "status.dump": order.status,
-        "warmpod.json": Extras(FORMAT, gpu, order.driver, scratch),
+        "status.dump": request.status,
+        "warmpod.json": Extras(FORMAT, gpu, request.driver, scratch),
     }
     for name, document in documents.items():
         atomicfile.write(os.path.join(staged.path, name), document)
     with (
-        atomicfile.writing(order.location, durable=True) as file,
+        atomicfile.writing(request.location, durable=True) as file,
         tarfile.TarFile(fileobj=file, mode="w", copybufsize=1 << 20) as tar,
     ):
         for name in sorted(os.listdir(staged.path)):

@@ -1,4 +1,4 @@
-"""The workload part of the key: one field for each thing that must be equal to restore.
+"""A workload's fingerprint: one field for each thing that must be equal to restore.
 
 It is built from the OCI spec that containerd made, because that holds what the container really
 gets: the image's defaults, the seccomp profile's content, and the edits of CDI and NRI.
@@ -33,7 +33,7 @@ class Workload(msgspec.Struct, frozen=True):
     request: Annotations
     spec: dict[str, Any]
     sysctls: dict[str, str]
-    # Without what differs between replicas.
+    # Without what differs between the pods of one workload.
     environment: dict[str, str]
     volumes: tuple[Volume, ...]
     # Path in the container -> content, for each file of a ConfigMap or Secret.
@@ -109,7 +109,7 @@ def _device_field(device: dict[str, Any]) -> Key:
 
 
 def portable(workload: Workload) -> Key:
-    """Equal on every node, and so open to guessing by whoever reads it."""
+    """A fingerprint without the node's secret. Whoever reads it can test guesses at its values."""
     return build(workload, b"")
 
 

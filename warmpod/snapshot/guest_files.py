@@ -12,8 +12,8 @@ MODULES = (
     "warmpod_engines.py",
     "warmpod_sharing.py",
 )
-# Part of the key, because a snapshot's memory holds the agent that its donor loaded. Change it only
-# when the shim can no longer talk to such an agent: every workload is then captured again.
+# Part of the fingerprint, because a snapshot's memory holds the source pod's agent. Change it only
+# when warmpod can no longer talk to such an agent: every workload is then captured again.
 PROTOCOL = "3ef4decf888a"
 _SOURCE = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "guest")
 

@@ -1,4 +1,4 @@
-"""The host part of the key: what a snapshot needs of the machine that restores it."""
+"""What a snapshot needs of the machine that restores it."""
 
 from enum import Enum
 
@@ -32,20 +32,20 @@ class Host(msgspec.Struct, frozen=True):
     driver: str = ""
 
 
-def misfits(donor: Host, here: Host) -> list[str]:
-    """Why a snapshot made on `donor` cannot be restored `here`. Empty if it can."""
+def misfits(source: Host, here: Host) -> list[str]:
+    """Why a snapshot made on `source` cannot be restored `here`. Empty if it can."""
     exact = {
-        "architecture": (donor.architecture, here.architecture),
-        "kernel": (donor.kernel, here.kernel),
-        "CRIU": (donor.criu, here.criu),
-        "GPU model": (", ".join(donor.gpu_models), ", ".join(here.gpu_models)),
-        "driver": (donor.driver, here.driver),
+        "architecture": (source.architecture, here.architecture),
+        "kernel": (source.kernel, here.kernel),
+        "CRIU": (source.criu, here.criu),
+        "GPU model": (", ".join(source.gpu_models), ", ".join(here.gpu_models)),
+        "driver": (source.driver, here.driver),
     }
     found = [
         f"{name} is {ours or 'none'}, not {theirs or 'none'}"
         for name, (theirs, ours) in exact.items()
         if theirs != ours
     ]
-    if lacking := sorted(set(donor.cpu_features) - set(here.cpu_features)):
+    if lacking := sorted(set(source.cpu_features) - set(here.cpu_features)):
         found.append(f"the CPU lacks {', '.join(lacking)}")
     return found

@@ -16,7 +16,7 @@ from warmpod.snapshot import checksums
 from warmpod.snapshot.volumes import Volume
 
 Stamp = tuple[int, int, int, int]
-# In place of a checksum: the donor only appends to this file, so any content will do.
+# In place of a checksum: the source pod only appends to this file, so any content will do.
 LOG = "log"
 
 
@@ -38,9 +38,9 @@ class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 class VolumeInputs(msgspec.Struct, frozen=True):
     inputs: tuple[Input, ...] = ()
-    # On a scratch volume: every path that the donor had.
+    # On a scratch volume: every path that the source pod had.
     known: tuple[bytes, ...] = ()
-    # On a scratch volume: the checksum of each file that the donor wrote, or LOG.
+    # On a scratch volume: the checksum of each file that the source pod wrote, or LOG.
     results: dict[bytes, str] = {}
 
 
@@ -86,13 +86,13 @@ def checksum(root: int, path: str, use: Use) -> str:
 
 
 def first_change(inputs: Inputs, volumes: Sequence[Volume], restarted: bool = False) -> str | None:
-    """Describe an input that is no longer what the donor saw."""
+    """Describe an input that is no longer what the source pod saw."""
     for volume in volumes:
         if volume.destination not in inputs:
             continue
         with opened(volume) as root:
             for item in _touched(root, inputs[volume.destination].inputs):
-                # These list a new pod's volume. The shim looks at what an earlier run has added.
+                # These list a new pod's volume. The wrapper checks what an earlier run has added.
                 if restarted and volume.is_scratch and item.use is Use.LISTED:
                     continue
                 if problem := _change(root, item):

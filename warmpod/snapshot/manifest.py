@@ -1,4 +1,4 @@
-"""What a snapshot says of itself. docs/format.md describes it."""
+"""A snapshot's manifest. docs/format.md describes it."""
 
 import msgspec
 
@@ -13,7 +13,7 @@ class File(msgspec.Struct, frozen=True):
 
 
 class Finding(msgspec.Struct, frozen=True):
-    """Something that replicas of a snapshot will share or lose."""
+    """Something that the pods restored from a snapshot will share or lose."""
 
     kind: str
     what: str
@@ -27,7 +27,7 @@ class GpuState(msgspec.Struct, frozen=True):
     memory: int = 0
     # In the order of `gpus`.
     memory_by_gpu: tuple[int, ...] = ()
-    # The donor's device nodes and mounts that name one GPU.
+    # The source pod's device nodes and mounts that name one GPU.
     paths: tuple[str, ...] = ()
 
 
@@ -72,14 +72,16 @@ class Network(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     created: float
+    # The name of the source pod.
     donor: str
     image: str
+    # The fingerprint.
     key: dict[str, str]
     # The same fields, hashed without this node's secret. It is shown nowhere.
     portable_key: dict[str, str] = {}
-    # The uid of the donor's service account, or "" if it had none. None before format 3.
+    # The uid of the source pod's service account, or "" if it had none. None before format 3.
     owner: str | None = None
-    # A digest of what is known of its replicas before their containers exist.
+    # A digest of what is known of the workload's pods before their containers exist.
     hint: str = ""
     # Taken from a container that was serving. It is used only where it is named.
     is_on_demand: bool = False

@@ -42,7 +42,7 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     # For shared memory, how that process holds it: "fd/NUMBER", or "at/ADDRESS" for a mapping.
     # Ranges are then offsets in it, and not addresses.
     shared: str
-    # Aligned blocks that the donor had all of, and so can be huge pages at no cost in memory.
+    # Aligned blocks that the source pod had whole, which can be huge pages at no cost in memory.
     # In a CUDA process they include blocks of zeros, so a batch may have no steps.
     huge: list[Range]
     steps: list[Block]
@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
 
 
 def checksum(data: bytes | memoryview) -> int:
-    """Signed, as SQLite's integers are."""
+    """The checksum is signed, as SQLite's integers are."""
     return xxhash.xxh3_64_intdigest(data) - (1 << 63)
 
 

@@ -93,7 +93,7 @@ def is_file_name(name: str) -> bool:
 
 
 def is_description(name: str) -> bool:
-    """One of CRIU's images that checkpointctl reads, and not memory."""
+    """Whether this is one of CRIU's images that checkpointctl reads, and not memory."""
     return name.startswith(f"{_IMAGES}/") and not name.startswith(_BULKY)
 
 
@@ -203,7 +203,7 @@ def verify_metadata(layout: Layout, manifest: Manifest) -> None:
 
 
 def verify_pages(layout: Layout, manifest: Manifest) -> None:
-    """The rest, but for the packs: the loader verifies what it reads of those."""
+    """Check what `verify_metadata` leaves, except the packs, which the loader verifies."""
     _verify(layout, {n: file for n, file in manifest.files.items() if n.startswith(_BULKY)})
 
 
@@ -228,7 +228,7 @@ def _sums(layout: Layout, sizes: dict[str, int]) -> dict[str, str]:
             return checksums.of_chunk(file.fileno(), job[1])
 
     jobs = [(name, offset) for name, size in sizes.items() for offset in checksums.offsets(size)]
-    # One core is left for CRIU, or for the donor.
+    # One core is left for CRIU, or for the source pod.
     threads = min(8, max(1, parallel.cores() - 1))
     chunks: dict[str, list[bytes]] = {name: [] for name in sizes}
     for (name, _), chunk in zip(jobs, parallel.each(of_chunk, jobs, threads), strict=True):

@@ -10,7 +10,7 @@ import msgspec
 class VolumeKind(Enum):
     # Made afresh for each pod, and a restored container simply gets the new one.
     PER_POD = "per-pod"
-    # ConfigMaps, Secrets and projections of them. The content is in the key.
+    # ConfigMaps, Secrets and projections of them. The content is in the fingerprint.
     CONFIG = "config"
     # These two die with the pod, so what the container wrote there is in the snapshot.
     EMPTY_DIR = "emptyDir"

@@ -26,7 +26,7 @@ class CheckResult(msgspec.Struct, frozen=True):
 
 
 class Concern(WarmpodError):
-    """warmpod works in spite of it."""
+    """A problem that is reported as a warning, because warmpod works in spite of it."""
 
 
 class Check(NamedTuple):
@@ -45,7 +45,7 @@ class Check(NamedTuple):
 
 
 def output_of(*command: str, fix: str) -> str:
-    """Its first line. A failure raises with the last line of its errors."""
+    """The first line of the command's output. A failure raises with its last line of errors."""
     try:
         done = subprocess.run(
             command, input="", capture_output=True, text=True, errors="replace", timeout=_TIMEOUT

@@ -98,7 +98,7 @@ def pycriu() -> str:
         "Install python3-pycriu, and make warmpod's virtual environment from the node's own Python"
         " with --system-site-packages."
     )
-    # As the shim will, without the caller's PYTHONPATH.
+    # Import it as the runtime wrapper will, without the caller's PYTHONPATH.
     code = (
         "import sys\ntry:\n import warmpod.shim.oci.images\n"
         "except Exception as error:\n sys.exit(getattr(error, 'detail', repr(error)))"
@@ -108,7 +108,7 @@ def pycriu() -> str:
 
 
 def code() -> str:
-    """The service runs it as root."""
+    """Only root should be able to change the code, because the service runs it as root."""
     folder = os.path.dirname(os.path.dirname(os.path.realpath(warmpod.__file__)))
     while folder != "/":
         if (found := os.stat(folder)).st_uid or found.st_mode & 0o1002 == 0o0002:
