@@ -10,20 +10,18 @@ import msgspec
 from warmpod.api import annotations
 from warmpod.api.admin import METHOD, CaptureRequest
 from warmpod.api.errors import SnapshotError, WarmpodError, as_snapshot_error, quoted
-from warmpod.api.events import Event, Outcome, Reason
-from warmpod.cri_proxy.donors import Donors
-from warmpod.cri_proxy.planning.create_record import CreateRecord
-from warmpod.cri_proxy.planning.inspector import Inspector
-from warmpod.lifecycle.plan import Plan, StateDir
-from warmpod.linux import atomicfile
-from warmpod.store.local import ON_DEMAND
+from warmpod.api.events import Event, Outcome
+from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.supervision.registry import Supervisors
+from warmpod.cri_proxy.supervision.supervisor import Supervisor
+from warmpod.store.local import ON_DEMAND, Store
 
 log = logging.getLogger(__name__)
 
 
-class Demands(grpc.GenericRpcHandler):
-    def __init__(self, inspector: Inspector, donors: Donors) -> None:
-        self._inspector, self._donors = inspector, donors
+class CaptureService(grpc.GenericRpcHandler):
+    def __init__(self, supervisors: Supervisors, containerd: Containerd, store: Store) -> None:
+        self._supervisors, self._containerd, self._store = supervisors, containerd, store
 
     def service(self, details: Any) -> Any:
         if details.method != METHOD:
@@ -43,33 +41,23 @@ class Demands(grpc.GenericRpcHandler):
         return msgspec.json.encode(outcome)
 
     async def _capture(self, asked: CaptureRequest) -> Outcome:
-        folder, plan = await self._running(asked)
-        store, namespace = self._donors.catalog.store, plan.container.pod.namespace
-        for other in await asyncio.to_thread(store.find, namespace, "", ON_DEMAND):
+        supervisor = await self._running(asked)
+        namespace = supervisor.record.pod.namespace
+        for other in await asyncio.to_thread(self._store.find, namespace, "", ON_DEMAND):
             if asked.name and other.manifest and other.manifest.name == asked.name:
                 raise WarmpodError(
                     f"Snapshot {other.id} already has the name {quoted(asked.name)}",
                     "Give another name, or remove that one.",
                 )
-        subject = await self._inspector.subject(
-            folder, atomicfile.read(folder.origin, CreateRecord)
-        )
-        assert subject
-        capture = await self._donors.on_demand(folder, subject, plan, asked.name)
-        failed = Outcome(Event.NOT_CAPTURED, "the capture broke off", Reason.INTERNAL_ERROR)
-        return await asyncio.shield(capture.ending) or failed
+        return await supervisor.capture_now(asked.name)
 
-    async def _running(self, asked: CaptureRequest) -> tuple[StateDir, Plan]:
+    async def _running(self, asked: CaptureRequest) -> Supervisor:
         found = {}
-        for folder in StateDir.all(self._inspector.settings):
-            try:
-                plan = folder.read_plan()
-            except (OSError, ValueError):
-                continue
-            container = plan.container
-            is_meant = str(container.pod) == asked.pod and asked.container in ("", container.name)
-            if is_meant and await self._inspector.containerd.is_running(container.id):
-                found[container.name] = folder, plan
+        for container_id, supervisor in list(self._supervisors.by_id.items()):
+            record = supervisor.record
+            is_meant = str(record.pod) == asked.pod and asked.container in ("", record.name)
+            if is_meant and supervisor.plan and await self._containerd.pid(container_id):
+                found[record.name] = supervisor
         if not found:
             which = f"container {quoted(asked.container)}" if asked.container else "container"
             raise WarmpodError(

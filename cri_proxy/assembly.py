@@ -7,23 +7,25 @@ import grpc
 
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import containerd, handlers, periodic_gc, tasks
-from warmpod.cri_proxy.admin import Demands
-from warmpod.cri_proxy.captures import Captures
-from warmpod.cri_proxy.donors import Donors
-from warmpod.cri_proxy.forward import Forwarder
+from warmpod.cri_proxy.admin import CaptureService
+from warmpod.cri_proxy.claims import Claims
+from warmpod.cri_proxy.forward import Forwarder, failing_open
 from warmpod.cri_proxy.gpu_helper import GpuHelper
-from warmpod.cri_proxy.health import Probation
 from warmpod.cri_proxy.intercept import Interceptor
 from warmpod.cri_proxy.kube import Kube
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.inspector import Inspector
+from warmpod.cri_proxy.planning.planner import Planner
 from warmpod.cri_proxy.planning.pods import Pods
 from warmpod.cri_proxy.pulls import Pulls
 from warmpod.cri_proxy.pushes import Pushes
 from warmpod.cri_proxy.read_ahead import ReadAhead
 from warmpod.cri_proxy.restore_queue import RestoreQueue
-from warmpod.cri_proxy.starts import Starts
 from warmpod.cri_proxy.status.reporter import Reporter
+from warmpod.cri_proxy.supervision.registry import Supervisors
+from warmpod.cri_proxy.supervision.scores import Scores
+from warmpod.cri_proxy.supervision.services import Services
+from warmpod.cri_proxy.supervision.workers import Processes
 
 # Made as they are needed. One that is stuck on a pod's volume or GPU must not be missed by others.
 _MAX_THREADS = 256
@@ -37,31 +39,34 @@ class Proxy:
         channel, kube = containerd.connect(settings.containerd), Kube(settings)
         runtime, catalog = containerd.Containerd(channel), Catalog(settings, secret)
         reporter, pods = Reporter(settings, kube), Pods(kube)
-        captures, sharing = Captures(settings, catalog, reporter), Pushes(settings, reporter)
-        starts = Starts(
+        pushes = Pushes(settings, reporter)
+        planner = Planner(
             settings=settings,
             secret=secret,
             inspector=Inspector(settings, runtime, pods),
-            pods=pods,
             catalog=catalog,
-            fetches=Pulls(settings, catalog.store, pods),
+            claims=Claims(pushes),
+            pulls=Pulls(settings, catalog.store, pods),
             queue=RestoreQueue(settings.restore.concurrency, settings.restore.queue),
-            donors=Donors(settings, secret, catalog, captures, sharing),
-            probation=Probation(runtime, catalog, reporter),
-            reporter=reporter,
-            resident=GpuHelper(settings),
+            gpu_helper=GpuHelper(settings),
         )
-        self._settings, self._kube, self._sharing = settings, kube, sharing
-        self._interceptor = Interceptor(starts, runtime, captures, ReadAhead(catalog.store, pods))
+        slots = asyncio.Semaphore(settings.capture.concurrency)
+        services = Services(planner, runtime, Processes(), Scores(catalog), reporter, slots)
+        supervisors = Supervisors(settings, services)
+        interceptor = Interceptor(settings, services, supervisors, ReadAhead(catalog.store, pods))
+        self._settings, self._kube, self._pushes = settings, kube, pushes
+        self._planner, self._supervisors = planner, supervisors
         self.handlers: list[grpc.GenericRpcHandler] = [
-            Demands(starts.inspector, starts.donors),
-            Forwarder(channel, self._interceptor.hooks(), handlers.REWRITES),
+            CaptureService(supervisors, runtime, catalog.store),
+            Forwarder(channel, interceptor.hooks(), handlers.REWRITES),
         ]
+        with failing_open("taking over the node's containers"):
+            supervisors.adopt_all()
 
     def begin(self) -> None:
         """The work that can wait until calls are being forwarded."""
-        tasks.spawn("recovery", self._interceptor.recover())
-        tasks.spawn("sending snapshots", self._sharing.resume())
-        tasks.spawn("housekeeping", periodic_gc.forever(self._settings))
-        self._interceptor.starts.resident.ensure()
+        tasks.spawn("forgetting removed containers", self._supervisors.forget_removed())
+        tasks.spawn("uploading snapshots", self._pushes.resume())
+        tasks.spawn("garbage collection", periodic_gc.forever(self._settings))
+        self._planner.gpu_helper.ensure()
         self._kube.warm_up()

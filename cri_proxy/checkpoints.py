@@ -1,55 +1,41 @@
 """The kubelet's checkpoint API, for the containers that have a plan."""
 
-import asyncio
 import datetime
 import os
 
 import grpc
-import msgspec
 
 from warmpod.api.errors import printable
-from warmpod.api.events import ADVICE, Outcome
+from warmpod.api.events import ADVICE
 from warmpod.cri_proxy import cri_pb2 as cri
-from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.containerd import Containerd
 from warmpod.cri_proxy.forward import CallError
-from warmpod.lifecycle.plan import StateDir
-from warmpod.linux import atomicfile
+from warmpod.cri_proxy.supervision.supervisor import Supervisor
+from warmpod.lifecycle.plan import Plan
 from warmpod.snapshot import archive
 
 
 async def write(
-    containerd: Containerd, folder: StateDir, request: cri.CheckpointContainerRequest
+    containerd: Containerd,
+    supervisor: Supervisor,
+    plan: Plan,
+    request: cri.CheckpointContainerRequest,
 ) -> CallError | None:
     """Returns what the caller is to be told, if it failed."""
     if not os.path.isabs(request.location) or not os.path.isdir(os.path.dirname(request.location)):
         problem = f"{printable(request.location)} must be an absolute path in a folder that exists"
         return CallError(grpc.StatusCode.INVALID_ARGUMENT, problem)
-    order = f"{folder.checkpoint_order}.{os.urandom(4).hex()}"
-    atomicfile.write(order, await _order(containerd, folder, request))
-    # A dump is not stopped half-way for a caller that has left.
-    problem = await asyncio.shield(_run(folder, order))
-    code = grpc.StatusCode.FAILED_PRECONDITION
-    return CallError(code, f"warmpod: {problem}") if problem else None
+    done = await supervisor.checkpoint(await _job(containerd, plan, request))
+    if done.reason is None:
+        return None
+    message = f"warmpod: {done.detail}. {ADVICE[done.reason]}"
+    return CallError(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
-async def _run(folder: StateDir, order: str) -> str:
-    process = await tasks.shim("checkpoint", folder, order)
-    assert process.stdout
-    report = await process.stdout.read()
-    status = await process.wait()
-    atomicfile.remove(order)
-    tasks.spawn("settling a container", tasks.settle(folder))
-    if report:
-        outcome = msgspec.json.decode(report, type=Outcome)
-        return f"{outcome.detail}. {ADVICE[outcome.reason] if outcome.reason else ''}"
-    return f"the checkpoint ended with status {status}; see warmpod's log" if status else ""
-
-
-async def _order(
-    containerd: Containerd, folder: StateDir, request: cri.CheckpointContainerRequest
+async def _job(
+    containerd: Containerd, plan: Plan, request: cri.CheckpointContainerRequest
 ) -> archive.CheckpointRequest:
-    plan, status = folder.read_plan(), (await containerd.container(request.container_id)).status
+    status = (await containerd.container(request.container_id)).status
     container, utc = plan.container, datetime.timezone.utc
     config = {
         "id": container.id,
@@ -62,7 +48,7 @@ async def _order(
         "checkpointedTime": datetime.datetime.now(utc).isoformat(),
     }
     times = {"CreatedAt": status.created_at, "StartedAt": status.started_at}
-    driver = plan.host.driver if plan.host else ""
+    driver = plan.driver
     return archive.CheckpointRequest(
         request.location, config, times, driver, max(0, request.timeout)
     )

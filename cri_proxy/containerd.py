@@ -1,5 +1,7 @@
 """The calls that the proxy makes on its own behalf. None of them changes anything."""
 
+import asyncio
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import grpc
@@ -9,6 +11,8 @@ from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy.forward import LIMITS, RUNTIME
 
 _TIMEOUT = 10
+_EXITED = 2
+_EXIT_POLLS, _POLL = 100, 0.1
 
 
 class Inspected(NamedTuple):
@@ -55,11 +59,22 @@ class Containerd:
         info = msgspec.json.decode(reply.info["info"])
         return Inspected(reply.status, info["runtimeSpec"], info["pid"])
 
-    async def is_running(self, container_id: str) -> bool:
+    async def pid(self, container_id: str) -> int | None:
+        """0 if it has exited or is gone. None if it is yet to start, or containerd does not say."""
         try:
-            return bool((await self.container(container_id)).pid)
-        except grpc.aio.AioRpcError:
-            return False
+            found = await self.container(container_id)
+        except grpc.aio.AioRpcError as error:
+            return 0 if error.code() is grpc.StatusCode.NOT_FOUND else None
+        return 0 if found.status.state == _EXITED else found.pid or None
+
+    async def exit_code(self, container_id: str) -> int | None:
+        """For one that has just exited, which containerd takes a moment to note."""
+        with suppress(grpc.aio.AioRpcError):
+            for _ in range(_EXIT_POLLS):
+                if (status := (await self.container(container_id)).status).state == _EXITED:
+                    return status.exit_code
+                await asyncio.sleep(_POLL)
+        return None
 
     async def has_container(self, container_id: str) -> bool:
         """Waits for containerd to be up."""

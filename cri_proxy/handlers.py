@@ -20,7 +20,7 @@ def is_ours(handler: str) -> bool:
     return handler == OURS or handler.startswith(f"{OURS}-")
 
 
-def twin(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
+def routed(asked: str, status: cri.StatusResponse, settings: Settings) -> str:
     """The name of warmpod's copy of a handler. Raises unless the copy wraps the same runtime."""
     if is_ours(asked):
         return asked

@@ -2,23 +2,21 @@
 
 import asyncio
 import os
-import shutil
 from dataclasses import dataclass
 
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event
 from warmpod.api.probes import Protocol
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import checkpoints, handlers, tasks
 from warmpod.cri_proxy import cri_pb2 as cri
-from warmpod.cri_proxy.captures import Captures
-from warmpod.cri_proxy.containerd import Containerd
 from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
 from warmpod.cri_proxy.planning import create_record
 from warmpod.cri_proxy.read_ahead import ReadAhead
-from warmpod.cri_proxy.starts import Starts
-from warmpod.lifecycle.plan import StateDir
-from warmpod.linux import atomicfile
+from warmpod.cri_proxy.supervision.registry import Supervisors
+from warmpod.cri_proxy.supervision.services import Services
+from warmpod.cri_proxy.supervision.supervisor import Supervisor
 
 # The kubelet's default for runtimeRequestTimeout, for callers that set no deadline.
 _USUAL_DEADLINE = 120
@@ -27,9 +25,9 @@ _DISK_WAIT = 5
 
 @dataclass
 class Interceptor:
-    starts: Starts
-    containerd: Containerd
-    captures: Captures
+    settings: Settings
+    services: Services
+    supervisors: Supervisors
     read_ahead: ReadAhead
 
     def hooks(self) -> dict[str, Hook]:
@@ -44,16 +42,6 @@ class Interceptor:
             f"{RUNTIME}CheckpointContainer": self._checkpoint,
         }
 
-    async def recover(self) -> None:
-        """Clear up after the last proxy, whose captures ended when it did."""
-        for folder in self._folders():
-            if not await self.containerd.has_container(os.path.basename(folder.path)):
-                self._forget(folder)
-            else:
-                tasks.spawn("settling a container", tasks.settle(folder))
-                tasks.spawn("watching a replica", self.starts.probation.resume(folder))
-        await asyncio.to_thread(self.starts.catalog.store.sweep)
-
     async def _run_sandbox(self, call: Call) -> bytes:
         request = call.request
         if _may_be_annotated(request):
@@ -63,24 +51,24 @@ class Interceptor:
 
     async def _routed(self, data: bytes) -> bytes:
         request = cri.RunPodSandboxRequest.FromString(data)
-        pod, starts = create_record.pod_of(request.config), self.starts
+        pod, planner = create_record.pod_of(request.config), self.services.planner
         try:
             if (wanted := annotations.parse(request.config.annotations)) is None:
                 return data
-            # A workload that waits on its control directory needs the shim even for a cold start.
+            # A workload that waits on its control directory needs a plan even for a cold start.
             if not wanted.ready or wanted.ready.protocol is not Protocol.CONTROL_DIR:
                 create_record.require_support(create_record.obstacle(request.config))
-            starts.pods.prefetch(pod)
-            if starts.settings.memory.read_ahead:
+            planner.inspector.pods.prefetch(pod)
+            if self.settings.memory.read_ahead:
                 tasks.spawn("reading ahead", self.read_ahead.for_pod(pod, wanted))
-            if starts.fetches.can_serve(wanted):
-                tasks.spawn("fetching ahead", starts.fetches.for_pod(pod, wanted))
-            status, asked = await self.containerd.status(), request.runtime_handler
+            if planner.pulls.can_serve(wanted):
+                tasks.spawn("fetching ahead", planner.pulls.for_pod(pod, wanted))
+            status, asked = await self.services.containerd.status(), request.runtime_handler
             # It looks at the wrapper, whose disk may hang.
-            twin = asyncio.to_thread(handlers.twin, asked, status, starts.settings)
-            request.runtime_handler = await asyncio.wait_for(twin, _DISK_WAIT)
+            routing = asyncio.to_thread(handlers.routed, asked, status, self.settings)
+            request.runtime_handler = await asyncio.wait_for(routing, _DISK_WAIT)
         except SnapshotError as failure:
-            starts.reporter.report(pod, "", failure.outcome(Event.MISS))
+            self.services.reporter.report(pod, "", failure.outcome(Event.MISS))
             return data
         return request.SerializeToString()
 
@@ -92,92 +80,73 @@ class Interceptor:
                 request = cri.CreateContainerRequest.FromString(call.request)
                 if annotations.are_present(request.sandbox_config.annotations):
                     created = cri.CreateContainerResponse.FromString(reply).container_id
-                    folder = StateDir.of(self.starts.settings, created)
-                    os.makedirs(folder.path, mode=0o700)
-                    atomicfile.write(folder.origin, create_record.of(request))
+                    self.supervisors.note_created(created, create_record.of(request))
         return reply
 
     async def _start(self, call: Call) -> bytes:
-        start = None
-        with failing_open("planning a start"):
-            if (folder := self._folder(call)) and not os.path.exists(folder.plan):
-                start = await self.starts.prepare(folder, call.seconds_left or _USUAL_DEADLINE)
-        if start is None:
+        supervisor = None
+        with failing_open("finding a container"):
+            supervisor = await self.supervisors.for_start(_container_id(call))
+        if supervisor is None:
             return await call.send()
-        try:
-            reply = await call.send()
-        except BaseException:
-            self.starts.abandon(start)
-            # Without this, a snapshot that makes the start fail would do so on every retry.
-            tasks.spawn("following up a failed start", self.starts.follow_up(start))
-            raise
-        with failing_open("following up a start"):
-            await self.starts.follow_up(start)
-        return reply
+        return await supervisor.start(call, call.seconds_left or _USUAL_DEADLINE)
 
     async def _stop(self, call: Call) -> bytes:
+        data = call.request
         with failing_open("noting a stop"):
-            if folder := self._folder(call):
-                self._stopping(os.path.basename(folder.path))
-        return await call.send()
+            if (supervisor := self._supervisor(call)) and (owed := await supervisor.before_stop()):
+                request = cri.StopContainerRequest.FromString(data)
+                request.timeout += owed if request.timeout > 0 else 0
+                data = request.SerializeToString()
+        return await call.send(data)
 
     async def _remove(self, call: Call) -> bytes:
-        reply = await self._stop(call)
+        with failing_open("noting a stop"):
+            if supervisor := self._supervisor(call):
+                await supervisor.before_stop()
+        reply = await call.send()
         with failing_open("forgetting a container"):
-            if folder := self._folder(call):
-                self._forget(folder)
+            self.supervisors.forget(_container_id(call))
         return reply
 
     async def _remove_sandbox(self, call: Call) -> bytes:
         reply = await call.send()
         with failing_open("forgetting a pod"):
             sandbox = cri.RemovePodSandboxRequest.FromString(call.request).pod_sandbox_id
-            for folder in self._folders():
-                noted = atomicfile.read_if_sound(folder.origin, create_record.CreateRecord)
-                if noted and noted.pod.sandbox == sandbox:
-                    self._forget(folder)
+            self.supervisors.forget_sandbox(sandbox)
         return reply
 
     async def _exec_sync(self, call: Call) -> bytes:
-        capture, request = None, cri.ExecSyncRequest()
-        if self.captures.by_container:
-            with failing_open("reading an exec request"):
-                request = cri.ExecSyncRequest.FromString(call.request)
-                capture = self.captures.by_container.get(request.container_id)
-        return await (capture.exec_sync(call, tuple(request.cmd)) if capture else call.send())
+        supervisor, request = None, cri.ExecSyncRequest()
+        with failing_open("reading an exec request"):
+            request = cri.ExecSyncRequest.FromString(call.request)
+            supervisor = self.supervisors.by_id.get(request.container_id)
+        return await (supervisor.exec_sync(call, request) if supervisor else call.send())
 
     async def _checkpoint(self, call: Call) -> bytes:
         problem = None
         with failing_open("writing a checkpoint"):
-            if (folder := self._folder(call)) and os.path.exists(folder.launch):
+            supervisor = self._supervisor(call)
+            if (
+                supervisor
+                and (plan := supervisor.plan)
+                and os.path.exists(supervisor.folder.launch)
+            ):
                 request = cri.CheckpointContainerRequest.FromString(call.request)
-                if not (problem := await checkpoints.write(self.containerd, folder, request)):
+                containerd = self.services.containerd
+                if not (problem := await checkpoints.write(containerd, supervisor, plan, request)):
                     return b""
         if problem:
             raise problem
         return await call.send()
 
-    def _folder(self, call: Call) -> StateDir | None:
-        """Of the container that the request begins by naming, if it is in an annotated pod."""
-        named = cri.StartContainerRequest.FromString(call.request).container_id
-        try:
-            folder = StateDir.of(self.starts.settings, named)
-        except ValueError:
-            return None
-        return folder if os.path.exists(folder.origin) else None
+    def _supervisor(self, call: Call) -> Supervisor | None:
+        return self.supervisors.by_id.get(_container_id(call))
 
-    def _folders(self) -> list[StateDir]:
-        return StateDir.all(self.starts.settings)
 
-    def _stopping(self, container_id: str) -> None:
-        self.starts.probation.stopping(container_id)
-        if capture := self.captures.by_container.get(container_id):
-            capture.abandon()
-
-    def _forget(self, folder: StateDir) -> None:
-        self._stopping(os.path.basename(folder.path))
-        self.starts.probation.forget(os.path.basename(folder.path))
-        shutil.rmtree(folder.path, ignore_errors=True)
+def _container_id(call: Call) -> str:
+    """Every request that concerns one container begins with its id."""
+    return cri.StartContainerRequest.FromString(call.request).container_id
 
 
 def _may_be_annotated(request: bytes) -> bool:

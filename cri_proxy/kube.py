@@ -4,6 +4,7 @@ import asyncio
 import base64
 import datetime
 import functools
+import http
 import os
 import threading
 import time
@@ -73,7 +74,8 @@ class Kube:
             cause = printable(str(error) or type(error).__name__, 200)
             raise SnapshotError(Reason.POD_UNKNOWN, f"{what} cannot be read: {cause}") from None
 
-    async def post(self, pod: Pod, container: str, outcome: Outcome) -> None:
+    async def post(self, pod: Pod, container: str, outcome: Outcome, time_ns: int) -> None:
+        """The time is part of the event's name, so posting it again does nothing."""
         if not self.is_configured:
             return
         now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -83,7 +85,7 @@ class Kube:
         )
         event = {
             "metadata": {
-                "name": f"{pod.name[:230].rstrip('.-')}.{time.time_ns():x}",
+                "name": f"{pod.name[:230].rstrip('.-')}.{time_ns:x}",
                 "namespace": pod.namespace,
             },
             "involvedObject": subject,
@@ -149,7 +151,13 @@ class Kube:
         return str(claims["kubernetes.io"]["serviceaccount"]["uid"])
 
     def _create(self, event: dict[str, Any]) -> None:
-        self._client().create(_resource("Event").from_dict(event))
+        import lightkube
+
+        try:
+            self._client().create(_resource("Event").from_dict(event))
+        except lightkube.ApiError as error:
+            if error.status.code != http.HTTPStatus.CONFLICT:
+                raise
 
 
 @functools.cache

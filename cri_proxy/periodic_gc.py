@@ -25,6 +25,6 @@ async def forever(settings: Settings) -> None:
             is_short = await asyncio.to_thread(gc.lacking, settings)
             if time.monotonic() - last >= (_SHORT_PERIOD if is_short else _USUAL_PERIOD):
                 last = time.monotonic()
-                with TransferClient(settings) as errand:
-                    for line in (await errand.run(TransferRequest(Operation.TIDY))).lines:
+                with TransferClient(settings) as client:
+                    for line in (await client.run(TransferRequest(Operation.TIDY))).lines:
                         log.info("%s", line)

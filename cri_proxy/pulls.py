@@ -18,10 +18,9 @@ from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.planning import choice, describe, node
 from warmpod.cri_proxy.planning.pods import Pods
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.lifecycle.plan import Plan, Pod
+from warmpod.lifecycle.plan import KeyedPlan, Pod
 from warmpod.snapshot.host import misfits
 from warmpod.snapshot.manifest import Manifest
-from warmpod.snapshot.ondisk import SnapshotState
 from warmpod.store.local import Store
 from warmpod.transfer import progress, refs
 from warmpod.transfer.client import Operation, RemoteSnapshot, TransferClient, TransferRequest
@@ -34,13 +33,13 @@ MAX_LOOKUPS = 16
 MAX_FETCHES = 4
 _POLL = 0.1
 # For this long, a snapshot that was found to be damaged is not fetched again.
-_GRUDGE = 600
+_REFUSAL_LIFE = 600
 
 
 @dataclass
 class _Fetch:
     offer: RemoteSnapshot
-    pace: Throughput
+    throughput: Throughput
     ended: "asyncio.Future[SnapshotError | None]"
 
 
@@ -69,18 +68,19 @@ class Pulls:
                 assert isinstance(spec, PodSpec)
                 await self._guess(pod, name, spec, request)
 
-    async def bring(self, request: Annotations, plan: Plan, until: float) -> int | Outcome | None:
+    async def bring(
+        self, request: Annotations, plan: KeyedPlan, until: float
+    ) -> int | Outcome | None:
         """The bytes that were moved, once the snapshot is here. Raises SnapshotError."""
-        assert plan.host
-        container, began = plan.container, time.monotonic()
-        subject = None
+        container, known, began = plan.container, plan.fingerprint, time.monotonic()
+        ref = None
         if not request.source:
-            subject = refs.latest(plan.portable_key, plan.owner.uid, plan.host)
+            ref = refs.latest(known.portable_key, known.owner.uid, known.host)
         order = TransferRequest(
-            Operation.FIND, subject, request.source, container.pod.namespace, container.name
+            Operation.FIND, ref, request.source, container.pod.namespace, container.name
         )
         found = await self._lookups.run(
-            (order, plan.workload, plan.host, plan.owner),
+            (order, known.workload, known.host, known.owner),
             lambda: self._look_up(order, lambda o: choice.objection_to_offer(o, request, plan)),
         )
         if not isinstance(found, _Fetch):
@@ -90,34 +90,28 @@ class Pulls:
         while not (await asyncio.wait([found.ended], timeout=_POLL))[0]:
             now = time.monotonic()
             progress.require_worth_waiting(
-                found.offer.id, found.pace, now, now - began, cold_start, until - began
+                found.offer.id, found.throughput, now, now - began, cold_start, until - began
             )
         if failure := found.ended.result():
             raise SnapshotError(failure.reason, failure.detail)
-        return found.pace.moved
+        return found.throughput.moved
 
     async def _guess(self, pod: Pod, name: str, spec: PodSpec, request: Annotations) -> None:
         owner = spec.require_owner()
         hint = describe.hint(pod, name, spec, request, await asyncio.to_thread(node.host, (), ""))
-        if await asyncio.to_thread(self._has, pod, name, request, hint):
+        here = await asyncio.to_thread(self._store.recent, pod.namespace, name)
+        if choice.likely(here, request, hint):
             return
 
         def objection(offer: RemoteSnapshot) -> Outcome | None:
             is_likely = choice.belongs(offer.manifest, owner) and self._suits_node(offer.manifest)
             return None if is_likely else choice.NOTHING
 
-        subject = None if request.source else refs.hinted(hint)
-        order = TransferRequest(Operation.FIND, subject, request.source, pod.namespace, name)
+        ref = None if request.source else refs.hinted(hint)
+        order = TransferRequest(Operation.FIND, ref, request.source, pod.namespace, name)
         # A guess must leave room for the pods that are waiting.
         if len(self._lookups) < MAX_LOOKUPS // 2:
             await self._lookups.run(order, lambda: self._look_up(order, objection))
-
-    def _has(self, pod: Pod, name: str, request: Annotations, hint: str) -> bool:
-        ready = [
-            s for s in self._store.recent(pod.namespace, name) if s.state is SnapshotState.READY
-        ]
-        found = choice.candidates(ready, request.source)
-        return any(request.source or (s.manifest and s.manifest.hint == hint) for s in found)
 
     def _suits_node(self, manifest: Manifest) -> bool:
         gpus, driver = [], ""
@@ -134,8 +128,8 @@ class Pulls:
             detail = f"this node is already waiting for {MAX_LOOKUPS} answers from the store"
             raise SnapshotError(Reason.STORE_UNAVAILABLE, detail)
         with ExitStack() as stack:
-            errand = stack.enter_context(TransferClient(self._settings))
-            offer = (await errand.ask(order)).offer
+            client = stack.enter_context(TransferClient(self._settings))
+            offer = (await client.ask(order)).offer
             # Another namespace's snapshot is not even said to exist.
             wanted = order.namespace, order.container
             if offer is None or (offer.manifest.namespace, offer.manifest.container) != wanted:
@@ -145,10 +139,10 @@ class Pulls:
             name = f"{offer.id} {order.source if address.is_image(order.source) else ''}"
             if name not in self._fetches:
                 self._require_may_fetch(offer)
-                pace = Throughput(offer.size, time.monotonic(), self._settings.store.timeout)
-                self._fetches[name] = _Fetch(offer, pace, asyncio.Future())
+                throughput = Throughput(offer.size, time.monotonic(), self._settings.store.timeout)
+                self._fetches[name] = _Fetch(offer, throughput, asyncio.Future())
                 stack.pop_all()
-                tasks.spawn("a fetch", self._fetch(name, errand))
+                tasks.spawn("a fetch", self._fetch(name, client))
             return self._fetches[name]
 
     def _require_allowed(self, source: str) -> None:
@@ -175,24 +169,24 @@ class Pulls:
             )
             raise SnapshotError(Reason.FETCH_TOO_SLOW, detail)
 
-    async def _fetch(self, name: str, errand: TransferClient) -> None:
+    async def _fetch(self, name: str, client: TransferClient) -> None:
         fetch, began = self._fetches[name], time.monotonic()
         result: SnapshotError | None = SnapshotError(Reason.INTERNAL_ERROR, "the fetch broke off")
         try:
-            with errand:
-                await errand.run(
+            with client:
+                await client.run(
                     TransferRequest(Operation.FETCH),
-                    lambda n, _: fetch.pace.note(n, time.monotonic()),
+                    lambda n, _: fetch.throughput.note(n, time.monotonic()),
                 )
             result = None
-            if moved := fetch.pace.moved:
+            if moved := fetch.throughput.moved:
                 took = format_duration(time.monotonic() - began)
                 log.info("fetched snapshot %s: %s in %s", fetch.offer.id, format_size(moved), took)
         except SnapshotError as failure:
             result = failure
             log.warning("snapshot %s was not fetched: %s", fetch.offer.id, failure.detail)
             if failure.reason is Reason.SNAPSHOT_DAMAGED:
-                self._refused[fetch.offer.id] = time.monotonic() + _GRUDGE, failure
+                self._refused[fetch.offer.id] = time.monotonic() + _REFUSAL_LIFE, failure
         finally:
             del self._fetches[name]
             fetch.ended.set_result(result)

@@ -6,24 +6,23 @@ The key is not known yet, so the snapshot is a guess. A wrong one costs only the
 import asyncio
 import os
 import threading
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from warmpod.api.annotations import Annotations, Mode
 from warmpod.api.errors import SnapshotError
-from warmpod.cri_proxy.planning import choice
+from warmpod.cri_proxy.planning import choice, describe, node
 from warmpod.cri_proxy.planning.pods import Pods
 from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.lifecycle.plan import Pod
 from warmpod.linux import page_cache, parallel
 from warmpod.linux.syscalls import closing
-from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
+from warmpod.snapshot.ondisk import Layout
 from warmpod.store import local
 from warmpod.store.local import Store
 
 _THREADS = 4
-# Of the RAM that is left once the replica has its own.
+# Of the RAM that is left once the restored pod has its own.
 _SHARE = 0.5
 
 
@@ -41,37 +40,22 @@ class ReadAhead:
         self._is_busy = True
         try:
             spec = await asyncio.shield(self._pods.prefetch(pod))
-            names: Sequence[str] = request.containers or [""]
+            # Whatever is wrong is reported when the container starts.
             with suppress(SnapshotError):
-                names = spec.chosen(request) if isinstance(spec, PodSpec) else names
-            await asyncio.wrap_future(self._worker.submit(self._read, pod, request, names))
+                if isinstance(spec, PodSpec):
+                    await asyncio.wrap_future(self._worker.submit(self._read, pod, request, spec))
         finally:
             self._is_busy = False
 
-    def _read(self, pod: Pod, request: Annotations, names: Sequence[str]) -> None:
-        for name in names:
-            known = (
-                self._store.recent(pod.namespace, name) if name else self._store.find(pod.namespace)
-            )
-            if found := guess(known, pod, request):
+    def _read(self, pod: Pod, request: Annotations, spec: PodSpec) -> None:
+        for name in spec.chosen(request):
+            hint = describe.hint(pod, name, spec, request, node.host((), ""))
+            if found := choice.likely(self._store.recent(pod.namespace, name), request, hint):
                 assert found.manifest
                 room = (page_cache.available_memory() - found.manifest.memory.loaded) * _SHARE
                 # It may be removed meanwhile, or be of a format without packs.
                 with suppress(FileNotFoundError):
                     _read_packs(found.layout, room)
-
-
-def guess(snapshots: Sequence[Snapshot], pod: Pod, request: Annotations) -> Snapshot | None:
-    """The newest of those whose donor's name is most like the pod's, as a sibling's is."""
-
-    def likeness(snapshot: Snapshot) -> int:
-        assert snapshot.manifest
-        return len(set(snapshot.manifest.donor.split("-")) & set(pod.name.split("-")))
-
-    ready = [
-        s for s in choice.candidates(snapshots, request.source) if s.state is SnapshotState.READY
-    ]
-    return max(ready, key=likeness, default=None)
 
 
 def _read_packs(layout: Layout, room: float) -> None:

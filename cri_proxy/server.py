@@ -89,7 +89,7 @@ async def _serve(
         # From now on callers wait in systemd's queue, for the next proxy.
         door.close()
     await server.stop(_GRACE)
-    # Threads may be stuck on a volume. Captures see their line close, and wind up by themselves.
+    # Threads may be stuck on a volume. Captures see their channel close, and wind up by themselves.
     logging.shutdown()
     os._exit(0)
 

@@ -1,13 +1,11 @@
 """Work that goes on after the call that began it."""
 
 import asyncio
-import os
-import sys
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from warmpod.cri_proxy.forward import failing_open
-from warmpod.lifecycle.plan import StateDir
 
 T = TypeVar("T")
 
@@ -23,6 +21,8 @@ def spawn(what: str, work: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
     task = asyncio.create_task(logged())
     _running.add(task)
     task.add_done_callback(_running.discard)
+    # A task that is cancelled before it begins never reaches its `await`.
+    task.add_done_callback(lambda _: work.close())
     return task
 
 
@@ -42,19 +42,20 @@ class Once(Generic[T]):
         return await asyncio.shield(self._tasks[name])
 
 
-async def shim(command: str, folder: StateDir, *arguments: str) -> asyncio.subprocess.Process:
-    """In a session of its own: a signal meant for the proxy must not stop a dump half-way."""
-    pipe = asyncio.subprocess.PIPE
-    argv = [sys.executable, "-I", "-m", "warmpod.shim", command, folder.path, *arguments]
-    return await asyncio.create_subprocess_exec(
-        *argv, stdin=pipe, stdout=pipe, start_new_session=True
-    )
+def now() -> float:
+    """The monotonic clock, by way of the event loop, whose time the tests control."""
+    return asyncio.get_running_loop().time()
 
 
-async def settle(folder: StateDir) -> None:
-    """Needed only if something was cut short, or a workload waits on its control directory."""
-    if not os.path.exists(folder.launch):
-        return
-    waits = folder.read_plan().container.control_dir and not os.path.exists(folder.released)
-    if waits or os.path.exists(folder.paused) or os.path.exists(folder.prepared):
-        await (await shim("recover", folder)).wait()
+async def within(seconds: float, event: asyncio.Event) -> bool:
+    """Whether the event was set in time."""
+    if not event.is_set():
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+def backoff(first: float, longest: float) -> Iterator[float]:
+    while True:
+        yield first
+        first = min(2 * first, longest)

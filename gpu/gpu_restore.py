@@ -9,7 +9,9 @@ from warmpod.api.units import format_size
 from warmpod.gpu import device_files, devices, job_file, passes
 from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import DriverCall, DriverRequest
+from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.steps import Step
 from warmpod.snapshot.manifest import GpuState
 
 
@@ -48,6 +50,7 @@ class GpuRestore(ExitStack):
     def finish(self, files: device_files.Change, cuda: Iterable[int]) -> None:
         pairs = devices.remap(self._saved.gpus, self._plan.container.gpus)
         with files.made():
+            steps.begin(Step.RESTORE_GPU)
             passes.resume(self._driver, cuda, pairs)
 
     def _helper(self, job: int | None) -> Driver:

@@ -1,7 +1,7 @@
 """A container's CUDA job file.
 
 It lies on a tmpfs of the container's own. So CRIU saves it after the checkpoints have changed it,
-and each replica gets a copy of its own.
+and each restored pod gets a copy of its own.
 """
 
 import os

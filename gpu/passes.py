@@ -8,6 +8,8 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import DriverCall, DriverRequest, ProcessState, Result
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import procfs
 
 Pairs = tuple[tuple[str, str], ...]
@@ -67,6 +69,7 @@ def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
         unwind(driver, pids)
         raise
     try:
+        steps.begin(Step.GPU_CHECKPOINT)
         _pass(driver, DriverRequest(DriverCall.CHECKPOINT, pids))
     except _Exited:
         unwind(driver, pids)
@@ -79,6 +82,7 @@ def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
     try:
         yield
     finally:
+        steps.begin(Step.GPU_RESUME)
         unwind(driver, pids)
 
 

@@ -144,17 +144,25 @@ def stopped(service):
 
 
 @contextmanager
-def delayed(verb, seconds):
-    """The real runc, but one of its commands begins late. Yields a file that appears meanwhile."""
-    script, sign = path("/usr/local/bin/runc"), path("/run/delayed")
-    delay = f'case " $* " in *" {verb} "*) touch /run/delayed; sleep {seconds};; esac'
-    script.write_text(f'#!/bin/sh\n{delay}\nexec /usr/sbin/runc "$@"\n')
+def runc_after(commands):
+    """The real runc, with these shell commands before each of its calls."""
+    script = path("/usr/local/bin/runc")
+    script.write_text(f'#!/bin/sh\n{commands}\nexec /usr/sbin/runc "$@"\n')
     script.chmod(0o755)
     try:
-        yield sign
+        yield
     finally:
         script.unlink()
-        sign.unlink(missing_ok=True)
+
+
+@contextmanager
+def delayed(verb, seconds):
+    """One of runc's commands begins late. Yields a file that appears meanwhile."""
+    try:
+        with runc_after(f'case " $* " in *" {verb} "*) touch /run/delayed; sleep {seconds};; esac'):
+            yield path("/run/delayed")
+    finally:
+        path("/run/delayed").unlink(missing_ok=True)
 
 
 @contextmanager

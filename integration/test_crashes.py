@@ -98,3 +98,30 @@ def test_pods_restore_after_the_proxy_and_containerd_have_restarted(namespace):
     assert expect.restored(namespace.start(template("plain"))).get("/birth") == donor.get("/birth")
     assert replica.execute("hostname") == f"{replica.name}\n"
     assert replica.restarts == donor.restarts == 0
+
+
+def test_container_is_thawed_once_the_runtime_works_again(namespace):
+    broken = cluster.path("/run/broken")
+    script = """case " $* " in
+        *" checkpoint "*) touch /run/broken;;
+        *"runc.log."*) [ -e /run/broken ] && exit 1;;
+    esac"""
+    with cluster.runc_after(script):
+        pod = namespace.start(template("plain"))
+        pod.event("SnapshotNotCaptured")
+        with pytest.raises(OSError):
+            pod.get("/health", timeout=1)
+        broken.unlink()
+
+        assert pod.ready().restarts == 0
+
+
+def test_recovery_that_must_kill_the_container_says_so(namespace, driver_faults, slow_dumps):
+    pod = started(namespace.start(on_gpus()))
+    cluster.wait_for(slow_dumps.exists, "the dump")
+    (driver_faults / "restore-fails").touch()
+
+    cluster.run("kill", "-9", cluster.shim_pid("capture", pod.container_id))
+
+    assert "(GpuStuck)" in pod.event("SnapshotNotCaptured", nth=1)["message"]
+    assert pod.ready(restarts=1).get("/devices")

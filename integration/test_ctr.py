@@ -1,7 +1,9 @@
 """containerd's own checkpoint commands, on containers that use the wrapper."""
 
+import fcntl
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -138,3 +140,20 @@ def test_task_checkpoint_of_a_pod_leaves_it_running(namespace, driver_faults, sh
 
     assert (shared[1] / "warmpod-gpu.json").exists()
     assert (column(pod, "bytes"), pod.restarts) == (before, 0)
+
+
+def test_checkpoint_waits_for_another_gpu_copy_on_the_node(container, shared):
+    name, (inside, folder) = container(), shared
+    with ThreadPoolExecutor() as pool, cluster.path("/run/warmpod/gpu-copy.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        waiter = f":{os.fstat(lock.fileno()).st_ino} "
+
+        call = pool.submit(ctr, "task", "checkpoint", f"--image-path={inside}", name)
+
+        def is_waiting():
+            locks = cluster.run("cat", "/proc/locks").stdout.splitlines()
+            return any("->" in line and waiter in line for line in locks)
+
+        cluster.wait_for(is_waiting, "the checkpoint to wait for the lock")
+        assert list(folder.iterdir()) == []
+    assert call.result().returncode == 0

@@ -61,7 +61,7 @@ def test_pod_without_a_probe_is_told_how_to_be_captured(namespace):
     expect.not_captured(pod, "NoReadySignal", "warmpod.io/ready")
 
 
-def test_runtime_handler_without_a_twin_starts_cold(namespace):
+def test_runtime_handler_that_warmpod_does_not_wrap_starts_cold(namespace):
     runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "runc"}
     namespace.apply({**runtime, "metadata": {"name": "plain-runc"}})
 

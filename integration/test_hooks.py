@@ -53,7 +53,7 @@ def test_after_restore_hook_that_times_out_gives_a_cold_start(namespace):
     pod = annotated(after_restore="timeout=1s exec sleep 60")
     donor = expect.captured(namespace.start(pod))
 
-    cold = expect.fell_back(namespace.start(pod), "HookFailed", "within 1 s")
+    cold = expect.fell_back(namespace.start(pod), "HookFailed", "within 1 s", "stays in use")
 
     assert cold.get("/birth") != donor.get("/birth")
 

@@ -167,6 +167,7 @@ def test_restore_that_would_outlast_the_kubelets_call_gives_way_to_a_cold_start(
 
     expect.missed(namespace.start(slow), "DeadlineTooShort", "runtimeRequestTimeout: 2m")
     with cluster.delayed("restore", 600):
-        expect.fell_back(namespace.start(template("plain")), "runtimeRequestTimeout")
+        late = namespace.start(template("plain"))
+        expect.fell_back(late, "runtimeRequestTimeout", "stays in use")
 
-    assert [snapshot["state"] for snapshot in namespace.snapshots()] == ["ready", "set-aside"]
+    expect.restored(namespace.start(template("plain")))

@@ -10,9 +10,10 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.errors import Overdue, SnapshotError, printable
 from warmpod.api.events import Reason
-from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.lifecycle.plan import Plan, RestorePlan
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, processes, procfs, syscalls
 from warmpod.snapshot import guest_files
 
@@ -25,11 +26,15 @@ IDENTITY = "identity.json"
 
 _OLDEST_MARSHAL = 2
 # One whose main thread never returns to Python cannot answer.
-_DONOR_WAIT = 10
+_CAPTURE_WAIT = 10
 _RESTORE_WAIT = 30
 
 
 class TaskError(Exception):
+    pass
+
+
+class TaskTimeout(TaskError):
     pass
 
 
@@ -50,7 +55,7 @@ def prepare(folder: StateDir, plan: Plan) -> None:
 
 
 def _identity(plan: Plan) -> dict[str, object]:
-    return {"restored": bool(plan.restore), "environment": plan.container.identity}
+    return {"restored": isinstance(plan, RestorePlan), "environment": plan.container.identity}
 
 
 def _write_orders(folder: StateDir, plan: Plan, **more: object) -> None:
@@ -67,11 +72,11 @@ class Agents:
         self._silent: set[int] = set()
 
     def rehearse(self) -> list[int]:
-        """The processes whose agent will answer in a replica."""
+        """The processes whose agent will answer in a restored pod."""
         candidates = self._candidates()
         with self._listening() as line:
             _signal_main_threads(candidates)
-            answers = _identity_answers(line, candidates, _DONOR_WAIT)
+            answers = _identity_answers(line, candidates, _CAPTURE_WAIT)
         return [pid for pid in candidates if answers.get(pid) == "ok"]
 
     @contextmanager
@@ -88,7 +93,7 @@ class Agents:
                 continue
             if (answer := answers.get(pid, "it did not answer")) != "ok":
                 detail = f"a Python process did not take its new identity: {printable(answer)}"
-                raise SnapshotError(Reason.RESTORE_FAILED, detail)
+                raise (SnapshotError if pid in answers else Overdue)(Reason.RESTORE_FAILED, detail)
 
     def ask(self, *words: str, timeout: float, only: Iterable[int] | None = None) -> dict[int, str]:
         """Give the agents a task. Returns the result from each process that it concerned.
@@ -114,7 +119,7 @@ class Agents:
                     elif state == "failed":
                         failures.append(printable(text))
                 waited = time.monotonic() - started
-                if only is None and waited > min(_DONOR_WAIT, timeout):
+                if only is None and waited > min(_CAPTURE_WAIT, timeout):
                     self._silent |= unheard
                     unheard.clear()
                 if not unheard and not working:
@@ -123,7 +128,7 @@ class Agents:
                 if not pid and not all(map(procfs.is_alive, working)):
                     raise TaskError("the process exited")
                 if waited > timeout:
-                    raise TaskError(f"no answer within {timeout:g} s")
+                    raise TaskTimeout(f"no answer within {timeout:g} s")
         if failures:
             raise TaskError(failures[0])
         return results

@@ -1,4 +1,4 @@
-"""What the replicas of a snapshot will share or lose."""
+"""What the pods restored from a snapshot will share or lose."""
 
 from collections.abc import Iterator
 
@@ -40,13 +40,13 @@ def _network(dump: Summary) -> Iterator[Finding]:
     if dump.lost:
         yield Finding(
             "outside-connection",
-            f"Connections to {_some(dump.lost)} read as closed in a replica.",
-            "Make sure that the program reconnects. What it had received is in every replica.",
+            f"Connections to {_some(dump.lost)} read as closed in a restored pod.",
+            "Make sure that the program reconnects. What it had received is in every restored pod.",
         )
     if dump.network.uses_addresses:
         yield Finding(
             "own-address",
-            "Sockets on the donor's address move to the replica's; copies of it in memory do not.",
+            "Sockets move to a restored pod's own address. Copies of the old one in memory stay.",
             f"If the program tells others its address, have it look again {_REFRESH}.",
         )
 
@@ -61,13 +61,13 @@ def _files(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
     if tokens := [quoted(path) for path in capture.tokens if path in opened]:
         yield Finding(
             "token-read",
-            f"The donor read {_some(tokens)}. Replicas share that copy, which ends with its pod.",
+            f"The source pod read {_some(tokens)}. Restored pods share it, and it expires.",
             "Read the file again for each use, or in warmpod.io/after-restore.",
         )
     if own := [quoted(p) for p in capture.per_pod_files if p in opened and p not in capture.tokens]:
         yield Finding(
             "pod-file-read",
-            f"The donor read {_some(own)}. Replicas have their own file but remember the donor's.",
+            f"The source pod read {_some(own)}. Restored pods still hold what it read.",
             "Read the file again for each use, or in warmpod.io/after-restore.",
         )
     if shared := [
@@ -78,7 +78,7 @@ def _files(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
     ]:
         yield Finding(
             "shared-file",
-            f"Every replica has {_some(shared)} open for writing.",
+            f"Every restored pod has {_some(shared)} open for writing.",
             "If each needs a file of its own, use an emptyDir or reopen it after the restore.",
         )
 
@@ -93,11 +93,11 @@ def _processes(plan: Plan, capture: CaptureOptions, unreached: list[int]) -> Ite
     if variables:
         yield Finding(
             "stale-environment",
-            f"In {_some(names)}, {_some(variables)} will keep the donor's value.",
+            f"In {_some(names)}, {_some(variables)} will keep the source pod's value.",
             f"If the program uses it, tell it the new one {_REFRESH}.",
         )
     yield Finding(
         "random-state",
-        f"Random generators that {_some(names)} seeded while starting are equal in all replicas.",
+        f"Random generators that {_some(names)} seeded are equal in all restored pods.",
         "Draw secrets from the kernel (getrandom), or reseed in warmpod.io/after-restore.",
     )

@@ -3,16 +3,19 @@
 import os
 
 from warmpod.api.errors import SnapshotError
-from warmpod.api.events import Event, Reason
-from warmpod.lifecycle.plan import Plan, StateDir
-from warmpod.linux import atomicfile, trees
+from warmpod.api.events import Reason
+from warmpod.lifecycle import messages
+from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.state_dir import StateDir, locked
+from warmpod.lifecycle.steps import Step
+from warmpod.linux import trees
 from warmpod.linux.syscalls import closing
 from warmpod.shim.fs import changes, files
 from warmpod.shim.fs.overlay import Overlay
-from warmpod.shim.line import Line
 from warmpod.shim.oci import spec
 from warmpod.shim.oci.runc import Runc
-from warmpod.shim.pause import Pause, locked
+from warmpod.shim.pause import Pause, report_kill
+from warmpod.shim.supervision import Supervision
 from warmpod.snapshot import archive, inputs
 from warmpod.snapshot.ondisk import Layout
 from warmpod.snapshot.volumes import VolumeKind
@@ -20,14 +23,14 @@ from warmpod.store import local
 from warmpod.store.local import Store
 
 
-def main(folder: StateDir, order: str) -> int:
-    line = Line()
+def main(folder: StateDir, supervision: Supervision) -> None:
+    done = messages.Done()
     try:
-        _checkpoint(folder, atomicfile.read(order, archive.CheckpointRequest))
+        _checkpoint(folder, supervision.receive(archive.CheckpointRequest))
     except SnapshotError as failure:
-        line.report(failure.outcome(Event.NOT_CAPTURED))
-        return 1
-    return 0
+        report_kill(folder, failure)
+        done = messages.Done(failure.reason, failure.detail)
+    supervision.say(done)
 
 
 def _checkpoint(folder: StateDir, order: archive.CheckpointRequest) -> None:
@@ -38,7 +41,9 @@ def _checkpoint(folder: StateDir, order: archive.CheckpointRequest) -> None:
     with Store(plan.settings.store_dir).staging() as staged:
         with locked(folder.lock) as lock, pause.held() as gpu:
             pause.dump(staged.images, lock, order.timeout)
+            pause.begin(Step.SAVE_FILES)
             scratch = _save_files(plan, pause.rootfs, staged)
+        pause.begin(Step.PACK)
         size = sum(os.path.getsize(os.path.join(staged.path, name)) for name in staged.present())
         local.require_room(os.path.dirname(order.location), size, plan.settings.store.min_free)
         original = spec.original(folder, runc.launch.bundle)

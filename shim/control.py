@@ -4,8 +4,8 @@ import os
 import stat
 from contextlib import suppress
 
-from warmpod.lifecycle.plan import StateDir
-from warmpod.linux import atomicfile, processes
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.linux import processes
 from warmpod.linux.syscalls import closing, make_node, open_in_root
 
 READY = "ready-for-snapshot"
@@ -27,4 +27,4 @@ def release(folder: StateDir, init: int, control_dir: str) -> None:
         suppress(FileExistsError),
     ):
         make_node(place, COMPLETE, stat.S_IFREG | 0o444)
-    atomicfile.write_bytes(folder.released, b"")
+    folder.set(is_released=True)

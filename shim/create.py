@@ -1,19 +1,29 @@
 """What the wrapper runs in place of `runc create`, for a container that has a plan.
 
-If this fails in any way, the wrapper runs `undo` and then the runtime itself.
+If this fails in any way, the wrapper runs `rollback` and then the runtime itself.
 """
 
 import os
 import signal
 import socket
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from warmpod.api.errors import SnapshotError, as_snapshot_error
-from warmpod.api.events import Event, Reason
+from warmpod.api.errors import Overdue, SnapshotError, as_snapshot_error
+from warmpod.api.events import Reason
+from warmpod.api.units import format_duration
 from warmpod.gpu import job_file
-from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.plan import CapturePlan, ColdPlan, RestorePlan
+from warmpod.lifecycle.state import Phase, replace
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile, cgroups, syscalls
+from warmpod.linux.oci import Spec
 from warmpod.shim import agents, restore, rollback
+from warmpod.shim.fs import journal
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Launch, Runc
 
@@ -27,57 +37,79 @@ def main(folder: StateDir, runtime: str, *arguments: str) -> int:
     syscalls.signal_when_parent_dies(signal.SIGTERM)
     launch = Launch(runtime, arguments)
     atomicfile.write(folder.launch, launch)
+    steps.begin(Step.CREATE)
     plan, runc = folder.read_plan(), Runc(folder, launch)
     original = spec.original(folder, launch.bundle)
     criu.configure_dump(folder)
-    if not plan.restore and not plan.capture:
+    # The supervisor gives up on a start that takes too long, and may have done so already.
+    if isinstance(plan, ColdPlan) or folder.read_state().phase is not Phase.PLANNED:
         spec.write(launch.bundle, spec.for_cold_start(original, folder, plan))
         runc.create()
         return 0
     try:
         agents.prepare(folder, plan)
-        if plan.restore:
-            whole = spec.injected(folder, original)
-            edited = spec.for_snapshot(whole, folder, plan)
-            spec.write(launch.bundle, cgroups.with_own_mounts(edited))
-            atomicfile.write(folder.outcome, restore.run(folder, plan, runc, whole))
-            atomicfile.write_bytes(folder.restored, b"")
+        if isinstance(plan, RestorePlan):
+            _restore(folder, plan, runc, original)
         else:
-            spec.write(launch.bundle, spec.for_snapshot(original, folder, plan))
-            init = runc.create()
-            if plan.container.has_cuda_job:
-                job_file.create(init, plan.settings.gpu.driver_root)
-            _hand_to_capture(folder, init)
+            _create_for_capture(folder, plan, runc, original)
         return 0
     except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not isinstance(error, SnapshotError):
             # Not the traceback module, whose import would add 20 ms to every restore.
             sys.excepthook(type(error), error, error.__traceback__)
-        _report(folder, plan, as_snapshot_error(error))
+        rollback.record(folder, plan, as_snapshot_error(error))
         if os.getppid() != parent:
             rollback.main(folder)
         return 1
 
 
+def _restore(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> None:
+    folder.update(lambda now: replace(now.moved(Phase.RESTORING), worker=os.getpid()))
+    whole = spec.injected(folder, original)
+    edited = spec.for_snapshot(whole, folder, plan)
+    spec.write(runc.launch.bundle, cgroups.with_own_mounts(edited))
+    with _until(plan.deadline):
+        outcome = restore.run(folder, plan, runc, whole)
+    # Until this one write the restore can be taken back, and after it nothing takes it back.
+    folder.update(lambda now: now.committed(outcome))
+    steps.begin(Step.COMMITTED)
+    journal.close(folder)
+
+
+def _create_for_capture(folder: StateDir, plan: CapturePlan, runc: Runc, original: Spec) -> None:
+    spec.write(runc.launch.bundle, spec.for_snapshot(original, folder, plan))
+    init = runc.create()
+    if plan.container.has_cuda_job:
+        job_file.create(init, plan.settings.gpu.driver_root)
+    # The container has not run yet. The capture closes the gate and starts watching its files.
+    with socket.socket(socket.AF_UNIX) as capture:
+        capture.settimeout(_CAPTURE_SET_UP)
+        with syscalls.short_path(folder.capture_socket) as path:
+            capture.connect(path)
+        # It hangs up when it is ready, or has given up.
+        capture.recv(1)
+
+
+@contextmanager
+def _until(deadline: float) -> Iterator[None]:
+    """One limit on every step, so that the cold start still fits in the kubelet's call."""
+    seconds = max(deadline - time.monotonic(), 0.001)
+
+    def give_up(*_: object) -> None:
+        raise Overdue(
+            Reason.RESTORE_FAILED,
+            f"it did not finish within {format_duration(seconds)};"
+            " for a large snapshot, raise the kubelet's runtimeRequestTimeout",
+        )
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
 def _cancelled(*_: object) -> None:
     raise SnapshotError(Reason.INTERRUPTED, "containerd cancelled the start")
-
-
-def _report(folder: StateDir, plan: Plan, failure: SnapshotError) -> None:
-    if plan.restore:
-        outcome = failure.outcome(Event.FALLBACK, os.path.basename(plan.restore))
-    else:
-        outcome = failure.outcome(Event.NOT_CAPTURED)
-    atomicfile.write(folder.outcome, outcome)
-
-
-def _hand_to_capture(folder: StateDir, pid: int) -> None:
-    """The container has not run yet. The capture closes the gate and starts watching its files."""
-    with socket.socket(socket.AF_UNIX) as line:
-        line.settimeout(_CAPTURE_SET_UP)
-        with syscalls.short_path(folder.donor_socket) as path:
-            line.connect(path)
-        line.sendall(f"{pid}\n".encode())
-        # The capture hangs up when it is ready, or has given up. It reports which.
-        line.recv(1)

@@ -9,21 +9,23 @@ import shutil
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from typing import Any
 
 import msgspec
 
 from warmpod.api.errors import SnapshotError, WarmpodError
-from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
-from warmpod.gpu import device_files, devices, gpu_state, headroom, support, toolkit
+from warmpod.gpu import device_files, devices, support, toolkit
 from warmpod.gpu.client import Driver
 from warmpod.gpu.gpu_restore import GpuRestore
-from warmpod.lifecycle.plan import Container, Plan, Pod, StateDir
+from warmpod.lifecycle import format_1
+from warmpod.lifecycle.plan import ColdPlan, Container, Plan, Pod
+from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.linux import atomicfile, oci, processes
 from warmpod.linux.oci import Spec
+from warmpod.shim import pause
 from warmpod.shim.oci import spec
 from warmpod.shim.oci.runc import Launch, Runc, RuncError
-from warmpod.shim.pause import locked
 from warmpod.snapshot.manifest import GpuState
 
 FORMAT = 1
@@ -37,7 +39,7 @@ class Note(msgspec.Struct, frozen=True):
 
 
 def main(folder: StateDir, settings_path: str, verb: str, runtime: str, *arguments: str) -> int:
-    launch, settings = Launch(runtime, arguments), atomicfile.read(settings_path, Settings)
+    launch, settings = Launch(runtime, arguments), _settings(settings_path)
     if not {"--image-path", "--root"} <= set(arguments):
         return launch.run()
     with ExitStack() as stack:
@@ -66,21 +68,15 @@ def _checkpoint(folder: StateDir, settings: Settings, runc: Runc, variables: dic
     # containerd has frozen it, and a frozen process cannot answer the driver.
     runc.thaw()
     try:
-        atomicfile.write_bytes(folder.paused, b"")
-        gpu, cuda = gpu_state.survey(plan, config, state.pid, None)
-        headroom.require_in_cgroup(gpu.memory, state.pid)
-        headroom.require_on_node(gpu.memory)
-        with gpu_state.parked(plan, state.pid, gpu, cuda) as gpu, runc.frozen():
+        with pause.Pause(folder, plan, runc, state.pid, config).held(uses_store=False) as gpu:
             status = runc.launch.run(variables)
         if not status:
             atomicfile.write(_note(runc.launch), Note(FORMAT, gpu, driver))
         return status
     except SnapshotError as failure:
-        if failure.reason is Reason.GPU_STUCK:
-            runc.kill()
+        pause.report_kill(folder, failure)
         raise
     finally:
-        atomicfile.remove(folder.paused)
         # containerd will thaw it, unless it has given up on the call and killed the wrapper.
         if state.status == "paused" and os.getppid() == caller and runc.pid():
             runc.freeze()
@@ -129,7 +125,12 @@ def _plan(folder: StateDir, settings: Settings, config: Spec) -> tuple[Plan, str
     with suppress(FileNotFoundError):
         container = folder.read_plan().container
     container = msgspec.structs.replace(container, gpus=tuple(device.gpu for device in own))
-    return Plan(settings=settings, container=container), inventory.driver
+    return ColdPlan(settings=settings, container=container), inventory.driver
+
+
+def _settings(path: str) -> Settings:
+    """Until the proxy restarts after an upgrade, they are as the last release wrote them."""
+    return format_1.settings(atomicfile.read(path, dict[str, Any]))
 
 
 def _note(launch: Launch) -> str:

@@ -1,27 +1,34 @@
-"""Find out whether a restored container gets ready. Reports an outcome only if it does not."""
+"""Find out whether a restored container gets ready."""
 
 from warmpod.api.errors import SnapshotError
-from warmpod.api.events import Event
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle import messages, steps
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import processes
-from warmpod.shim.line import Line
 from warmpod.shim.net import readiness
 from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.prober import Prober
 from warmpod.shim.oci.runc import Runc
+from warmpod.shim.supervision import Supervision
 
 
-def main(folder: StateDir, pid: str, seconds: str) -> int:
-    line, init = Line(), int(pid)
+def main(folder: StateDir, supervision: Supervision) -> None:
+    done = messages.Done()
     try:
-        # The container may have been removed already, and its plan with it.
-        container = folder.read_plan().container
-        assert container.probation
-        with PodNetwork(processes.namespace(init, "net")) as pod:
-            prober = Prober(pod, Runc(folder), container.addresses)
-            readiness.wait(container, container.probation, init, prober, line, float(seconds))
-    except (FileNotFoundError, ProcessLookupError):
-        line.report(readiness.exited().outcome(Event.SET_ASIDE))
+        try:
+            _wait(folder, supervision)
+        except (FileNotFoundError, ProcessLookupError):
+            # The container may have been removed already, and its plan with it.
+            raise readiness.exited() from None
     except SnapshotError as failure:
-        line.report(failure.outcome(Event.SET_ASIDE))
-    return 0
+        done = messages.Done(failure.reason, failure.detail)
+    supervision.say(done)
+
+
+def _wait(folder: StateDir, supervision: Supervision) -> None:
+    job = supervision.receive(messages.HealthCheck)
+    steps.begin(Step.HEALTH_CHECK, job.seconds + job.probe.timeout)
+    container = folder.read_plan().container
+    with PodNetwork(processes.namespace(job.init, "net")) as pod:
+        prober = Prober(pod, Runc(folder), container.addresses)
+        readiness.wait(container, job.probe, job.init, prober, supervision, job.seconds)

@@ -1,23 +1,25 @@
 """The steps in which a workload takes part: its own hooks, and its engine's adapter."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
 
-from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.errors import Overdue, SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol
 from warmpod.gpu.sharing import EngineReport
-from warmpod.lifecycle.plan import Plan, StateDir
-from warmpod.linux import atomicfile, processes, procfs
+from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.state import Undo
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.linux import processes, procfs
 from warmpod.shim import control
-from warmpod.shim.agents import Agents, TaskError
+from warmpod.shim.agents import Agents, TaskError, TaskTimeout
 from warmpod.shim.oci.runc import Runc
 from warmpod.snapshot.manifest import Engine
 
 _ENGINE_TIMEOUT = 120
+_ENGINE_STEPS = 4
 _MAX_SETTINGS = 24
 
 
@@ -30,9 +32,16 @@ class Hooks:
     def run(self, name: str, call: Probe | None) -> None:
         if call is None:
             return
-        problem = self._call_python(call) if call.protocol is Protocol.PYTHON else self._send(call)
+        make = self._call_python if call.protocol is Protocol.PYTHON else self._send
+        problem, is_timeout = make(call)
         if problem:
-            raise SnapshotError(Reason.HOOK_FAILED, f"warmpod.io/{name} ({call}) failed: {problem}")
+            detail = f"warmpod.io/{name} ({call}) failed: {problem}"
+            raise (Overdue if is_timeout else SnapshotError)(Reason.HOOK_FAILED, detail)
+
+    def time_limit(self, warmup: Probe | None) -> float:
+        """For all the calls before a dump. Each also has a timeout of its own."""
+        calls = filter(None, (warmup, self._container.before_capture))
+        return sum(call.timeout for call in calls) + _ENGINE_STEPS * _ENGINE_TIMEOUT
 
     def recognise_engine(self) -> None:
         answers = self._ask_engine("describe")
@@ -56,8 +65,8 @@ class Hooks:
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        """The donor leaves a capture by the same steps as a replica leaves a restore."""
-        atomicfile.write_bytes(self._folder.prepared, b"")
+        """A container leaves its capture by the same steps as it would leave a restore."""
+        self._folder.owe(Undo.HOOKS)
         try:
             self.run("before-capture", self._container.before_capture)
             # A workload that uses the control directory has seen to its engine itself.
@@ -67,11 +76,15 @@ class Hooks:
                 self.engine = msgspec.structs.replace(self.engine, released=released)
             yield
         finally:
-            self.resume_donor(bool(self.engine and self.engine.is_adapted))
+            self.resume_source(bool(self.engine and self.engine.is_adapted))
 
-    def resume_donor(self, has_engine: bool) -> None:
+    def resume_source(self, has_engine: bool) -> None:
+        state = self._folder.read_state()
+        if Undo.THAW in state.undo:
+            # It could not answer. The recovery that thaws it will come here again.
+            return
         try:
-            if not procfs.is_alive(self._init) or os.path.exists(self._folder.killed):
+            if not procfs.is_alive(self._init) or state.is_killed:
                 return
             if has_engine:
                 self._bring_back_or_kill()
@@ -79,9 +92,9 @@ class Hooks:
             if self._container.before_capture:
                 self.run("after-restore", self._container.after_restore)
         finally:
-            atomicfile.remove(self._folder.prepared)
+            self._folder.undone(Undo.HOOKS)
 
-    def resume_replica(self, engine: Engine | None, pids: dict[int, int]) -> None:
+    def resume_restored(self, engine: Engine | None, pids: dict[int, int]) -> None:
         if engine and engine.released:
             self._ask_engine("bring-back", [pids[inner] for inner in engine.released])
         self._release_control()
@@ -105,21 +118,22 @@ class Hooks:
             return self.agents.ask(step, timeout=_ENGINE_TIMEOUT, only=only)
         except TaskError as error:
             detail = f"the engine adapter's {step} step failed: {error}"
-            raise SnapshotError(Reason.ENGINE_FAILED, detail) from None
+            kind = Overdue if isinstance(error, TaskTimeout) else SnapshotError
+            raise kind(Reason.ENGINE_FAILED, detail) from None
 
-    def _call_python(self, call: Probe) -> str:
+    def _call_python(self, call: Probe) -> tuple[str, bool]:
         try:
             if self.agents.ask("call", *call.command, timeout=call.timeout):
-                return ""
+                return "", False
         except TaskError as error:
-            return str(error)
-        return "no Python process that answers has imported that function"
+            return str(error), isinstance(error, TaskTimeout)
+        return "no Python process that answers has imported that function", False
 
-    def _send(self, call: Probe) -> str:
+    def _send(self, call: Probe) -> tuple[str, bool]:
         # These bring asyncio and an HTTP client with them, which most restores do without.
         from warmpod.shim.net.pod_network import PodNetwork
         from warmpod.shim.net.prober import Prober
 
         with PodNetwork(processes.namespace(self._init, "net")) as pod:
             failure = Prober(pod, self._runc, self._container.addresses).check(call)
-        return failure.why if failure else ""
+        return (failure.why, failure.is_timeout) if failure else ("", False)

@@ -1,70 +1,101 @@
 """The pause in which a running container is dumped. A capture and a checkpoint share it."""
 
 import errno
-import fcntl
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from warmpod.api.errors import SnapshotError
-from warmpod.api.events import Reason
+from warmpod.api.events import Event, Reason
 from warmpod.api.settings import allowing_for
 from warmpod.gpu import gpu_state, headroom
 from warmpod.gpu.sharing import EngineReport
-from warmpod.lifecycle.plan import Plan, StateDir
-from warmpod.linux import atomicfile, cgroups, processes
-from warmpod.linux.syscalls import closing
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.state import Undo
+from warmpod.lifecycle.state_dir import StateDir, locked
+from warmpod.lifecycle.steps import Step
+from warmpod.linux import cgroups, processes
+from warmpod.linux.oci import Spec
 from warmpod.shim.oci import criu, spec, uprobes
 from warmpod.shim.oci.runc import Runc, RuncError
 from warmpod.snapshot.manifest import GpuState
 from warmpod.store import gc
 
+_LEAST_PATIENCE = 600
+_GPU_CALLS = 4
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
 
-@contextmanager
-def locked(path: str) -> Iterator[int]:
-    with closing(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)) as fd:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield fd
+def time_limit(plan: Plan, init: int) -> float:
+    """For each step that handles a paused container's memory, GPU memory or files."""
+    seconds = max(plan.settings.capture.dump_timeout, _LEAST_PATIENCE)
+    if plan.container.gpus:
+        seconds += _GPU_CALLS * plan.settings.gpu.timeout
+    with suppress(OSError):
+        return allowing_for(cgroups.memory(init), seconds)
+    return seconds
+
+
+def report_kill(folder: StateDir, failure: SnapshotError) -> None:
+    """A checkpoint has no event of its own, but the pod's owner must learn of a kill."""
+    if failure.reason is Reason.GPU_STUCK:
+        folder.update(lambda now: now.reporting(failure.outcome(Event.NOT_CAPTURED)))
 
 
 class Pause:
-    """The caller holds the folder's lock."""
+    """The caller holds the container's lock."""
 
-    def __init__(self, folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
+    def __init__(
+        self, folder: StateDir, plan: Plan, runc: Runc, init: int, config: Spec | None = None
+    ) -> None:
         self._folder, self._plan, self._runc, self._init = folder, plan, runc, init
-        self._spec = spec.injected(folder, spec.original(folder, runc.launch.bundle))
-        self.rootfs = spec.rootfs(self._spec, runc.launch.bundle)
+        self._spec = config or spec.injected(folder, spec.original(folder, runc.launch.bundle))
+
+    @property
+    def rootfs(self) -> str:
+        return spec.rootfs(self._spec, self._runc.launch.bundle)
 
     @contextmanager
-    def held(self, engine: EngineReport | None = None) -> Iterator[GpuState]:
+    def held(
+        self, engine: EngineReport | None = None, *, uses_store: bool = True
+    ) -> Iterator[GpuState]:
         """GPU state is in the processes' memory, and they are frozen. The store has room.
 
         A capture gives `engine`. A checkpoint does not, and is refused less often.
         """
         uprobes.require_none(processes.tree(self._init))
+        # The survey may lock a process for a moment, which a recovery must know to undo.
+        self._folder.owe(Undo.THAW)
         try:
-            # The survey may lock a process for a moment, which a recovery must know to undo.
-            atomicfile.write_bytes(self._folder.paused, b"")
+            self.begin(Step.GPU_SURVEY)
             gpu, cuda = gpu_state.survey(self._plan, self._spec, self._init, engine)
-            gc.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
+            if uses_store:
+                gc.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
             with ExitStack() as stack:
                 with self._room_for(gpu.memory):
+                    self.begin(Step.GPU_LOCK, gpu.memory)
                     gpu = stack.enter_context(gpu_state.parked(self._plan, self._init, gpu, cuda))
-                with self._runc.frozen():
-                    yield gpu
+                self.begin(Step.FREEZE)
+                stack.enter_context(self._runc.frozen())
+                yield gpu
+                self.begin(Step.RESUME)
         except SnapshotError as failure:
             if failure.reason is Reason.GPU_STUCK:
                 self._runc.kill()
             raise
         finally:
-            atomicfile.remove(self._folder.paused)
+            if not self._runc.may_be_frozen:
+                self._folder.undone(Undo.THAW)
+
+    def begin(self, step: Step, more_bytes: int = 0) -> None:
+        steps.begin(step, allowing_for(more_bytes, time_limit(self._plan, self._init)))
 
     def dump(self, images: str, lock: int, timeout: float = 0) -> None:
         criu.configure_dump(self._folder, self._image_folders())
         usual = allowing_for(cgroups.memory(self._init), self._plan.settings.capture.dump_timeout)
+        steps.begin(Step.DUMP, timeout or usual)
         try:
             self._runc.dump(images, spec.cgroups_mode(self._spec), timeout or usual, lock)
         except RuncError as error:

@@ -1,46 +1,47 @@
-"""Leave a container as it would be without warmpod: thawed, on its GPU, and not waiting for us.
+"""Carry out a container's undo records: thaw it, give it its GPU back, and let it serve.
 
-The proxy runs this after a capture or a checkpoint, however that ended, and for each container
-when it starts.
+If this fails, the records stay and the supervisor runs it again.
 """
 
-import os
-
 from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Event, Reason
 from warmpod.gpu import gpu_state
-from warmpod.lifecycle.plan import StateDir
-from warmpod.linux import atomicfile, processes
-from warmpod.shim import control, pause
+from warmpod.lifecycle import messages, steps
+from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.state import Undo
+from warmpod.lifecycle.state_dir import StateDir, locked
+from warmpod.lifecycle.steps import Step
+from warmpod.shim import pause
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.oci.runc import Runc
-from warmpod.store.local import Store
-
-_POLL = 0.1
+from warmpod.shim.supervision import Supervision
 
 
-def main(folder: StateDir) -> int:
+def main(folder: StateDir, supervision: Supervision) -> None:
     plan, runc = folder.read_plan(), Runc(folder)
-    if not (init := runc.pid()):
-        return 0
-    with pause.locked(folder.lock):
-        if os.path.exists(folder.paused):
-            runc.thaw()
-            # A dump that outlived its capture may have made the staging folder anew.
-            Store(plan.settings.store_dir).sweep()
-            try:
-                gpu_state.unwind(plan, init)
-            except SnapshotError:
-                runc.kill()
-                raise
-            finally:
-                atomicfile.remove(folder.paused)
-        if os.path.exists(folder.prepared):
-            Hooks(folder, plan, runc, init).resume_donor(has_engine=True)
-    control_dir = plan.container.control_dir
-    if control_dir and not os.path.exists(folder.released):
-        # A workload may clear the folder when it starts, so an early answer would be lost.
-        while not control.is_ready(init, control_dir):
-            if processes.exits_within(init, _POLL):
-                return 0
-        control.release(folder, init, control_dir)
-    return 0
+    init = runc.pid()
+    # A dump that has outlived its worker holds the lock until it ends.
+    steps.begin(Step.RECOVER, pause.time_limit(plan, init))
+    with locked(folder.lock):
+        try:
+            if init:
+                _undo(folder, plan, runc, init)
+        except SnapshotError as failure:
+            outcome = failure.outcome(Event.NOT_CAPTURED)
+            folder.update(lambda now: now.reporting(outcome))
+        folder.set(undo=frozenset())
+    supervision.say(messages.Done())
+
+
+def _undo(folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
+    owed = folder.read_state().undo
+    if Undo.THAW in owed:
+        runc.thaw()
+        try:
+            gpu_state.unwind(plan, init)
+        except SnapshotError as failure:
+            runc.kill()
+            raise SnapshotError(Reason.GPU_STUCK, failure.detail) from None
+        folder.undone(Undo.THAW)
+    if Undo.HOOKS in owed:
+        Hooks(folder, plan, runc, init).resume_source(has_engine=True)

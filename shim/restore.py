@@ -17,7 +17,10 @@ from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
 from warmpod.gpu import device_files, headroom
 from warmpod.gpu.gpu_restore import GpuRestore
-from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.plan import RestorePlan
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock, Phases, described
 from warmpod.linux import atomicfile, oci, processes
 from warmpod.linux.oci import Spec
@@ -27,18 +30,18 @@ from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory import load
 from warmpod.shim.net import nft
 from warmpod.shim.oci import criu, spec
-from warmpod.shim.oci.runc import POD_STDERR, Runc, RuncError
+from warmpod.shim.oci.runc import Runc, RuncError
 from warmpod.snapshot import ondisk
 from warmpod.snapshot.manifest import Manifest, Network
 from warmpod.snapshot.ondisk import Layout, SnapshotState
 from warmpod.store import local
 
 
-def run(folder: StateDir, plan: Plan, runc: Runc, original: Spec) -> Outcome:
-    layout, clock = Layout(plan.restore or ""), Clock(plan.asked)
+def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Outcome:
+    layout, clock = Layout(plan.snapshot), Clock(plan.asked)
     clock("plan", plan.planned)
     clock("launch")
-    with _in_time(plan.deadline), local.reading(layout), ExitStack() as stack:
+    with local.reading(layout), ExitStack() as stack:
         manifest = _manifest(layout, plan)
         ondisk.verify_metadata(layout, manifest)
         pages = Background(lambda: ondisk.verify_pages(layout, manifest))
@@ -51,6 +54,7 @@ def run(folder: StateDir, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         bundle = runc.launch.bundle
         before, unfilled = journal.change_files(folder, plan, layout, manifest, original, bundle)
         clock("files")
+        steps.begin(Step.RESTORE_PROCESSES)
         try:
             with _images(plan, layout, manifest.network) as images:
                 init = _restore_stopped(folder, runc, original, images)
@@ -61,12 +65,13 @@ def run(folder: StateDir, plan: Plan, runc: Runc, original: Spec) -> Outcome:
         pages.result()
         gpus.join_job(init)
         clock("criu")
+        steps.begin(Step.RESTORE_MEMORY)
         pids = processes.by_inner_pid(init)
         wait = stack.enter_context(
             load.started(layout, manifest.memory, unfilled, pids, plan.settings.memory.huge_pages)
         )
         before.pod.put_back_names()
-        _own_stdio(original)
+        runc.give_stdio_to(original["process"]["user"]["uid"])
         hooks = Hooks(folder, plan, runc, init)
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
             continued = _continued(wait, pids, manifest.gpu.pids, clock)
@@ -76,10 +81,10 @@ def run(folder: StateDir, plan: Plan, runc: Runc, original: Spec) -> Outcome:
                 clock("gpu")
             else:
                 list(continued)
-        hooks.resume_replica(manifest.engine, pids)
-    journal.close(folder)
+        steps.begin(Step.RESTORE_HOOKS)
+        hooks.resume_restored(manifest.engine, pids)
     clock("hooks")
-    return _restored(layout, manifest, clock.phases)
+    return _restored(layout, manifest, clock.phases, plan.fetched)
 
 
 def _continued(
@@ -103,7 +108,7 @@ def _continued(
     clock("memory")
 
 
-def _restored(layout: Layout, manifest: Manifest, phases: Phases) -> Outcome:
+def _restored(layout: Layout, manifest: Manifest, phases: Phases, fetched: int) -> Outcome:
     # For `warmpod inspect`. The disk may be full, or the snapshot removed by now.
     with suppress(OSError):
         atomicfile.write(layout.last_restore, phases)
@@ -119,28 +124,9 @@ def _restored(layout: Layout, manifest: Manifest, phases: Phases) -> Outcome:
         sequel=sequel,
         phases=phases,
         size=manifest.size,
+        fetched=fetched,
         cold_start_seconds=manifest.cold_start_seconds,
     )
-
-
-@contextmanager
-def _in_time(deadline: float) -> Iterator[None]:
-    """One limit on every step, so that the cold start still fits in the kubelet's call."""
-    seconds = max(deadline - time.monotonic(), 0.001)
-
-    def give_up(*_: object) -> None:
-        raise SnapshotError(
-            Reason.RESTORE_FAILED,
-            f"it did not finish within {format_duration(seconds)};"
-            " for a large snapshot, raise the kubelet's runtimeRequestTimeout",
-        )
-
-    signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @contextmanager
@@ -153,7 +139,7 @@ def _killed_on_failure(runc: Runc) -> Iterator[None]:
         raise
 
 
-def _manifest(layout: Layout, plan: Plan) -> Manifest:
+def _manifest(layout: Layout, plan: RestorePlan) -> Manifest:
     found = ondisk.load(layout.path, plan.container.pod.namespace, plan.container.name)
     if found.state is SnapshotState.DAMAGED:
         raise ondisk.damaged(layout, found.problem)
@@ -163,7 +149,7 @@ def _manifest(layout: Layout, plan: Plan) -> Manifest:
 
 
 @contextmanager
-def _images(plan: Plan, layout: Layout, network: Network) -> Iterator[str]:
+def _images(plan: RestorePlan, layout: Layout, network: Network) -> Iterator[str]:
     if not network.uses_addresses:
         yield layout.images
         return
@@ -183,10 +169,3 @@ def _restore_stopped(folder: StateDir, runc: Runc, original: Spec, images: str) 
         raise SnapshotError(Reason.RESTORE_FAILED, criu.explain(folder, "restore", error)) from None
     finally:
         criu.configure_dump(folder)
-
-
-def _own_stdio(original: Spec) -> None:
-    """As runc does on a cold start, so that a user other than root can open /dev/stdout."""
-    if uid := original["process"]["user"]["uid"]:
-        for fd in (1, POD_STDERR):
-            os.fchown(fd, uid, -1)

@@ -1,31 +1,50 @@
 """After a failed `create`, make the container what containerd asked for, to start cold."""
 
 import os
+from contextlib import suppress
 
-from warmpod.lifecycle.plan import StateDir
+from warmpod.api.errors import Overdue, SnapshotError
+from warmpod.api.events import Reason
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.plan import Plan, failure_outcome
+from warmpod.lifecycle.state import STARTING, Phase
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile, cgroups
 from warmpod.shim.fs import journal
 from warmpod.shim.oci import spec
 from warmpod.shim.oci.runc import Runc
 
 
+def record(folder: StateDir, plan: Plan, failure: SnapshotError) -> None:
+    """Say why the start is cold, unless that has been said. A full disk must not stop it."""
+    outcome, phases = failure_outcome(plan, failure), (*STARTING, Phase.GATED)
+    with suppress(OSError):
+        folder.update(lambda now: now.ended(phases, outcome, isinstance(failure, Overdue)))
+
+
 def main(folder: StateDir) -> int:
-    runc = Runc(folder)
+    steps.begin(Step.ROLLBACK)
+    if folder.read_state().restored_at:
+        # `create` died after its commit. The empty update writes the wrapper's marker.
+        folder.set()
+        journal.close(folder)
+        return 0
+    plan, runc = folder.read_plan(), Runc(folder)
+    record(folder, plan, SnapshotError(Reason.INTERRUPTED, "the runtime wrapper's worker died"))
     runc.end_orphans()
     bundle = runc.launch.bundle
-    atomicfile.remove(folder.restored)
     original = spec.original(folder, bundle)
     spec.write(bundle, original)
     # runc knows nothing of a restore's processes until CRIU has finished.
-    cgroups.empty(original, os.path.basename(folder.path))
+    cgroups.empty(original, folder.container_id)
     runc.delete(spec.rootfs(original, bundle))
     if runc.launch.is_crun:
         cgroups.remove_cruns_own(original)
     # runc refuses to write over one.
     atomicfile.remove(runc.launch.option("--pid-file"))
-    if os.path.exists(folder.dirty):
+    if os.path.exists(folder.journal):
         journal.take_back(folder)
-    atomicfile.remove(folder.released)
-    atomicfile.remove(folder.killed)
-    spec.write(bundle, spec.for_cold_start(original, folder, folder.read_plan()))
+    spec.write(bundle, spec.for_cold_start(original, folder, plan))
+    folder.set(is_released=False, is_killed=False)
     return 0

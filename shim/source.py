@@ -1,19 +1,20 @@
 """Take one container from its start, or as it runs, through the dump and back to serving."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
-from warmpod.api.admin import Demand
 from warmpod.gpu.sharing import EngineReport
-from warmpod.lifecycle.plan import Plan, StateDir, Step
+from warmpod.lifecycle import messages, steps
+from warmpod.lifecycle.plan import CapturePlan, RestorePlan
+from warmpod.lifecycle.state import Phase
+from warmpod.lifecycle.state_dir import StateDir, locked
+from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock
-from warmpod.linux import atomicfile, processes
+from warmpod.linux import processes
 from warmpod.shim import audit
 from warmpod.shim.fs.files import Files
 from warmpod.shim.hooks import Hooks
-from warmpod.shim.line import Line
 from warmpod.shim.memory.page_sink import PageSink
 from warmpod.shim.net import readiness
 from warmpod.shim.net.gate import Gate
@@ -21,21 +22,27 @@ from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.prober import Prober
 from warmpod.shim.oci import images
 from warmpod.shim.oci.runc import Runc
-from warmpod.shim.pause import Pause, locked
+from warmpod.shim.pause import Pause
+from warmpod.shim.supervision import Supervision
 from warmpod.snapshot import inputs, ondisk
 from warmpod.snapshot.manifest import GpuState, Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot
 
 
-def _forebear(folder: StateDir, plan: Plan) -> Snapshot | None:
+def _parent(folder: StateDir, plan: CapturePlan) -> Snapshot | None:
     """The snapshot that this container came from or gave, which knows how it started."""
+    state = folder.read_state()
+    # A restore that fell back has left the name of a snapshot that it did not come from.
+    if not state.snapshot or (
+        isinstance(folder.read_plan(), RestorePlan) and not state.restored_at
+    ):
+        return None
+    found = ondisk.load(state.snapshot, plan.container.pod.namespace, plan.container.name)
+    if not found.manifest or any(f.kind == audit.UNWATCHED.kind for f in found.manifest.audit):
+        return None
     with suppress(FileNotFoundError):
-        is_replica = plan.restore and os.path.exists(folder.restored)
-        path = (is_replica and plan.restore) or atomicfile.read_text(folder.captured)
-        found = ondisk.load(path, plan.container.pod.namespace, plan.container.name)
-        if found.manifest and not any(f.kind == audit.UNWATCHED.kind for f in found.manifest.audit):
-            ondisk.verify_file(found.layout, found.manifest, found.layout.inputs)
-            return found
+        ondisk.verify_file(found.layout, found.manifest, found.layout.inputs)
+        return found
     return None
 
 
@@ -43,37 +50,43 @@ class SourceContainer:
     def __init__(
         self,
         folder: StateDir,
-        plan: Plan,
-        demand: Demand | None,
-        line: Line,
+        plan: CapturePlan,
+        supervision: Supervision,
         init: int,
         until_exit: ExitStack,
     ) -> None:
-        self._folder, self._line, self._init = folder, line, init
-        self._plan, self._demand = plan, demand
-        self._forebear = _forebear(folder, plan) if demand else None
-        runc = Runc(folder)
+        self._folder, self._plan, self._supervision, self._init = folder, plan, supervision, init
+        self._is_on_demand = plan.on_demand is not None
+        self._parent = _parent(folder, plan) if self._is_on_demand else None
+        runc, addresses = Runc(folder), plan.container.addresses
         self.clock = Clock()
         self.hooks = Hooks(folder, plan, runc, init)
-        self._pause = Pause(folder, plan, runc, init)
+        self.pause = Pause(folder, plan, runc, init)
         pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
-        self._prober = Prober(pod, runc, plan.container.addresses)
-        self.gate = until_exit.enter_context(Gate(pod, plan.watch, plan.container.addresses[0]))
-        earlier = inputs.load(self._forebear.layout.inputs) if self._forebear else {}
-        self.files = Files(plan, init, self._pause.rootfs, earlier if demand else None)
+        self._prober = Prober(pod, runc, addresses)
+        self.gate = until_exit.enter_context(Gate(pod, plan.liveness, addresses[0], self._give_way))
+        earlier = inputs.load(self._parent.layout.inputs) if self._parent else {}
+        self.files = Files(plan, init, self.pause.rootfs, earlier if self._is_on_demand else None)
+
+    def _give_way(self) -> None:
+        self._supervision.cancel("the kubelet called a lifecycle hook of the pod")
+        self._supervision.say(messages.Terminating())
 
     def take(self, staged: Layout, sink: PageSink | None) -> Manifest:
         plan, container, capture = self._plan, self._plan.container, self._plan.capture
-        assert capture and plan.host
+        fingerprint = plan.fingerprint
         cold_start = self._cold_start()
         clock = self.clock = Clock()
         with self._probes_covered(), locked(self._folder.lock) as lock:
+            steps.begin(Step.HOOKS, self.hooks.time_limit(capture.warmup))
             # Releasing an engine's cache would end the requests that it is serving.
-            if not self._demand:
+            if not self._is_on_demand:
                 self.hooks.recognise_engine()
             self.hooks.run("warmup", capture.warmup)
             engine = self.hooks.gpu_sharing()
+            self._supervision.check()
             with self.hooks.prepared():
+                steps.begin(Step.REHEARSE)
                 reached = self.hooks.agents.rehearse()
                 clock("hooks")
                 paused = time.monotonic()
@@ -83,19 +96,19 @@ class SourceContainer:
         dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
         unreached = [pid for pid in pids.values() if pid not in reached]
         findings = audit.findings(plan, capture, dump, self.files.usages, unreached)
-        if self._demand:
-            findings += (audit.REQUESTS, *(() if self._forebear else (audit.UNWATCHED,)))
+        if self._is_on_demand:
+            findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
         return Manifest(
             created=time.time(),
             donor=container.pod.name,
             image=capture.image,
-            key=plan.key,
-            portable_key=plan.portable_key,
-            owner=plan.owner.uid,
-            hint=plan.hint,
-            is_on_demand=self._demand is not None,
-            name=self._demand.name if self._demand else "",
-            host=plan.host,
+            key=fingerprint.key,
+            portable_key=fingerprint.portable_key,
+            owner=fingerprint.owner.uid,
+            hint=fingerprint.hint,
+            is_on_demand=self._is_on_demand,
+            name=plan.on_demand or "",
+            host=fingerprint.host,
             cold_start_seconds=round(cold_start, 3),
             pause_seconds=round(pause, 3),
             phases=clock.phases,
@@ -109,27 +122,38 @@ class SourceContainer:
 
     def _cold_start(self) -> float:
         """Waits it out, unless it is long past. 0 if it is not known."""
-        if self._demand:
-            before = self._forebear.manifest if self._forebear else None
-            return before.cold_start_seconds if before else 0
         container, limit = self._plan.container, self._plan.settings.capture.ready_timeout
-        assert container.ready
+        if self._is_on_demand or container.ready is None:
+            before = self._parent.manifest if self._parent else None
+            return before.cold_start_seconds if before else 0
+        steps.begin(Step.WAIT_READY, limit + container.ready.timeout)
         started = time.monotonic()
         readiness.wait(
-            container, container.ready, self._init, self._prober, self._line, limit, self.gate.tend
+            container,
+            container.ready,
+            self._init,
+            self._prober,
+            self._supervision,
+            limit,
+            self.gate.tend,
         )
         return time.monotonic() - started
 
     def _dump(
         self, staged: Layout, sink: PageSink | None, lock: int, engine: EngineReport
     ) -> tuple[GpuState, dict[int, int]]:
-        with self._pause.held(engine) as gpu:
+        self._supervision.check()
+        with self.pause.held(engine) as gpu:
+            self._supervision.check()
             self.clock("pause")
             pids = processes.by_inner_pid(self._init)
             self.files.settle()
             with sink.running() if sink else nullcontext():
-                self._pause.dump(staged.images, lock)
+                self.pause.dump(staged.images, lock)
             self.clock("dump")
+            # The pages of a cancelled dump were thrown away.
+            self._supervision.check()
+            self.pause.begin(Step.SAVE_FILES)
             self.files.save(staged, images.second_names(staged.images))
             self.clock("files")
         self.clock("resume")
@@ -139,8 +163,9 @@ class SourceContainer:
     def _probes_covered(self) -> Iterator[None]:
         """The gate answers network probes, and the proxy those that run a command."""
         self.gate.cover()
-        self._line.ask(Step.MAY_I_PAUSE, Step.PAUSE)
+        self._supervision.ask(messages.MayPause())
         try:
+            self._folder.move(Phase.PAUSED)
             yield
         finally:
-            self._line.say(Step.RESUMED)
+            self._supervision.say(messages.Resumed())

@@ -9,7 +9,7 @@ import shlex
 import sys
 
 from warmpod.api.settings import Settings
-from warmpod.lifecycle import plan
+from warmpod.lifecycle import state_dir
 from warmpod.linux import atomicfile
 
 _SCRIPT = """\
@@ -28,14 +28,21 @@ for id; do
     fi
 done
 folder={containers}/$id
+log() {{ echo "step wrapper: $1" >>"$folder/{log}"; }} 2>/dev/null
 if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
+    log "create, by the plan"
     {python} -I -m warmpod.shim create "$folder" {runtime} "$@" 3>&2 2>>"$folder/{log}" && exit 0
+    log "create ended with status $?"
     {python} -I -m warmpod.shim rollback "$folder" </dev/null >>"$folder/{log}" 2>&1
-    if [ -e "$folder/{dirty}" ]; then
+    [ -e "$folder/{restored}" ] && exit 0
+    if [ -e "$folder/{journal}" ]; then
+        log "the rollback failed"
         echo "warmpod: a failed restore could not be undone; the kubelet will try again" >&2
         exit 1
     fi
+    log "create, by the runtime alone"
 elif [ "$verb" = start ] && [ -e "$folder/{restored}" ]; then
+    log "start, which the restore has done"
     exit 0
 elif [ "$verb" = checkpoint -o "$verb" = restore ] && [ -x {python} -a -f {settings} ]; then
     # Not exec: containerd kills a call that it gives up on, and the GPU state must be put back.
@@ -52,10 +59,10 @@ def script(settings: Settings, runtime: str, python: str = sys.executable) -> st
         python=shlex.quote(python),
         runtime=shlex.quote(runtime),
         settings=shlex.quote(settings.copy_for_wrappers),
-        plan=plan.PLAN,
-        log=plan.LOG,
-        dirty=plan.DIRTY,
-        restored=plan.RESTORED,
+        plan=state_dir.PLAN,
+        log=state_dir.LOG,
+        journal=state_dir.JOURNAL,
+        restored=state_dir.RESTORED,
     )
 
 

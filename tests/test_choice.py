@@ -6,7 +6,7 @@ from warmpod.api.annotations import Annotations, Mode
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
-from warmpod.lifecycle.plan import Container, Owner, Plan, Pod
+from warmpod.lifecycle.plan import Container, Fingerprint, Owner, Pod, RestorePlan
 from warmpod.linux import atomicfile
 from warmpod.snapshot.ondisk import Arrival
 from warmpod.store import local as stores
@@ -18,7 +18,8 @@ NOBODY = Owner()
 def choose(store, host=HOST, changed=None, request=None, owner=NOBODY, **fields):
     wanted = request or Annotations(Mode.AUTO)
     container = Container(id="", name="server", pod=Pod("prod", "llm-1", "1"))
-    plan = Plan(settings=Settings(), container=container, key=KEY | fields, host=host, owner=owner)
+    known = Fingerprint(key=KEY | fields, workload="", portable_key={}, host=host, owner=owner)
+    plan = RestorePlan(settings=Settings(), container=container, fingerprint=known, snapshot="")
     return choice.choose(wanted, plan, store.find(), lambda _: changed)
 
 

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 from warmpod.api.errors import SnapshotError
-from warmpod.lifecycle.plan import Container, Plan, Pod, StateDir
+from warmpod.lifecycle.plan import ColdPlan, Container, Pod
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.shim import agents
 from warmpod.shim.hooks import Hooks
 from warmpod.snapshot import guest_files
@@ -155,7 +156,9 @@ def write_outlines(folder, version):
 @pytest.fixture
 def start(node, tmp_path, monkeypatch):
     folder, gpus = StateDir(str(tmp_path)), (Gpu("GPU-0", 0, "H100"),)
-    plan = Plan(settings=node, container=Container(id="", name="", pod=Pod("", "", ""), gpus=gpus))
+    plan = ColdPlan(
+        settings=node, container=Container(id="", name="", pod=Pod("", "", ""), gpus=gpus)
+    )
     agents.prepare(folder, plan)
     monkeypatch.setattr(guest_files, "MOUNT", folder.guest)
     monkeypatch.chdir(tmp_path)

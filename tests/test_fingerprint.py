@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from tests.conftest import HOST
 from warmpod.api import annotations
@@ -16,7 +15,7 @@ from warmpod.cri_proxy.planning import describe
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.lifecycle.plan import Pod
+from warmpod.lifecycle.plan import Owner, Pod
 from warmpod.snapshot import fingerprint
 
 names = st.from_regex(r"[a-z][a-z0-9]{0,8}", fullmatch=True)
@@ -101,7 +100,9 @@ def plan_of(w, r, **more_annotations):
         subject = describe.ContainerInfo(
             "c" * 64, origin, request, spec, (r["address"],), "llm", pod
         )
-        return describe.with_key(subject, describe.cold(subject, Settings()), b"secret")
+        return describe.for_capture(
+            subject, describe.cold(subject, Settings()), HOST, Owner(), b"secret"
+        )
 
 
 def oci_spec(w, r, sources):
@@ -166,7 +167,7 @@ def pod_spec(w, token_name):
 def test_replicas_of_one_workload_have_one_key(one, other):
     assume("my" not in one["services"] | other["services"])
 
-    assert plan_of(WORKLOAD, one).key == plan_of(WORKLOAD, other).key
+    assert plan_of(WORKLOAD, one).fingerprint.key == plan_of(WORKLOAD, other).fingerprint.key
 
 
 @pytest.mark.parametrize("field", WORKLOAD)
@@ -178,12 +179,12 @@ def test_any_other_change_is_named_as_its_field(field, replica, data):
 
     before, after = plan_of(WORKLOAD, REPLICA), plan_of(WORKLOAD | {field: new}, replica)
 
-    assert fingerprint.differences(before.key, after.key) == [field]
-    assert before.workload != after.workload
+    assert fingerprint.differences(before.fingerprint.key, after.fingerprint.key) == [field]
+    assert before.fingerprint.workload != after.fingerprint.workload
 
 
 def test_no_value_of_a_variable_a_flag_or_a_secret_is_in_the_key():
-    text = repr(plan_of(WORKLOAD, REPLICA).key)
+    text = repr(plan_of(WORKLOAD, REPLICA).fingerprint.key)
 
     assert not [word for word in ("small", "--fast", "hunter2", "gold") if word in text]
 
@@ -194,14 +195,16 @@ def test_ignored_variables_and_paths_leave_the_key():
 
     plan = plan_of(changed, REPLICA, **ignoring)
 
-    assert plan.key == plan_of(WORKLOAD, REPLICA, **ignoring).key
+    assert plan.fingerprint.key == plan_of(WORKLOAD, REPLICA, **ignoring).fingerprint.key
     assert plan.container.identity["MODEL"] == "large"
 
 
 def test_variables_that_only_look_like_service_links_stay_in_the_key():
     lookalike = WORKLOAD | {"env DB_SERVICE_HOST": "a", "env DB_PORT": "5432"}
 
-    assert {"env DB_SERVICE_HOST", "env DB_PORT"} <= plan_of(lookalike, REPLICA).key.keys()
+    assert {"env DB_SERVICE_HOST", "env DB_PORT"} <= plan_of(
+        lookalike, REPLICA
+    ).fingerprint.key.keys()
 
 
 def test_own_address_on_the_command_line_is_refused():
@@ -209,20 +212,20 @@ def test_own_address_on_the_command_line_is_refused():
 
     with pytest.raises(SnapshotError, match=r"\$\(URL\)"):
         plan_of(workload, REPLICA)
-    assert plan_of(WORKLOAD | {"args": ["$$(URL)"]}, REPLICA).key
+    assert plan_of(WORKLOAD | {"args": ["$$(URL)"]}, REPLICA).fingerprint.key
 
 
 def with_devices(uvm_major, other_major=10):
     numbers = {"/dev/nvidia0": 195, "/dev/nvidia-uvm": uvm_major, "/dev/fuse": other_major}
     devices = [{"path": path, "type": "c", "major": n, "minor": 0} for path, n in numbers.items()]
-    return replace(plan_of(WORKLOAD | {"devices": devices}, REPLICA), host=HOST)
+    return plan_of(WORKLOAD | {"devices": devices}, REPLICA)
 
 
 def test_number_that_the_kernel_gives_the_drivers_device_is_not_in_the_key():
-    assert with_devices(510).key == with_devices(235).key
-    assert fingerprint.differences(with_devices(510).key, with_devices(510, 11).key) == [
-        "device /dev/fuse"
-    ]
+    assert with_devices(510).fingerprint.key == with_devices(235).fingerprint.key
+    assert fingerprint.differences(
+        with_devices(510).fingerprint.key, with_devices(510, 11).fingerprint.key
+    ) == ["device /dev/fuse"]
 
 
 def test_snapshot_with_that_number_in_its_key_still_fits_where_it_is_the_same(
@@ -230,7 +233,9 @@ def test_snapshot_with_that_number_in_its_key_still_fits_where_it_is_the_same(
 ):
     plan, request = with_devices(510), annotations.parse({"warmpod.io/snapshot": "auto"})
     written = {"device /dev/nvidia-uvm": '{"major":510,"minor":0,"path":null,"type":"c"}'}
-    old = publish(fingerprint.digest(plan.key | written), **plan.key | written)
+    old = publish(
+        fingerprint.digest(plan.fingerprint.key | written), **plan.fingerprint.key | written
+    )
     catalog = Catalog(node, b"secret")
     monkeypatch.setattr("warmpod.cri_proxy.planning.catalog._changed_file", lambda *_: None)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.cluster_of_two import MIB, capture, nodes
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Floor
-from warmpod.lifecycle.plan import Container, Plan, Pod, StateDir
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
 from warmpod.store import gc
@@ -55,10 +55,7 @@ def test_expiry_spares_what_is_pinned_or_used(node):
     expired, fresh, pinned, restored, being_read = aged(node, 31, 29, 99, 99, 99)
     Path(pinned.layout.pinned).touch()
     os.makedirs((folder := StateDir.of(node, "c" * 64)).path)
-    container = Container(id="", name="server", pod=Pod("prod", "llm-1", "1"))
-    atomicfile.write(
-        folder.plan, Plan(settings=node, container=container, restore=restored.layout.path)
-    )
+    folder.set(snapshot=restored.layout.path)
 
     with stores.reading(being_read.layout):
         gone = gc.collect(node)

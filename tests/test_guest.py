@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from warmpod.lifecycle.plan import Container, Plan, Pod, StateDir
+from warmpod.lifecycle.plan import ColdPlan, Container, Pod
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.shim import agents
 
 
@@ -14,7 +15,7 @@ from warmpod.shim import agents
 def python(node, tmp_path):
     folder = StateDir(str(tmp_path))
     agents.prepare(
-        folder, Plan(settings=node, container=Container(id="", name="", pod=Pod("", "", "")))
+        folder, ColdPlan(settings=node, container=Container(id="", name="", pod=Pod("", "", "")))
     )
     (tmp_path / "image").mkdir()
     (tmp_path / "image/sitecustomize.py").write_text("print('own sitecustomize')")

@@ -54,7 +54,7 @@ def test_pod_is_routed_only_to_a_true_twin(node):
         known = [{"name": "", "features": features}, {"name": "warmpod"}]
         status = cri.StatusResponse(info={"config": json.dumps(config)}, runtime_handlers=known)
         try:
-            return handlers.twin("", status, node)
+            return handlers.routed("", status, node)
         except SnapshotError as refusal:
             return refusal.detail
 

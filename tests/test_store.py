@@ -14,7 +14,7 @@ from warmpod.api.settings import Floor, Settings
 from warmpod.cri_proxy.status import counters
 from warmpod.installer import record
 from warmpod.lifecycle import history
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 from warmpod.shim import ctr
 from warmpod.shim.fs import changes
@@ -124,12 +124,9 @@ def test_format_1_opens(tmp_path):
     assert backoff.load(os.path.dirname(found.layout.path), found.manifest.host).count == 1
 
 
-def test_node_state_of_format_1_opens():
+def test_history_totals_and_outbox_of_format_1_open():
     settings = Settings(run_dir=str(SAMPLES / "run-1"))
 
-    plan = StateDir.of(settings, "c" * 64).read_plan()
-
-    assert (plan.format, plan.container.ready.port) == (1, 8000)
     assert history.read(settings, "prod/llm-0").entries[0].outcome.differences == ("env A",)
     assert counters.read_totals(settings).count(Event.RESTORED) == 3
     (unsent,) = outbox.entries(Settings(state_dir=str(SAMPLES / "state-1")))
@@ -150,7 +147,7 @@ def test_gpu_note_of_format_1_opens():
 
 def test_plan_from_a_newer_release_is_named_as_such(node):
     os.makedirs((folder := StateDir.of(node, "c" * 64)).path)
-    atomicfile.write(folder.plan, {"format": 2, "settings": "of another shape"})
+    atomicfile.write(folder.plan, {"format": 3, "settings": "of another shape"})
 
     with pytest.raises(ValueError, match="newer release"):
         folder.read_plan()

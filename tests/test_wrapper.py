@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.shim import wrapper
 
 ID = "a" * 64
@@ -57,7 +57,7 @@ def test_calls_that_need_no_work_reach_the_runtime_unchanged_without_python(run,
     assert run(*arguments) == (7, [], f"runc{shown}\n")
 
 
-def test_create_with_a_plan_is_the_shims(run, folder):
+def test_create_with_a_plan_is_the_workers(run, folder):
     assert run("create", ID) == (0, ["python create"], "")
 
 
@@ -68,14 +68,30 @@ def test_start_of_a_restored_container_does_nothing(run, folder):
 
 
 @pytest.mark.parametrize("failure", ["exit 1", "kill -9 $$"])
-def test_broken_shim_still_gives_a_cold_start(run, folder, failure):
+def test_broken_worker_still_gives_a_cold_start(run, folder, failure):
     status, calls, output = run("create", ID, python=failure)
 
     assert (status, calls) == (7, ["python create", "python rollback"])
     assert output.startswith("runc ")
 
 
+def test_restore_that_was_committed_stands_although_its_worker_died(run, folder):
+    Path(folder.restored).touch()
+
+    assert run("create", ID, python="kill -9 $$") == (0, ["python create", "python rollback"], "")
+
+
+def test_steps_are_logged(run, folder):
+    run("create", ID, python="exit 3")
+
+    assert Path(folder.log).read_text().splitlines() == [
+        "step wrapper: create, by the plan",
+        "step wrapper: create ended with status 3",
+        "step wrapper: create, by the runtime alone",
+    ]
+
+
 def test_container_never_starts_on_files_that_could_not_be_put_back(run, folder):
-    Path(folder.dirty).touch()
+    Path(folder.journal).touch()
 
     assert run("create", ID, python="exit 1") == (1, ["python create", "python rollback"], "")

@@ -7,7 +7,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
-from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.plan import KeyedPlan, RestorePlan
 from warmpod.snapshot import fingerprint, inputs, ondisk
 from warmpod.snapshot.ondisk import Layout, Snapshot
 from warmpod.store import backoff, gc, local
@@ -21,12 +21,17 @@ class Catalog:
         self._settings, self._secret = settings, secret
         self.store = Store(settings.store_dir)
 
-    def choose(self, request: Annotations, plan: Plan) -> Snapshot | Outcome:
+    def choose(self, request: Annotations, plan: KeyedPlan) -> Snapshot | Outcome:
         names = (plan.container.pod.namespace, plan.container.name)
-        folders = [plan.workload, fingerprint.portable_digest(plan.portable_key, self._secret)]
-        if former := plan.former_fields:
-            folders.append(fingerprint.digest(plan.key | former))
-            folders.append(fingerprint.portable_digest(plan.portable_key | former, self._secret))
+        folders = [
+            plan.fingerprint.workload,
+            fingerprint.portable_digest(plan.fingerprint.portable_key, self._secret),
+        ]
+        if former := plan.fingerprint.former_fields:
+            folders.append(fingerprint.digest(plan.fingerprint.key | former))
+            folders.append(
+                fingerprint.portable_digest(plan.fingerprint.portable_key | former, self._secret)
+            )
         folders += [local.ON_DEMAND] if request.source else []
         found = local.newest_first(s for name in folders for s in self.store.find(*names, name))
         # The others are read only to say what differs.
@@ -34,35 +39,34 @@ class Catalog:
             found = [other for other in self.store.recent(*names) if other.manifest]
         return choice.choose(request, plan, found, lambda s: _changed_file(s, plan))
 
-    def require_capture_due(self, plan: Plan) -> None:
-        assert plan.host
-        backoff.require_due(backoff.load(self._folder(plan), plan.host), time.time())
+    def require_capture_due(self, plan: KeyedPlan) -> None:
+        backoff.require_due(backoff.load(self._folder(plan), plan.fingerprint.host), time.time())
         if gc.lacking(self._settings):
             gc.make_room(self._settings, 0)
 
-    def may_pack_memory(self, plan: Plan) -> bool:
-        assert plan.host
-        failures = backoff.load(self._folder(plan), plan.host)
+    def may_pack_memory(self, plan: KeyedPlan) -> bool:
+        failures = backoff.load(self._folder(plan), plan.fingerprint.host)
         return self._settings.memory.loader and not (failures and failures.blames_loader)
 
-    def record_failure(self, plan: Plan, why: str, reason: Reason | None) -> None:
-        assert plan.host
-        backoff.record(self._folder(plan), plan.host, why, time.time(), reason)
+    def record_failure(self, plan: KeyedPlan, why: str, reason: Reason | None) -> None:
+        backoff.record(self._folder(plan), plan.fingerprint.host, why, time.time(), reason)
 
-    def record_success(self, plan: Plan) -> None:
+    def record_success(self, plan: KeyedPlan) -> None:
         backoff.clear(self._folder(plan))
 
-    def set_aside(self, plan: Plan, why: str, reason: Reason | None = None) -> None:
-        """Many replicas may fail on one snapshot. It counts once."""
-        if plan.restore and local.set_aside(Layout(plan.restore), why):
+    def set_aside(self, plan: RestorePlan, why: str, reason: Reason | None = None) -> None:
+        """Many restored pods may fail on one snapshot. It counts once."""
+        if local.set_aside(Layout(plan.snapshot), why):
             self.record_failure(plan, why, reason)
 
-    def _folder(self, plan: Plan) -> str:
+    def _folder(self, plan: KeyedPlan) -> str:
         container = plan.container
-        return self.store.workload_folder(container.pod.namespace, container.name, plan.workload)
+        return self.store.workload_folder(
+            container.pod.namespace, container.name, plan.fingerprint.workload
+        )
 
 
-def _changed_file(found: Snapshot, plan: Plan) -> str | None:
+def _changed_file(found: Snapshot, plan: KeyedPlan) -> str | None:
     assert found.manifest
     try:
         ondisk.verify_file(found.layout, found.manifest, found.layout.inputs)

@@ -8,7 +8,7 @@ from warmpod.api.annotations import Annotations, Mode
 from warmpod.api.errors import SnapshotError, first_few, printable, quoted
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
-from warmpod.lifecycle.plan import Owner, Plan
+from warmpod.lifecycle.plan import KeyedPlan, Owner
 from warmpod.snapshot import fingerprint
 from warmpod.snapshot.host import misfits
 from warmpod.snapshot.manifest import Manifest
@@ -21,7 +21,7 @@ NOTHING = Outcome(Event.MISS, "this node has no snapshot of the container yet", 
 
 def choose(
     request: Annotations,
-    plan: Plan,
+    plan: KeyedPlan,
     snapshots: Sequence[Snapshot],
     changed_file: Callable[[Snapshot], str | None],
 ) -> Snapshot | Outcome:
@@ -50,14 +50,24 @@ def candidates(snapshots: Sequence[Snapshot], source: str) -> list[Snapshot]:
     return [max(pulled, key=lambda pair: pair[0])[1]] if pulled else []
 
 
+def likely(snapshots: Sequence[Snapshot], request: Annotations, hint: str) -> Snapshot | None:
+    """The one that a pod will probably get, judged before its fingerprint is known."""
+    ready = (s for s in candidates(snapshots, request.source) if s.state is SnapshotState.READY)
+    return next(
+        (s for s in ready if request.source or (s.manifest and s.manifest.hint == hint)), None
+    )
+
+
 def belongs(manifest: Manifest, owner: Owner) -> bool:
     if manifest.owner is not None:
         return manifest.owner == owner.uid
-    # An older release noted none. An account that is older than the snapshot was the donor's.
+    # An older release noted none. An account that is older than the snapshot was the source pod's.
     return not owner.uid or 0 < owner.created <= manifest.created
 
 
-def objection_to_offer(offer: RemoteSnapshot, request: Annotations, plan: Plan) -> Outcome | None:
+def objection_to_offer(
+    offer: RemoteSnapshot, request: Annotations, plan: KeyedPlan
+) -> Outcome | None:
     """Before it is fetched, so its files on volumes are not looked at."""
     manifest = offer.manifest
     if manifest.is_on_demand and not request.source:
@@ -69,7 +79,7 @@ def objection_to_offer(offer: RemoteSnapshot, request: Annotations, plan: Plan) 
 
 
 def restore_time(snapshot: Snapshot) -> float:
-    """A restore moves the same bytes as the donor's pause did once they had left the GPU."""
+    """A restore moves the same bytes as the capture's pause did once they had left the GPU."""
     assert snapshot.manifest
     return snapshot.manifest.pause_seconds - snapshot.manifest.phases.get("pause", 0)
 
@@ -86,13 +96,12 @@ def require_time(snapshot: Snapshot, seconds_left: float, share_of_call: float) 
 
 
 def _objection(
-    snapshot: Snapshot, plan: Plan, changed_file: Callable[[Snapshot], str | None]
+    snapshot: Snapshot, plan: KeyedPlan, changed_file: Callable[[Snapshot], str | None]
 ) -> Outcome | None:
-    assert plan.host
     name, manifest = f"snapshot {snapshot.id}", snapshot.manifest
-    if manifest and not belongs(manifest, plan.owner):
+    if manifest and not belongs(manifest, plan.fingerprint.owner):
         # Its other fields are not compared: a pod could test guesses of their values that way.
-        if manifest.key.get(fingerprint.ACCOUNT) != plan.key.get(fingerprint.ACCOUNT):
+        if manifest.key.get(fingerprint.ACCOUNT) != plan.fingerprint.key.get(fingerprint.ACCOUNT):
             detail, fields = f"{fingerprint.ACCOUNT} differs from {name}", (fingerprint.ACCOUNT,)
             return Outcome(
                 Event.MISS, detail, Reason.WORKLOAD_CHANGED, snapshot.id, differences=fields
@@ -100,7 +109,7 @@ def _objection(
         detail = f"{name} is from an earlier namespace or service account of this name"
         return _miss(Reason.NO_SNAPSHOT, detail, snapshot)
     # The driver's version is in the paths of its mounts, which would be a poor explanation.
-    drivers = {manifest.host.driver, plan.host.driver} - {""} if manifest else set()
+    drivers = {manifest.host.driver, plan.fingerprint.host.driver} - {""} if manifest else set()
     if manifest and len(drivers) < 2 and (differences := _differences(plan, manifest)):
         shown = tuple(printable(field, 120) for field in differences)
         named = first_few(shown, _MAX_NAMED)
@@ -114,7 +123,7 @@ def _objection(
         return _miss(
             Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot
         )
-    if problems := misfits(manifest.host, plan.host):
+    if problems := misfits(manifest.host, plan.fingerprint.host):
         return _miss(Reason.HOST_DIFFERS, f"{name} does not fit: {'; '.join(problems)}", snapshot)
     try:
         change = changed_file(snapshot)
@@ -123,11 +132,13 @@ def _objection(
     return _miss(Reason.FILES_CHANGED, f"{change} since {name}", snapshot) if change else None
 
 
-def _differences(plan: Plan, manifest: Manifest) -> list[str]:
-    ours, theirs = plan.key, manifest.key
+def _differences(plan: KeyedPlan, manifest: Manifest) -> list[str]:
+    ours, theirs = plan.fingerprint.key, manifest.key
     if manifest.portable_key:
-        ours, theirs = plan.portable_key, manifest.portable_key
-    return fingerprint.differences(ours | dict(plan.former_fields.items() & theirs.items()), theirs)
+        ours, theirs = plan.fingerprint.portable_key, manifest.portable_key
+    return fingerprint.differences(
+        ours | dict(plan.fingerprint.former_fields.items() & theirs.items()), theirs
+    )
 
 
 def _miss(reason: Reason, detail: str, snapshot: Snapshot | None = None) -> Outcome:

@@ -15,7 +15,18 @@ from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.gpu import devices, job, support, toolkit
 from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import JOB_VARIABLE, Inventory
-from warmpod.lifecycle.plan import CaptureOptions, Container, LivenessProbes, Plan, Pod, StateDir
+from warmpod.lifecycle.plan import (
+    CaptureOptions,
+    CapturePlan,
+    ColdPlan,
+    Container,
+    Fingerprint,
+    LivenessProbes,
+    Owner,
+    Plan,
+    Pod,
+)
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import oci
 from warmpod.snapshot import fingerprint, guest_files
 from warmpod.snapshot.host import GpuSharing, Host
@@ -30,7 +41,7 @@ class ContainerInfo:
     """One container, as the kubelet, containerd and the API server describe it."""
 
     id: str
-    origin: CreateRecord
+    record: CreateRecord
     request: Annotations
     spec: dict[str, Any]
     addresses: tuple[str, ...]
@@ -44,127 +55,130 @@ class ContainerInfo:
         return oci.environment(self.spec)
 
     @property
-    def vital_commands(self) -> tuple[tuple[str, ...], ...] | None:
-        return self.pod.vital_commands(self.origin.name) if self.pod else None
-
-    @property
     def paths(self) -> list[str]:
         return oci.paths(self.spec)
 
 
-def cold(subject: ContainerInfo, settings: Settings) -> Plan:
-    """The least that the shim needs. Nothing here can fail."""
-    origin, request, pod = subject.origin, subject.request, subject.pod
-    own_probe = pod.readiness(origin.name) if pod else None
+def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
+    """The least that the wrapper needs. Nothing here can fail."""
+    record, request, pod = info.record, info.request, info.pod
+    own_probe = pod.readiness(record.name) if pod else None
     ready = request.ready or own_probe
     uses_control_dir = ready is not None and ready.protocol is Protocol.CONTROL_DIR
     # Before the annotation, this was how a pod said that its processes share nothing.
-    refuses_job = subject.variables.get(JOB_VARIABLE) == ""
+    refuses_job = info.variables.get(JOB_VARIABLE) == ""
     container = Container(
-        id=subject.id,
-        name=origin.name,
-        pod=origin.pod,
-        attempt=origin.attempt,
-        addresses=subject.addresses,
-        control_dir=_control_dir(subject.variables) if uses_control_dir else "",
+        id=info.id,
+        name=record.name,
+        pod=record.pod,
+        attempt=record.attempt,
+        addresses=info.addresses,
+        control_dir=_control_dir(info.variables) if uses_control_dir else "",
         ready=ready,
-        probation=own_probe or (None if uses_control_dir else ready),
+        health_check=own_probe or (None if uses_control_dir else ready),
         before_capture=request.before_capture,
         after_restore=request.after_restore,
         gpu_sharing=request.gpu_sharing or (GpuSharing.NONE if refuses_job else None),
     )
-    volumes = mounts.volumes(subject.spec, container, devices.gpu_paths(subject.paths))
-    return Plan(
+    volumes = mounts.volumes(info.spec, container, devices.gpu_paths(info.paths))
+    return ColdPlan(
         settings=settings,
         container=msgspec.structs.replace(container, volumes=volumes),
-        watch=pod.watch(ready) if pod else LivenessProbes(any_path=True),
+        liveness=pod.liveness(record.name, ready) if pod else LivenessProbes(any_path=True),
         ignore_paths=request.ignore_paths,
     )
 
 
-def injected(subject: ContainerInfo, folder: StateDir) -> ContainerInfo:
-    spec = subject.spec
-    if toolkit.is_nvidias(subject.runtime):
-        spec = injection.edited(subject.runtime, spec, folder)
-    asked = subject.variables.get(devices.VISIBLE_DEVICES, "") not in ("", "none", "void")
-    mounted = any(map(devices.REQUEST_MOUNT.fullmatch, subject.paths))
+def injected(info: ContainerInfo, folder: StateDir) -> ContainerInfo:
+    spec = info.spec
+    if toolkit.is_nvidias(info.runtime):
+        spec = injection.edited(info.runtime, spec, folder)
+    asked = info.variables.get(devices.VISIBLE_DEVICES, "") not in ("", "none", "void")
+    mounted = any(map(devices.REQUEST_MOUNT.fullmatch, info.paths))
     injection.require_visible_edits(spec, asked or mounted)
-    return dataclasses.replace(subject, spec=spec)
+    return dataclasses.replace(info, spec=spec)
 
 
-def with_gpus(subject: ContainerInfo, plan: Plan) -> Plan:
-    found = inventory(plan.settings) if devices.nodes(subject.paths) else Inventory()
-    own = devices.assigned(subject.paths, found)
+def with_gpus(info: ContainerInfo, settings: Settings) -> tuple[ColdPlan, Host]:
+    plan = cold(info, settings)
+    found = inventory(plan.settings) if devices.nodes(info.paths) else Inventory()
+    own = devices.assigned(info.paths, found)
     if own:
-        support.require_devices(found.driver, own, subject.paths, subject.variables)
+        support.require_devices(found.driver, own, info.paths, info.variables)
     gpus = tuple(device.gpu for device in own)
-    wants_job = JOB_VARIABLE not in subject.variables and (
+    wants_job = JOB_VARIABLE not in info.variables and (
         plan.container.gpu_sharing is not GpuSharing.NONE
     )
     has_job = wants_job and job.is_possible(found.driver, plan.settings.gpu.driver_root)
     container = msgspec.structs.replace(plan.container, gpus=gpus, has_cuda_job=has_job)
-    return msgspec.structs.replace(plan, container=container, host=node.host(gpus, found.driver))
+    host = node.host(gpus, found.driver)
+    return msgspec.structs.replace(plan, container=container, driver=host.driver), host
 
 
-def with_key(subject: ContainerInfo, plan: Plan, secret: bytes) -> Plan:
-    """A plan that could capture. It reads the container's ConfigMaps and Secrets."""
-    origin, request, pod, container = subject.origin, subject.request, subject.pod, plan.container
-    require_support(_obstacle(subject))
-    written = pod.container(origin.name) if pod else {}
-    hints = {origin.pod.name: "metadata.name", origin.pod.uid: "metadata.uid"}
+def for_capture(
+    info: ContainerInfo, plan: Plan, host: Host, owner: Owner, secret: bytes
+) -> CapturePlan:
+    """The plan with its fingerprint. This reads the container's ConfigMaps and Secrets."""
+    record, request, pod, container = info.record, info.request, info.pod, plan.container
+    require_support(_obstacle(info))
+    written = pod.container(record.name) if pod else {}
+    hints = {record.pod.name: "metadata.name", record.pod.uid: "metadata.uid"}
     parts = environment.split(
-        subject.variables,
+        info.variables,
         written.get("env", []) if pod else None,
-        hints | dict.fromkeys(subject.addresses, "status.podIP"),
+        hints | dict.fromkeys(info.addresses, "status.podIP"),
         request.ignore_env,
         bool(container.gpus),
     )
-    process, words = subject.spec["process"], written.get("command", []) + written.get("args", [])
+    process, words = info.spec["process"], written.get("command", []) + written.get("args", [])
     arguments = environment.command(process["args"], words, parts, request.ignore_env)
     config = mounts.config(container, pod, request.ignore_paths)
     workload = fingerprint.Workload(
-        namespace=origin.pod.namespace,
-        container=origin.name,
-        image=origin.image,
+        namespace=record.pod.namespace,
+        container=record.name,
+        image=record.image,
         service_account=pod.service_account if pod else "",
         request=request,
-        spec={**subject.spec, "process": {**process, "args": arguments}},
-        sysctls=origin.sysctls,
+        spec={**info.spec, "process": {**process, "args": arguments}},
+        sysctls=record.sysctls,
         environment=parts.workload,
         volumes=container.volumes,
         config_files=config.files,
-        gpu_paths=devices.gpu_paths(subject.paths),
+        gpu_paths=devices.gpu_paths(info.paths),
         gpu_count=len(container.gpus),
-        driver_nodes=devices.driver_nodes(subject.paths),
+        driver_nodes=devices.driver_nodes(info.paths),
         has_cuda_job=container.has_cuda_job,
         guest=guest_files.PROTOCOL,
     )
     fields = fingerprint.build(workload, secret)
     capture = CaptureOptions(
-        image=subject.image_name,
+        image=info.image_name,
         warmup=request.warmup,
         per_pod_files=config.per_pod,
         tokens=config.tokens,
         downward_env=parts.downward,
     )
-    return msgspec.structs.replace(
-        plan,
-        container=msgspec.structs.replace(container, identity=parts.identity),
+    known = Fingerprint(
         key=fields,
         workload=fingerprint.digest(fields),
         portable_key=fingerprint.portable(workload),
         former_fields=fingerprint.former_fields(workload),
-        hint=hint(origin.pod, origin.name, pod, request, plan.host) if pod else "",
-        capture=capture,
+        owner=owner,
+        hint=hint(record.pod, record.name, pod, request, host) if pod else "",
+        host=host,
     )
+    plan = msgspec.structs.replace(
+        plan, container=msgspec.structs.replace(container, identity=parts.identity)
+    )
+    return CapturePlan(**plan.fields(), fingerprint=known, capture=capture)
 
 
-def hint(pod: Pod, name: str, spec: PodSpec, request: Annotations, host: Host | None) -> str:
-    """What replicas have in common that is known as soon as a pod arrives. Not their GPUs."""
+def hint(pod: Pod, name: str, spec: PodSpec, request: Annotations, host: Host) -> str:
+    """What a workload's pods have in common that is known when one arrives. Not their GPUs."""
     written = spec.container(name)
     parts = {part: written.get(part) for part in _HINTS}
     parts |= {"namespace": pod.namespace, "owner": spec.require_owner().uid}
-    machine = host and (host.architecture, host.cpu_features, host.kernel, host.criu)
+    machine = (host.architecture, host.cpu_features, host.kernel, host.criu)
     return fingerprint.digest(parts | {"version": request.version, "host": machine})
 
 
@@ -180,8 +194,8 @@ def inventory(settings: Settings) -> Inventory:
         return driver.inventory()
 
 
-def _obstacle(subject: ContainerInfo) -> str:
-    if subject.spec["process"].get("selinuxLabel"):
+def _obstacle(info: ContainerInfo) -> str:
+    if info.spec["process"].get("selinuxLabel"):
         return "SELinux labels, which differ from pod to pod"
-    in_spec = subject.pod.obstacle(subject.origin.name) if subject.pod else ""
-    return subject.origin.unsupported or in_spec
+    in_spec = info.pod.obstacle(info.record.name) if info.pod else ""
+    return info.record.unsupported or in_spec

@@ -1,4 +1,4 @@
-"""Split a container's variables into those that make the workload and those that name a replica."""
+"""Split a container's variables into those that make the workload and those that name a pod."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ _LINK_SUFFIX = (
 
 
 class Split(NamedTuple):
-    # For the key. A variable that names the replica is here as its recipe.
+    # For the key. A variable that names the pod is here as its recipe.
     workload: dict[str, str]
     identity: dict[str, str]
     downward: tuple[str, ...]
@@ -66,8 +66,8 @@ def command(
         if kept := [name for name in used if not _matches(name, ignored)]:
             raise SnapshotError(
                 Reason.UNSUPPORTED,
-                f"the command line holds $({printable(kept[0])}), and a replica would keep the"
-                " donor's value; if that is harmless, list it in warmpod.io/ignore-env",
+                f"the command line holds $({printable(kept[0])}), and a restored pod would keep the"
+                " source pod's value; if that is harmless, list it in warmpod.io/ignore-env",
             )
         if used or any(_matches(name, ignored) for name in _references(text)):
             result[index] = text

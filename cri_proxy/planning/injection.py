@@ -8,7 +8,7 @@ import msgspec
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.gpu import toolkit
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 
 _LEGACY_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")

@@ -1,7 +1,6 @@
 """Asks containerd and the API server about a container."""
 
 import asyncio
-import os
 from dataclasses import dataclass
 
 from warmpod.api import annotations
@@ -12,7 +11,7 @@ from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.describe import ContainerInfo
 from warmpod.cri_proxy.planning.pods import Pods
 from warmpod.gpu import toolkit
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle.state_dir import StateDir
 
 
 @dataclass
@@ -21,18 +20,18 @@ class Inspector:
     containerd: Containerd
     pods: Pods
 
-    async def subject(self, folder: StateDir, origin: CreateRecord) -> ContainerInfo | None:
+    async def info(self, folder: StateDir, record: CreateRecord) -> ContainerInfo | None:
         """None for a container that warmpod has nothing to do with."""
-        container_id = os.path.basename(folder.path)
+        container_id = folder.container_id
         sandbox, inspected = await asyncio.gather(
-            self.containerd.sandbox(origin.pod.sandbox), self.containerd.container(container_id)
+            self.containerd.sandbox(record.pod.sandbox), self.containerd.container(container_id)
         )
         # Why a pod was not routed to the wrapper has been reported when its sandbox was made.
         if not handlers.is_ours(sandbox.runtime_handler):
             return None
         if (request := annotations.parse(sandbox.annotations)) is None:
             return None
-        is_chosen, pod = await self.pods.is_chosen(origin, request)
+        is_chosen, pod = await self.pods.is_chosen(record, request)
         if not is_chosen:
             return None
         addresses = (sandbox.network.ip, *(extra.ip for extra in sandbox.network.additional_ips))
@@ -43,5 +42,5 @@ class Inspector:
             status = await self.containerd.status()
             runtime = handlers.runtime_of(sandbox.runtime_handler, status, self.settings)
         return ContainerInfo(
-            container_id, origin, request, inspected.spec, known, image, pod, runtime
+            container_id, record, request, inspected.spec, known, image, pod, runtime
         )

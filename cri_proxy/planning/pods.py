@@ -43,26 +43,26 @@ class Pods:
             spec.owner = failure
         return spec
 
-    def owner(self, origin: CreateRecord, spec: PodSpec | None) -> Owner:
+    def owner(self, record: CreateRecord, spec: PodSpec | None) -> Owner:
         """Raises POD_UNKNOWN where a deleted namespace could not be told from its successor."""
         if spec:
             return spec.require_owner()
-        if self._kube.is_configured and not origin.is_static:
+        if self._kube.is_configured and not record.is_static:
             raise SnapshotError(Reason.POD_UNKNOWN, "the API server did not say whose pod this is")
         return Owner()
 
     async def is_chosen(
-        self, origin: CreateRecord, request: Annotations
+        self, record: CreateRecord, request: Annotations
     ) -> tuple[bool, PodSpec | None]:
         """Whether the annotations mean this container, and the pod's spec if it can be had."""
-        spec = await asyncio.shield(self.prefetch(origin.pod))
+        spec = await asyncio.shield(self.prefetch(record.pod))
         if isinstance(spec, PodSpec):
-            if origin.name not in spec.names:
+            if record.name not in spec.names:
                 return False, spec
-            return origin.name in spec.chosen(request), spec
-        if request.containers and origin.name not in request.containers:
+            return record.name in spec.chosen(request), spec
+        if request.containers and record.name not in request.containers:
             return False, None
         if request.ready is None:
             raise spec
-        log.info("%s: going by its annotations alone: %s", printable(str(origin.pod)), spec.detail)
+        log.info("%s: going by its annotations alone: %s", printable(str(record.pod)), spec.detail)
         return True, None

@@ -11,6 +11,9 @@ from warmpod.lifecycle.plan import LivenessProbes, Owner
 
 Json = dict[str, Any]
 
+# The probes whose failure gets a container killed.
+_VITAL = ("livenessProbe", "startupProbe")
+
 
 class PodSpec:
     def __init__(self, pod: Json) -> None:
@@ -49,25 +52,26 @@ class PodSpec:
         container = self.container(name)
         return _probe(container, "readinessProbe") or _probe(container, "startupProbe")
 
-    def watch(self, ready: Probe | None) -> LivenessProbes:
-        probes = (_probe(c, kind) for c in self._all for kind in ("livenessProbe", "startupProbe"))
+    def liveness(self, name: str, ready: Probe | None) -> LivenessProbes:
+        own = self.container(name)
+        probes = (_probe(container, kind) for container in self._all for kind in _VITAL)
         expected = [ready, *(_probe(container, "readinessProbe") for container in self._all)]
         ports = {port["containerPort"] for c in self._all for port in c.get("ports", [])}
         ports |= {probe.port for probe in expected if probe}
+        hook = _pre_stop(own)
         return LivenessProbes(
-            tuple(p for p in probes if p and p.port), declared_ports=tuple(sorted(ports))
+            tuple(probe for probe in probes if probe and probe.port),
+            declared_ports=tuple(sorted(ports)),
+            commands=tuple(p.command for p in (_probe(own, k) for k in _VITAL) if p and p.command),
+            pre_stop=tuple(hook for hook in map(_pre_stop, self._all) if hook and hook.port),
+            pre_stop_command=hook.command if hook else (),
         )
-
-    def vital_commands(self, name: str) -> tuple[tuple[str, ...], ...]:
-        """The exec probes whose failure gets the container killed."""
-        probes = (_probe(self.container(name), kind) for kind in ("livenessProbe", "startupProbe"))
-        return tuple(probe.command for probe in probes if probe and probe.command)
 
     def obstacle(self, name: str) -> str:
         if "postStart" in self.container(name).get("lifecycle", {}):
-            return "a postStart hook, which would run a second time in a replica"
+            return "a postStart hook, which would run a second time in a restored pod"
         if any("httpGet" in c.get("lifecycle", {}).get("postStart", {}) for c in self._all):
-            return "an HTTP postStart hook, which could not reach a donor"
+            return "an HTTP postStart hook, which could not reach a source pod"
         return ""
 
 
@@ -78,8 +82,15 @@ def _wants_gpu(container: Json) -> bool:
     return asked or bool(resources.get("claims"))
 
 
+def _pre_stop(container: Json) -> Probe | None:
+    return _action(container, container.get("lifecycle", {}).get("preStop", {}))
+
+
 def _probe(container: Json, kind: str) -> Probe | None:
-    probe = container.get(kind, {})
+    return _action(container, container.get(kind, {}))
+
+
+def _action(container: Json, probe: Json) -> Probe | None:
     timeout = probe.get("timeoutSeconds", 1)
     if "exec" in probe:
         # runc needs part of a second that the kubelet would not count.

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import time
 
+import tenacity
+
 from warmpod.api.errors import printable
 from warmpod.api.events import Outcome
 from warmpod.api.settings import Settings
@@ -25,7 +27,20 @@ class Reporter:
         self._settings, self._kube = settings, kube
         self._unsent = 0
 
-    def report(self, pod: Pod, container: str, outcome: Outcome) -> None:
+    def report(
+        self, pod: Pod, container: str, outcome: Outcome, time_ns: int = 0
+    ) -> asyncio.Task[None]:
+        """The result is done once the event is posted. With the same time, it is told only once."""
+        time_ns = time_ns or time.time_ns()
+        is_new = True
+        with failing_open("recording an outcome"):
+            entry = history.HistoryEntry(time_ns / 1e9, container, outcome)
+            is_new = history.add(self._settings, pod, entry)
+        if is_new:
+            self._note(pod, container, outcome)
+        return tasks.spawn("posting an event", self._post(pod, container, outcome, time_ns))
+
+    def _note(self, pod: Pod, container: str, outcome: Outcome) -> None:
         level = logging.WARNING if outcome.is_warning else logging.INFO
         subject = printable(f"{pod} {container}".strip())
         fields = {
@@ -41,21 +56,18 @@ class Reporter:
         with failing_open("counting an outcome"):
             COUNTERS.outcome(outcome)
             COUNTERS.save(self._settings)
-        with failing_open("recording an outcome"):
-            history.add(self._settings, pod, history.HistoryEntry(time.time(), container, outcome))
-        if self._unsent < _MAX_UNSENT:
-            self._unsent += 1
-            tasks.spawn("posting an event", self._post(pod, container, outcome))
 
-    async def _post(self, pod: Pod, container: str, outcome: Outcome) -> None:
-        problem = ""
-        for wait in (0, *_RETRY_AFTER):
-            await asyncio.sleep(wait)
-            try:
-                await self._kube.post(pod, container, outcome)
-                break
-            except Exception as error:  # noqa: BLE001 - an event is never worth more than a log line
-                problem = printable(str(error))
-        else:
+    async def _post(self, pod: Pod, container: str, outcome: Outcome, time_ns: int) -> None:
+        if self._unsent >= _MAX_UNSENT:
+            return
+        self._unsent += 1
+        waits = tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_AFTER))
+        tries = tenacity.stop_after_attempt(len(_RETRY_AFTER) + 1)
+        try:
+            retrying = tenacity.AsyncRetrying(wait=waits, stop=tries, reraise=True)
+            await retrying(self._kube.post, pod, container, outcome, time_ns)
+        except Exception as error:  # noqa: BLE001 - an event is never worth more than a log line
+            problem = printable(str(error))
             log.warning("%s: an event could not be posted: %s", printable(str(pod)), problem)
-        self._unsent -= 1
+        finally:
+            self._unsent -= 1

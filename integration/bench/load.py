@@ -1,5 +1,6 @@
 """The proxy under load, and after a crash."""
 
+import json
 import os
 import statistics
 import time
@@ -63,14 +64,13 @@ def full_node(namespace, record):
     began, most = time.monotonic(), 0
     pods = namespace.start_many(small, AT_ONCE)
     folders = cluster.path("/run/warmpod/containers")
-    while len(list(folders.glob("*/outcome.json"))) < AT_ONCE and time.monotonic() < began + 120:
-        # All that the shim has been called for, but the donor.
-        most = max(
-            most,
-            len(list(folders.glob("*/launch.json")))
-            - 1
-            - len(list(folders.glob("*/outcome.json"))),
-        )
+    done = 0
+    while done < AT_ONCE and time.monotonic() < began + 120:
+        states = [json.loads(path.read_text()) for path in folders.glob("*/state.json")]
+        phases = [state["phase"] for state in states]
+        most = max(most, phases.count("Restoring"))
+        # All but the source pod.
+        done = phases.count("Verifying") + phases.count("Running") - 1
         time.sleep(0.02)
     record({"twenty": [time.monotonic() - began]})
     events = [pod.event(*expect.STARTED)["reason"] for pod in pods]

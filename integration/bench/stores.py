@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from integration import servers
 from integration.bench.running import by_turns, warm_memory
@@ -18,7 +17,7 @@ from integration.node import paths
 from tests.cluster_of_two import HOST, MIB, nodes
 from warmpod.api.annotations import Annotations, Mode
 from warmpod.cri_proxy.planning.catalog import Catalog
-from warmpod.lifecycle.plan import Container, Plan, Pod
+from warmpod.lifecycle.plan import Container, Fingerprint, Pod, RestorePlan
 from warmpod.linux import atomicfile
 from warmpod.snapshot import checksums, fingerprint, ondisk
 from warmpod.snapshot.manifest import File, Manifest
@@ -154,10 +153,13 @@ def lookup(_, record):
             for kind, first in (("hit", 0), ("miss", 10_000)):
                 for version in range(first, first + 10_000, 100):
                     fields = _fields("team-0", version)
-                    plan = Plan(
-                        settings=settings, container=container, key=fields, portable_key=fields
+                    workload = fingerprint.digest(fields)
+                    known = Fingerprint(
+                        key=fields, workload=workload, portable_key=fields, host=HOST
                     )
-                    plan = replace(plan, workload=fingerprint.digest(fields), host=HOST)
+                    plan = RestorePlan(
+                        settings=settings, container=container, fingerprint=known, snapshot=""
+                    )
                     started = time.perf_counter()
                     chosen = catalog.choose(Annotations(Mode.AUTO), plan)
                     runs.setdefault(f"{kind}-{name}", []).append(time.perf_counter() - started)

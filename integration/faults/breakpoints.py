@@ -3,6 +3,7 @@
 A .pth file loads this into each of them. Nothing in the product knows of it.
 """
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.machinery
@@ -14,44 +15,47 @@ import threading
 import time
 
 FOLDER = "/run/faults"
-# Each step is just before this function is called.
-STEPS = {
-    "capture-gated": "warmpod.shim.net.readiness:wait",
-    "capture-hooks": "warmpod.shim.agents:Agents.rehearse",
-    "capture-gpu-locked": "warmpod.gpu.passes:_pass",
-    "capture-gpu-parked": "warmpod.shim.oci.runc:Runc.freeze",
-    "capture-frozen": "warmpod.shim.pause:Pause.dump",
-    "capture-in-criu": "warmpod.shim.memory.page_sink:_Stream._copy",
-    "capture-files": "warmpod.shim.fs.files:Files.save",
-    "capture-thawed": "warmpod.gpu.passes:unwind",
-    "capture-pack": "warmpod.shim.memory.pack:write",
-    "publish-rename": "warmpod.store.local:Store.admit",
-    "publish-blob": "warmpod.transfer.blobs:Outgoing._made",
-    "publish-pointer": "warmpod.transfer.shared:Shared._point",
-    "fetch-blob": "warmpod.transfer.blobs:Files.write",
-    "fetch-manifest": "warmpod.snapshot.ondisk:write_manifest",
-    "restore-files": "warmpod.shim.fs.changes:apply",
-    "restore-in-criu": "warmpod.shim.oci.runc:_wait",
-    "restore-memory": "warmpod.shim.memory.load:started",
-    "restore-gpu": "warmpod.gpu.passes:resume",
-    "restore-hooks": "warmpod.shim.hooks:Hooks.resume_replica",
-}
+# The names that warmpod.lifecycle.steps announces, by the process that does the work.
+CAPTURE = [
+    "wait-ready",
+    "rehearse",
+    "gpu-checkpoint",
+    "freeze",
+    "dump",
+    "dump-pages",
+    "save-files",
+    "gpu-resume",
+    "pack",
+    "publish",
+]
+PUSH = ["push-blob", "push-ref"]
+PULL = ["pull-blob", "pull-manifest"]
+RESTORE = [
+    "restore-files",
+    "restore-processes",
+    "restore-memory",
+    "restore-gpu",
+    "restore-hooks",
+    "committed",
+]
+STEPS = CAPTURE + PUSH + PULL + RESTORE
 # The proxy's part in a pod's life, which raises while /run/faults/bug names it.
 BUGS = [
     "warmpod.api.annotations:parse",
-    "warmpod.cri_proxy.handlers:twin",
+    "warmpod.cri_proxy.handlers:routed",
     "warmpod.cri_proxy.handlers:_rename",
     "warmpod.cri_proxy.planning.create_record:of",
     "warmpod.cri_proxy.planning.describe:cold",
-    "warmpod.cri_proxy.planning.describe:with_key",
+    "warmpod.cri_proxy.planning.describe:for_capture",
     "warmpod.cri_proxy.planning.catalog:Catalog.choose",
     "warmpod.cri_proxy.restore_queue:RestoreQueue.turn",
-    "warmpod.cri_proxy.starts:Starts.follow_up",
+    "warmpod.cri_proxy.supervision.reports:Reports.flush",
+    "warmpod.lifecycle.state_dir:StateDir.read_state",
     "warmpod.cri_proxy.status.reporter:Reporter.report",
-    "warmpod.cri_proxy.intercept:Interceptor._folder",
+    "warmpod.cri_proxy.supervision.registry:Supervisors.for_start",
     "warmpod.shim.oci.spec:original",
 ]
-_courier = {}
+_transfer = {}
 
 
 def _read(path):
@@ -63,45 +67,43 @@ def _read(path):
 
 
 def _whose():
-    """A shim works for a pod, and a courier for a container."""
+    """A transfer is known by its container, and any other worker by its pod."""
     if "warmpod.shim" in sys.orig_argv[:4]:
         return json.loads(_read(f"{sys.orig_argv[5]}/origin.json"))["pod"]["name"]
-    return _courier.get("container", "")
+    return _transfer.get("container", "")
 
 
-def _stop_criu_half_way(runc):
-    """Once it has made its first process. Returns what lets it go on."""
-    # CRIU writes this file last. As a pipe, it keeps CRIU from finishing before it is stopped.
-    work = runc.args[runc.args.index("--work-path") + 1]
-    os.mkfifo(report := f"{work}/stats-restore")
-    while "Forking task" not in _read(f"{work}/restore.log"):
-        time.sleep(0.001)
-    os.killpg(runc.pid, signal.SIGSTOP)
-
-    def go_on():
-        os.open(report, os.O_RDONLY | os.O_NONBLOCK)
-        os.killpg(runc.pid, signal.SIGCONT)
-
-    return go_on
-
-
-def _pause(step, arguments):
-    order, go_on = f"{FOLDER}/stop-{(who := _whose())}", None
-    if _read(order) != step:
+def _pause(arguments):
+    order = f"{FOLDER}/stop-{(who := _whose())}"
+    if _read(order) != (step := arguments[0].value):
         return
-    if step == "capture-gpu-locked" and arguments[1].call.name != "CHECKPOINT":
-        return
-    if step == "restore-in-criu":
-        if "restore" not in arguments[0].args:
-            return
-        go_on = _stop_criu_half_way(arguments[0])
+    if step == "restore-processes":
+        # CRIU writes this file last. As a pipe, it keeps CRIU from finishing before it is stopped.
+        os.mkfifo(f"{sys.orig_argv[5]}/criu/stats-restore")
+        threading.Thread(target=_stop_criu_half_way, args=(order, who), daemon=True).start()
+    else:
+        _hold(order, who)
+
+
+def _hold(order, who):
     with open(draft := f"{FOLDER}/{threading.get_native_id()}", "w") as file:
         file.write(str(os.getpid()))
     os.rename(draft, f"{FOLDER}/at-{who}")
     while os.path.exists(order):
         time.sleep(0.02)
-    if go_on:
-        go_on()
+
+
+def _stop_criu_half_way(order, who):
+    """Once it has made its first process."""
+    folder = sys.orig_argv[5]
+    while "Forking task" not in _read(f"{folder}/criu/restore.log"):
+        time.sleep(0.001)
+    (group,) = (int(n.partition(".")[2]) for n in os.listdir(folder) if n.startswith("runc-group."))
+    os.killpg(group, signal.SIGSTOP)
+    _hold(order, who)
+    os.open(f"{folder}/criu/stats-restore", os.O_RDONLY | os.O_NONBLOCK)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGCONT)
 
 
 def _fail(target, _arguments):
@@ -111,12 +113,12 @@ def _fail(target, _arguments):
 
 
 _PATCHES = [
-    *((target, functools.partial(_pause, step)) for step, target in STEPS.items()),
+    ("warmpod.lifecycle.steps:begin", _pause),
     *((target, functools.partial(_fail, target)) for target in BUGS),
-    ("warmpod.snapshot.ondisk:load", lambda arguments: _courier.update(container=arguments[2])),
+    ("warmpod.snapshot.ondisk:load", lambda arguments: _transfer.update(container=arguments[2])),
     (
         "warmpod.store.local:Store.with_id",
-        lambda arguments: _courier.update(container=arguments[2]),
+        lambda arguments: _transfer.update(container=arguments[2]),
     ),
 ]
 

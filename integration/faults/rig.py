@@ -4,27 +4,27 @@ import itertools
 import os
 import shutil
 import signal
+from collections import Counter
 from contextlib import contextmanager
 
 from integration import cluster, expect, gpus
-from integration.faults.breakpoints import FOLDER, STEPS
+from integration.faults.breakpoints import CAPTURE, FOLDER, PULL, PUSH, RESTORE, STEPS
 from integration.node import paths
 
 STORE, SHARE = "/var/lib/warmpod/store", "/var/lib/share"
 # From the fault until every check holds.
 RECOVERY = 60
-_IN_CRIU = [step for step in STEPS if step.endswith("in-criu")]
-_ON_GPU = [step for step in STEPS if step.startswith(("capture", "restore"))]
 # Each fault, and the steps at which its victim exists.
 FAULTS = {
-    "kill-proxy": list(STEPS),
-    "kill-worker": list(STEPS),
-    "kill-cuda-helper": _ON_GPU,
-    "kill-criu": _IN_CRIU,
-    "kill-containerd": list(STEPS),
-    "delete-pod": list(STEPS),
-    "fill-disk": list(STEPS),
-    "cancel-call": list(STEPS),
+    "kill-proxy": STEPS,
+    "kill-worker": STEPS,
+    "stop-worker": CAPTURE + PUSH,
+    "kill-cuda-helper": CAPTURE + RESTORE,
+    "kill-criu": ["dump-pages", "restore-processes"],
+    "kill-containerd": STEPS,
+    "delete-pod": STEPS,
+    "fill-disk": STEPS,
+    "cancel-call": STEPS,
 }
 # These end the kubelet's StartContainer call, which costs a restart without warmpod too.
 _END_THE_CALL = ("kill-proxy", "kill-containerd", "cancel-call")
@@ -68,7 +68,7 @@ class Rig:
         templates = {step: self._template(step) for step in steps}
         mounts, pods = _mounts(), {}
         # That step holds the node's lock on GPU copies, which the other captures must pass first.
-        last = [step for step in steps if step == "capture-gpu-locked"]
+        last = [step for step in steps if step == "gpu-checkpoint"]
         try:
             for group in filter(None, ([step for step in steps if step not in last], last)):
                 pods |= self._stopped({step: templates[step] for step in group})
@@ -83,24 +83,26 @@ class Rig:
                 self._require_running(pod, step, fault)
         cluster.run("mount", "-o", "remount,size=4g", STORE)
         cluster.wait_for(lambda: not self._leftovers(), self._leftovers, RECOVERY, pause=0.5)
+        for step, pod in pods.items():
+            _require_events(pod, step, fault)
         self._require_whole_snapshots()
         self._remove_pods()
         cluster.wait_for(lambda: _mounts() <= mounts, lambda: _mounts() - mounts, RECOVERY)
         self._forget_captures()
 
     def _template(self, step):
-        """Its container has the step's name, by which a courier is told to stop."""
-        if step.startswith(("capture", "publish")):
+        """Its container has the step's name, by which a transfer is told to stop."""
+        if step in CAPTURE + PUSH:
             return gpus.on_gpus(name=step, env={"SERIAL": str(next(self._serial))})
-        name = "restored" if step.startswith("restore") else step
+        name = "restored" if step in RESTORE else step
         if name not in self._sources or not self._is_usable(name):
             env = {"SERIAL": str(next(self._serial))}
-            donor = expect.captured(self._namespace.start(gpus.on_gpus(name=name, env=env)))
-            donor.event("SnapshotShared")
+            source_pod = expect.captured(self._namespace.start(gpus.on_gpus(name=name, env=env)))
+            source_pod.event("SnapshotShared")
             self._sources[name] = env, self._local(name)[0]["id"]
             self._remove_pods()
         env, source = self._sources[name]
-        if step.startswith("fetch") and self._local(name):
+        if step in PULL and self._local(name):
             cluster.run("warmpod", "rm", source)
         return gpus.on_gpus(name=name, env=env, annotations={"warmpod.io/from": source})
 
@@ -114,8 +116,7 @@ class Rig:
         return states in ([], ["ready"])
 
     def _sign(self, pod, step, kind):
-        is_courier = step.startswith("fetch") or step in ("publish-blob", "publish-pointer")
-        return self._folder / f"{kind}-{step if is_courier else pod.name}"
+        return self._folder / f"{kind}-{step if step in PUSH + PULL else pod.name}"
 
     def _stopped(self, templates):
         names = self._namespace.next_names(len(templates))
@@ -135,6 +136,8 @@ class Rig:
     def _inflict(self, fault, pods, workers):
         if fault == "kill-worker":
             cluster.run("kill", "-9", *workers)
+        elif fault == "stop-worker":
+            cluster.run("kill", "-STOP", *workers)
         elif fault == "kill-cuda-helper":
             cluster.run("kill", "-9", *_processes("-f", "warmpod.gpu.helper"))
         elif fault == "kill-criu":
@@ -163,17 +166,21 @@ class Rig:
 
         cluster.wait_for(is_serving, lambda: f"{pod} at {step}\n{pod.story()}", RECOVERY, pause=0.5)
         assert pod.get("/hostname") == pod.name
-        is_starting = step.startswith(("fetch", "restore"))
+        if (step, fault) == ("committed", "kill-worker"):
+            expect.restored(pod)
+        is_starting = step in PULL + RESTORE
         # CRIU has its own code in the processes, and nobody else can take it out.
         may_restart = (is_starting and fault in _END_THE_CALL) or fault == "kill-criu"
         assert pod.restarts <= may_restart, f"{step}\n{pod.story()}"
 
     def _leftovers(self):
         script = f"""
-            pgrep -af '[s]him (create|undo|capture|settle)'
+            pgrep -af '[s]him (create|rollback|capture|recover)'
             pgrep -ax 'criu|runc'
             find {STORE}/staging -mindepth 1 -maxdepth 1
-            find /run/warmpod/containers -name paused -o -name prepared -o -name 'dirty.*'
+            find /run/warmpod/containers -name 'dirty.*'
+            grep -L '"undo":\\[\\]' /run/warmpod/containers/*/state.json 2>/dev/null
+            grep -lE 'Gated|Paused|Packing|Restoring' /run/warmpod/containers/*/state.json
             cd /sys/fs/cgroup
             grep -rlE 'FROZEN|FREEZING|frozen 1' --include=freezer.state --include=cgroup.events
             for net in /run/netns/*; do nsenter --net=$net nft list tables; done 2>/dev/null
@@ -200,6 +207,26 @@ class Rig:
         for place in ([], ["--shared"]):
             if ids := {found["id"] for found in cluster.warmpod_json("ls", *place)} - wanted:
                 cluster.run("warmpod", "rm", *place, *ids)
+
+
+def _require_events(pod, step, fault):
+    """Each start and each capture is reported once, and no fault here is the snapshot's."""
+
+    def problem():
+        events = pod.events()
+        reasons = Counter(event["reason"] for event in events)
+        starts = sum(reasons[reason] for reason in expect.STARTED)
+        begun = sum("A snapshot will be captured" in event["message"] for event in events)
+        ended = reasons["SnapshotCaptured"] + reasons["SnapshotNotCaptured"]
+        # A start that was cut short before it was planned has nothing to report.
+        least, most = (0, 1) if fault == "delete-pod" else (1, pod.restarts + 1)
+        if not least <= starts <= most or not begun <= ended <= starts:
+            return f"{pod} at {step}: {begun} captures began, and the events are {reasons}"
+        if reasons["SnapshotSetAside"] or reasons["SnapshotShared"] > reasons["SnapshotCaptured"]:
+            return f"{pod} at {step}: {[event['message'] for event in events]}"
+        return ""
+
+    cluster.wait_for(lambda: not problem(), problem, RECOVERY, pause=0.5)
 
 
 def _processes(*pattern):

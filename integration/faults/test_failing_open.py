@@ -132,7 +132,9 @@ def test_proxy_that_restarts_goes_on_watching_a_new_replica(namespace):
 
     cluster.restart("warmpod", signal.SIGKILL)
     cluster.wait_for(
-        lambda: cluster.run("pgrep", "-f", f"confirm .*{replica.container_id}", check=False).stdout,
+        lambda: (
+            cluster.run("pgrep", "-f", f"shim health .*{replica.container_id}", check=False).stdout
+        ),
         "the watch",
     )
     replica.get("/crash")

@@ -17,14 +17,15 @@ SEED = int(os.environ.get("WARMPOD_FAULT_SEED", "1"))
 # Pods that one fault strikes together, each at another step.
 MOST_AT_ONCE = 12
 ONCE_EACH = [
-    ("kill-proxy", ["capture-frozen", "publish-blob", "restore-memory"]),
-    ("kill-worker", ["capture-gpu-parked", "publish-rename", "fetch-blob", "restore-in-criu"]),
-    ("kill-cuda-helper", ["capture-gpu-locked", "restore-gpu"]),
-    ("kill-criu", ["capture-in-criu", "restore-in-criu"]),
-    ("kill-containerd", ["capture-hooks", "publish-pointer"]),
-    ("delete-pod", ["capture-thawed", "restore-files", "restore-hooks"]),
-    ("fill-disk", ["capture-files", "capture-pack", "fetch-manifest"]),
-    ("cancel-call", ["capture-gated", "restore-gpu"]),
+    ("kill-proxy", ["dump", "push-blob", "restore-memory"]),
+    ("kill-worker", ["freeze", "publish", "pull-blob", "restore-processes", "committed"]),
+    ("stop-worker", ["dump-pages", "save-files"]),
+    ("kill-cuda-helper", ["gpu-checkpoint", "restore-gpu"]),
+    ("kill-criu", ["dump-pages", "restore-processes"]),
+    ("kill-containerd", ["rehearse", "push-ref"]),
+    ("delete-pod", ["gpu-resume", "restore-files", "restore-hooks"]),
+    ("fill-disk", ["save-files", "pack", "pull-manifest"]),
+    ("cancel-call", ["wait-ready", "restore-gpu"]),
 ]
 
 

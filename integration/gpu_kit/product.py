@@ -68,7 +68,7 @@ class Node:
             self._proxy.plan_restore(replica)
             replica.start()
             clock("start")
-            _require(folder.read_outcome(), Event.RESTORED, found)
+            _require(proxy.outcome_in(folder), Event.RESTORED, found)
         answer = found["answer"] = replica.ask()
         clock("first answer")
         outside = round(clock.phases["start"] - sum(found["phases"].values()), 4)

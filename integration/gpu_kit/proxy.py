@@ -1,6 +1,7 @@
 """The proxy's part: plan each start with the product's own code, and talk to a capture."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -16,13 +17,16 @@ from warmpod.cri_proxy.planning import describe
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.gpu.client import resident_command
-from warmpod.lifecycle.plan import Pod, StateDir, Step
+from warmpod.lifecycle import messages
+from warmpod.lifecycle.channel import Channel
+from warmpod.lifecycle.plan import Owner, Pod, RestorePlan
+from warmpod.lifecycle.state import Phase
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 from warmpod.shim import wrapper
 from warmpod.store import secret
 
 _ANNOTATIONS = {"warmpod.io/snapshot": "auto", "warmpod.io/ready": f"http://:{PORT}/health"}
-_ANSWERS = {Step.MAY_I_PAUSE: Step.PAUSE, Step.MAY_I_PUBLISH: Step.PUBLISH}
 # What the kubelet's default runtimeRequestTimeout leaves for a restore.
 _RESTORE_LIMIT = 105
 _GPU_TIMEOUT = 30
@@ -65,13 +69,14 @@ class Proxy:
         self._write(container, replace(plan, capture=replace(plan.capture, packs_memory=packs)))
 
     def plan_restore(self, container):
-        plan = self._keyed(container)
+        asked, plan = time.monotonic(), self._keyed(container)
         if isinstance(chosen := self.catalog.choose(self._request, plan), Outcome):
             raise Failure(chosen.message())
-        self._write(container, replace(plan, capture=None, restore=chosen.layout.path))
+        times = {"asked": asked, "planned": time.monotonic(), "deadline": asked + _RESTORE_LIMIT}
+        plan = RestorePlan(**plan.fields("fingerprint"), snapshot=chosen.layout.path, **times)
+        self._write(container, plan)
 
     def _keyed(self, container):
-        asked = time.monotonic()
         self._pods += 1
         pod = Pod("kit", container.name, f"uid-{container.sandbox}", container.sandbox)
         origin = CreateRecord(pod=pod, name="server", image="the-machine", is_static=True)
@@ -80,13 +85,19 @@ class Proxy:
         subject = describe.ContainerInfo(
             container.id, origin, self._request, container.spec, addresses, origin.image, None
         )
-        plan = describe.with_gpus(subject, describe.cold(subject, self.settings))
-        plan = describe.with_key(subject, plan, self._secret)
-        return replace(plan, asked=asked, deadline=asked + _RESTORE_LIMIT)
+        plan, host = describe.with_gpus(subject, self.settings)
+        return describe.for_capture(subject, plan, host, Owner(), self._secret)
 
     def _write(self, container, plan):
         os.makedirs((folder := self.folder(container)).path)
-        atomicfile.write(folder.plan, replace(plan, planned=time.monotonic()))
+        folder.move(Phase.PLANNED)
+        atomicfile.write(folder.plan, plan)
+
+
+def outcome_in(folder):
+    """Nothing here takes reports out of the state record, so the last one is the latest."""
+    reports = folder.read_state().reports
+    return reports[-1].outcome if reports else None
 
 
 class Capture:
@@ -94,24 +105,26 @@ class Capture:
 
     def __init__(self, folder):
         command = [sys.executable, "-I", "-m", "warmpod.shim", "capture", folder.path]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        self._folder = folder
-        self._process = subprocess.Popen(command, start_new_session=True, **pipes)
-        if (line := self._process.stdout.readline()) != Step.LISTENING.value:
-            raise Failure(f"the capture did not begin: {line.decode()}")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(command, stdin=theirs, start_new_session=True)
+        self._folder, self._channel = folder, Channel(ours, messages.FromWorker)
+        self._channel.send(folder.read_plan())
+        if not any(isinstance(message, messages.Listening) for message in self._channel):
+            raise Failure(f"the capture did not begin: {outcome_in(folder)}")
 
     def abandon(self):
-        self._process.stdin.close()
+        self._channel.close()
 
     def outcome(self):
-        # `create` leaves a reason here if it could not start the container as a donor.
-        if refused := self._folder.read_outcome():
-            return refused
-        for line in self._process.stdout:
-            if line.startswith(b"{"):
-                return msgspec.json.decode(line, type=Outcome)
-            if answer := _ANSWERS.get(Step(line)):
-                self._process.stdin.write(answer.value)
+        # `create` records an outcome if it could not start the container for a capture.
+        for message in () if outcome_in(self._folder) else self._channel:
+            if isinstance(message, messages.Done):
+                break
+            if isinstance(message, messages.MayPause | messages.MayPublish):
+                self._channel.send(messages.Proceed())
+        if outcome := outcome_in(self._folder):
+            return outcome
         raise Failure(f"the capture ended with status {self._process.wait()}")
 
 

@@ -97,7 +97,7 @@ class Files:
             return VolumeInputs((*files, *dependencies.of_listings(root, used, ignored)))
 
     def may_differ(self, path: str) -> bool:
-        """Whether a replica may find an open file at another size than the donor did."""
+        """Whether a restored pod may find an open file at another size than the source pod did."""
         if not (found := usage.locate(self.usages, path)):
             return False
         used, relative = found
@@ -129,7 +129,7 @@ class Files:
                 link
                 for link in dependencies.of_links(root, container, self.usages, used, self._started)
                 if not is_ignored(volume.inside(os.fsdecode(link.path)), self._plan.ignore_paths)
-                # One that the donor made is in the snapshot.
+                # One that the source pod made is in the snapshot.
                 if not (volume.is_scratch and link.stamp[3] > self._started)
             ]
             items = [dependencies.with_checksum(root, volume, i) for i in (*found.inputs, *links)]

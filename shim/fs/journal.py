@@ -1,4 +1,4 @@
-"""Put the donor's files in place, so that all of it can be taken back for a cold start."""
+"""Put a snapshot's files in place, so that all of it can be taken back for a cold start."""
 
 import os
 import stat
@@ -9,7 +9,10 @@ import msgspec
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.api.settings import Floor
-from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile, trees
 from warmpod.linux.oci import Spec
 from warmpod.linux.syscalls import closing, is_in_ram
@@ -72,7 +75,8 @@ def change_files(
                 edits.append(_back_up(root, volume, entries, f"{folder.volume_backups}-{index}"))
                 work.append((volume.source, archive, entries))
     before = Before(PodState.read(original), overlay, os.listdir(os.fsencode(overlay.upper)), edits)
-    atomicfile.write_bytes(folder.dirty, msgspec.msgpack.encode(before))
+    atomicfile.write_bytes(folder.journal, msgspec.msgpack.encode(before))
+    steps.begin(Step.RESTORE_FILES)
     unfilled = []
     for source, archive, entries in work:
         large = [entry for entry in entries if entry.size >= _WORTH_CHARGING]
@@ -87,14 +91,14 @@ def change_files(
 
 
 def close(folder: StateDir) -> None:
-    atomicfile.remove(folder.dirty)
+    atomicfile.remove(folder.journal)
     for name in os.listdir(folder.path):
         if (path := os.path.join(folder.path, name)).startswith(folder.volume_backups):
             os.unlink(path)
 
 
 def take_back(folder: StateDir) -> None:
-    before = msgspec.msgpack.decode(atomicfile.read_bytes(folder.dirty), type=Before)
+    before = msgspec.msgpack.decode(atomicfile.read_bytes(folder.journal), type=Before)
     before.pod.put_back_names()
     before.pod.remove_new_objects()
     before.overlay.reset(before.upper_entries)
@@ -121,7 +125,7 @@ def _require_no_strangers(
 def _needed(
     root: int, volume: Volume, entries: list[Entry], saved: VolumeInputs, plan: Plan
 ) -> list[Entry]:
-    """An entry may replace only what the donor replaced. Anything else may be someone's data."""
+    """An entry may replace only what the source pod replaced. The rest may be a user's data."""
     outcomes = {os.fsdecode(path): checksum for path, checksum in saved.results.items()}
     replaced = {os.fsdecode(item.path) for item in saved.inputs}
     leftovers = plan.container.attempt and volume.kind is VolumeKind.SHM
@@ -138,7 +142,7 @@ def _needed(
             wanted = outcomes.get(path)
             if wanted == inputs.LOG or wanted == inputs.checksum(root, path, inputs.Use.READ):
                 continue
-            _refuse_unless_ignored(volume, path, "differs from the donor's", plan.ignore_paths)
+            _refuse_unless_ignored(volume, path, "differs from the source pod's", plan.ignore_paths)
         needed.append(entry)
     return needed
 

@@ -8,9 +8,11 @@ import fcntl
 import os
 import select
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from warmpod.lifecycle import steps
+from warmpod.lifecycle.steps import Step
 from warmpod.linux import parallel
 from warmpod.linux.syscalls import closing
 from warmpod.shim.memory.spans import STRIPE, Pages
@@ -22,8 +24,9 @@ _PIPES = 96
 
 
 class PageSink:
-    def __init__(self, folder: str, scratch: str) -> None:
-        self._folder, self._scratch = folder, scratch
+    def __init__(self, folder: str, scratch: str, is_unwanted: Callable[[], bool]) -> None:
+        """Once `is_unwanted`, pages are thrown away, so that the dump ends soon."""
+        self._folder, self._scratch, self._is_unwanted = folder, scratch, is_unwanted
         self._files = min(parallel.cores(), _MAX_FILES)
         self._streams: dict[int, _Stream] = {}
 
@@ -74,12 +77,15 @@ class PageSink:
             for fd in ready:
                 waiting.unregister(fd)
                 base = os.path.join(self._scratch, str(pipes[fd]))
-                self._streams[pipes[fd]] = _Stream(fd, [f"{base}.{n}" for n in range(self._files)])
+                paths = [f"{base}.{n}" for n in range(self._files)]
+                if not self._streams:
+                    steps.begin(Step.DUMP_PAGES)
+                self._streams[pipes[fd]] = _Stream(fd, paths, self._is_unwanted)
 
 
 class _Stream:
-    def __init__(self, pipe: int, paths: list[str]) -> None:
-        self._pipe, self.paths = pipe, paths
+    def __init__(self, pipe: int, paths: list[str], is_unwanted: Callable[[], bool]) -> None:
+        self._pipe, self.paths, self._is_unwanted = pipe, paths, is_unwanted
         self._turn, self._next = threading.Lock(), 0
         self._error: OSError | None = None
         os.set_blocking(pipe, True)
@@ -97,15 +103,16 @@ class _Stream:
             self._copy()
         except OSError as error:
             self._error = error
-            # CRIU must get to its end, to take its code out of the processes again.
-            while os.read(self._pipe, STRIPE):
+        # CRIU must get to its end, to take its code out of the processes again.
+        with closing(os.open(os.devnull, os.O_WRONLY)) as nowhere:
+            while os.splice(self._pipe, nowhere, STRIPE):
                 pass
 
     def _copy(self) -> None:
         taken, given = os.pipe()
         with closing(taken), closing(given):
             fcntl.fcntl(given, fcntl.F_SETPIPE_SZ, STRIPE)
-            while True:
+            while not self._is_unwanted():
                 with self._turn:
                     (row, file), size = divmod(self._next, len(self.paths)), 0
                     self._next += 1

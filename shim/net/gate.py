@@ -1,8 +1,8 @@
-"""Keeps outside requests from a donor until it has been captured."""
+"""Keeps outside requests from a source container until it has been captured."""
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from warmpod.api.errors import SnapshotError
@@ -21,9 +21,12 @@ _ICMP, _TCP, _UDP, _ICMP6 = 1, 6, 17, 58
 class Gate:
     """Packets are dropped, not refused, so that a client's retry gets through once it opens."""
 
-    def __init__(self, pod: PodNetwork, watch: LivenessProbes, address: str) -> None:
-        self._pod, self._watch = pod, watch
-        self._responder = Responder(watch, address)
+    def __init__(
+        self, pod: PodNetwork, liveness: LivenessProbes, address: str, on_hook: Callable[[], None]
+    ) -> None:
+        """`on_hook` is called when a lifecycle hook of the kubelet's starts to wait at the gate."""
+        self._pod, self._liveness = pod, liveness
+        self._responder = Responder(liveness, address, on_hook)
         self._table = nft.Table(pod.namespace)
         self._redirected: set[int] = set()
         self._knocked_since: dict[int, float] = {}
@@ -44,6 +47,8 @@ class Gate:
         not_inbound = f"tcp dport != {nft.ports(self._pod.tcp_listeners())} tcp flags & syn == 0"
         # nftables 1.0.6 takes a port in a redirect only after a match on the protocol.
         local = f"meta iiftype != loopback fib daddr type local meta l4proto {_TCP}"
+        # These are redirected once they listen. Until then a hook must fail at once, and not hang.
+        hooked = nft.ports({hook.port for hook in self._liveness.pre_stop})
         self._table.create(f"""
             map probed {{ type inet_service : inet_service; }}
             set knocked {{ type inet_service; flags dynamic; size 65535; }}
@@ -60,6 +65,7 @@ class Gate:
                 ct status dnat tcp dport {ours} accept
                 {not_inbound} accept
                 meta l4proto {{ {_TCP}, {_UDP} }} add @knocked {{ th dport }}
+                tcp dport {hooked} reject with tcp reset
                 drop
             }}""")
         try:
@@ -85,9 +91,10 @@ class Gate:
     def _redirect_probes(self) -> None:
         """Only once a port listens: until then a TCP probe must fail."""
         listening = self._pod.tcp_listeners() - set(responder.PORTS)
-        probed = listening if self._watch.any_path else {p.port for p in self._watch.probes}
+        calls = (*self._liveness.probes, *self._liveness.pre_stop)
+        probed = listening if self._liveness.any_path else {call.port for call in calls}
         for port in sorted((listening & probed) - self._redirected):
-            ours = self._pod.run(self._responder.stand_in(port))
+            ours = self._pod.run(self._responder.answer_for(port))
             self._table.run(f"add element {self._table.name} probed {{ {port} : {ours} }}")
             self._redirected.add(port)
 
@@ -95,7 +102,7 @@ class Gate:
         listing = self._table.run(f"list set {self._table.name} knocked")
         knocked = set(map(int, re.findall(r"\d+", listing.partition("elements")[2])))
         listening = self._pod.tcp_listeners() | self._pod.udp_listeners()
-        for port in (knocked & listening) - set(self._watch.declared_ports) - self._redirected:
+        for port in (knocked & listening) - set(self._liveness.declared_ports) - self._redirected:
             if time.monotonic() - self._knocked_since.setdefault(port, time.monotonic()) > PATIENCE:
                 raise SnapshotError(
                     Reason.START_NEEDS_TRAFFIC,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from warmpod.api.errors import printable
 from warmpod.api.probes import Probe, Protocol
 from warmpod.shim.net.pod_network import PodNetwork
-from warmpod.shim.oci.runc import Runc, RuncError
+from warmpod.shim.oci.runc import Runc, RuncError, RuncTimeout
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _SERVING = 1
@@ -19,6 +19,7 @@ class Failure(NamedTuple):
     why: str
     # Nothing listens yet, so asking again soon costs the container nothing.
     unheard: bool = False
+    is_timeout: bool = False
 
 
 class Prober:
@@ -30,7 +31,7 @@ class Prober:
             try:
                 self._runc.execute(probe.command, probe.timeout)
             except RuncError as error:
-                return Failure(str(error))
+                return Failure(str(error), is_timeout=isinstance(error, RuncTimeout))
             return None
         failures = []
         for host in (*self._addresses, *_LOOPBACK):
@@ -46,7 +47,7 @@ async def send(probe: Probe, host: str) -> Failure | None:
     try:
         return await asyncio.wait_for(_send(probe, host), probe.timeout)
     except (TimeoutError, asyncio.TimeoutError):
-        return Failure(f"no answer within {probe.timeout:g} s")
+        return Failure(f"no answer within {probe.timeout:g} s", is_timeout=True)
     except (OSError, http.client.HTTPException, ValueError) as error:
         return Failure(printable(str(error) or type(error).__name__))
 
@@ -63,14 +64,18 @@ async def _send(probe: Probe, host: str) -> Failure | None:
     return await _grpc(probe, host) if probe.protocol is Protocol.GRPC else None
 
 
+def unverified_tls() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
 def _http(probe: Probe, host: str, connection: socket.socket) -> Failure | None:
     """As the kubelet does, it trusts any certificate and takes 200 to 399 as success."""
     connection.settimeout(probe.timeout)
     client = http.client.HTTPConnection(host, probe.port)
     if probe.protocol is Protocol.HTTPS:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        connection = context.wrap_socket(connection)
+        connection = unverified_tls().wrap_socket(connection)
     client.sock = connection
     try:
         headers = {"User-Agent": "warmpod", "Connection": "close", **dict(probe.headers)}

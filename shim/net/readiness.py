@@ -11,8 +11,8 @@ from warmpod.api.units import format_duration
 from warmpod.lifecycle.plan import Container
 from warmpod.linux.syscalls import closing
 from warmpod.shim import control
-from warmpod.shim.line import Line
 from warmpod.shim.net.prober import Failure, Prober
+from warmpod.shim.supervision import Supervision
 
 
 def wait(
@@ -20,14 +20,14 @@ def wait(
     probe: Probe,
     init: int,
     prober: Prober,
-    line: Line,
+    supervision: Supervision,
     limit: float,
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     deadline = time.monotonic() + limit
     with closing(os.pidfd_open(init)) as handle:
         while failure := _check(container, probe, init, prober):
-            if line.wait(handle, 0.02 if failure.unheard else 0.25):
+            if supervision.wait(handle, 0.02 if failure.unheard else 0.25):
                 raise exited()
             if time.monotonic() > deadline:
                 detail = f"{probe} did not pass in {format_duration(limit)}: {failure.why}"

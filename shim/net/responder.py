@@ -2,15 +2,17 @@
 
 It never passes a caller's bytes to the container while the gate is closed. It answers a probe by
 sending its own, or with success while the container is paused. Any other connection waits.
+If that is a lifecycle hook, the capture is told to give way.
 """
 
 import asyncio
 import os
+import re
 import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from warmpod.api.probes import Probe, Protocol
@@ -22,6 +24,7 @@ from warmpod.shim.net import prober
 PORTS = range(61900, 62000)
 _MAX_HEAD = 8192
 _MAX_HELD = 512
+_PROBE_AGENT, _HOOK_AGENT = "kube-probe/", "kube-lifecycle/"
 _LINGER = 600
 _SERVING, _NOT_SERVING = 1, 2
 
@@ -29,17 +32,36 @@ Reader = asyncio.StreamReader
 Writer = asyncio.StreamWriter
 
 
+class _Get(NamedTuple):
+    path: str
+    # In lower case.
+    agent: str
+
+    @classmethod
+    def parse(cls, head: bytes) -> "_Get | None":
+        text = head.decode("latin-1")
+        words, agent = text.split(" ", 2), re.search(r"\r\nuser-agent: (.*?)\r\n", text.lower())
+        is_get = len(words) == 3 and words[0] == "GET"
+        return cls(words[1], agent[1] if agent else "") if is_get else None
+
+    def is_call(self, call: Probe, port: int, usual_agent: str) -> bool:
+        own = [value.lower() for name, value in call.headers if name.lower() == "user-agent"]
+        is_sender = self.agent.startswith(usual_agent) or self.agent in own
+        return is_sender and call.port == port and unquote(call.path) == unquote(self.path)
+
+
 class Responder:
-    def __init__(self, watch: LivenessProbes, address: str) -> None:
-        self._watch, self._address = watch, address
+    def __init__(self, liveness: LivenessProbes, address: str, on_hook: Callable[[], None]) -> None:
+        self._liveness, self._address, self._on_hook = liveness, address, on_hook
         self._covering, self._opened = asyncio.Event(), asyncio.Event()
         self._stops: list[Callable[[], object]] = []
         self._callers: set[asyncio.Task[Any]] = set()
         self._grpc_servers: list[Any] = []
 
-    async def stand_in(self, port: int) -> int:
+    async def answer_for(self, port: int) -> int:
         """Start answering for `port`. Returns the port to redirect it to."""
-        protocols = {probe.protocol for probe in self._watch.probes if probe.port == port}
+        calls = (*self._liveness.probes, *self._liveness.pre_stop)
+        protocols = {call.protocol for call in calls if call.port == port}
         listener = _listener()
         ours: int = listener.getsockname()[1]
         if Protocol.GRPC in protocols:
@@ -88,6 +110,9 @@ class Responder:
         try:
             with suppress(OSError):
                 head = await self._head(reader)
+                if self._is_hook(port, head):
+                    self._on_hook()
+                    return await self._hold(port, head, reader, writer, is_tls)
                 verdict = await self._verdict(port, head)
                 if verdict is not None or is_tls:
                     status = b"200 OK" if verdict else b"503 Service Unavailable"
@@ -95,7 +120,7 @@ class Responder:
                     writer.write(b"Connection: close\r\n\r\n")
                     await writer.drain()
                 elif (head or not reader.at_eof()) and len(self._callers) <= _MAX_HELD:
-                    await self._hold(port, head, reader, writer)
+                    await self._hold(port, head, reader, writer, is_tls)
         finally:
             self._callers.discard(task)
             writer.close()
@@ -110,28 +135,34 @@ class Responder:
                 head += data
         return head
 
+    def _is_hook(self, port: int, head: bytes) -> bool:
+        if (request := _Get.parse(head)) is None:
+            return False
+        if self._liveness.any_path:
+            return request.agent.startswith(_HOOK_AGENT)
+        return any(request.is_call(hook, port, _HOOK_AGENT) for hook in self._liveness.pre_stop)
+
     async def _verdict(self, port: int, head: bytes) -> bool | None:
         """None if the caller is not the kubelet."""
-        words, lines = head.split(b" ", 2), head.lower().split(b"\r\n")
-        if len(words) < 3 or words[0] != b"GET":
+        if (request := _Get.parse(head)) is None:
             return None
-        path = words[1].decode("latin-1")
-        is_kubelet = any(line.startswith(b"user-agent: kube-probe/") for line in lines)
-        for probe in self._watch.probes:
-            own = [f"user-agent: {v}" for k, v in probe.headers if k.lower() == "user-agent"]
-            is_sender = is_kubelet or any(agent.lower().encode() in lines for agent in own)
-            if is_sender and probe.port == port and _same_path(probe.path, path):
+        for probe in self._liveness.probes:
+            if request.is_call(probe, port, _PROBE_AGENT):
                 return await self._passes(probe)
-        if is_kubelet and self._watch.any_path:
-            return await self._passes(Probe(Protocol.HTTP, port, path))
+        is_kubelet = request.agent.startswith(_PROBE_AGENT)
+        if is_kubelet and self._liveness.any_path:
+            return await self._passes(Probe(Protocol.HTTP, port, request.path))
         # What is left is a readiness probe, and behind a closed gate the pod is not ready.
         return False if is_kubelet and not self._opened.is_set() else None
 
-    async def _hold(self, port: int, head: bytes, reader: Reader, writer: Writer) -> None:
+    async def _hold(
+        self, port: int, head: bytes, reader: Reader, writer: Writer, is_tls: bool
+    ) -> None:
         await self._opened.wait()
         # Not over loopback, which servers tend to trust.
         address = writer.get_extra_info("sockname")[0].removeprefix("::ffff:")
-        answers, requests = await asyncio.open_connection(address, port)
+        tls = prober.unverified_tls() if is_tls else None
+        answers, requests = await asyncio.open_connection(address, port, ssl=tls)
         try:
             requests.write(head)
             await asyncio.gather(_copy(reader, requests), _copy(answers, writer))
@@ -144,7 +175,7 @@ class Responder:
 
         async def check(request: Any, _: object) -> Any:
             wanted = (Protocol.GRPC, port, request.service)
-            probes = [p for p in self._watch.probes if (p.protocol, p.port, p.path) == wanted]
+            probes = [p for p in self._liveness.probes if (p.protocol, p.port, p.path) == wanted]
             passes = bool(probes) and await self._passes(probes[0])
             return health_pb2.HealthCheckResponse(status=_SERVING if passes else _NOT_SERVING)
 
@@ -167,15 +198,14 @@ class Responder:
         self._grpc_servers.append(server)
 
 
-def _same_path(one: str, other: str) -> bool:
-    return unquote(one) == unquote(other)
-
-
 async def _copy(reader: Reader, writer: Writer) -> None:
     while data := await reader.read(1 << 16):
         writer.write(data)
         await writer.drain()
-    writer.write_eof()
+    if writer.can_write_eof():
+        writer.write_eof()
+    else:
+        writer.close()
 
 
 def _listener() -> socket.socket:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from warmpod.api.errors import printable
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 
 _SHARED = (

@@ -9,17 +9,22 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from warmpod.api.errors import printable
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, processes, syscalls
 
-# The wrapper keeps the container's own stderr on this descriptor.
-POD_STDERR = 3
+# The container's stdin, stdout and stderr, as the wrapper passes them on.
+_WRAPPERS_STDIO = (0, 1, 3)
+_THAW_TRIES = 3
 _QUICK = 30
 _CRUN_MASK = ".empty-directory"
 _CALLER_DECIDES = 86400
 
 
 class RuncError(Exception):
+    pass
+
+
+class RuncTimeout(RuncError):
     pass
 
 
@@ -61,26 +66,36 @@ class _LogLine(msgspec.Struct):
 
 
 class Runc:
-    def __init__(self, folder: StateDir, launch: Launch | None = None) -> None:
+    def __init__(
+        self,
+        folder: StateDir,
+        launch: Launch | None = None,
+        stdio: tuple[int, int, int] = _WRAPPERS_STDIO,
+    ) -> None:
         self.launch = launch or atomicfile.read(folder.launch, Launch)
-        self._folder = folder
+        self._folder, self._stdio = folder, stdio
+        self.may_be_frozen = False
         self._id = self.launch.arguments[-1]
 
     def create(self) -> int:
         """Exactly what containerd asked for."""
         command = [self.launch.binary, *self.launch.arguments]
-        with self._child(command, (None, None, POD_STDERR)) as child:
+        with self._child(command, self._stdio) as child:
             if status := child.wait():
                 raise RuncError(f"create exited with status {status}")
-        return self._written_pid()
+        return self.written_pid()
 
     def restore(self, images: str, cgroups_mode: str) -> int:
-        """The container gets this process's stdin and stdout, and the pod's stderr."""
         arguments = ["restore", "--detach", "--bundle", self.launch.bundle]
         arguments += ["--pid-file", self.launch.option("--pid-file")]
         arguments += [*self.launch.switches("--no-pivot"), *self._criu(images, cgroups_mode)]
-        self._run([*arguments, self._id], _CALLER_DECIDES, stdio=(None, None, POD_STDERR))
-        return self._written_pid()
+        self._run([*arguments, self._id], _CALLER_DECIDES, stdio=self._stdio)
+        return self.written_pid()
+
+    def give_stdio_to(self, uid: int) -> None:
+        """As runc does on a cold start, so that a user other than root can open /dev/stdout."""
+        for fd in self._stdio[1:] if uid else ():
+            os.fchown(fd, uid, -1)
 
     def dump(self, images: str, cgroups_mode: str, timeout: float, lock: int) -> None:
         """runc inherits the lock, so nobody thaws the container under CRIU if this process dies."""
@@ -96,9 +111,21 @@ class Runc:
             self.thaw()
 
     def freeze(self) -> None:
+        self.may_be_frozen = True
         self._run(["pause", self._id])
 
     def thaw(self) -> None:
+        """Raises RuncError unless the container is known not to be frozen."""
+        for tries_left in reversed(range(_THAW_TRIES)):
+            try:
+                self._resume()
+                break
+            except RuncError:
+                if not tries_left:
+                    raise
+        self.may_be_frozen = False
+
+    def _resume(self) -> None:
         try:
             self._run(["resume", self._id])
         except RuncError:
@@ -110,12 +137,13 @@ class Runc:
         self._run(["exec", self._id, *command], timeout)
 
     def kill(self) -> None:
-        atomicfile.write_bytes(self._folder.killed, b"")
+        with suppress(OSError):
+            self._folder.set(is_killed=True)
         with suppress(RuncError):
             self._run(["kill", self._id, "KILL"])
 
     def end_orphans(self) -> None:
-        """The calls of a shim that has just been killed would go on making the container."""
+        """The calls of a worker that has just been killed would go on making the container."""
         for note in (entry.path for entry in list(os.scandir(self._folder.path))):
             if (leader := note.removeprefix(self._folder.runc_group)).isdigit():
                 with suppress(ProcessLookupError):
@@ -139,10 +167,13 @@ class Runc:
         try:
             output = self._run(["state", self._id], stdio=(quiet, subprocess.PIPE, quiet))
         except RuncError:
+            # Only a container that the runtime has no record of is known to be gone.
+            if os.path.exists(os.path.join(self.launch.option("--root"), self._id)):
+                raise
             return RuntimeState(0, "stopped")
         return msgspec.json.decode(output, type=RuntimeState)
 
-    def _written_pid(self) -> int:
+    def written_pid(self) -> int:
         return int(atomicfile.read_bytes(self.launch.option("--pid-file")))
 
     def _criu(self, images: str, cgroups_mode: str) -> list[str]:
@@ -209,7 +240,7 @@ class Runc:
 def _wait(child: "subprocess.Popen[bytes]", timeout: float) -> bytes:
     # Popen's own timeout polls, and so notices an exit up to 50 ms late.
     if not processes.exits_within(child.pid, timeout):
-        raise RuncError(f"it did not finish within {timeout:.0f} s")
+        raise RuncTimeout(f"it did not finish within {timeout:.0f} s")
     return child.communicate()[0] or b""
 
 

@@ -7,7 +7,8 @@ import msgspec
 
 from warmpod.gpu import job_file
 from warmpod.gpu.messages import JOB_VARIABLE
-from warmpod.lifecycle.plan import Plan, StateDir
+from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, oci
 from warmpod.linux.oci import Spec
 from warmpod.snapshot import guest_files
@@ -81,7 +82,7 @@ def for_cold_start(spec: Spec, folder: StateDir, plan: Plan) -> Spec:
 
 
 def for_snapshot(spec: Spec, folder: StateDir, plan: Plan) -> Spec:
-    """A donor and its replicas get the same."""
+    """A source pod and its restored pods get the same."""
     spec = for_cold_start(spec, folder, plan)
     options = ["bind", "rprivate", "ro", "nosuid", "nodev", "noexec"]
     spec = _with_mount(spec, guest_files.MOUNT, "bind", folder.guest, options)

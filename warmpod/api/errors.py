@@ -26,6 +26,10 @@ class SnapshotError(WarmpodError):
         return Outcome(event, self.detail, self.reason, snapshot)
 
 
+class Overdue(SnapshotError):
+    """Time ran out. The same step might have worked on a less busy node."""
+
+
 def as_snapshot_error(error: BaseException) -> SnapshotError:
     """For the places that turn any failure into a cold start."""
     if isinstance(error, SnapshotError):

@@ -72,7 +72,7 @@ ADVICE = {
     Reason.SNAPSHOT_UNTRUSTED: "Compare `warmpod key ls` here and where it was made.",
     Reason.STORE_UNAVAILABLE: "Check the store and the node's access to it with `warmpod doctor`.",
     Reason.FETCH_TOO_SLOW: "The fetch goes on for the next pod. `warmpod pull` warms a node.",
-    Reason.RESTORE_FAILED: "The snapshot will not be used again.",
+    Reason.RESTORE_FAILED: "",
     Reason.LOAD_FAILED: "The next snapshot will leave all memory to CRIU, which is slower.",
     Reason.REPLICA_FAILED: "The next start is cold. The container's own log may say what broke.",
     Reason.DEADLINE_TOO_SHORT: "",
@@ -81,7 +81,7 @@ ADVICE = {
     Reason.GPU_FAILED: "The GPU page of the manual lists what the driver cannot save.",
     Reason.GPU_STUCK: "The container was killed so that the kubelet restarts it. Check the GPU.",
     Reason.GPU_FULL: "Find what else is using that GPU's memory.",
-    Reason.CAPTURE_IN_PROGRESS: "Replicas that start after it will restore.",
+    Reason.CAPTURE_IN_PROGRESS: "Pods that start after it will restore.",
     Reason.CAPTURE_BACKOFF: "To try again at once, change warmpod.io/version.",
     Reason.RESTARTED: "The next new pod will be captured.",
     Reason.NO_READY_SIGNAL: "Add a readiness probe, or set warmpod.io/ready.",
@@ -98,7 +98,7 @@ ADVICE = {
     Reason.MEMORY_LIMIT: "Raise the container's memory limit.",
     Reason.DUMP_FAILED: "The workloads page of the manual lists what cannot be saved.",
     Reason.FILES_NOT_SAVED: "Move that file to a persistent volume, or into the image.",
-    Reason.INTERRUPTED: "The next replica will try again.",
+    Reason.INTERRUPTED: "The next pod will try again.",
     Reason.INTERNAL_ERROR: _READ_THE_LOG,
 }
 
@@ -119,7 +119,7 @@ class Outcome(msgspec.Struct, frozen=True):
     sequel: str = ""
     # For a miss: the fields of the key that differ from those of `snapshot`.
     differences: tuple[str, ...] = ()
-    # For a capture or a restore: seconds by phase, the snapshot's bytes, and its donor's start.
+    # For a capture or a restore: seconds by phase, the snapshot's bytes, and the cold start.
     phases: dict[str, float] = {}
     size: int = 0
     cold_start_seconds: float = 0

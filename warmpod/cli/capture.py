@@ -19,7 +19,7 @@ from warmpod.store.local import Store
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,62}")
 _LIKE_AN_ID = re.compile(r"[0-9a-f]{1,12}")
 _WARNING = (
-    "This snapshot may hold request data, and so may every replica of it."
+    "This snapshot may hold request data, and so may every pod that is restored from it."
     " Only a pod that names it will use it:"
 )
 

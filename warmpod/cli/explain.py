@@ -1,6 +1,7 @@
 """warmpod explain."""
 
 import argparse
+from contextlib import suppress
 from typing import Any
 
 from warmpod.api.errors import WarmpodError, quoted
@@ -8,6 +9,8 @@ from warmpod.api.settings import Settings
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
 from warmpod.lifecycle import history
+from warmpod.lifecycle.state import MEANING, Phase
+from warmpod.lifecycle.state_dir import StateDir
 
 
 def register(commands: Commands) -> None:
@@ -24,8 +27,10 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
             "Give NAMESPACE/POD on the pod's own node, once its container has started."
             " The annotation warmpod.io/snapshot belongs on the pod, not on its Deployment.",
         )
+    phases = _phases(settings, found.uid)
     if arguments.json:
-        output.json({"pod": pod, "uid": found.uid, "outcomes": list(map(_fields, found.entries))})
+        outcomes = list(map(_fields, found.entries))
+        output.json({"pod": pod, "uid": found.uid, "phases": phases, "outcomes": outcomes})
         return
     for entry in found.entries:
         outcome = entry.outcome
@@ -35,6 +40,18 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
         if outcome.differences:
             print(f"  Fields that differ from the nearest snapshot, {outcome.snapshot}:")
             print(*(f"    {field}" for field in outcome.differences), sep="\n")
+    for container, phase in phases.items():
+        print(f"Container {container} is in phase {phase.value}: {MEANING[phase]}.")
+
+
+def _phases(settings: Settings, uid: str) -> dict[str, Phase]:
+    """Of the latest run of each of the pod's containers that has a plan."""
+    runs = []
+    for folder in StateDir.all(settings):
+        with suppress(OSError, ValueError):
+            if (container := folder.read_plan().container).pod.uid == uid:
+                runs.append((container.attempt, container.name, folder.read_state().phase))
+    return {name: phase for _, name, phase in sorted(runs, key=lambda run: run[:2])}
 
 
 def _fields(entry: history.HistoryEntry) -> dict[str, Any]:

@@ -50,13 +50,13 @@ def register(commands: Commands) -> None:
         command.add_argument(f"--{part}", metavar="VERSION", type=str.strip, help=about)
 
 
-def judge(donor: Host, now: Versions, coming: Versions) -> tuple[Fate, list[str]]:
+def judge(source: Host, now: Versions, coming: Versions) -> tuple[Fate, list[str]]:
     """By the rule that a restore applies."""
 
     def against(versions: Versions) -> list[str]:
         # A container without a GPU does not see the driver.
-        seen = {part: v for part, v in versions.items() if part != "driver" or donor.driver}
-        return misfits(donor, msgspec.structs.replace(donor, **seen))
+        seen = {part: v for part, v in versions.items() if part != "driver" or source.driver}
+        return misfits(source, msgspec.structs.replace(source, **seen))
 
     why = against(now | coming)
     if against(now):

@@ -36,7 +36,7 @@ def require_handlers(settings: Settings, names: Iterable[str]) -> None:
     """Check the handlers by the rule that the proxy applies to each annotated pod."""
     status = cri.status(settings.containerd)
     for name in names:
-        handlers.twin(name, status, settings)
+        handlers.routed(name, status, settings)
 
 
 def is_called(listen: str) -> bool:

@@ -20,11 +20,18 @@ class Child(Generic[T]):
     ) -> None:
         self._process, self._incoming = process, incoming
         self._reader, self._writer = streams
-        self.pid = process.pid
+        self.pid, self._has_hung_up = process.pid, False
 
     def send(self, message: object) -> None:
-        if not self._writer.is_closing():
+        if not self._has_hung_up and not self._writer.is_closing():
             self._writer.write(channel.encode(message))
+
+    def hang_up(self) -> None:
+        """The child sees the end of the channel, and can still answer."""
+        if not self._has_hung_up and not self._writer.is_closing():
+            self._has_hung_up = True
+            with suppress(OSError):
+                self._writer.write_eof()
 
     async def receive(self, seconds: float) -> T:
         """Raises asyncio.TimeoutError, or ConnectionError once the child has closed its end."""

@@ -39,12 +39,16 @@ def read(settings: Settings, pod: str) -> History | None:
     return atomicfile.read_if_sound(_path(settings, pod), History)
 
 
-def add(settings: Settings, pod: Pod, entry: HistoryEntry) -> None:
+def add(settings: Settings, pod: Pod, entry: HistoryEntry) -> bool:
+    """False if it is there already."""
     path, before = _path(settings, str(pod)), read(settings, str(pod))
     earlier = before.entries if before and before.uid == pod.uid else ()
+    if any((old.time, old.container) == (entry.time, entry.container) for old in earlier):
+        return False
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     atomicfile.write(path, History(pod.uid, (*earlier, entry)[-MAX_ENTRIES:]))
     if before is None and len(files := list(os.scandir(os.path.dirname(path)))) > MAX_PODS:
         for old in sorted(files, key=lambda file: file.stat().st_mtime)[: MAX_PODS // 10]:
             with suppress(FileNotFoundError):
                 os.unlink(old)
+    return True

@@ -1,28 +1,18 @@
-"""What the proxy tells the shim about one container, and what the shim answers.
-
-All of it lives in one root-only folder for each container. The shim takes instructions from
-nowhere else.
-"""
+"""How one container is to start. The proxy writes the plan once, and the wrapper carries it out."""
 
 import os
-import re
-from enum import Enum
+from typing import Any
 
 import msgspec
 
-from warmpod.api.events import Outcome
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Event, Outcome
 from warmpod.api.probes import Probe
 from warmpod.api.settings import Settings
-from warmpod.linux import atomicfile
 from warmpod.snapshot.host import Gpu, GpuSharing, Host
 from warmpod.snapshot.volumes import Volume
 
-FORMAT = 1
-PLAN = "plan.json"
-RESTORED = "restored"
-DIRTY = "dirty.msgpack"
-LOG = "shim.log"
-_CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
+FORMAT = 2
 
 
 class Pod(msgspec.Struct, frozen=True):
@@ -60,7 +50,7 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     control_dir: str = ""
     ready: Probe | None = None
     # What a restored container must pass, for its snapshot to stay in use.
-    probation: Probe | None = None
+    health_check: Probe | None = None
     before_capture: Probe | None = None
     after_restore: Probe | None = None
 
@@ -72,6 +62,11 @@ class LivenessProbes(msgspec.Struct, frozen=True):
     # Without the pod's spec, any kubelet request to a probed port is taken to be one of them.
     any_path: bool = False
     declared_ports: tuple[int, ...] = ()
+    # This container's probes that run a command.
+    commands: tuple[tuple[str, ...], ...] = ()
+    # A capture gives way to these: the pod's HTTP preStop hooks, and this container's exec one.
+    pre_stop: tuple[Probe, ...] = ()
+    pre_stop_command: tuple[str, ...] = ()
 
 
 class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,106 +81,69 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     packs_memory: bool = False
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    """With neither `restore` nor `capture`, the container just starts cold."""
+class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
+    """What decides which snapshots a container may use."""
 
-    format: int = FORMAT
-    settings: Settings
-    container: Container
-    watch: LivenessProbes = LivenessProbes()
-    ignore_paths: tuple[str, ...] = ()
-    key: dict[str, str] = {}
-    workload: str = ""
-    portable_key: dict[str, str] = {}
+    # A keyed hash of each field, which only this node can compare, and a digest of them all.
+    key: dict[str, str]
+    workload: str
+    # The same fields in a form that other nodes can compare.
+    portable_key: dict[str, str]
     # The fields of both keys that an earlier release wrote differently, as it wrote them.
     former_fields: dict[str, str] = {}
     owner: Owner = Owner()
+    # A digest of what is known of the workload as soon as its pod arrives.
     hint: str = ""
-    host: Host | None = None
-    # The snapshot's folder.
-    restore: str | None = None
-    capture: CaptureOptions | None = None
-    # On the monotonic clock. A restore gives up then, to leave time for the cold start.
+    host: Host
+
+
+class BasePlan(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+    format: int = FORMAT
+    settings: Settings
+    container: Container
+    liveness: LivenessProbes = LivenessProbes()
+    ignore_paths: tuple[str, ...] = ()
+    # The version of the GPU driver, if the container has GPUs.
+    driver: str = ""
+
+    def fields(self, *names: str) -> dict[str, Any]:
+        """The fields that every plan has and the named ones, to make another kind of plan."""
+        return {name: getattr(self, name) for name in (*BasePlan.__struct_fields__, *names)}
+
+
+class ColdPlan(BasePlan, frozen=True, kw_only=True, tag="cold"):
+    # None if planning failed before that point. The container then cannot be captured on demand.
+    fingerprint: Fingerprint | None = None
+
+
+class CapturePlan(BasePlan, frozen=True, kw_only=True, tag="capture"):
+    fingerprint: Fingerprint
+    capture: CaptureOptions
+    # For a container that is running already: the name for its snapshot, which may be empty.
+    on_demand: str | None = None
+
+
+class RestorePlan(BasePlan, frozen=True, kw_only=True, tag="restore"):
+    fingerprint: Fingerprint
+    # The snapshot's directory.
+    snapshot: str
+    cold_start_seconds: float = 0
+    # Bytes that were fetched from a shared store for this start.
+    fetched: int = 0
+    # On the monotonic clock. The restore gives up then, to leave time for a cold start.
     deadline: float = 0
     # On that clock too: when the kubelet asked for the start, and when this plan was done.
     asked: float = 0
     planned: float = 0
 
 
-class Step(Enum):
-    """Lines between the proxy and a capture. An outcome, as JSON, is the capture's last line."""
-
-    LISTENING = b"listening\n"
-    MAY_I_PAUSE = b"may I pause\n"
-    PAUSE = b"pause\n"
-    RESUMED = b"resumed\n"
-    MAY_I_PUBLISH = b"may I publish\n"
-    PUBLISH = b"publish\n"
+KeyedPlan = CapturePlan | RestorePlan
+Plan = ColdPlan | CapturePlan | RestorePlan
 
 
-class StateDir:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.plan = self._at(PLAN)
-        # The proxy's own note, from when the container was created.
-        self.origin = self._at("origin.json")
-        self.checkpoint_order = self._at("checkpoint.json")
-        self.demand = self._at("demand.json")
-        self.outcome = self._at("outcome.json")
-        # Tells the wrapper that `start` has nothing left to do.
-        self.restored = self._at(RESTORED)
-        # Holds the path of the snapshot that this container was the donor of.
-        self.captured = self._at("captured")
-        # Exists while a restore has changed files that a cold start must not see.
-        self.dirty = self._at(DIRTY)
-        self.volume_backups = self._at("backup")
-        self.original_spec = self._at("config.json")
-        # A bundle that holds the spec as NVIDIA's runtime edits it, if that is the runtime.
-        self.injected = self._at("injected")
-        self.injected_spec = self._at("injected/config.json")
-        # How containerd called the runtime, for the calls that the shim makes later.
-        self.launch = self._at("launch.json")
-        self.runc_log = self._at("runc.log")
-        # With a pid appended, it exists while that process runs the runtime for a shim.
-        self.runc_group = self._at("runc-group.")
-        self.criu_config = self._at("criu.conf")
-        self.criu_work = self._at("criu")
-        self.guest = self._at("guest")
-        self.donor_socket = self._at("donor.sock")
-        # Exists while the container may be frozen or its GPU locked.
-        self.paused = self._at("paused")
-        # Exists while a hook or an engine adapter has left the workload unable to serve.
-        self.prepared = self._at("prepared")
-        # Exists once the shim has killed the container, which may take a while to die.
-        self.killed = self._at("killed")
-        # Held by whichever process is acting on the running container.
-        self.lock = self._at("lock")
-        # Exists once a workload that uses the control directory has been told to go on.
-        self.released = self._at("released")
-        self.log = self._at(LOG)
-
-    @classmethod
-    def of(cls, settings: Settings, container_id: str) -> "StateDir":
-        if not _CONTAINER_ID.fullmatch(container_id):
-            raise ValueError(f"not a container id: {container_id!r}")
-        return cls(os.path.join(settings.containers_dir, container_id))
-
-    @classmethod
-    def all(cls, settings: Settings) -> list["StateDir"]:
-        try:
-            names = os.listdir(settings.containers_dir)
-        except FileNotFoundError:
-            return []
-        return [cls(os.path.join(settings.containers_dir, name)) for name in names]
-
-    def _at(self, name: str) -> str:
-        return os.path.join(self.path, name)
-
-    def read_plan(self) -> Plan:
-        try:
-            return atomicfile.decode(atomicfile.read_bytes(self.plan), Plan, FORMAT)
-        except atomicfile.Newer as newer:
-            raise ValueError(f"{self.plan}: {newer}") from None
-
-    def read_outcome(self) -> Outcome | None:
-        return atomicfile.read_if_sound(self.outcome, Outcome)
+def failure_outcome(plan: Plan | None, failure: SnapshotError) -> Outcome | None:
+    """What to report if the plan's start fails. A cold start has nothing to fall back from."""
+    if isinstance(plan, RestorePlan):
+        outcome = failure.outcome(Event.FALLBACK, os.path.basename(plan.snapshot))
+        return msgspec.structs.replace(outcome, fetched=plan.fetched)
+    return failure.outcome(Event.NOT_CAPTURED) if isinstance(plan, CapturePlan) else None

@@ -17,13 +17,16 @@ class Step(Enum):
 
     WAIT_READY = "wait-ready"
     HOOKS = "hooks"
+    REHEARSE = "rehearse"
     GPU_SURVEY = "gpu-survey"
+    GPU_LOCK = "gpu-lock"
     GPU_CHECKPOINT = "gpu-checkpoint"
     FREEZE = "freeze"
     DUMP = "dump"
     DUMP_PAGES = "dump-pages"
     SAVE_FILES = "save-files"
     RESUME = "resume"
+    GPU_RESUME = "gpu-resume"
     PACK = "pack"
     PUBLISH = "publish"
 

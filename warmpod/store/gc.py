@@ -13,8 +13,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
-from warmpod.lifecycle.plan import StateDir
-from warmpod.linux import atomicfile
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.snapshot.ondisk import Snapshot, SnapshotState
 from warmpod.store.local import Store
 
@@ -150,13 +149,11 @@ def _remove(settings: Settings, removals: list[Removal]) -> list[Removal]:
 
 
 def _in_use(settings: Settings) -> set[str]:
-    """Those that a container on this node was restored from, or is about to be, or was donor of."""
+    """Those that a container here was captured into, or was or is about to be restored from."""
     paths: set[str] = set()
     for folder in StateDir.all(settings):
         with suppress(OSError, ValueError):
-            paths.add(folder.read_plan().restore or "")
-        with suppress(OSError):
-            paths.add(atomicfile.read_text(folder.captured))
+            paths.add(folder.read_state().snapshot)
     return paths
 
 

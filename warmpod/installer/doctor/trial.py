@@ -1,4 +1,4 @@
-"""Capture and restore a tiny container, with the shim's own calls to the runtime and to CRIU.
+"""Capture and restore a tiny container, with the wrapper's own calls to the runtime and to CRIU.
 
 python -m warmpod.installer.doctor.trial RUNTIME [--systemd-cgroup]
 
@@ -16,11 +16,10 @@ from contextlib import suppress
 from typing import Any
 
 from warmpod.installer import edits
-from warmpod.lifecycle.plan import StateDir
+from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.linux import atomicfile
 from warmpod.shim.oci import criu, spec
-from warmpod.shim.oci.runc import POD_STDERR, Launch, Runc, RuncError
-from warmpod.shim.pause import locked
+from warmpod.shim.oci.runc import Launch, Runc, RuncError
 
 _TIMEOUT = 120
 _SCRIPT = """
@@ -33,11 +32,12 @@ _SYSTEM = ("usr", "bin", "sbin", "lib", "lib64")
 
 
 def main(runtime: str, *switches: str) -> None:
-    os.dup2(2, POD_STDERR)
     top = tempfile.mkdtemp(prefix="warmpod-trial-", dir="/run")
     folder, name = StateDir(top), os.path.basename(top)
     run = ["run", "--detach", "--bundle", top, "--pid-file", f"{top}/pid", name]
-    runc = Runc(folder, Launch(runtime, ("--root", f"{top}/state", *switches, *run)))
+    runc = Runc(
+        folder, Launch(runtime, ("--root", f"{top}/state", *switches, *run)), stdio=(0, 1, 2)
+    )
     action = "start"
     try:
         criu.configure_dump(folder)

@@ -44,7 +44,7 @@ def runtime_handlers(settings: Settings) -> str:
         ):
             continue
         try:
-            wrapped.append(handlers.twin(name, status, settings))
+            wrapped.append(handlers.routed(name, status, settings))
         except SnapshotError as failure:
             # Few pods ask for the default handler by its name.
             if not is_default:

@@ -1,0 +1,217 @@
+"""Decides how a container starts: from a snapshot, cold for a capture, or just cold."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from warmpod.api.annotations import Mode
+from warmpod.api.errors import SnapshotError, as_snapshot_error
+from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.settings import Settings
+from warmpod.cri_proxy.claims import Claim, Claims
+from warmpod.cri_proxy.gpu_helper import GpuHelper
+from warmpod.cri_proxy.planning import choice, describe
+from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.planning.describe import ContainerInfo
+from warmpod.cri_proxy.planning.inspector import Inspector
+from warmpod.cri_proxy.pulls import Pulls
+from warmpod.cri_proxy.restore_queue import RestoreQueue
+from warmpod.lifecycle import history, policy
+from warmpod.lifecycle.plan import CapturePlan, ColdPlan, Container, Plan, RestorePlan
+from warmpod.lifecycle.policy import AfterMiss
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.snapshot.ondisk import Snapshot
+from warmpod.snapshot.volumes import VolumeKind
+
+log = logging.getLogger(__name__)
+
+# Of the time that the kubelet allows a call: for planning, and kept back for a cold start.
+_PLANNING_SHARE = 0.4
+_COLD_SHARE = 0.125
+# Of the time for planning: how long a start may wait for a fetch, or for its turn.
+_WAITING_SHARE = 0.75
+# For reading a container's ConfigMaps and Secrets again.
+_RECHECK_TIME = 60
+
+replace = msgspec.structs.replace
+
+
+class PlannedCapture(NamedTuple):
+    plan: CapturePlan
+    info: ContainerInfo
+    claim: Claim
+
+
+@dataclass
+class Start:
+    """The supervisor must end the turn, and the capture's claim."""
+
+    asked: float
+    # When a restore must give up, on the monotonic clock.
+    deadline: float
+    # None for a container that the wrapper is to leave alone.
+    plan: Plan | None = None
+    outcomes: list[Outcome] = field(default_factory=list)
+    capture: PlannedCapture | None = None
+    end_turn: Callable[[], None] = lambda: None
+
+
+@dataclass
+class Planner:
+    settings: Settings
+    secret: bytes
+    inspector: Inspector
+    catalog: Catalog
+    claims: Claims
+    pulls: Pulls
+    queue: RestoreQueue
+    gpu_helper: GpuHelper
+
+    async def plan(self, folder: StateDir, record: CreateRecord, seconds: float) -> Start:
+        """Any failure ends in a cold start, with a plan that holds what was known by then."""
+        asked, limit = time.monotonic(), seconds * _PLANNING_SHARE
+        start = Start(asked, asked + seconds * (1 - _COLD_SHARE))
+        try:
+            if info := await self.inspector.info(folder, record):
+                start.plan = describe.cold(info, self.settings)
+                until = time.monotonic() + limit * _WAITING_SHARE
+                await asyncio.wait_for(self._decide(folder, info, start, until), limit)
+        except Exception as error:  # noqa: BLE001 - see above
+            start.outcomes = [_logged(error).outcome(Event.MISS)]
+        return start
+
+    async def on_demand(self, folder: StateDir, record: CreateRecord, name: str) -> PlannedCapture:
+        """For a container that is running. Raises SnapshotError."""
+        started, info = folder.read_plan(), await self.inspector.info(folder, record)
+        if not (info and started.fingerprint and started.fingerprint.portable_key):
+            raise SnapshotError(Reason.RESTARTED, "it got no key when it started; use a new pod")
+        info = await asyncio.to_thread(describe.injected, info, folder)
+        known = started.fingerprint
+        now = await asyncio.to_thread(
+            describe.for_capture, info, started, known.host, known.owner, self.secret
+        )
+        if now.fingerprint.workload != known.workload:
+            detail = "a ConfigMap or Secret has changed since the container started; use a new pod"
+            raise SnapshotError(Reason.RESTARTED, detail)
+        options = replace(now.capture, warmup=None, packs_memory=self.settings.memory.loader)
+        plan = CapturePlan(**started.fields("fingerprint"), capture=options, on_demand=name)
+        return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=False))
+
+    async def is_current(self, capture: PlannedCapture) -> bool:
+        """Whether the container's ConfigMaps and Secrets are still those that it started with."""
+        known = capture.plan.fingerprint
+        reading = asyncio.to_thread(
+            describe.for_capture, capture.info, capture.plan, known.host, known.owner, self.secret
+        )
+        try:
+            now = await asyncio.wait_for(reading, _RECHECK_TIME)
+        except asyncio.TimeoutError as error:
+            raise _logged(error) from None
+        return now.fingerprint.workload == known.workload
+
+    async def _decide(
+        self, folder: StateDir, info: ContainerInfo, start: Start, until: float
+    ) -> None:
+        info = await asyncio.to_thread(describe.injected, info, folder)
+        # Kept at once: a checkpoint must know the GPUs even if all else is refused.
+        start.plan, host = await asyncio.to_thread(describe.with_gpus, info, self.settings)
+        if host.gpu_models:
+            self.gpu_helper.ensure()
+        owner = self.inspector.pods.owner(info.record, info.pod)
+        plan = await asyncio.to_thread(
+            describe.for_capture, info, start.plan, host, owner, self.secret
+        )
+        start.plan = ColdPlan(**plan.fields("fingerprint"))
+        # Asked before the search too: a capture that ends during it has published its snapshot.
+        conflict = self.claims.conflict(plan)
+        chosen, fetched = await asyncio.to_thread(self.catalog.choose, info.request, plan), 0
+        if isinstance(chosen, Outcome) and not conflict and self.pulls.can_serve(info.request):
+            chosen, fetched = await self._pull(info, plan, chosen, until)
+        if isinstance(chosen, Snapshot):
+            await self._take_turn(folder, chosen, start, until)
+            start.plan = RestorePlan(
+                **plan.fields("fingerprint"),
+                snapshot=chosen.layout.path,
+                cold_start_seconds=chosen.manifest.cold_start_seconds if chosen.manifest else 0,
+                fetched=fetched,
+                deadline=start.deadline,
+                asked=start.asked,
+                planned=time.monotonic(),
+            )
+            return
+        after, refusals, sequel = policy.of(chosen.reason).miss, [], ""
+        if info.request.mode is not Mode.RESTORE and after is not AfterMiss.JUST_START:
+            try:
+                if conflict:
+                    raise conflict
+                start.capture = await self._capture(info, plan, after is AfterMiss.CAPTURE)
+                start.plan, sequel = start.capture.plan, "A snapshot will be captured."
+            except SnapshotError as failure:
+                refusals.append(failure.outcome(Event.NOT_CAPTURED))
+        pointer = f"See: warmpod explain {info.record.pod}" if chosen.differences else ""
+        start.outcomes = [replace(chosen, sequel=f"{sequel} {pointer}".strip()), *refusals]
+
+    async def _pull(
+        self, info: ContainerInfo, plan: CapturePlan, miss: Outcome, until: float
+    ) -> tuple[Snapshot | Outcome, int]:
+        try:
+            pulled = await self.pulls.bring(info.request, plan, until)
+        except SnapshotError as failure:
+            # The snapshot that the pod names is here, and why it does not fit says more.
+            has_no_store = policy.of(failure.reason).miss is AfterMiss.CAPTURE_WITHOUT_LEASE
+            is_explained = info.request.source and miss.snapshot and has_no_store
+            return miss if is_explained else failure.outcome(Event.MISS), 0
+        if not isinstance(pulled, int):
+            return pulled or miss, 0
+        return await asyncio.to_thread(self.catalog.choose, info.request, plan), pulled
+
+    async def _take_turn(
+        self, folder: StateDir, chosen: Snapshot, start: Start, until: float
+    ) -> None:
+        choice.require_time(chosen, start.deadline - time.monotonic(), 1 - _COLD_SHARE)
+        # Garbage collection goes by the state records, and the wait may be long.
+        folder.set(snapshot=chosen.layout.path)
+        expected = choice.restore_time(chosen)
+        patience = max(0, min(until, start.deadline - expected) - time.monotonic())
+        start.end_turn = await self.queue.turn(expected, patience)
+
+    async def _capture(
+        self, info: ContainerInfo, plan: CapturePlan, with_lease: bool
+    ) -> PlannedCapture:
+        self._require_clean_start(info, plan.container)
+        await asyncio.to_thread(self.catalog.require_capture_due, plan)
+        packs = await asyncio.to_thread(self.catalog.may_pack_memory, plan)
+        plan = replace(plan, capture=replace(plan.capture, packs_memory=packs))
+        return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=with_lease))
+
+    def _require_clean_start(self, info: ContainerInfo, container: Container) -> None:
+        if container.ready is None:
+            raise SnapshotError(Reason.NO_READY_SIGNAL, "nothing tells when the container is ready")
+        if not container.attempt:
+            return
+        shares = info.pod is not None and info.pod.has_company
+        if shares or any(volume.kind is VolumeKind.EMPTY_DIR for volume in container.volumes):
+            detail = "after a restart, the pod's emptyDir or its other containers may hold requests"
+            raise SnapshotError(Reason.RESTARTED, detail)
+        past = history.read(self.settings, str(container.pod))
+        entries = past.entries if past and past.uid == container.pod.uid else ()
+        events = (entry.outcome.event for entry in entries if entry.container == container.name)
+        if Event.NOT_CAPTURED in events:
+            # The gate itself may be why it restarted, and must not do that again.
+            detail = "its last run in this pod was not captured either"
+            raise SnapshotError(Reason.RESTARTED, detail)
+
+
+def _logged(error: Exception) -> SnapshotError:
+    if isinstance(error, asyncio.TimeoutError):
+        detail = "checking the snapshot and its files took too long"
+        return SnapshotError(Reason.INTERRUPTED, detail)
+    if not isinstance(error, SnapshotError):
+        log.error("planning a start failed", exc_info=error)
+    return as_snapshot_error(error)

@@ -1,0 +1,1 @@
+"""One supervisor for each container, which owns all that warmpod does to it."""

@@ -1,0 +1,72 @@
+"""Answers the kubelet's calls for a container that a capture may be holding still."""
+
+import asyncio
+from collections.abc import Callable
+
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.forward import Call
+from warmpod.lifecycle.plan import LivenessProbes
+
+_DRAIN = 10
+# The kubelet allows a stop its grace period and two minutes more.
+_STOP_WAIT = 90
+
+
+class PauseCover:
+    def __init__(self, give_way: Callable[[], None]) -> None:
+        """`give_way` cancels the capture, if there is one."""
+        self._give_way = give_way
+        self._resumed = asyncio.Event()
+        self._resumed.set()
+        self._commands: set[asyncio.Future[bytes]] = set()
+        self._hook_since: float | None = None
+        self._hook_waited = 0.0
+
+    async def pause(self) -> None:
+        """A command that is frozen half-way would time out, and count as a failed probe."""
+        self._resumed.clear()
+        if self._commands:
+            await asyncio.wait(self._commands, timeout=_DRAIN)
+
+    def resume(self) -> None:
+        self._resumed.set()
+        if self._hook_since is not None:
+            self._hook_waited, self._hook_since = tasks.now() - self._hook_since, None
+
+    def pre_stop_arrived(self) -> None:
+        self._give_way()
+        if not self._resumed.is_set() and self._hook_since is None:
+            self._hook_since = tasks.now()
+
+    async def exec_sync(
+        self, call: Call, request: cri.ExecSyncRequest, liveness: LivenessProbes
+    ) -> bytes:
+        command = tuple(request.cmd)
+        # The kubelet gives every probe a timeout, and no hook.
+        if not request.timeout:
+            if liveness.any_path or _is_form_of(command, liveness.pre_stop_command):
+                self.pre_stop_arrived()
+            await self._resumed.wait()
+        elif not self._resumed.is_set():
+            is_vital = liveness.any_path or any(_is_form_of(command, c) for c in liveness.commands)
+            message = b"warmpod is capturing this container"
+            reply = cri.ExecSyncResponse(stdout=message, exit_code=int(not is_vital))
+            return reply.SerializeToString()
+        running = asyncio.ensure_future(call.send())
+        self._commands.add(running)
+        running.add_done_callback(self._commands.discard)
+        return await running
+
+    async def before_stop(self) -> int:
+        """A frozen process cannot act on SIGTERM. Returns the seconds of grace that it is owed."""
+        self._give_way()
+        await tasks.within(_STOP_WAIT, self._resumed)
+        return round(self._hook_waited)
+
+
+def _is_form_of(command: tuple[str, ...], written: tuple[str, ...]) -> bool:
+    """The kubelet has filled in any $(VARIABLE), and made $$ into $."""
+    return len(command) == len(written) and all(
+        word == form or "$" in form for word, form in zip(command, written, strict=True)
+    )

@@ -1,0 +1,28 @@
+"""What all the supervisors on a node share."""
+
+import asyncio
+from dataclasses import dataclass
+
+from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.planning.planner import Planner
+from warmpod.cri_proxy.status.reporter import Reporter
+from warmpod.cri_proxy.supervision.scores import Scores
+from warmpod.cri_proxy.supervision.workers import Processes, Worker
+from warmpod.lifecycle.state_dir import StateDir
+
+
+@dataclass
+class Services:
+    planner: Planner
+    containerd: Containerd
+    processes: Processes
+    scores: Scores
+    reporter: Reporter
+    # Few containers are paused at once.
+    pause_slots: asyncio.Semaphore
+
+    async def worker(self, command: str, folder: StateDir, job: object = None) -> Worker:
+        worker = Worker(command, await self.processes.spawn(command, folder))
+        if job is not None:
+            worker.send(job)
+        return worker

@@ -1,0 +1,145 @@
+"""A container's worker processes, and the deadlines that the proxy holds them to."""
+
+import asyncio
+import math
+import os
+import signal
+from contextlib import suppress
+
+from warmpod.api.units import format_duration
+from warmpod.cri_proxy import tasks
+from warmpod.lifecycle import child, messages
+from warmpod.lifecycle.child import Child
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.linux import atomicfile, procfs
+from warmpod.linux.syscalls import closing
+
+# A worker that misses its heartbeats for this long has been stopped, or is stuck.
+SILENCE = 15
+# A step has timeouts of its own, which explain more. They get this long to act first.
+SLACK = 60
+
+
+class WorkerLost(Exception):
+    """It died, or was killed for missing a deadline. The text says which."""
+
+
+class Worker:
+    """Leaving the `with` block kills it."""
+
+    def __init__(self, name: str, process: Child[messages.FromWorker]) -> None:
+        self._name, self._process = name, process
+        self._step, self._allowed = "start", 0.0
+        self.deadline = tasks.now() + SLACK
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def send(self, message: object) -> None:
+        """The worker may have waited for this, so the time for its step starts again."""
+        self._process.send(message)
+        self.deadline = tasks.now() + self._allowed + SLACK
+
+    def cancel(self) -> None:
+        self._process.hang_up()
+        self.deadline = min(self.deadline, tasks.now() + self._allowed + SLACK)
+
+    async def next(self) -> messages.FromWorker:
+        """The next message that is not a heartbeat or a step. Raises WorkerLost."""
+        while True:
+            message = await self._receive()
+            if isinstance(message, messages.Progress):
+                self._step = message.step.value
+                if message.seconds:
+                    self._allowed = message.seconds
+                    self.deadline = tasks.now() + self._allowed + SLACK
+            elif not isinstance(message, messages.Alive):
+                return message
+            elif tasks.now() > self.deadline:
+                limit = format_duration(self._allowed + SLACK)
+                raise self._lost(f"did not finish within {limit}, and was killed")
+
+    async def result(self, *, is_open_ended: bool = False) -> messages.Done:
+        if is_open_ended:
+            self.deadline = math.inf
+        while not isinstance(message := await self.next(), messages.Done):
+            pass
+        return message
+
+    async def exited(self) -> None:
+        await self._process.wait()
+
+    async def _receive(self) -> messages.FromWorker:
+        try:
+            with suppress(asyncio.TimeoutError):
+                return await self._process.receive(SILENCE)
+            # If it was the proxy that stood still, the heartbeats are waiting to be read.
+            return await self._process.receive(messages.HEARTBEAT)
+        except asyncio.TimeoutError:
+            raise self._lost(f"was silent for {SILENCE} s, and was killed") from None
+        except ConnectionError:
+            status = None
+            with suppress(asyncio.TimeoutError):
+                status = await asyncio.wait_for(self._process.wait(), SILENCE)
+            raise self._lost(f"ended with status {status}") from None
+
+    def _lost(self, how: str) -> WorkerLost:
+        self._process.kill()
+        return WorkerLost(f"the {self._name} process {how} at its {self._step} step")
+
+
+class Processes:
+    """All that a supervisor does to processes. Tests put a fake in its place."""
+
+    def __init__(self) -> None:
+        # When the proxy starts, every supervisor searches at once.
+        self._searches: tasks.Once[list[tuple[int, str, str]]] = tasks.Once()
+
+    async def spawn(self, command: str, folder: StateDir) -> Child[messages.FromWorker]:
+        return await child.spawn(messages.FromWorker, "warmpod.shim", command, folder.path)
+
+    async def find(self, folder: StateDir, commands: tuple[str, ...]) -> list[int]:
+        """Workers that are not the proxy's children: the wrapper's, and an earlier proxy's."""
+        found = await self._searches.run("all", lambda: asyncio.to_thread(_all_workers))
+        return [pid for pid, command, path in found if command in commands and path == folder.path]
+
+    def kill(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+    def lower_priority(self, pid: int, niceness: int) -> None:
+        with suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, pid, niceness)
+
+    async def exit_of(self, pid: int) -> None:
+        loop, exited = asyncio.get_running_loop(), asyncio.Event()
+        with suppress(ProcessLookupError), closing(os.pidfd_open(pid)) as handle:
+            loop.add_reader(handle, exited.set)
+            try:
+                await exited.wait()
+            finally:
+                loop.remove_reader(handle)
+
+
+def _all_workers() -> list[tuple[int, str, str]]:
+    """The pid, command and directory of each, whichever release started it."""
+    found, ours = [], os.readlink("/proc/self/ns/pid")
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        # A pod's process can give itself any command line, but not the node's pid namespace.
+        with suppress(OSError):
+            if os.readlink(f"/proc/{name}/ns/pid") == ours:
+                words = atomicfile.read_text(f"/proc/{name}/cmdline").split("\0")
+                if words[2:4] in (["-m", "warmpod.shim"], ["-m", "shim"]) and len(words) > 5:
+                    is_child = procfs.status(int(name)).get("PPid") == str(os.getpid())
+                    found += [] if is_child else [(int(name), words[4], words[5])]
+    return found

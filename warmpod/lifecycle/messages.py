@@ -1,0 +1,66 @@
+"""What a supervisor and its workers say to each other. Closing the channel cancels the worker."""
+
+import msgspec
+
+from warmpod.api.events import Reason
+from warmpod.api.probes import Probe
+from warmpod.lifecycle.steps import Step
+
+# A worker sends a message at least this often, in seconds.
+HEARTBEAT = 1
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Alive(_Message, frozen=True):
+    pass
+
+
+class Progress(_Message, frozen=True):
+    step: Step
+    # How long the worker may take from now. With 0, its last deadline still holds.
+    seconds: float = 0
+
+
+class Listening(_Message, frozen=True):
+    """The container may be started."""
+
+
+class MayPause(_Message, frozen=True):
+    pass
+
+
+class Resumed(_Message, frozen=True):
+    pass
+
+
+class MayPublish(_Message, frozen=True):
+    pass
+
+
+class Terminating(_Message, frozen=True):
+    """The kubelet's HTTP lifecycle hook has arrived, and is waiting at the gate."""
+
+
+class Done(_Message, frozen=True):
+    """The last message. A capture's outcome is in the state record, and not here."""
+
+    reason: Reason | None = None
+    detail: str = ""
+
+
+class HealthCheck(_Message, frozen=True):
+    """A job. The other jobs are a CapturePlan and a CheckpointRequest."""
+
+    probe: Probe
+    init: int
+    seconds: float
+
+
+class Proceed(_Message, frozen=True):
+    """The supervisor's answer to MayPause and MayPublish."""
+
+
+FromWorker = Alive | Progress | Listening | MayPause | Resumed | MayPublish | Terminating | Done

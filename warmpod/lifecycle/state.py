@@ -1,0 +1,115 @@
+"""Where a container is in its life, and what must be undone if its worker dies there."""
+
+import time
+from enum import Enum
+
+import msgspec
+
+from warmpod.api.events import Outcome
+
+FORMAT = 2
+# Nanoseconds between two reports, so that their times differ as floats too.
+_APART = 1000
+
+replace = msgspec.structs.replace
+
+
+class Phase(Enum):
+    CREATED = "Created"
+    PLANNED = "Planned"
+    GATED = "Gated"
+    PAUSED = "Paused"
+    PACKING = "Packing"
+    RESTORING = "Restoring"
+    VERIFYING = "Verifying"
+    RUNNING = "Running"
+    STOPPED = "Stopped"
+
+
+# The diagram in docs/architecture.md shows this table. Stopped can follow any phase.
+TRANSITIONS = {
+    Phase.CREATED: (Phase.PLANNED,),
+    Phase.PLANNED: (Phase.RUNNING, Phase.GATED, Phase.RESTORING),
+    Phase.GATED: (Phase.PAUSED, Phase.RUNNING),
+    Phase.PAUSED: (Phase.PACKING, Phase.RUNNING),
+    Phase.PACKING: (Phase.RUNNING,),
+    Phase.RESTORING: (Phase.VERIFYING, Phase.RUNNING),
+    Phase.VERIFYING: (Phase.RUNNING,),
+    Phase.RUNNING: (Phase.GATED,),
+    Phase.STOPPED: (),
+}
+
+MEANING = {
+    Phase.CREATED: "the kubelet has not started it yet",
+    Phase.PLANNED: "containerd is starting it",
+    Phase.GATED: "it gets no traffic until it is ready and captured",
+    Phase.PAUSED: "it is being captured",
+    Phase.PACKING: "it is serving, and its snapshot is being written",
+    Phase.RESTORING: "it is being restored",
+    Phase.VERIFYING: "it was restored, and has yet to pass its readiness probe",
+    Phase.RUNNING: "warmpod is doing nothing to it",
+    Phase.STOPPED: "it has exited",
+}
+
+# The phases that each operation can end from.
+CAPTURING = (Phase.GATED, Phase.PAUSED, Phase.PACKING)
+STARTING = (Phase.PLANNED, Phase.RESTORING)
+
+
+class Undo(Enum):
+    # The container may be frozen, or its GPU locked or checkpointed.
+    THAW = "thaw"
+    # A hook or an engine adapter has left the workload unable to serve.
+    HOOKS = "hooks"
+
+
+class Report(msgspec.Struct, frozen=True):
+    """An outcome that has not been reported yet. Its time identifies it."""
+
+    time_ns: int
+    outcome: Outcome
+    # It failed because time ran out, and might have worked on a less busy node.
+    is_timeout: bool = False
+
+
+class BadTransition(Exception):
+    pass
+
+
+class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    phase: Phase = Phase.CREATED
+    undo: frozenset[Undo] = frozenset()
+    # The directory of the snapshot that the container came from, or was captured into.
+    snapshot: str = ""
+    # When its restore was committed. 0 if it started cold.
+    restored_at: float = 0
+    # The last worker that began to act on it.
+    worker: int = 0
+    # Whether a workload that uses the control directory has been told to go on.
+    is_released: bool = False
+    # Whether a worker has killed it. It may take a while to die.
+    is_killed: bool = False
+    reports: tuple[Report, ...] = ()
+
+    def moved(self, to: Phase) -> "ContainerState":
+        if to not in (*TRANSITIONS[self.phase], Phase.STOPPED):
+            raise BadTransition(f"a container cannot go from {self.phase.value} to {to.value}")
+        return replace(self, phase=to)
+
+    def reporting(self, outcome: Outcome, is_timeout: bool = False) -> "ContainerState":
+        latest = max((report.time_ns for report in self.reports), default=0)
+        report = Report(max(time.time_ns(), latest + _APART), outcome, is_timeout)
+        return replace(self, reports=(*self.reports, report))
+
+    def ended(
+        self, phases: tuple[Phase, ...], outcome: Outcome | None, is_timeout: bool = False
+    ) -> "ContainerState":
+        """End an operation that is in one of `phases`. Of all who try, only the first counts."""
+        if self.phase not in phases:
+            return self
+        running = self.moved(Phase.RUNNING)
+        return running.reporting(outcome, is_timeout) if outcome else running
+
+    def committed(self, outcome: Outcome) -> "ContainerState":
+        return replace(self.moved(Phase.VERIFYING), restored_at=time.time()).reporting(outcome)

@@ -1,0 +1,141 @@
+"""One root-only directory for each container. Workers take instructions from nowhere else."""
+
+import fcntl
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgspec
+
+from warmpod.api.settings import Settings
+from warmpod.lifecycle import plan, state
+from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.state import ContainerState, Phase, Undo
+from warmpod.linux import atomicfile
+from warmpod.linux.syscalls import closing
+
+# The shell wrapper tests for these files.
+PLAN = "plan.json"
+RESTORED = "restored"
+JOURNAL = "dirty.msgpack"
+LOG = "wrapper.log"
+_LOCK_TRIES, _LOCK_PAUSE = 1000, 0.002
+_CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
+
+replace = msgspec.structs.replace
+
+
+@contextmanager
+def locked(path: str) -> Iterator[int]:
+    with closing(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)) as fd:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        yield fd
+
+
+class StateDir:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.container_id = os.path.basename(path)
+        self.create_record = self.at("origin.json")
+        self.plan = self.at(PLAN)
+        self.state = self.at("state.json")
+        # Follows the state record. It tells the wrapper that `start` has nothing left to do.
+        self.restored = self.at(RESTORED)
+        # Exists while a restore has changed files that a cold start must not see.
+        self.journal = self.at(JOURNAL)
+        self.volume_backups = self.at("backup")
+        self.original_spec = self.at("config.json")
+        # A bundle that holds the spec as NVIDIA's runtime edits it, if that is the runtime.
+        self.injected = self.at("injected")
+        self.injected_spec = self.at("injected/config.json")
+        # How containerd called the runtime, for the calls that workers make later.
+        self.launch = self.at("launch.json")
+        self.runc_log = self.at("runc.log")
+        # With a pid appended, it exists while that process runs the runtime for a worker.
+        self.runc_group = self.at("runc-group.")
+        self.criu_config = self.at("criu.conf")
+        self.criu_work = self.at("criu")
+        self.guest = self.at("guest")
+        self.capture_socket = self.at("capture.sock")
+        # Held by whichever process is acting on the running container.
+        self.lock = self.at("lock")
+        self.log = self.at(LOG)
+
+    @classmethod
+    def of(cls, settings: Settings, container_id: str) -> "StateDir":
+        if not _CONTAINER_ID.fullmatch(container_id):
+            raise ValueError(f"not a container id: {container_id!r}")
+        return cls(os.path.join(settings.containers_dir, container_id))
+
+    @classmethod
+    def all(cls, settings: Settings) -> list["StateDir"]:
+        try:
+            names = os.listdir(settings.containers_dir)
+        except FileNotFoundError:
+            return []
+        return [cls(os.path.join(settings.containers_dir, name)) for name in names]
+
+    def at(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def read_plan(self) -> Plan:
+        raw = self._read(self.plan, dict[str, Any], plan.FORMAT)
+        if raw["format"] == 1:
+            from warmpod.lifecycle import format_1
+
+            raw = format_1.plan(raw)
+        found: Plan = msgspec.convert(raw, Plan)
+        return found
+
+    def read_state(self) -> ContainerState:
+        try:
+            found: ContainerState = self._read(self.state, ContainerState, state.FORMAT)
+        except FileNotFoundError:
+            # The record is written before the plan, except in format 1, which had none.
+            if not os.path.exists(self.plan):
+                return ContainerState()
+            from warmpod.lifecycle import format_1
+
+            return format_1.state(self.path, self.read_plan())
+        return found
+
+    def update(self, change: Callable[[ContainerState], ContainerState]) -> ContainerState:
+        """One atomic write. Raises BlockingIOError if a stopped process is in the middle of one."""
+        with closing(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)) as directory:
+            _lock_soon(directory)
+            after = change(self.read_state())
+            atomicfile.write(self.state, after)
+            if after.restored_at and not os.path.exists(self.restored):
+                atomicfile.write_bytes(self.restored, b"")
+        return after
+
+    def set(self, **fields: Any) -> None:
+        self.update(lambda now: replace(now, **fields))
+
+    def move(self, to: Phase) -> None:
+        self.update(lambda now: now.moved(to))
+
+    def owe(self, undo: Undo) -> None:
+        """Call it before the step that `undo` reverses."""
+        self.update(lambda now: replace(now, undo=now.undo | {undo}))
+
+    def undone(self, undo: Undo) -> None:
+        self.update(lambda now: replace(now, undo=now.undo - {undo}))
+
+    def _read(self, path: str, kind: Any, newest: int) -> Any:
+        try:
+            return atomicfile.decode(atomicfile.read_bytes(path), kind, newest)
+        except atomicfile.Newer as newer:
+            raise ValueError(f"{path}: {newer}") from None
+
+
+def _lock_soon(directory: int) -> None:
+    """The proxy serves every pod on the node, so it must never wait long for a worker."""
+    for _ in range(_LOCK_TRIES):
+        with suppress(BlockingIOError):
+            return fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(_LOCK_PAUSE)
+    return fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
