@@ -70,9 +70,9 @@ def _restore(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) ->
     edited = spec.for_snapshot(whole, folder, plan)
     spec.write(runc.launch.bundle, cgroups.with_own_mounts(edited))
     with _until(plan.deadline):
-        outcome = restore.run(folder, plan, runc, whole)
+        outcomes = restore.run(folder, plan, runc, whole)
     # Until this one write the restore can be taken back, and after it nothing takes it back.
-    folder.update(lambda now: now.committed(outcome))
+    folder.update(lambda now: now.committed(*outcomes))
     steps.begin(Step.COMMITTED)
     journal.close(folder)
 

@@ -37,7 +37,7 @@ from warmpod.snapshot.ondisk import Layout, SnapshotState
 from warmpod.store import local
 
 
-def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Outcome:
+def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> list[Outcome]:
     layout, clock = Layout(plan.snapshot), Clock(plan.asked)
     clock("plan", plan.planned)
     clock("launch")
@@ -84,7 +84,8 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Outc
         steps.begin(Step.RESTORE_HOOKS)
         hooks.resume_restored(manifest.engine, pids)
     clock("hooks")
-    return _restored(layout, manifest, clock.phases, plan.fetched)
+    restored = _restored(layout, manifest, clock.phases, plan.fetched)
+    return [restored, *_caveats(layout, manifest, plan.accept)]
 
 
 def _continued(
@@ -127,6 +128,13 @@ def _restored(layout: Layout, manifest: Manifest, phases: Phases, fetched: int) 
         fetched=fetched,
         cold_start_seconds=manifest.cold_start_seconds,
     )
+
+
+def _caveats(layout: Layout, manifest: Manifest, accepted: tuple[str, ...]) -> Iterator[Outcome]:
+    if found := [finding for finding in manifest.audit if finding.kind not in accepted]:
+        name = os.path.basename(layout.path)
+        detail = " ".join(f"({finding.kind}) {finding.what}" for finding in found).rstrip(".")
+        yield Outcome(Event.CAVEAT, detail, snapshot=name, sequel=f"See: warmpod inspect {name}")
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from warmpod.shim.oci import images
 from warmpod.shim.oci.runc import Runc
 from warmpod.shim.pause import Pause
 from warmpod.shim.supervision import Supervision
-from warmpod.snapshot import inputs, ondisk
+from warmpod.snapshot import hazards, inputs, ondisk
 from warmpod.snapshot.manifest import GpuState, Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot
 
@@ -98,6 +98,8 @@ class SourceContainer:
         findings = audit.findings(plan, capture, dump, self.files.usages, unreached)
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
+        if unsafe := hazards.refusal(findings, plan.accept):
+            raise unsafe
         return Manifest(
             created=time.time(),
             donor=container.pod.name,

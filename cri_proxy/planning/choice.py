@@ -9,7 +9,7 @@ from warmpod.api.errors import SnapshotError, first_few, printable, quoted
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
 from warmpod.lifecycle.plan import KeyedPlan, Owner
-from warmpod.snapshot import fingerprint
+from warmpod.snapshot import fingerprint, hazards
 from warmpod.snapshot.host import misfits
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
@@ -125,6 +125,8 @@ def _objection(
         )
     if problems := misfits(manifest.host, plan.fingerprint.host):
         return _miss(Reason.HOST_DIFFERS, f"{name} does not fit: {'; '.join(problems)}", snapshot)
+    if unsafe := hazards.refusal(manifest.audit, plan.accept):
+        return _miss(Reason.UNSAFE, f"in {name}, {unsafe.detail}", snapshot)
     try:
         change = changed_file(snapshot)
     except SnapshotError as failure:

@@ -86,6 +86,7 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
         container=msgspec.structs.replace(container, volumes=volumes),
         liveness=pod.liveness(record.name, ready) if pod else LivenessProbes(any_path=True),
         ignore_paths=request.ignore_paths,
+        accept=request.accept,
     )
 
 

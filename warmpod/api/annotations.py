@@ -13,6 +13,7 @@ from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol
 from warmpod.api.spelling import nearest
 from warmpod.api.units import parse_duration
+from warmpod.snapshot import hazards
 from warmpod.snapshot.host import GpuSharing
 
 PREFIX = "warmpod.io/"
@@ -28,6 +29,7 @@ NAMES = (
     "ignore-env",
     "ignore-paths",
     "gpu-sharing",
+    "accept",
 )
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
@@ -71,6 +73,7 @@ class Annotations(msgspec.Struct, frozen=True):
     ignore_env: tuple[str, ...] = ()
     ignore_paths: tuple[str, ...] = ()
     gpu_sharing: GpuSharing | None = None
+    accept: tuple[str, ...] = ()
 
 
 def are_present(annotations: Mapping[str, str]) -> bool:
@@ -106,6 +109,7 @@ def parse(annotations: Mapping[str, str]) -> Annotations | None:
         ignore_env=_items(given, "ignore-env"),
         ignore_paths=_paths(_items(given, "ignore-paths", separators=r"[,\n]")),
         gpu_sharing=_sharing(given["gpu-sharing"]) if "gpu-sharing" in given else None,
+        accept=_kinds(_items(given, "accept")),
     )
 
 
@@ -135,6 +139,16 @@ def _sharing(word: str) -> GpuSharing:
         return GpuSharing(word.lower())
     except ValueError:
         raise _bad(f"{PREFIX}gpu-sharing cannot be {quoted(word)}; it takes none or ipc") from None
+
+
+def _kinds(items: tuple[str, ...]) -> tuple[str, ...]:
+    for item in items:
+        if item.lower() not in hazards.KINDS:
+            raise _bad(
+                f"{PREFIX}accept names {quoted(item)}, which is not a kind of finding;"
+                f" the nearest is {nearest(item, hazards.KINDS)}"
+            )
+    return tuple(item.lower() for item in items)
 
 
 def _source(text: str) -> str:

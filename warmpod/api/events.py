@@ -7,6 +7,7 @@ import msgspec
 
 class Event(Enum):
     RESTORED = "SnapshotRestored"
+    CAVEAT = "SnapshotCaveat"
     MISS = "SnapshotMiss"
     FALLBACK = "SnapshotFallback"
     CAPTURED = "SnapshotCaptured"
@@ -25,6 +26,7 @@ class Reason(Enum):
     SNAPSHOT_UNUSABLE = "SnapshotUnusable"
     BAD_ANNOTATION = "BadAnnotation"
     UNSUPPORTED = "Unsupported"
+    UNSAFE = "Unsafe"
     NODE_NOT_SET_UP = "NodeNotSetUp"
     SNAPSHOT_DAMAGED = "SnapshotDamaged"
     SNAPSHOT_UNTRUSTED = "SnapshotUntrusted"
@@ -67,6 +69,7 @@ ADVICE = {
     Reason.SNAPSHOT_UNUSABLE: "",
     Reason.BAD_ANNOTATION: "Correct the annotation and create the pod again.",
     Reason.UNSUPPORTED: "Change that, or set warmpod.io/snapshot to off.",
+    Reason.UNSAFE: "",
     Reason.NODE_NOT_SET_UP: "Run `warmpod doctor` on this node.",
     Reason.SNAPSHOT_DAMAGED: "It will not be used. If this recurs, check where it was stored.",
     Reason.SNAPSHOT_UNTRUSTED: "Compare `warmpod key ls` here and where it was made.",
@@ -129,7 +132,7 @@ class Outcome(msgspec.Struct, frozen=True):
     @property
     def is_warning(self) -> bool:
         expected = (Reason.NO_SNAPSHOT, Reason.CAPTURE_REQUESTED, Reason.CAPTURE_IN_PROGRESS)
-        return self.reason not in (None, *expected)
+        return self.event is Event.CAVEAT or self.reason not in (None, *expected)
 
     def message(self) -> str:
         if self.reason is None:

@@ -103,6 +103,8 @@ class BasePlan(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     container: Container
     liveness: LivenessProbes = LivenessProbes()
     ignore_paths: tuple[str, ...] = ()
+    # The kinds of finding that the pod lists in warmpod.io/accept.
+    accept: tuple[str, ...] = ()
     # The version of the GPU driver, if the container has GPUs.
     driver: str = ""
 

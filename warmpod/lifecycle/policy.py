@@ -44,6 +44,8 @@ _TABLE = {
     Reason.STORE_UNAVAILABLE: _NO_STORE,
     Reason.NODE_NOT_SET_UP: _NO_STORE,
     Reason.FETCH_TOO_SLOW: Policy(Blame.NOBODY, miss=AfterMiss.JUST_START),
+    # After a miss, a capture would find the same.
+    Reason.UNSAFE: Policy(miss=AfterMiss.JUST_START),
     Reason.FILES_CHANGED: Policy(Blame.NOBODY),
     Reason.GPU_FULL: Policy(Blame.NOBODY),
     Reason.HOST_DIFFERS: Policy(Blame.NOBODY),

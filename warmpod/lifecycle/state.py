@@ -111,5 +111,8 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
         running = self.moved(Phase.RUNNING)
         return running.reporting(outcome, is_timeout) if outcome else running
 
-    def committed(self, outcome: Outcome) -> "ContainerState":
-        return replace(self.moved(Phase.VERIFYING), restored_at=time.time()).reporting(outcome)
+    def committed(self, *outcomes: Outcome) -> "ContainerState":
+        state = replace(self.moved(Phase.VERIFYING), restored_at=time.time())
+        for outcome in outcomes:
+            state = state.reporting(outcome)
+        return state

@@ -18,6 +18,8 @@ class Finding(msgspec.Struct, frozen=True):
     kind: str
     what: str
     advice: str
+    # Whether only a pod that accepts this kind may be restored from the snapshot.
+    is_wrong: bool = False
 
 
 class GpuState(msgspec.Struct, frozen=True):
