@@ -1,6 +1,7 @@
 """The calls in which warmpod takes part. For any other pod they are passed on as they came."""
 
 import asyncio
+import functools
 import os
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
 from warmpod.cri_proxy.planning import create_record
 from warmpod.cri_proxy.read_ahead import ReadAhead
+from warmpod.cri_proxy.supervision.pause import Send
 from warmpod.cri_proxy.supervision.registry import Supervisors
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.supervisor import Supervisor
@@ -117,11 +119,12 @@ class Interceptor:
         return reply
 
     async def _exec_sync(self, call: Call) -> bytes:
-        supervisor, request = None, cri.ExecSyncRequest()
+        send: Send = call.send
         with failing_open("reading an exec request"):
             request = cri.ExecSyncRequest.FromString(call.request)
-            supervisor = self.supervisors.by_id.get(request.container_id)
-        return await (supervisor.exec_sync(call, request) if supervisor else call.send())
+            for supervisor in self.supervisors.for_exec(request.container_id):
+                send = functools.partial(supervisor.exec_sync, send, request)
+        return await send()
 
     async def _checkpoint(self, call: Call) -> bytes:
         problem = None

@@ -14,23 +14,19 @@ TIGHT = {"periodSeconds": 1, "failureThreshold": 1, "initialDelaySeconds": 3}
 
 
 def send_markers(address, stop):
-    """From the moment that the pod has an address, on each port and without waiting for answers."""
-    requests = {
-        8000: f"GET /note?text={MARKER} HTTP/1.0\r\n\r\n",
-        9000: MARKER,
-    }
+    """From the moment that the pod has an address, and without waiting for answers."""
+    plain = f"GET /note?text={MARKER} HTTP/1.0\r\n\r\n"
     disguised = f"GET /alive HTTP/1.0\r\nUser-Agent: kube-probe/1.34\r\nX-Note: {MARKER}\r\n\r\n"
     while not stop.wait(0.02):
-        for port, text in (*requests.items(), (8000, disguised)):
+        for port, text in ((8000, plain), (8000, disguised), (9000, MARKER)):
             with suppress(OSError), cluster.connect(address, port, timeout=0.05) as line:
                 line.sendall(text.encode())
-        with cluster.in_network(), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as line:
-            line.sendto(MARKER.encode(), (address, 9001))
 
 
 def test_no_request_is_in_a_snapshot(namespace):
     alive = {"httpGet": {"path": "/alive", "port": 8000}, **TIGHT}
-    pod, stop = template("recorder", "4", livenessProbe=alive), threading.Event()
+    ports = [{"name": "http-metrics", "containerPort": 9000}]
+    pod, stop = template("recorder", "4", livenessProbe=alive, ports=ports), threading.Event()
     leases = cluster.path("/var/lib/cni/networks/pods")
     before = set(leases.glob("10.*"))
     donor = namespace.start(pod)
@@ -97,14 +93,56 @@ def test_liveness_probe_that_really_fails_kills_a_donor_whose_next_run_is_not_ga
     assert "Restarted" in donor.event("SnapshotNotCaptured", nth=1)["message"]
 
 
-def test_start_that_waits_for_a_peer_is_let_through(namespace):
+@pytest.mark.parametrize(("kind", "port"), [(socket.SOCK_STREAM, 9000), (socket.SOCK_DGRAM, 9001)])
+def test_peer_reaches_a_starting_pod_and_no_snapshot_holds_what_it_sent(namespace, kind, port):
+    donor = namespace.start(template("recorder", "600", ports=[{"containerPort": port}]))
+    address = donor.addresses[0]
+
+    def is_noticed():
+        with (
+            suppress(ConnectionRefusedError),
+            cluster.in_network(),
+            socket.socket(type=kind) as line,
+        ):
+            # A packet that was dropped would not be sent again within this time.
+            line.settimeout(0.9)
+            line.connect((address, port))
+            line.send(b"peer")
+        return [event for event in donor.events() if event["reason"] == "SnapshotNotCaptured"]
+
+    (event,) = cluster.wait_for(is_noticed, "the peer to be noticed")
+
+    assert "StartNeedsTraffic" in event["message"]
+    assert donor.get("/has_heard?text=peer") > 0
+
+
+def test_idle_pod_that_another_pod_waits_for_gets_its_serving_port_back(namespace):
     donor = namespace.start(template("recorder", "600"))
+    ask = f"import socket; socket.create_connection(({donor.addresses[0]!r}, 8000), 0.5)"
+    command = ["sh", "-c", f'while true; do python3 -c "{ask}"; sleep 0.5; done']
 
-    with cluster.connect(donor.addresses[0], 9000, timeout=90) as line:
-        line.sendall(b"peer")
+    namespace.start(template("plain", command=command, annotations={}))
 
-    assert "StartNeedsTraffic" in donor.event("SnapshotNotCaptured")["message"]
-    cluster.wait_for(lambda: donor.get("/has_heard?text=peer"), "the peer to be heard")
+    assert "waiting for port 8000" in donor.event("SnapshotNotCaptured")["message"]
+
+
+def test_pause_does_not_fail_a_sidecars_probe_of_the_server(namespace, slow_dumps):
+    pod = template("recorder", "3")
+    ask = "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/alive')"
+    alive = {"exec": {"command": ["python3", "-c", ask]}, **TIGHT, "timeoutSeconds": 3}
+    sidecar = {"name": "sidecar", "command": ["sleep", "infinity"], "livenessProbe": alive}
+    pod["spec"]["containers"].append(pod["spec"]["containers"][0] | sidecar)
+
+    donor = expect.captured(namespace.start(pod))
+
+    assert not [e for e in donor.events("kubelet") if "Liveness" in e["message"]]
+
+
+def test_dump_that_makes_no_progress_is_given_up(namespace):
+    with cluster.delayed("checkpoint", 600):
+        donor = expect.not_captured(namespace.start(template("plain")), "no progress")
+
+    assert donor.get("/health")
 
 
 def test_node_without_etc_protocols_captures_and_restores(namespace):

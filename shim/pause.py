@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from warmpod.api.errors import SnapshotError
@@ -18,8 +18,10 @@ from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import cgroups, processes
 from warmpod.linux.oci import Spec
-from warmpod.shim.oci import criu, spec, uprobes
+from warmpod.shim.oci import criu, sleeps, spec, uprobes
 from warmpod.shim.oci.runc import Runc, RuncError
+from warmpod.shim.survey import tasks
+from warmpod.snapshot import hazards
 from warmpod.snapshot.manifest import GpuState
 from warmpod.store import gc
 
@@ -52,6 +54,7 @@ class Pause:
     ) -> None:
         self._folder, self._plan, self._runc, self._init = folder, plan, runc, init
         self._spec = config or spec.injected(folder, spec.original(folder, runc.launch.bundle))
+        self._sleepers: list[sleeps.Sleeper] = []
 
     @property
     def rootfs(self) -> str:
@@ -59,11 +62,16 @@ class Pause:
 
     @contextmanager
     def held(
-        self, engine: EngineReport | None = None, *, uses_store: bool = True
+        self,
+        engine: EngineReport | None = None,
+        check: Callable[[], None] = lambda: None,
+        *,
+        uses_store: bool = True,
     ) -> Iterator[GpuState]:
         """GPU state is in the processes' memory, and they are frozen. The store has room.
 
-        A capture gives `engine`. A checkpoint does not, and is refused less often.
+        A capture gives `engine`, and a `check` to run after the GPU's own.
+        checkpoint gives neither, and is refused less often.
         """
         uprobes.require_none(processes.tree(self._init))
         # The survey may lock a process for a moment, which a recovery must know to undo.
@@ -71,6 +79,7 @@ class Pause:
         try:
             self.begin(Step.GPU_SURVEY)
             gpu, cuda = gpu_state.survey(self._plan, self._spec, self._init, engine)
+            check()
             if uses_store:
                 gc.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
             with ExitStack() as stack:
@@ -78,7 +87,10 @@ class Pause:
                     self.begin(Step.GPU_LOCK, gpu.memory)
                     gpu = stack.enter_context(gpu_state.parked(self._plan, self._init, gpu, cuda))
                 self.begin(Step.FREEZE)
-                stack.enter_context(self._runc.frozen())
+                self._require_none_stopped()
+                stack.callback(self._thaw)
+                self._runc.freeze()
+                self._require_none_stopped()
                 yield gpu
                 self.begin(Step.RESUME)
         except SnapshotError as failure:
@@ -88,6 +100,16 @@ class Pause:
         finally:
             if not self._runc.may_be_frozen:
                 self._folder.undone(Undo.THAW)
+
+    def _require_none_stopped(self) -> None:
+        if cgroups.is_v1():
+            hazards.require_safe(tasks.stopped(processes.tree(self._init)), ())
+
+    def _thaw(self) -> None:
+        if self._sleepers:
+            sleeps.rewind_in_source(self._sleepers, self._runc.thaw)
+        else:
+            self._runc.thaw()
 
     def begin(self, step: Step, more_bytes: int = 0) -> None:
         steps.begin(step, allowing_for(more_bytes, time_limit(self._plan, self._init)))
@@ -105,6 +127,7 @@ class Pause:
             raise SnapshotError(
                 Reason.DISK_FULL if is_full else Reason.DUMP_FAILED, detail
             ) from None
+        self._sleepers = sleeps.rewind_in_images(images, processes.tree(self._init))
 
     @contextmanager
     def _room_for(self, gpu_memory: int) -> Iterator[None]:

@@ -20,12 +20,13 @@ from warmpod.shim.net import readiness
 from warmpod.shim.net.gate import Gate
 from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.prober import Prober
-from warmpod.shim.oci import images
+from warmpod.shim.oci import images, vmas
 from warmpod.shim.oci.runc import Runc
 from warmpod.shim.pause import Pause
 from warmpod.shim.supervision import Supervision
+from warmpod.shim.survey.container import Survey
 from warmpod.snapshot import hazards, inputs, ondisk
-from warmpod.snapshot.manifest import GpuState, Manifest
+from warmpod.snapshot.manifest import Finding, GpuState, Manifest, Repairs
 from warmpod.snapshot.ondisk import Layout, Snapshot
 
 
@@ -60,11 +61,13 @@ class SourceContainer:
         self._parent = _parent(folder, plan) if self._is_on_demand else None
         runc, addresses = Runc(folder), plan.container.addresses
         self.clock = Clock()
+        self._pause_began = self._paused = 0.0
         self.hooks = Hooks(folder, plan, runc, init)
         self.pause = Pause(folder, plan, runc, init)
         pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
         self._prober = Prober(pod, runc, addresses)
-        self.gate = until_exit.enter_context(Gate(pod, plan.liveness, addresses[0], self._give_way))
+        self.gate = until_exit.enter_context(Gate(pod, plan.liveness, addresses, self._give_way))
+        self._survey = Survey(plan, init)
         earlier = inputs.load(self._parent.layout.inputs) if self._parent else {}
         self.files = Files(plan, init, self.pause.rootfs, earlier if self._is_on_demand else None)
 
@@ -78,6 +81,7 @@ class SourceContainer:
         cold_start = self._cold_start()
         clock = self.clock = Clock()
         with self._probes_covered(), locked(self._folder.lock) as lock:
+            hazards.require_safe(peers := self.gate.findings(), plan.accept)
             steps.begin(Step.HOOKS, self.hooks.time_limit(capture.warmup))
             # Releasing an engine's cache would end the requests that it is serving.
             if not self._is_on_demand:
@@ -89,17 +93,16 @@ class SourceContainer:
                 steps.begin(Step.REHEARSE)
                 reached = self.hooks.agents.rehearse()
                 clock("hooks")
-                paused = time.monotonic()
-                gpu, pids = self._dump(staged, sink, lock, engine)
-                pause = time.monotonic() - paused
+                gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine)
         clock("hooks")
         dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
+        vmas.rewrite(staged.images, list(pids), self._survey.inherited)
         unreached = [pid for pid in pids.values() if pid not in reached]
         findings = audit.findings(plan, capture, dump, self.files.usages, unreached)
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
-        if unsafe := hazards.refusal(findings, plan.accept):
-            raise unsafe
+        findings = hazards.merged((*peers, *surveyed, *findings))
+        hazards.require_safe(findings, plan.accept)
         return Manifest(
             created=time.time(),
             donor=container.pod.name,
@@ -112,13 +115,14 @@ class SourceContainer:
             name=plan.on_demand or "",
             host=fingerprint.host,
             cold_start_seconds=round(cold_start, 3),
-            pause_seconds=round(pause, 3),
+            pause_seconds=round(self._paused, 3),
             phases=clock.phases,
             gpu=gpu,
             engine=self.hooks.engine,
             network=dump.network,
             agents=tuple(inner for inner, pid in pids.items() if pid in reached),
             scratch=self.files.scratch,
+            repairs=repairs,
             audit=findings,
         )
 
@@ -137,19 +141,20 @@ class SourceContainer:
             self._prober,
             self._supervision,
             limit,
-            self.gate.tend,
+            lambda: hazards.require_safe(self.gate.tend(self._init), self._plan.accept),
         )
         return time.monotonic() - started
 
     def _dump(
         self, staged: Layout, sink: PageSink | None, lock: int, engine: EngineReport
-    ) -> tuple[GpuState, dict[int, int]]:
-        self._supervision.check()
-        with self.pause.held(engine) as gpu:
+    ) -> tuple[GpuState, dict[int, int], list[Finding], Repairs]:
+        with self._slot(), self.pause.held(engine, self._before_pause) as gpu:
             self._supervision.check()
             self.clock("pause")
             pids = processes.by_inner_pid(self._init)
             self.files.settle()
+            findings, repairs = self._survey.when_frozen()
+            self.clock("survey")
             with sink.running() if sink else nullcontext():
                 self.pause.dump(staged.images, lock)
             self.clock("dump")
@@ -159,7 +164,25 @@ class SourceContainer:
             self.files.save(staged, images.second_names(staged.images))
             self.clock("files")
         self.clock("resume")
-        return gpu, pids
+        self._paused = time.monotonic() - self._pause_began
+        return gpu, pids, findings, repairs
+
+    def _before_pause(self) -> None:
+        self.clock("pause")
+        self._survey.before_pause()
+        self.clock("survey")
+        self._pause_began = time.monotonic()
+
+    @contextmanager
+    def _slot(self) -> Iterator[None]:
+        """Only for the dump, so that one workload's hooks never delay another's capture."""
+        try:
+            self._supervision.ask(messages.MayFreeze())
+            self.pause.begin(Step.SURVEY)
+            self.clock("hooks")
+            yield
+        finally:
+            self._supervision.say(messages.Thawed())
 
     @contextmanager
     def _probes_covered(self) -> Iterator[None]:

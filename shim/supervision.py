@@ -54,7 +54,7 @@ class Supervision:
             raise SnapshotError(Reason.INTERRUPTED, self._why)
         return msgspec.json.decode(raw, type=kind)
 
-    def ask(self, question: messages.MayPause | messages.MayPublish) -> None:
+    def ask(self, question: messages.Question) -> None:
         self.check()
         self.say(question)
         self.receive(messages.Proceed)

@@ -28,7 +28,7 @@ from warmpod.lifecycle import plan as plans
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.shim import rollback
 
-PRE_STOP, LIVENESS = ("drain", "now"), ("alive",)
+PRE_STOP, LIVENESS, NEARBY = ("drain", "now"), ("alive",), ("ask-the-server",)
 _FINGERPRINT = plans.Fingerprint(key={}, workload="w", portable_key={}, host=HOST)
 
 
@@ -50,6 +50,7 @@ class Container:
             health_check=Probe(Protocol.TCP, 80),
         )
         self.status, self.exit_code, self.dump_seconds = "created", None, 2
+        self.hook_seconds = 1
         self.is_alive = self.is_released = False
         self.held, self.workers, self.lock = set(), [], asyncio.Lock()
         self.created, self.exited = asyncio.Event(), asyncio.Event()
@@ -246,7 +247,9 @@ class Proxy:
             "settings": self.node.settings,
             "container": container.planned,
             "fingerprint": _FINGERPRINT,
-            "liveness": plans.LivenessProbes(commands=(LIVENESS,), pre_stop_command=PRE_STOP),
+            "liveness": plans.LivenessProbes(
+                commands=(LIVENESS,), nearby=(NEARBY,), pre_stop_command=PRE_STOP
+            ),
         }
 
     # The shared store.

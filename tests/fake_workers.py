@@ -154,8 +154,14 @@ class Worker:
         try:
             self.folder.move(Phase.PAUSED)
             async with self.container.lock, self._owing(Undo.HOOKS):
-                await self._step(Step.HOOKS)
-                await self._dump()
+                await self._step(Step.HOOKS, self.container.hook_seconds)
+                try:
+                    await self._ask(messages.MayFreeze())
+                    await self._dump()
+                except SnapshotError:
+                    self._outbox.put_nowait(messages.Thawed())
+                    raise
+                self._outbox.put_nowait(messages.Thawed())
                 self._check()
             self.folder.set(is_released=True)
             self.container.is_released = True

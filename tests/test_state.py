@@ -47,7 +47,7 @@ def test_plan_of_format_1_opens_whole(node):
 
     assert isinstance(plan, CapturePlan)
     assert plan.settings.store.min_free == Floor(0, 0.2)
-    assert plan.container.health_check.port == plan.liveness.declared_ports[0] == 8000
+    assert plan.container.health_check.port == 8000
     assert (plan.fingerprint.key["container"], plan.driver) == ("main", "580.0")
     assert plan.capture.tokens == ("/token/token",)
 

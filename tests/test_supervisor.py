@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import virtual_time
-from tests.fake_node import LIVENESS, PRE_STOP, Node
+from tests.fake_node import LIVENESS, NEARBY, PRE_STOP, Node
 from tests.fake_workers import FAULTS, STEPS
 from warmpod.api.errors import Overdue, SnapshotError
 from warmpod.api.events import Event, Reason
@@ -237,6 +237,32 @@ async def test_paused_container_is_alive_but_not_ready_and_other_commands_wait(n
 
     assert [cri.ExecSyncResponse.FromString(reply).exit_code for reply in replies] == [0, 1, 0]
     assert await settled(node, container, False) == [MISS, CAPTURED]
+
+
+@on_a_node
+async def test_one_workloads_hooks_do_not_delay_anothers_capture(node):
+    slow, other = node.create("capture"), node.create("capture")
+    slow.hook_seconds = 300
+    await at(node, slow, Step.HOOKS)
+
+    await asyncio.wait_for(at(node, other, Step.PUBLISH), 20)
+
+    assert not slow.reached[Step.DUMP].is_set()
+    assert await settled(node, slow, False) == [MISS, CAPTURED]
+
+
+@on_a_node
+async def test_pause_passes_the_liveness_commands_of_its_own_pod_alone(node):
+    paused = node.create("capture", pod="one")
+    sidecar, stranger = node.create("cold", pod="one"), node.create("cold")
+    await at(node, paused, Step.DUMP)
+
+    calls = [(sidecar, NEARBY, 1), (sidecar, ("ready",), 1), (stranger, NEARBY, 1)]
+    replies = await asyncio.gather(*(node.exec_sync(*call) for call in calls))
+
+    answered = [bool(cri.ExecSyncResponse.FromString(reply).stdout) for reply in replies]
+    assert answered == [True, False, False]
+    assert await settled(node, paused, False) == [MISS, CAPTURED]
 
 
 @pytest.mark.parametrize("after", [0, 0.1, 0.25, 0.5])

@@ -40,7 +40,8 @@ class Catalog:
         return choice.choose(request, plan, found, lambda s: _changed_file(s, plan))
 
     def require_capture_due(self, plan: KeyedPlan) -> None:
-        backoff.require_due(backoff.load(self._folder(plan), plan.fingerprint.host), time.time())
+        failures = backoff.load(self._folder(plan), plan.fingerprint.host)
+        backoff.require_due(failures, time.time(), plan.accept)
         if gc.lacking(self._settings):
             gc.make_room(self._settings, 0)
 
@@ -49,7 +50,8 @@ class Catalog:
         return self._settings.memory.loader and not (failures and failures.blames_loader)
 
     def record_failure(self, plan: KeyedPlan, why: str, reason: Reason | None) -> None:
-        backoff.record(self._folder(plan), plan.fingerprint.host, why, time.time(), reason)
+        host = plan.fingerprint.host
+        backoff.record(self._folder(plan), host, why, time.time(), reason, plan.accept)
 
     def record_success(self, plan: KeyedPlan) -> None:
         backoff.clear(self._folder(plan))

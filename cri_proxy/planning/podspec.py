@@ -1,5 +1,6 @@
 """What warmpod needs of a pod's spec that CRI does not carry."""
 
+import re
 from typing import Any
 
 from warmpod.api.annotations import PREFIX, Annotations
@@ -13,6 +14,8 @@ Json = dict[str, Any]
 
 # The probes whose failure gets a container killed.
 _VITAL = ("livenessProbe", "startupProbe")
+# Prometheus scrapes a pod that is not ready, too.
+_METRICS = re.compile("metric|prom")
 
 
 class PodSpec:
@@ -56,13 +59,15 @@ class PodSpec:
         own = self.container(name)
         probes = (_probe(container, kind) for container in self._all for kind in _VITAL)
         expected = [ready, *(_probe(container, "readinessProbe") for container in self._all)]
-        ports = {port["containerPort"] for c in self._all for port in c.get("ports", [])}
-        ports |= {probe.port for probe in expected if probe}
+        declared = [port for container in self._all for port in container.get("ports", [])]
+        ports = {p["containerPort"] for p in declared if _METRICS.search(p.get("name", ""))}
+        ports |= {probe.port for probe in expected if probe and probe.port}
         hook = _pre_stop(own)
         return LivenessProbes(
             tuple(probe for probe in probes if probe and probe.port),
-            declared_ports=tuple(sorted(ports)),
-            commands=tuple(p.command for p in (_probe(own, k) for k in _VITAL) if p and p.command),
+            served_ports=tuple(sorted(ports)),
+            commands=_vital_commands([own]),
+            nearby=_vital_commands([other for other in self._all if other is not own]),
             pre_stop=tuple(hook for hook in map(_pre_stop, self._all) if hook and hook.port),
             pre_stop_command=hook.command if hook else (),
         )
@@ -80,6 +85,11 @@ def _wants_gpu(container: Json) -> bool:
     limits = resources.get("limits", {})
     asked = any(name.startswith("nvidia.com/") and limits[name] != "0" for name in limits)
     return asked or bool(resources.get("claims"))
+
+
+def _vital_commands(containers: list[Json]) -> tuple[tuple[str, ...], ...]:
+    probes = (_probe(container, kind) for container in containers for kind in _VITAL)
+    return tuple(probe.command for probe in probes if probe and probe.command)
 
 
 def _pre_stop(container: Json) -> Probe | None:

@@ -37,7 +37,13 @@ class Capture:
 
     async def run(self, worker: Worker) -> None:
         """Until the worker has recorded an outcome. Raises WorkerLost."""
-        self._worker, answering = worker, None
+        self._worker = worker
+        answering: asyncio.Task[None] | None = None
+        steps: dict[type, Callable[[], Awaitable[None]]] = {
+            messages.MayPause: self._cover_probes,
+            messages.MayFreeze: self._take_slot,
+            messages.MayPublish: self._require_unchanged,
+        }
         if self.is_cancelled:
             worker.cancel()
         try:
@@ -48,15 +54,17 @@ class Capture:
                     worker.deadline = math.inf
                 elif isinstance(message, messages.Terminating):
                     self._cover.pre_stop_arrived()
-                elif isinstance(message, messages.Resumed):
+                elif isinstance(message, messages.Thawed):
+                    if answering:
+                        answering.cancel()
                     self._slot.close()
+                elif isinstance(message, messages.Resumed):
                     if not self._folder.read_state().undo:
                         self._cover.resume()
                 else:
-                    is_pause = isinstance(message, messages.MayPause)
                     worker.deadline = math.inf
                     # In a task, so that the worker's heartbeats are still checked meanwhile.
-                    step = self._take_slot if is_pause else self._require_unchanged
+                    step = steps[type(message)]
                     answering = tasks.spawn("answering a capture", self._answer(worker, step))
         finally:
             if answering:
@@ -83,6 +91,8 @@ class Capture:
     async def _take_slot(self) -> None:
         await self._services.pause_slots.acquire()
         self._slot.callback(self._services.pause_slots.release)
+
+    async def _cover_probes(self) -> None:
         if not self.is_cancelled:
             await self._cover.pause()
 

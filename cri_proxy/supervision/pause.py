@@ -1,16 +1,17 @@
 """Answers the kubelet's calls for a container that a capture may be holding still."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import tasks
-from warmpod.cri_proxy.forward import Call
 from warmpod.lifecycle.plan import LivenessProbes
 
 _DRAIN = 10
 # The kubelet allows a stop its grace period and two minutes more.
 _STOP_WAIT = 90
+
+Send = Callable[[], Awaitable[bytes]]
 
 
 class PauseCover:
@@ -40,7 +41,7 @@ class PauseCover:
             self._hook_since = tasks.now()
 
     async def exec_sync(
-        self, call: Call, request: cri.ExecSyncRequest, liveness: LivenessProbes
+        self, send: Send, request: cri.ExecSyncRequest, liveness: LivenessProbes
     ) -> bytes:
         command = tuple(request.cmd)
         # The kubelet gives every probe a timeout, and no hook.
@@ -49,11 +50,19 @@ class PauseCover:
                 self.pre_stop_arrived()
             await self._resumed.wait()
         elif not self._resumed.is_set():
-            is_vital = liveness.any_path or any(_is_form_of(command, c) for c in liveness.commands)
-            message = b"warmpod is capturing this container"
-            reply = cri.ExecSyncResponse(stdout=message, exit_code=int(not is_vital))
-            return reply.SerializeToString()
-        running = asyncio.ensure_future(call.send())
+            return _answer(_is_vital(command, liveness.commands, liveness))
+        return await self._tracked(send)
+
+    async def exec_sync_nearby(
+        self, send: Send, request: cri.ExecSyncRequest, liveness: LivenessProbes
+    ) -> bytes:
+        """A command in another container of the pod, whose probe may ask the paused one."""
+        if not request.timeout or not _is_vital(tuple(request.cmd), liveness.nearby, liveness):
+            return await send()
+        return await self._tracked(send) if self._resumed.is_set() else _answer(True)
+
+    async def _tracked(self, send: Send) -> bytes:
+        running = asyncio.ensure_future(send())
         self._commands.add(running)
         running.add_done_callback(self._commands.discard)
         return await running
@@ -63,6 +72,17 @@ class PauseCover:
         self._give_way()
         await tasks.within(_STOP_WAIT, self._resumed)
         return round(self._hook_waited)
+
+
+def _answer(passes: bool) -> bytes:
+    message = b"warmpod is capturing a container of this pod"
+    return cri.ExecSyncResponse(stdout=message, exit_code=int(not passes)).SerializeToString()
+
+
+def _is_vital(
+    command: tuple[str, ...], written: tuple[tuple[str, ...], ...], liveness: LivenessProbes
+) -> bool:
+    return liveness.any_path or any(_is_form_of(command, form) for form in written)
 
 
 def _is_form_of(command: tuple[str, ...], written: tuple[str, ...]) -> bool:

@@ -49,6 +49,15 @@ class Supervisors:
                 await earlier.health.restarted()
         return None if container_id in self.by_id else self._add(folder)
 
+    def for_exec(self, container_id: str) -> list[Supervisor]:
+        """The container's own supervisor, and those of its pod's captures."""
+        found = [own] if (own := self.by_id.get(container_id)) else []
+        capturing = [other for other in self.by_id.values() if other.is_capturing]
+        if capturing and (folder := self._folder(container_id)):
+            sandbox = atomicfile.read(folder.create_record, CreateRecord).pod.sandbox
+            found += [s for s in capturing if s is not own and s.record.pod.sandbox == sandbox]
+        return found
+
     def forget(self, container_id: str) -> None:
         if supervisor := self.by_id.get(container_id):
             supervisor.remove().add_done_callback(lambda _: self._delete(supervisor.folder))

@@ -21,7 +21,7 @@ from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.planner import PlannedCapture, Start
 from warmpod.cri_proxy.supervision import health
 from warmpod.cri_proxy.supervision.capture import Capture
-from warmpod.cri_proxy.supervision.pause import PauseCover
+from warmpod.cri_proxy.supervision.pause import PauseCover, Send
 from warmpod.cri_proxy.supervision.reports import Reports
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.workers import Worker, WorkerLost
@@ -84,10 +84,17 @@ class Supervisor:
         """Take over from an earlier proxy."""
         self._task = tasks.spawn("supervising a container", self._live(self._adopt))
 
-    async def exec_sync(self, call: Call, request: cri.ExecSyncRequest) -> bytes:
+    @property
+    def is_capturing(self) -> bool:
+        return self._capture is not None
+
+    async def exec_sync(self, send: Send, request: cri.ExecSyncRequest) -> bytes:
+        """For a command in any container of the pod."""
         if self.plan is None:
-            return await call.send()
-        return await self._cover.exec_sync(call, request, self.plan.liveness)
+            return await send()
+        is_own = request.container_id == self.folder.container_id
+        answer = self._cover.exec_sync if is_own else self._cover.exec_sync_nearby
+        return await answer(send, request, self.plan.liveness)
 
     async def before_stop(self) -> int:
         """Returns the seconds to add to the grace period."""

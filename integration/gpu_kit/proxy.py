@@ -121,7 +121,7 @@ class Capture:
         for message in () if outcome_in(self._folder) else self._channel:
             if isinstance(message, messages.Done):
                 break
-            if isinstance(message, messages.MayPause | messages.MayPublish):
+            if isinstance(message, messages.Question):
                 self._channel.send(messages.Proceed())
         if outcome := outcome_in(self._folder):
             return outcome

@@ -1,6 +1,11 @@
-"""Keeps outside requests from a source container until it has been captured."""
+"""Keeps outside requests from a source container until it has been captured.
+
+While the container starts, only the ports that it serves are closed. Peers reach all its other
+ports, and the gate notes whether any did. From when it is ready, every port is closed.
+"""
 
 import re
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,12 +13,16 @@ from contextlib import contextmanager
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.lifecycle.plan import LivenessProbes
+from warmpod.linux import processes
 from warmpod.shim.net import nft, responder
 from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.responder import Responder
+from warmpod.snapshot.hazards import finding
+from warmpod.snapshot.manifest import Finding
 
-# How long a peer may knock on an undeclared port before the start is taken to depend on it.
-PATIENCE = 30
+# A container is taken to wait for a caller if it uses less than this share of a CPU meanwhile.
+_IDLE, _IDLE_SECONDS = 0.05, 1.5
+_LOOK_EVERY = 0.25
 # By number, because nftables looks their names up in /etc/protocols, which a node may lack.
 _ICMP, _TCP, _UDP, _ICMP6 = 1, 6, 17, 58
 
@@ -22,15 +31,22 @@ class Gate:
     """Packets are dropped, not refused, so that a client's retry gets through once it opens."""
 
     def __init__(
-        self, pod: PodNetwork, liveness: LivenessProbes, address: str, on_hook: Callable[[], None]
+        self,
+        pod: PodNetwork,
+        liveness: LivenessProbes,
+        addresses: tuple[str, ...],
+        on_hook: Callable[[], None],
     ) -> None:
         """`on_hook` is called when a lifecycle hook of the kubelet's starts to wait at the gate."""
-        self._pod, self._liveness = pod, liveness
-        self._responder = Responder(liveness, address, on_hook)
+        self._pod, self._liveness, self._addresses = pod, liveness, addresses
+        self._responder = Responder(liveness, addresses[0], on_hook)
+        calls = (*liveness.probes, *liveness.pre_stop)
+        self._served = {call.port for call in calls} | set(liveness.served_ports)
         self._table = nft.Table(pod.namespace)
         self._redirected: set[int] = set()
-        self._knocked_since: dict[int, float] = {}
         self._next_look = 0.0
+        # When the container was last seen to be busy, and its CPU time by then.
+        self._busy = time.monotonic(), 0.0
 
     def __enter__(self) -> "Gate":
         return self
@@ -49,13 +65,34 @@ class Gate:
         local = f"meta iiftype != loopback fib daddr type local meta l4proto {_TCP}"
         # These are redirected once they listen. Until then a hook must fail at once, and not hang.
         hooked = nft.ports({hook.port for hook in self._liveness.pre_stop})
+        # Without the pod's spec, the kubelet may probe any port.
+        served = "1-65535" if self._liveness.any_path else nft.ports(self._served)
+        ports = "type inet_service; flags dynamic; size 65535;"
         self._table.create(f"""
             map probed {{ type inet_service : inet_service; }}
-            set knocked {{ type inet_service; flags dynamic; size 65535; }}
+            set entered {{ {ports} }}
+            set received {{ {ports} }}
+            set knocked {{ {ports} timeout 10s; }}
+            chain callers {{
+                type filter hook prerouting priority -120
+                meta iiftype loopback accept
+                {self._from_kubelet()}
+                tcp flags & (syn | ack) == syn update @knocked {{ tcp dport }}
+            }}
             chain probes {{
                 type nat hook prerouting priority -110
                 tcp flags & (syn | ack) != syn accept
                 {local} redirect to tcp dport map @probed
+            }}
+            chain peers {{
+                meta l4proto {_UDP} add @received {{ th dport }} accept
+                tcp dport != {served} accept
+            }}
+            chain answers {{
+                type filter hook output priority -10
+                meta oiftype loopback accept
+                tcp sport {ours} accept
+                tcp flags & (syn | ack) == syn | ack add @entered {{ tcp sport }}
             }}
             chain input {{
                 type filter hook input priority -10
@@ -64,29 +101,49 @@ class Gate:
                 ct direction reply accept
                 ct status dnat tcp dport {ours} accept
                 {not_inbound} accept
-                meta l4proto {{ {_TCP}, {_UDP} }} add @knocked {{ th dport }}
+                jump peers
                 tcp dport {hooked} reject with tcp reset
                 drop
             }}""")
         try:
-            self.tend()
+            self._redirect_probes()
             yield
         finally:
             name = self._table.name
-            self._table.run(f"flush map {name} probed\nflush chain {name} input")
+            chains = (f"flush chain {name} {chain}" for chain in ("input", "callers", "answers"))
+            self._table.run("\n".join((f"flush map {name} probed", *chains)))
             self._pod.run(self._responder.open())
 
     def cover(self) -> None:
-        """From now on the probes that could kill the container all pass."""
+        """From now on every port is closed, and the probes that could kill a container all pass."""
+        self._table.run(f"flush chain {self._table.name} peers")
         self._redirect_probes()
         self._pod.run(self._responder.cover())
 
-    def tend(self) -> None:
+    def tend(self, init: int) -> list[Finding]:
         """Call often while the container starts."""
         self._redirect_probes()
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + 1
-            self._require_no_waiting_peer()
+        if time.monotonic() < self._next_look:
+            return []
+        self._next_look = time.monotonic() + _LOOK_EVERY
+        self._require_no_waiting_peer(init)
+        return self.findings()
+
+    def findings(self) -> list[Finding]:
+        ports = self._ports("entered") | (self._ports("received") & self._pod.udp_listeners())
+        what = "A peer reached port {} before the container was ready."
+        return [finding("inbound-traffic", what.format(port)) for port in sorted(ports)]
+
+    def _from_kubelet(self) -> str:
+        """Rules that pass over the node's own address. This thread is in the node's namespace."""
+        rules = []
+        for address in self._addresses:
+            family, header = (socket.AF_INET6, "ip6") if ":" in address else (socket.AF_INET, "ip")
+            # Connecting a datagram socket chooses the source address, and sends nothing.
+            with socket.socket(family, socket.SOCK_DGRAM) as line:
+                if not line.connect_ex((address, 1)):
+                    rules.append(f"{header} saddr {line.getsockname()[0]} accept")
+        return "\n".join(rules)
 
     def _redirect_probes(self) -> None:
         """Only once a port listens: until then a TCP probe must fail."""
@@ -98,13 +155,17 @@ class Gate:
             self._table.run(f"add element {self._table.name} probed {{ {port} : {ours} }}")
             self._redirected.add(port)
 
-    def _require_no_waiting_peer(self) -> None:
-        listing = self._table.run(f"list set {self._table.name} knocked")
-        knocked = set(map(int, re.findall(r"\d+", listing.partition("elements")[2])))
-        listening = self._pod.tcp_listeners() | self._pod.udp_listeners()
-        for port in (knocked & listening) - set(self._liveness.declared_ports) - self._redirected:
-            if time.monotonic() - self._knocked_since.setdefault(port, time.monotonic()) > PATIENCE:
-                raise SnapshotError(
-                    Reason.START_NEEDS_TRAFFIC,
-                    f"a peer has waited {PATIENCE} s for port {port} of the unready container",
-                )
+    def _require_no_waiting_peer(self, init: int) -> None:
+        """A caller on a closed port may be an early user, unless the container just waits."""
+        now, used = time.monotonic(), processes.cpu_seconds(processes.tree(init))
+        since, before = self._busy
+        closed = (self._served | self._redirected) & self._pod.tcp_listeners()
+        if not closed or abs(used - before) > _IDLE * max(now - since, _IDLE_SECONDS):
+            self._busy = now, used
+        elif now - since > _IDLE_SECONDS and (ports := closed & self._ports("knocked")):
+            detail = f"a peer is waiting for port {min(ports)}, and the unready container is idle"
+            raise SnapshotError(Reason.START_NEEDS_TRAFFIC, detail)
+
+    def _ports(self, name: str) -> set[int]:
+        listing = self._table.run(f"list set {self._table.name} {name}").partition("elements")[2]
+        return set(map(int, re.findall(r"[{,]\s*(\d+)", listing)))

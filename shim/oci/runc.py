@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -16,6 +17,8 @@ from warmpod.linux import atomicfile, processes, syscalls
 _WRAPPERS_STDIO = (0, 1, 3)
 _THAW_TRIES = 3
 _QUICK = 30
+# Seconds for which neither runc nor CRIU may run at all, before a dump is given up.
+_STALL = 10
 _CRUN_MASK = ".empty-directory"
 _CALLER_DECIDES = 86400
 
@@ -100,7 +103,7 @@ class Runc:
     def dump(self, images: str, cgroups_mode: str, timeout: float, lock: int) -> None:
         """runc inherits the lock, so nobody thaws the container under CRIU if this process dies."""
         arguments = ["checkpoint", "--leave-running", *self._criu(images, cgroups_mode), self._id]
-        self._run(arguments, timeout, keep=(lock,))
+        self._run(arguments, timeout, keep=(lock,), may_stall=True)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -195,6 +198,7 @@ class Runc:
         timeout: float = _QUICK,
         stdio: tuple[int | None, ...] = (subprocess.DEVNULL,) * 3,
         keep: tuple[int, ...] = (),
+        may_stall: bool = False,
     ) -> bytes:
         # Not containerd's log: it would report a failure that the cold start has made good.
         log = f"{self._folder.runc_log}.{os.getpid()}"
@@ -203,7 +207,7 @@ class Runc:
         command += [*self.launch.switches("--systemd-cgroup"), *arguments]
         try:
             with self._child(command, stdio, keep) as child:
-                output = _wait(child, timeout)
+                output = _wait(child, timeout, _STALL if may_stall else timeout)
             if child.returncode:
                 raise RuncError(_last_error(log) or f"exit status {child.returncode}")
             return output
@@ -237,10 +241,17 @@ class Runc:
             atomicfile.remove(note)
 
 
-def _wait(child: "subprocess.Popen[bytes]", timeout: float) -> bytes:
+def _wait(child: "subprocess.Popen[bytes]", timeout: float, stall: float) -> bytes:
+    started = moved = time.monotonic()
+    work = None
     # Popen's own timeout polls, and so notices an exit up to 50 ms late.
-    if not processes.exits_within(child.pid, timeout):
-        raise RuncTimeout(f"it did not finish within {timeout:.0f} s")
+    while not processes.exits_within(child.pid, min(1, started + timeout - time.monotonic())):
+        if (now := time.monotonic()) >= started + timeout:
+            raise RuncTimeout(f"it did not finish within {timeout:.0f} s")
+        if stall < timeout and work != (work := processes.activity(child.pid)):
+            moved = now
+        elif now - moved > stall:
+            raise RuncTimeout(f"it made no progress for {stall:.0f} s")
     return child.communicate()[0] or b""
 
 

@@ -1,7 +1,6 @@
 """The container's OCI spec, and the few things that warmpod adds to it."""
 
 import os
-from typing import Any
 
 import msgspec
 
@@ -11,14 +10,8 @@ from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, oci
 from warmpod.linux.oci import Spec
+from warmpod.shim.oci import seccomp
 from warmpod.snapshot import guest_files
-
-_ENOSYS = 38
-_IO_URING = ["io_uring_setup", "io_uring_enter", "io_uring_register"]
-_ARCHITECTURES = {
-    "x86_64": ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"],
-    "aarch64": ["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
-}
 
 
 def original(folder: StateDir, bundle: str) -> Spec:
@@ -94,7 +87,7 @@ def for_snapshot(spec: Spec, folder: StateDir, plan: Plan) -> Spec:
         spec = _with_mount(spec, job_file.FOLDER, "tmpfs", "tmpfs", options)
         given[JOB_VARIABLE] = job_file.PATH
     spec = _with_variables(spec, given)
-    return {**spec, "linux": {**spec["linux"], "seccomp": _no_io_uring(spec["linux"])}}
+    return {**spec, "linux": {**spec["linux"], "seccomp": seccomp.for_snapshot(spec["linux"])}}
 
 
 def _with_mount(spec: Spec, destination: str, kind: str, source: str, options: list[str]) -> Spec:
@@ -105,18 +98,3 @@ def _with_mount(spec: Spec, destination: str, kind: str, source: str, options: l
 def _with_variables(spec: Spec, variables: dict[str, str]) -> Spec:
     entries = [f"{name}={value}" for name, value in variables.items()]
     return {**spec, "process": {**spec["process"], "env": entries}}
-
-
-def _no_io_uring(linux: dict[str, Any]) -> dict[str, Any]:
-    """CRIU cannot save a ring. Told that the kernel has none, libraries use epoll."""
-    profile = linux.get("seccomp") or {
-        "defaultAction": "SCMP_ACT_ALLOW",
-        "architectures": _ARCHITECTURES.get(os.uname().machine, []),
-    }
-    rules = [
-        {**rule, "names": names}
-        for rule in profile.get("syscalls") or []
-        if (names := [name for name in rule["names"] if name not in _IO_URING])
-    ]
-    refusal = {"names": _IO_URING, "action": "SCMP_ACT_ERRNO", "errnoRet": _ENOSYS}
-    return {**profile, "syscalls": [*rules, refusal]}

@@ -90,9 +90,7 @@ ADVICE = {
     Reason.NO_READY_SIGNAL: "Add a readiness probe, or set warmpod.io/ready.",
     Reason.POD_UNKNOWN: "Check kubernetes.kubeconfig in warmpod's config, and the API server.",
     Reason.NEVER_READY: "Check the readiness probe, or raise capture.ready_timeout on the node.",
-    Reason.START_NEEDS_TRAFFIC: (
-        "If the container does not need that traffic to start, declare the port as a containerPort."
-    ),
+    Reason.START_NEEDS_TRAFFIC: "The traffic was let through.",
     Reason.HOOK_FAILED: "Correct that annotation, or see the container's own log.",
     Reason.ENGINE_FAILED: "The container's own log may say why.",
     Reason.DISK_FULL: (

@@ -29,6 +29,14 @@ class Listening(_Message, frozen=True):
 
 
 class MayPause(_Message, frozen=True):
+    """From the answer until Resumed, the proxy answers the pod's exec probes."""
+
+
+class MayFreeze(_Message, frozen=True):
+    """From the answer until Thawed, the capture has one of the node's few slots for a dump."""
+
+
+class Thawed(_Message, frozen=True):
     pass
 
 
@@ -60,7 +68,8 @@ class HealthCheck(_Message, frozen=True):
 
 
 class Proceed(_Message, frozen=True):
-    """The supervisor's answer to MayPause and MayPublish."""
+    """The supervisor's answer to a Question."""
 
 
-FromWorker = Alive | Progress | Listening | MayPause | Resumed | MayPublish | Terminating | Done
+Question = MayPause | MayFreeze | MayPublish
+FromWorker = Alive | Progress | Listening | Question | Thawed | Resumed | Terminating | Done

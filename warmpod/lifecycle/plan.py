@@ -61,9 +61,11 @@ class LivenessProbes(msgspec.Struct, frozen=True):
     probes: tuple[Probe, ...] = ()
     # Without the pod's spec, any kubelet request to a probed port is taken to be one of them.
     any_path: bool = False
-    declared_ports: tuple[int, ...] = ()
-    # This container's probes that run a command.
+    # The ports of readiness probes and of metrics. With those of `probes`, they are gated.
+    served_ports: tuple[int, ...] = ()
+    # This container's probes that run a command, and those of the pod's other containers.
     commands: tuple[tuple[str, ...], ...] = ()
+    nearby: tuple[tuple[str, ...], ...] = ()
     # A capture gives way to these: the pod's HTTP preStop hooks, and this container's exec one.
     pre_stop: tuple[Probe, ...] = ()
     pre_stop_command: tuple[str, ...] = ()

@@ -18,6 +18,7 @@ class Step(Enum):
     WAIT_READY = "wait-ready"
     HOOKS = "hooks"
     REHEARSE = "rehearse"
+    SURVEY = "survey"
     GPU_SURVEY = "gpu-survey"
     GPU_LOCK = "gpu-lock"
     GPU_CHECKPOINT = "gpu-checkpoint"

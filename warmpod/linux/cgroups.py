@@ -12,6 +12,10 @@ _ROOT = "/sys/fs/cgroup"
 _EMPTYING = 5
 
 
+def is_v1() -> bool:
+    return not os.path.exists(f"{_ROOT}/cgroup.controllers")
+
+
 def memory(pid: int) -> int:
     """The bytes in the process's cgroup that the kernel cannot drop, and a dump must write."""
     return _held(_memory_folder(pid))
@@ -50,10 +54,25 @@ def empty(spec: Spec, container_id: str) -> None:
                 time.sleep(0.005)
 
 
+def cpus(pid: int) -> set[int]:
+    """The CPUs that the process's cgroup may use."""
+    files, folder = [], _folder_of(pid, "cpuset")
+    while folder.startswith(_ROOT):
+        files += [f"{folder}/cpuset.cpus.effective", f"{folder}/cpuset.effective_cpus"]
+        folder = os.path.dirname(folder)
+    path = next(filter(os.path.exists, files), "/sys/devices/system/cpu/online")
+    spans = (span.split("-") for span in atomicfile.read_text(path).split(","))
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
 def _memory_folder(pid: int) -> str:
+    return _folder_of(pid, "memory")
+
+
+def _folder_of(pid: int, controller: str) -> str:
     lines = atomicfile.read_text(f"/proc/{pid}/cgroup").splitlines()
     paths = {names: path for _, names, path in (line.split(":", 2) for line in lines)}
-    own = f"/memory{paths['memory']}" if "memory" in paths else paths[""]
+    own = f"/{controller}{paths[controller]}" if controller in paths else paths.get("", "")
     return os.path.normpath(_ROOT + own)
 
 
@@ -65,7 +84,7 @@ def _held(folder: str) -> int:
 
 def with_own_mounts(spec: Spec) -> Spec:
     """On cgroup v1, `runc restore` would show a container runc's cgroups in place of its own."""
-    if namespace(spec, "cgroup") is not None or os.path.exists(f"{_ROOT}/cgroup.controllers"):
+    if namespace(spec, "cgroup") is not None or not is_v1():
         return spec
     table = reversed(list(mounts.newest_first()))
     hierarchies = [m.path for m in table if m.filesystem == "cgroup" and m.path.startswith(_ROOT)]

@@ -13,6 +13,9 @@ class Mount(NamedTuple):
     flags: list[str]
     # The options of its filesystem, such as upperdir=.
     options: list[str]
+    id: int = 0
+    # The filesystem's, as MAJOR:MINOR.
+    device: str = ""
 
 
 def newest_first(table: str = "/proc/self/mountinfo") -> Iterator[Mount]:
@@ -23,7 +26,8 @@ def newest_first(table: str = "/proc/self/mountinfo") -> Iterator[Mount]:
         # The source may be empty, and the kernel leaves most kinds of white space unescaped.
         mount, filesystem = (part.split(" ") for part in os.fsdecode(row).split(" - ", 1))
         options = [_unescaped(option) for option in filesystem[2].split(",")]
-        yield Mount(_unescaped(mount[4]), filesystem[0], mount[5].split(","), options)
+        path, flags = _unescaped(mount[4]), mount[5].split(",")
+        yield Mount(path, filesystem[0], flags, options, int(mount[0]), mount[2])
 
 
 def _unescaped(field: str) -> str:

@@ -42,6 +42,22 @@ def by_inner_pid(init: int) -> dict[int, int]:
     return {int(found[depth]): pid for pid, found in numbers.items() if found}
 
 
+def cpu_seconds(pids: list[int]) -> float:
+    """With that of the children that they have waited for."""
+    ticks = 0
+    for pid in pids:
+        with suppress(*GONE):
+            fields = atomicfile.read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+            ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def activity(pid: int) -> object:
+    """A value that changes whenever a process of the tree computes, or wakes up."""
+    pids = tree(pid)
+    return cpu_seconds(pids), [status(pid).get("voluntary_ctxt_switches") for pid in pids]
+
+
 def exits_within(pid: int, seconds: float) -> bool:
     with closing(os.pidfd_open(pid)) as handle:
         return bool(select.select([handle], [], [], max(0, seconds))[0])

@@ -30,6 +30,12 @@ def status(pid: int) -> dict[str, str]:
     return {}
 
 
+def threads(pid: int) -> list[int]:
+    with suppress(*GONE):
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    return []
+
+
 def is_alive(pid: int) -> bool:
     return not status(pid).get("State", "Z").startswith("Z")
 

@@ -15,6 +15,13 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _PR_SET_PDEATHSIG = 1
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 _SYS_OPENAT2 = 437
+# On x86-64, and in the table that arm64 and newer architectures share.
+_NUMBERS = {
+    "ioprio_set": (251, 30),
+    "ioprio_get": (252, 31),
+    "kcmp": (312, 272),
+    "pidfd_getfd": (438, 438),
+}
 _TMPFS_MAGIC = 0x01021994
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_NO_SYMLINKS = 0x04
@@ -29,6 +36,22 @@ def call(name: str, *arguments: object) -> int:
         code = ctypes.get_errno()
         raise OSError(code, f"{name}: {os.strerror(code)}")
     return result
+
+
+def numbered(name: str, *arguments: object) -> int:
+    """Make a system call that the C library has no function for."""
+    return call("syscall", _NUMBERS[name][os.uname().machine != "x86_64"], *arguments)
+
+
+def take_descriptor(pid: int, fd: int) -> int:
+    """A duplicate of another process's descriptor. Both refer to one open file."""
+    with closing(os.pidfd_open(pid)) as handle:
+        try:
+            return numbered("pidfd_getfd", handle, fd, 0)
+        except OSError as error:
+            if error.errno == errno.EBADF:
+                raise FileNotFoundError(f"descriptor {fd} has been closed") from None
+            raise
 
 
 def signal_when_parent_dies(number: int) -> None:

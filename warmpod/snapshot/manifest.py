@@ -71,6 +71,34 @@ class Network(msgspec.Struct, frozen=True):
     udp_ports: tuple[int, ...] = ()
 
 
+class ThreadSettings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Only those that the program chose. `pid` and `tid` are as the container numbers them."""
+
+    pid: int
+    tid: int
+    cpus: tuple[int, ...] = ()
+    io_priority: int | None = None
+    # The content of files in /proc/TID, by name.
+    files: dict[str, str] = {}
+
+
+class SocketOption(msgspec.Struct, frozen=True):
+    pid: int
+    fd: int
+    level: int
+    number: int
+    value: bytes
+
+
+class Repairs(msgspec.Struct, frozen=True):
+    """What CRIU drops, and a restore sets again."""
+
+    # The CPUs that the source container could use.
+    cpus: tuple[int, ...] = ()
+    threads: tuple[ThreadSettings, ...] = ()
+    socket_options: tuple[SocketOption, ...] = ()
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     created: float
@@ -101,6 +129,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     agents: tuple[int, ...] = ()
     # Destinations of the volumes whose changes are saved, in the order of their archives.
     scratch: tuple[str, ...] = ()
+    repairs: Repairs = Repairs()
     audit: tuple[Finding, ...] = ()
     files: dict[str, File] = {}
 

@@ -23,6 +23,8 @@ class Failures(msgspec.Struct, frozen=True):
     host: Host
     # Whether any of them came from warmpod's own handling of memory.
     blames_loader: bool = False
+    # What the last pod listed in warmpod.io/accept. A pod that lists more deserves a fresh try.
+    accepted: tuple[str, ...] = ()
 
 
 def load(folder: str, host: Host) -> Failures | None:
@@ -30,11 +32,18 @@ def load(folder: str, host: Host) -> Failures | None:
     return failures if failures and failures.host == host else None
 
 
-def record(folder: str, host: Host, why: str, now: float, reason: Reason | None = None) -> None:
+def record(
+    folder: str,
+    host: Host,
+    why: str,
+    now: float,
+    reason: Reason | None = None,
+    accepted: tuple[str, ...] = (),
+) -> None:
     before = load(folder, host)
     os.makedirs(folder, mode=0o700, exist_ok=True)
     blames_loader = reason is Reason.LOAD_FAILED or bool(before and before.blames_loader)
-    failures = Failures(before.count + 1 if before else 1, now, why, host, blames_loader)
+    failures = Failures(before.count + 1 if before else 1, now, why, host, blames_loader, accepted)
     atomicfile.write(os.path.join(folder, _FILE), failures)
 
 
@@ -42,8 +51,8 @@ def clear(folder: str) -> None:
     atomicfile.remove(os.path.join(folder, _FILE))
 
 
-def require_due(failures: Failures | None, now: float) -> None:
-    if failures is None:
+def require_due(failures: Failures | None, now: float, accepted: tuple[str, ...] = ()) -> None:
+    if failures is None or set(accepted) - set(failures.accepted):
         return
     if failures.count > len(DELAYS):
         when = "no more will be made"

@@ -1,0 +1,82 @@
+"""A program observes itself after a cold start, and again after a capture and after a restore.
+
+Every difference needs a rule. WARMPOD_COMBINATIONS says how many seeded sets of features to try.
+"""
+
+import os
+import random
+import re
+
+import pytest
+
+from integration import cluster, expect
+from integration.workloads.features import COLD, RESTORES
+
+COMBINATIONS = int(os.environ.get("WARMPOD_COMBINATIONS", "2"))
+# What changes in any process that runs.
+ANYWHERE = {
+    r"status/(Vm|Rss|State|SigQ|FDSize|\w+_ctxt_switches)": "It counts memory or work.",
+    r"fd/\d+/it_value": "The timer runs.",
+    r"(socket|connection)/(6/11|1/55)$": "TCP_INFO and SO_MEMINFO are statistics.",
+}
+RESTORED = {
+    r"^hostname$": "A restored pod has its own name.",
+    r"thread/\d+/start$|^clock/PROCESS_CPUTIME_ID": "The process-times caveat says so.",
+    r"fd/\d+/(ino|mnt_id)$": "Files, pipes and mounts are made anew.",
+    r"(socket|connection)/1/(57|71)$": "The kernel numbers sockets and network namespaces.",
+}
+
+
+def combination(seed):
+    """The first has every feature."""
+    dice = random.Random(seed)
+    return dice.sample(sorted(RESTORES), dice.randint(2, 8) if seed else len(RESTORES))
+
+
+def unexplained(pod, rules):
+    report = pod.get("/report")
+    before, now = report["at start"], report["now"]
+    assert [name for name in before if name.startswith("check/") and not before[name]] == []
+    return {
+        name: (before.get(name), now.get(name))
+        for name in sorted(before.keys() | now.keys())
+        if before.get(name) != now.get(name) and not any(re.search(rule, name) for rule in rules)
+    }
+
+
+@pytest.mark.parametrize("seed", range(COMBINATIONS))
+def test_restored_program_observes_what_a_cold_one_does(namespace, seed):
+    print(chosen := combination(seed))
+    pod = cluster.template("observer", *chosen)
+
+    source = expect.captured(namespace.start(pod))
+    restored = expect.restored(namespace.start(pod))
+
+    found = [unexplained(source, ANYWHERE), unexplained(restored, ANYWHERE | RESTORED)]
+    print(*(f"{name}: {pair}" for some in found for name, pair in some.items()), sep="\n")
+    assert found == [{}, {}]
+    caveat = restored.event("SnapshotCaveat")
+    assert (caveat["type"], "(process-times)" in caveat["message"]) == ("Warning", True)
+
+
+def test_wrong_state_starts_cold_until_the_pod_accepts_it(namespace):
+    pod = cluster.template("observer", "unread_datagram")
+    accepting = cluster.AUTO | {"warmpod.io/accept": "lost-data"}
+    accepted = cluster.template("observer", "unread_datagram", annotations=accepting)
+
+    expect.not_captured(namespace.start(pod), "Unsafe", "'python3' (pid 1)", "warmpod.io/accept")
+    expect.captured(namespace.start(accepted))
+
+    restored, other = namespace.start_all([accepted, pod])
+    expect.restored(restored)
+    expect.missed(other, "Unsafe", "datagram")
+
+
+def test_dump_that_cannot_work_is_skipped_before_the_freeze(namespace):
+    pod = cluster.template("observer", "stopped_child")
+
+    with cluster.delayed("pause", 0) as frozen:
+        source = expect.not_captured(namespace.start(pod), "DumpFailed", COLD["stopped_child"][2])
+        assert not frozen.exists()
+
+    assert unexplained(source, ANYWHERE) == {}

@@ -1,0 +1,58 @@
+"""Hide the kernel features that CRIU cannot save, and that libraries can do without.
+
+Told that the kernel has no io_uring, they use epoll. Told that it has no Multipath TCP, as Go asks
+for every listener, they use TCP.
+"""
+
+import errno
+import os
+from collections.abc import Iterator
+from typing import Any
+
+Rule = dict[str, Any]
+
+_IO_URING = ["io_uring_setup", "io_uring_enter", "io_uring_register"]
+_PROTOCOL_ARGUMENT, _MPTCP = 2, 262
+_ARCHITECTURES = {
+    "x86_64": ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"],
+    "aarch64": ["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
+}
+
+
+def for_snapshot(linux: dict[str, Any]) -> dict[str, Any]:
+    """The profile allows nothing that the container's own does not."""
+    profile = linux.get("seccomp") or {
+        "defaultAction": "SCMP_ACT_ALLOW",
+        "architectures": _ARCHITECTURES.get(os.uname().machine, []),
+    }
+    rules = [*_without(profile.get("syscalls") or [], _IO_URING), _refusal(_IO_URING, errno.ENOSYS)]
+    return {**profile, "syscalls": _without_mptcp(rules)}
+
+
+def _without_mptcp(rules: list[Rule]) -> list[Rule]:
+    sockets = [rule for rule in rules if "socket" in rule["names"]]
+    for rule in sockets:
+        tested = [_PROTOCOL_ARGUMENT, *(condition["index"] for condition in rule.get("args") or [])]
+        # Given two conditions on one argument, runc applies the rule if any one condition holds.
+        if len(set(tested)) < len(tested):
+            return rules
+    narrowed = (
+        {**rule, "names": ["socket"], "args": [*(rule.get("args") or []), _protocol("NE")]}
+        for rule in sockets
+    )
+    refusal = {**_refusal(["socket"], errno.EPROTONOSUPPORT), "args": [_protocol("EQ")]}
+    return [*_without(rules, ["socket"]), *narrowed, refusal]
+
+
+def _without(rules: list[Rule], calls: list[str]) -> Iterator[Rule]:
+    for rule in rules:
+        if names := [name for name in rule["names"] if name not in calls]:
+            yield {**rule, "names": names}
+
+
+def _refusal(calls: list[str], code: int) -> Rule:
+    return {"names": calls, "action": "SCMP_ACT_ERRNO", "errnoRet": code}
+
+
+def _protocol(comparison: str) -> dict[str, Any]:
+    return {"index": _PROTOCOL_ARGUMENT, "value": _MPTCP, "op": f"SCMP_CMP_{comparison}"}

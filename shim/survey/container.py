@@ -1,0 +1,80 @@
+"""Survey one container before its pause, and once more when it is frozen."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from warmpod.lifecycle.plan import Plan
+from warmpod.linux import cgroups, processes, procfs, syscalls
+from warmpod.shim.survey import descriptors, mappings, tasks
+from warmpod.shim.survey.mappings import Inherited
+from warmpod.shim.survey.pod import Surroundings
+from warmpod.shim.survey.proc_reads import ProcReads
+from warmpod.shim.survey.sockets import Sockets
+from warmpod.snapshot import hazards
+from warmpod.snapshot.manifest import Finding, Repairs, SocketOption, ThreadSettings
+
+T = TypeVar("T")
+Result = Finding | ThreadSettings | SocketOption
+
+# A queue may be empty again in a moment, and a short-lived process gone.
+_RETRY_AFTER = (0.05, 0.15, 0.3, 0.5)
+# A checkpoint closes these. The GPU's own survey knows which it does not.
+_GPU_DEVICES = ("/dev/nvidia",)
+
+
+class Survey:
+    """Made before the container starts, unless it is captured on demand."""
+
+    def __init__(self, plan: Plan, init: int) -> None:
+        self._plan, self._init = plan, init
+        self._devices = _GPU_DEVICES if plan.container.gpus else ()
+        self._start, self._reads = Surroundings.of(init), ProcReads(init)
+        self._lasting: list[Finding] = []
+        self.inherited: list[Inherited] = []
+
+    def before_pause(self) -> None:
+        """Raises SnapshotError for what would make the dump useless."""
+        for seconds in _RETRY_AFTER:
+            if not hazards.refusal(_only(Finding, self._changeable()), self._plan.accept):
+                break
+            time.sleep(seconds)
+        else:
+            hazards.require_safe(_only(Finding, self._changeable()), self._plan.accept)
+        pids = processes.by_inner_pid(self._init)
+        found = [item for pair in pids.items() for item in mappings.survey(*pair, self._devices)]
+        self.inherited = _only(Inherited, found)
+        self._lasting = [*_only(Finding, found), *self._reads.finish(list(pids.values()))]
+        hazards.require_safe(self._lasting, self._plan.accept)
+
+    def when_frozen(self) -> tuple[list[Finding], Repairs]:
+        """What the dump will really hold. Raises SnapshotError."""
+        found = list(self._changeable())
+        findings = [*self._lasting, *_only(Finding, found)]
+        hazards.require_safe(findings, self._plan.accept)
+        threads, options = tuple(_only(ThreadSettings, found)), tuple(_only(SocketOption, found))
+        cpus = cgroups.cpus(self._init) if any(thread.cpus for thread in threads) else ()
+        return findings, Repairs(tuple(sorted(cpus)), threads, options)
+
+    def _changeable(self) -> Iterator[Result]:
+        container, init = self._plan.container, self._init
+        pids, now = processes.by_inner_pid(init), Surroundings.of(init)
+        yield from tasks.survey(pids)
+        sockets, mount_ids = [], set(now.mounts)
+        for held in descriptors.listed(pids):
+            if held.path.startswith("socket:["):
+                sockets.append(held)
+            elif not held.path.startswith(self._devices):
+                with suppress(*procfs.GONE):
+                    yield from descriptors.survey(held, mount_ids)
+        with syscalls.inside("net", processes.namespace(init, "net")):
+            found = list(Sockets(init, container.addresses, sockets).survey())
+        yield from found
+        yield from now.since(
+            self._start, init, [volume.destination for volume in container.volumes]
+        )
+
+
+def _only(kind: type[T], items: Iterable[object]) -> list[T]:
+    return [item for item in items if isinstance(item, kind)]

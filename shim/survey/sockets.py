@@ -1,0 +1,191 @@
+"""A container's sockets: their kinds, their queues, and where their other ends are."""
+
+import fcntl
+import ipaddress
+import os
+import socket
+import struct
+import termios
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from warmpod.linux import atomicfile, procfs, syscalls, unix_diag
+from warmpod.shim.survey import known
+from warmpod.shim.survey.descriptors import Descriptor, has_input
+from warmpod.shim.survey.socket_options import Options
+from warmpod.snapshot.hazards import finding
+from warmpod.snapshot.manifest import Finding, SocketOption
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+Endpoint = tuple[Address, int]
+
+_ESTABLISHED, _SYN_SENT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 2, 7, 8, 10
+_SO_PEERNAME, _UDP_CORK, _MPTCP = 28, 1, 262
+_IP = (socket.AF_INET, socket.AF_INET6)
+
+
+class _Tcp(NamedTuple):
+    held: Descriptor
+    state: int
+    near: Endpoint
+    far: Endpoint | None
+    # Bytes that it has not read. For a listener, whether it has a connection to accept.
+    unread: int
+
+
+class Sockets:
+    """Made and used by a thread that is in the pod's network namespace."""
+
+    def __init__(self, init: int, addresses: tuple[str, ...], held: list[Descriptor]) -> None:
+        self._init, self._own = init, set(map(ipaddress.ip_address, addresses))
+        self._by_inode = {int(item.path.removeprefix("socket:[")[:-1]): item for item in held}
+        self._options = Options(init)
+        self._tcp: list[_Tcp] = []
+
+    def survey(self) -> Iterator[Finding | SocketOption]:
+        has_unix = False
+        for held in self._by_inode.values():
+            # Before the pause, a socket may close at any moment.
+            with suppress(*procfs.GONE), _taken(held) as line:
+                has_unix |= line.family == socket.AF_UNIX
+                if obstacle := _obstacle(line):
+                    what = f"{held.holder} holds {obstacle}, which CRIU cannot save."
+                    yield finding("descriptor", what)
+                    continue
+                is_connected = False
+                if line.type == socket.SOCK_STREAM and line.family in _IP:
+                    self._tcp.append(_tcp(held, line))
+                    is_connected = self._tcp[-1].state != _LISTEN and self._tcp[-1].far is not None
+                elif _loses_datagrams(line):
+                    yield finding(
+                        "lost-data", f"{held.holder} has a datagram that it has not read."
+                    )
+                yield from self._options.survey(held, line, is_connected)
+        yield from self._connections()
+        if has_unix:
+            yield from self._unix_connections()
+
+    def _is_local(self, address: Address) -> bool:
+        return address.is_loopback or address in self._own
+
+    def _connections(self) -> Iterator[Finding]:
+        """A connection survives only if the container holds both of its ends."""
+        ends = {(item.near, item.far) for item in self._tcp}
+        listeners = {item.near[1]: item for item in self._tcp if item.state == _LISTEN}
+        for held, state, near, far, unread in self._tcp:
+            if state == _LISTEN:
+                if unread and self._has_closed_caller(near[1]):
+                    what = f"{held.holder} has not accepted a message for its port {near[1]}."
+                    yield finding("lost-data", what)
+            elif far is None or not self._is_local(far[0]) or (far, near) in ends:
+                continue
+            elif state in (_CLOSE, _CLOSE_WAIT):
+                if unread:
+                    what = f"{held.holder} has not read the last {unread} bytes of a connection"
+                    yield finding("lost-data", f"{what} within the pod.")
+            elif far[1] in listeners and (state in (_ESTABLISHED, _SYN_SENT) or self._waits(near)):
+                what = f"{listeners[far[1]].held.holder} has not accepted a connection"
+                yield finding("lost-data", f"{what} that {held.holder} made to port {far[1]}.")
+            elif near[1] not in listeners and far[1] not in listeners:
+                what = f"the connection of {held.holder} to another container's port {far[1]}"
+                yield finding("outside-connection", f"{what} reads as closed in a restored pod.")
+
+    def _waits(self, caller: Endpoint) -> bool:
+        return any(far == caller and state == _CLOSE_WAIT for _, far, state, _ in self._queued())
+
+    def _has_closed_caller(self, port: int) -> bool:
+        # The FIN counts as one byte.
+        return any(
+            near[1] == port and self._is_local(far[0]) and state == _CLOSE_WAIT and unread > 1
+            for near, far, state, unread in self._queued()
+        )
+
+    def _queued(self) -> Iterator[tuple[Endpoint, Endpoint, int, int]]:
+        """The pod's connections that no process holds."""
+        for table in ("tcp", "tcp6"):
+            with suppress(FileNotFoundError):
+                rows = atomicfile.read_text(f"/proc/{self._init}/net/{table}").splitlines()[1:]
+                for _, near, far, state, queues, _, _, _, _, inode, *_ in map(str.split, rows):
+                    if inode == "0":
+                        unread = int(queues.partition(":")[2], 16)
+                        yield _listed(near), _listed(far), int(state, 16), unread
+
+    def _unix_connections(self) -> Iterator[Finding]:
+        every = unix_diag.sockets()
+        waiting = {inode for item in every.values() for inode in item.callers}
+        accepted_here = {i for n in self._by_inode if n in every for i in every[n].callers}
+        for inode, held in self._by_inode.items():
+            if (item := every.get(inode)) is None or item.kind == socket.SOCK_DGRAM:
+                continue
+            is_outside = item.peer not in self._by_inode if item.peer else inode in waiting
+            if is_outside and inode not in accepted_here:
+                what = "a Unix connection to another container, or to the node"
+            elif 0 in item.callers or (inode in waiting and item.unsent):
+                what = "a Unix connection that was used before it was accepted"
+            else:
+                continue
+            yield finding("descriptor", f"{held.holder} holds {what}, which CRIU cannot save.")
+
+
+def _taken(held: Descriptor) -> socket.socket:
+    with syscalls.closing(syscalls.take_descriptor(held.pid, held.fd)) as fd:
+        if os.readlink(syscalls.through(fd)) != held.path:
+            raise FileNotFoundError(f"descriptor {held.fd} is another file by now")
+        return socket.socket(fileno=os.dup(fd))
+
+
+def _obstacle(line: socket.socket) -> str:
+    if line.family == socket.AF_NETLINK:
+        return "a netlink socket with unread messages" if has_input(line.fileno()) else ""
+    if line.family == socket.AF_UNIX or (line.family in _IP and line.type == socket.SOCK_RAW):
+        return ""
+    if line.family not in _IP:
+        return f"a socket of the family {getattr(line.family, 'name', line.family)}"
+    if line.proto not in known.IP_PROTOCOLS:
+        return (
+            f"a socket of {'Multipath TCP' if line.proto == _MPTCP else f'protocol {line.proto}'}"
+        )
+    is_corked = line.proto == socket.IPPROTO_UDP and line.getsockopt(line.proto, _UDP_CORK)
+    return "a UDP socket with UDP_CORK" if is_corked else ""
+
+
+def _loses_datagrams(line: socket.socket) -> bool:
+    """CRIU drops an IP socket's datagrams, and the sender's address of a Unix socket's."""
+    if line.type == socket.SOCK_STREAM or not has_input(line.fileno()):
+        return False
+    if line.family != socket.AF_UNIX:
+        return True
+    with suppress(OSError):
+        line.getpeername()
+        return False
+    with suppress(OSError):
+        return bool(line.recvfrom(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)[1])
+    return False
+
+
+def _tcp(held: Descriptor, line: socket.socket) -> _Tcp:
+    state = line.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 1)[0]
+    host, port, *_ = line.getsockname()
+    near = _plain(ipaddress.ip_address(host.partition("%")[0])), port
+    if state == _LISTEN:
+        return _Tcp(held, state, near, None, has_input(line.fileno()))
+    far, is_v4 = None, line.family == socket.AF_INET
+    # Unlike getpeername, this answers while a connection is being made, and after it has ended.
+    with suppress(OSError):
+        name = line.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, 16 if is_v4 else 28)
+        address = ipaddress.ip_address(name[4:8] if is_v4 else name[8:24])
+        far = _plain(address), int.from_bytes(name[2:4], "big")
+    (unread,) = struct.unpack("i", fcntl.ioctl(line, termios.FIONREAD, bytes(4)))
+    return _Tcp(held, state, near, far, unread)
+
+
+def _listed(field: str) -> Endpoint:
+    """/proc/net/tcp prints an address in words of 32 bits."""
+    words, _, port = field.partition(":")
+    numbers = [int(words[at : at + 8], 16) for at in range(0, len(words), 8)]
+    return _plain(ipaddress.ip_address(struct.pack(f"{len(numbers)}I", *numbers))), int(port, 16)
+
+
+def _plain(address: Address) -> Address:
+    return getattr(address, "ipv4_mapped", None) or address
