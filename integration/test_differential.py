@@ -72,6 +72,19 @@ def test_wrong_state_starts_cold_until_the_pod_accepts_it(namespace):
     expect.missed(other, "Unsafe", "datagram")
 
 
+def test_snapshot_that_fails_its_trial_restore_is_not_published(namespace):
+    """The fault is one that no survey could see: an image is lost after the dump."""
+    lose = """case " $* " in *" checkpoint "*) /usr/sbin/runc "$@" || exit
+        exec find /var/lib/warmpod/store/staging -name fs-1.img -delete;; esac"""
+
+    with cluster.runc_after(lose):
+        source = expect.not_captured(namespace.start(cluster.template("plain")), "trial restore")
+
+    assert namespace.snapshots() == []
+    assert not list(cluster.path("/sys/fs/cgroup").glob("*/warmpod-trial"))
+    assert source.get("/health")
+
+
 def test_dump_that_cannot_work_is_skipped_before_the_freeze(namespace):
     pod = cluster.template("observer", "stopped_child")
 

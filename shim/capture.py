@@ -20,6 +20,7 @@ from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import described
 from warmpod.linux import procfs, syscalls
+from warmpod.shim import trial
 from warmpod.shim.memory import areas, pack, segments
 from warmpod.shim.memory.dedup import Dedup
 from warmpod.shim.memory.page_sink import PageSink
@@ -90,6 +91,8 @@ def _capture(
                 memory = _packed(staged, sink, dedup, plan, manifest.gpu, supervision)
             source.clock("pack")
             manifest = replace(manifest, memory=memory)
+        trial.require_restorable(folder, plan, staged, manifest, init, supervision)
+        source.clock("trial")
         store.require_room(0, plan.settings.store.min_free)
         supervision.ask(messages.MayPublish())
         source.pause.begin(Step.PUBLISH, manifest.gpu.memory)

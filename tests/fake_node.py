@@ -6,6 +6,8 @@ import os
 from collections import defaultdict
 from types import SimpleNamespace
 
+import msgspec
+
 from tests.cluster_of_two import HOST
 from tests.fake_workers import Worker
 from tests.virtual_time import as_owner
@@ -50,7 +52,7 @@ class Container:
             health_check=Probe(Protocol.TCP, 80),
         )
         self.status, self.exit_code, self.dump_seconds = "created", None, 2
-        self.hook_seconds = 1
+        self.hook_seconds, self.workload = 1, "w"
         self.is_alive = self.is_released = False
         self.held, self.workers, self.lock = set(), [], asyncio.Lock()
         self.created, self.exited = asyncio.Event(), asyncio.Event()
@@ -246,7 +248,7 @@ class Proxy:
         return {
             "settings": self.node.settings,
             "container": container.planned,
-            "fingerprint": _FINGERPRINT,
+            "fingerprint": msgspec.structs.replace(_FINGERPRINT, workload=container.workload),
             "liveness": plans.LivenessProbes(
                 commands=(LIVENESS,), nearby=(NEARBY,), pre_stop_command=PRE_STOP
             ),

@@ -242,7 +242,7 @@ async def test_paused_container_is_alive_but_not_ready_and_other_commands_wait(n
 @on_a_node
 async def test_one_workloads_hooks_do_not_delay_anothers_capture(node):
     slow, other = node.create("capture"), node.create("capture")
-    slow.hook_seconds = 300
+    slow.hook_seconds, slow.workload = 300, "another"
     await at(node, slow, Step.HOOKS)
 
     await asyncio.wait_for(at(node, other, Step.PUBLISH), 20)

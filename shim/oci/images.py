@@ -26,6 +26,7 @@ Endpoint = tuple[Address, int]
 
 FILES = "files.img"
 HEADER_BYTES = 8
+_EXTERNAL = 1
 _TCP_CLOSE, _TCP_LISTEN = 7, 10
 # The kubelet keeps a volume's files in a folder named after the time, which ..data points to.
 _DATED = re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/|$)")
@@ -132,6 +133,13 @@ def _forget_gpu_requests(folder: str) -> None:
             if len(kept) < len(image.entries):
                 image.entries = kept
                 image.write(os.path.join(folder, name))
+
+
+def reaches_outside(folder: str) -> bool:
+    """Whether a socket names one of the pod's interfaces, or another container's Unix socket."""
+    image = Image(os.path.join(folder, FILES), pb.file_entry)
+    devices = (item.ifname or item.opts.so_bound_dev for item in image.each("isk"))
+    return any(devices) or any(item.uflags & _EXTERNAL for item in image.each("usk"))
 
 
 def second_names(folder: str) -> dict[str, str]:

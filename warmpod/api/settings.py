@@ -116,6 +116,7 @@ class CaptureSettings(msgspec.Struct, frozen=True):
     ready_timeout: Duration = 1800
     dump_timeout: Duration = 1800
     concurrency: Annotated[int, _count(1, 64)] = 2
+    trial: Flag = True
 
 
 class RestoreSettings(msgspec.Struct, frozen=True):

@@ -29,6 +29,7 @@ class Step(Enum):
     RESUME = "resume"
     GPU_RESUME = "gpu-resume"
     PACK = "pack"
+    TRIAL = "trial"
     PUBLISH = "publish"
 
     RESTORE_FILES = "restore-files"
