@@ -7,7 +7,7 @@ HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 pyt
 APART := engines install reboot
 UPGRADE := integration/install/test_upgrade.py
 
-.PHONY: demo test unit integration test-faults test-install test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
+.PHONY: demo test unit integration test-faults test-differential test-install test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -24,6 +24,9 @@ integration: host-packages node-down
 # 500 seeded faults, and damage to every file of a snapshot.
 test-faults: host-packages node-down
 	WARMPOD_FAULTS=500 $(BIN)/pytest -v integration/faults
+
+test-differential: host-packages node-down
+	WARMPOD_COMBINATIONS=200 $(BIN)/pytest -q integration/test_differential.py
 
 # install, uninstall, the chart and pipx, on a machine of namespaces whose init is systemd.
 test-install: host-packages node-down

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from google.protobuf import descriptor_pb2
 
+from tests import workloads_page
 from warmpod.api import annotations, config
 from warmpod.api.events import Event, Reason
 from warmpod.api.settings import Settings
@@ -55,6 +56,12 @@ def test_config_page_has_every_key_at_its_real_default():
 
     assert config.parse(defaults.encode(), "config.md") == Settings()
     assert rows.keys() == config.KEYS.keys()
+
+
+def test_workloads_page_has_the_surveys_own_tables():
+    page = workloads_page.PAGE.read_text()
+
+    assert page == workloads_page.current(page), "run: python -m tests.workloads_page"
 
 
 def test_every_command_is_in_the_manual():
