@@ -33,7 +33,7 @@ def model_server(namespace, record):
     yield f"{ratio:.1f} times as fast as cold (at least 10)", ratio >= 10
     yield f"a capture and a restore take {both:.2f} s (less than cold)", both < median["cold"]
     surveys = (cluster.warmpod_json("inspect", s["id"])["phases"] for s in namespace.snapshots())
-    survey = 1000 * max(phases["survey"] for phases in surveys)
+    survey = 1000 * max(phases["capture"]["survey"] for phases in surveys)
     yield f"the survey adds {survey:.0f} ms to a capture (at most 100)", survey <= 100
 
 
