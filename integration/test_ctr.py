@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -151,7 +152,7 @@ def test_checkpoint_waits_for_another_gpu_copy_on_the_node(container, shared):
         call = pool.submit(ctr, "task", "checkpoint", f"--image-path={inside}", name)
 
         def is_waiting():
-            locks = cluster.run("cat", "/proc/locks").stdout.splitlines()
+            locks = Path("/proc/locks").read_text().splitlines()
             return any("->" in line and waiter in line for line in locks)
 
         cluster.wait_for(is_waiting, "the checkpoint to wait for the lock")

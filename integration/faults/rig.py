@@ -139,7 +139,11 @@ class Rig:
         elif fault == "stop-worker":
             cluster.run("kill", "-STOP", *workers)
         elif fault == "kill-cuda-helper":
-            cluster.run("kill", "-9", *_processes("-f", "warmpod.gpu.helper"))
+            cluster.run("kill", "-9", *(helpers := _processes("-f", "warmpod.gpu.helper")))
+            # One that is still dying would be sent the checkpoint call, which costs a restart.
+            open_files = (f"/proc/{pid}/task/*/fd/*" for pid in helpers)
+            closed = f"! ls {' '.join(open_files)} 2>/dev/null | grep -q ."
+            cluster.run("timeout", "10", "sh", "-c", f"until {closed}; do sleep 0.01; done")
         elif fault == "kill-criu":
             # By name, because it rewrites its command line. What it has forked may die with it.
             found = _processes("-x", "criu")
