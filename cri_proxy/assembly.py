@@ -1,6 +1,7 @@
 """Put the proxy's parts together."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -26,6 +27,7 @@ from warmpod.cri_proxy.supervision.registry import Supervisors
 from warmpod.cri_proxy.supervision.scores import Scores
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.workers import Processes
+from warmpod.cri_proxy.wrappers import Wrappers
 
 # Made as they are needed. One that is stuck on a pod's volume or GPU must not be missed by others.
 _MAX_THREADS = 256
@@ -34,7 +36,9 @@ _MAX_THREADS = 256
 class Proxy:
     """Made on the event loop."""
 
-    def __init__(self, settings: Settings, secret: bytes) -> None:
+    def __init__(
+        self, settings: Settings, secret: bytes, install_wrappers: Callable[[Settings], None]
+    ) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
         channel, kube = containerd.connect(settings.containerd), Kube(settings)
         runtime, catalog = containerd.Containerd(channel), Catalog(settings, secret)
@@ -56,9 +60,10 @@ class Proxy:
         interceptor = Interceptor(settings, services, supervisors, ReadAhead(catalog.store, pods))
         self._settings, self._kube, self._pushes = settings, kube, pushes
         self._planner, self._supervisors = planner, supervisors
+        self._wrappers = Wrappers(settings, install_wrappers, supervisors.by_id)
         self.handlers: list[grpc.GenericRpcHandler] = [
             CaptureService(supervisors, runtime, catalog.store),
-            Forwarder(channel, interceptor.hooks(), handlers.REWRITES),
+            Forwarder(channel, self._wrappers.before(interceptor.hooks()), handlers.REWRITES),
         ]
         with failing_open("taking over the node's containers"):
             supervisors.adopt_all()
@@ -68,5 +73,6 @@ class Proxy:
         tasks.spawn("forgetting removed containers", self._supervisors.forget_removed())
         tasks.spawn("uploading snapshots", self._pushes.resume())
         tasks.spawn("garbage collection", periodic_gc.forever(self._settings))
+        tasks.spawn("keeping the runtime wrappers", self._wrappers.forever())
         self._planner.gpu_helper.ensure()
         self._kube.warm_up()

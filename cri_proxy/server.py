@@ -53,7 +53,7 @@ def serve(
             secret = of_node(settings)
         with failing_open("reading the totals"):
             COUNTERS.load(settings)
-        uvloop.run(_serve(settings, secret, inherited, config_problem))
+        uvloop.run(_serve(settings, secret, install_wrappers, inherited, config_problem))
 
 
 def _require_free(path: str) -> None:
@@ -66,9 +66,13 @@ def _require_free(path: str) -> None:
 
 
 async def _serve(
-    settings: Settings, secret: bytes, inherited: socket.socket | None, config_problem: str
+    settings: Settings,
+    secret: bytes,
+    install_wrappers: Callable[[Settings], None],
+    inherited: socket.socket | None,
+    config_problem: str,
 ) -> None:
-    proxy = Proxy(settings, secret)
+    proxy = Proxy(settings, secret, install_wrappers)
     handlers = [about.handler(config_problem), *proxy.handlers]
     server = grpc.aio.server(handlers=handlers, options=LIMITS)
     path = os.path.join(settings.run_dir, "grpc.sock") if inherited else settings.listen

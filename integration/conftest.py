@@ -42,6 +42,13 @@ def node(request, fetched):
         assert host.leftovers(record) == []
 
 
+@pytest.fixture(autouse=True)
+def same_mounts(node):
+    before = host.node_mounts()
+    yield
+    assert host.node_mounts() == before, "the node's mounts have changed"
+
+
 def _node(action):
     subprocess.run([sys.executable, "-m", "integration.node", action], cwd=paths.REPO, check=True)
 
@@ -63,6 +70,22 @@ def shared(namespace):
     cluster.path(inside).mkdir(parents=True)
     cluster.path(inside).chmod(0o777)
     return inside, cluster.path(inside)
+
+
+@pytest.fixture
+def mount_below(shared):
+    """Mounts something below the shared folder. It must still be there when the test ends."""
+    made = []
+
+    def mount(name, *what):
+        place = f"{shared[0]}/{name}"
+        cluster.run("mount", "--mkdir", *(what or ("-t", "tmpfs", "tmpfs")), place)
+        made.append(place)
+        return shared[1] / name
+
+    yield mount
+    for place in reversed(made):
+        cluster.run("umount", "--lazy", place)
 
 
 @pytest.fixture

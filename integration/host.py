@@ -1,10 +1,12 @@
 """What a node must leave as it found it. The node fixture compares it before and after."""
 
 import os
+import re
 import socket
 from pathlib import Path
 
-from integration.node import boot, cgroups
+from integration.node import boot, cgroups, enter
+from warmpod.linux import mounts
 
 SYSCTLS = [
     *boot.KUBELET_SYSCTLS,
@@ -13,6 +15,12 @@ SYSCTLS = [
     "kernel/core_pattern",
 ]
 OURS = ("warmpod", "kubepods", "containerd", "k8s.io", "cni")
+# The kubelet and containerd mount and unmount below these as pods come and go. The fake GPU
+# driver stays installed from one test to the next.
+CHANGING = re.compile(
+    r"/var/lib/kubelet/pods/|/run/netns/|/var/lib/containerd/tmpmounts/"
+    r"|/run/containerd/.*/(rootfs|shm)$|/run/nvidia/driver$"
+)
 
 
 def state():
@@ -32,6 +40,14 @@ def state():
         ),
         "cgroups": ours(str(top) for top in tops if cgroups.NAME not in str(top)),
     }
+
+
+def node_mounts():
+    """No test may leave them changed: that would be a mount lost or leaked by warmpod."""
+    if not enter.is_running(record := enter.read_record()):
+        return []
+    table = mounts.newest_first(f"/proc/{record['pid']}/mountinfo")
+    return sorted((m.path, m.filesystem, m.flags) for m in table if not CHANGING.match(m.path))
 
 
 def leftovers(record):

@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from integration import cluster, expect
-from integration.cluster import template
+from integration.cluster import host_path, template
 from integration.test_fallback import SEEDED
 
 SCRATCH = ("/scratch", {"emptyDir": {}})
@@ -28,6 +28,48 @@ def test_multiprocessing_works_and_is_not_shared_with_the_donor(namespace, volum
 
     assert replica.get("/add?amount=2") == [7, 7, 7]
     assert donor.get("/add?amount=1") == [6, 6, 6]
+
+
+@pytest.mark.parametrize("propagation", ["None", "HostToContainer"])
+def test_mounts_below_a_volume_stay_on_the_node_and_reach_the_restored_pod(
+    namespace, shared, mount_below, propagation
+):
+    inside, folder = shared
+    (folder / "disk").mkdir()
+    (folder / "disk/weights").write_text("old")
+    mount_below("a disk", "--bind", f"{inside}/disk")
+    (mount_below("ram") / "weights").write_text("old")
+    volume = ({"mountPath": "/model", "mountPropagation": propagation}, host_path(inside))
+    script = "exec python3 -B /app/loader.py /model/ram/weights 3<'/model/a disk/weights'"
+    pod = template("loader", command=["sh", "-c", script], volumes=[volume])
+    expect.captured(namespace.start(pod))
+    (mount_below("later") / "file").write_text("later")
+    (mount_below("ram/deep") / "file").write_text("deep")
+
+    replica = expect.restored(namespace.start(pod))
+
+    replica.get("/write?path=/model/ram/reply&text=shared")
+    assert (folder / "ram/reply").read_text() == "shared"
+    assert replica.get("/read?path=/model/later/file") == (folder / "later/file").read_text()
+    assert replica.get("/read?path=/model/ram/deep/file") == "deep"
+    for name in ("last", "ram/last", "later/last"):
+        mount_below(name)
+        is_seen = f"/model/{name} " in replica.get("/read?path=/proc/mounts")
+        assert is_seen == (propagation == "HostToContainer"), name
+    (folder / "ram/weights").write_text("new")
+    pod["metadata"]["annotations"]["warmpod.io/snapshot"] = "restore"
+    expect.missed(namespace.start(pod), "'/model/ram/weights' has changed")
+
+
+def test_exec_and_deletion_work_after_the_state_folder_is_moved_away(namespace):
+    _, replica = expect.cloned(namespace, template("plain"))
+    cluster.run("mv", "/var/lib/warmpod", "/var/lib/moved")
+    try:
+        assert replica.execute("echo", "here") == "here\n"
+        cluster.run("rm", "-r", "/var/lib/warmpod")
+        replica.kubectl("delete", "pod", replica.name, "--timeout=8s")
+    finally:
+        cluster.run("sh", "-c", "cp -al /var/lib/moved/. /var/lib/warmpod -f; rm -r /var/lib/moved")
 
 
 @pytest.fixture(scope="module")

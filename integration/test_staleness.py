@@ -128,6 +128,29 @@ def test_link_turned_to_another_model_or_a_new_shard_is_a_miss(namespace, shared
     expect.missed(namespace.start(only_restoring(pod)), "'/model/current' has changed")
 
 
+def test_flag_alias_and_folder_that_start_up_relied_on_are_each_a_miss(namespace, shared):
+    inside, folder = shared
+    (folder / "flag").touch()
+    script = "test -e /data/flag; mkdir -p /data/out; exec python3 -B /app/loader.py /etc/hosts"
+
+    def aliased(address):
+        aliases = {"hostAliases": [{"ip": address, "hostnames": ["db"]}]}
+        volumes = [("/data", host_path(inside))]
+        return template("loader", command=["sh", "-c", script], volumes=volumes, pod=aliases)
+
+    expect.captured(namespace.start(aliased("10.9.9.1")))
+    (folder / "unrelated").touch()
+    same, other = (only_restoring(aliased(address)) for address in ("10.9.9.1", "10.9.9.2"))
+    replica, cold = namespace.start_all([same, other])
+
+    expect.restored(replica)
+    expect.missed(cold, "'/etc/hosts' has changed")
+    (folder / "out").rmdir()
+    expect.missed(namespace.start(same), "'/data/out' is missing")
+    (folder / "flag").unlink()
+    expect.missed(namespace.start(same), "'/data/flag' is missing")
+
+
 def test_logs_of_other_replicas_and_an_equal_copy_are_no_miss(namespace, shared):
     inside, folder = shared
     (folder / "weights").write_text("same")

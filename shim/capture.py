@@ -71,7 +71,7 @@ def _capture(
             found = _held_back if plan.on_demand is None else _running
             with found(folder, supervision) as init:
                 source = SourceContainer(folder, plan, supervision, init, until_exit)
-                gated.enter_context(source.files.watcher)
+                gated.enter_context(source.files)
                 gated.enter_context(source.gate.closed())
             try:
                 manifest = source.take(staged, sink)

@@ -21,7 +21,7 @@ from warmpod.gpu.gpu_restore import GpuRestore
 from warmpod.lifecycle import format_1
 from warmpod.lifecycle.plan import ColdPlan, Container, Plan, Pod
 from warmpod.lifecycle.state_dir import StateDir, locked
-from warmpod.linux import atomicfile, oci, processes
+from warmpod.linux import atomicfile, binds, oci, processes
 from warmpod.linux.oci import Spec
 from warmpod.shim import pause
 from warmpod.shim.oci import spec
@@ -85,7 +85,8 @@ def _checkpoint(folder: StateDir, settings: Settings, runc: Runc, variables: dic
 def _restore(folder: StateDir, settings: Settings, runc: Runc, variables: dict[str, str]) -> int:
     launch = runc.launch
     if not os.path.exists(_note(launch)):
-        return launch.run()
+        with binds.isolated():
+            return launch.run()
     try:
         note = atomicfile.decode(atomicfile.read_bytes(_note(launch)), Note, FORMAT)
     except (atomicfile.Newer, ValueError) as error:
@@ -102,8 +103,9 @@ def _restore(folder: StateDir, settings: Settings, runc: Runc, variables: dict[s
         raise WarmpodError(f"the checkpoint needs {needed}, and the container has {here}")
     with GpuRestore(plan, note.gpu) as gpus:
         gpus.begin()
-        if status := launch.run(variables):
-            return status
+        with binds.isolated():
+            if status := launch.run(variables):
+                return status
         try:
             pids = processes.by_inner_pid(init := runc.pid())
             gpus.join_job(init)

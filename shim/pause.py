@@ -18,6 +18,7 @@ from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import cgroups, processes
 from warmpod.linux.oci import Spec
+from warmpod.shim.fs import submounts
 from warmpod.shim.oci import criu, spec, uprobes
 from warmpod.shim.oci.runc import Runc, RuncError
 from warmpod.snapshot.manifest import GpuState
@@ -93,7 +94,8 @@ class Pause:
         steps.begin(step, allowing_for(more_bytes, time_limit(self._plan, self._init)))
 
     def dump(self, images: str, lock: int, timeout: float = 0) -> None:
-        criu.configure_dump(self._folder, self._image_folders())
+        below = submounts.for_dump(self._init, self._plan.container.volumes)
+        criu.configure_dump(self._folder, self._image_folders(), *below)
         usual = allowing_for(cgroups.memory(self._init), self._plan.settings.capture.dump_timeout)
         steps.begin(Step.DUMP, timeout or usual)
         try:

@@ -22,16 +22,16 @@ from warmpod.lifecycle.plan import RestorePlan
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock, Phases, described
-from warmpod.linux import atomicfile, oci, processes
+from warmpod.linux import atomicfile, binds, oci, processes
 from warmpod.linux.oci import Spec
 from warmpod.linux.parallel import Background
-from warmpod.shim.fs import journal
+from warmpod.shim.fs import journal, submounts
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory import load
 from warmpod.shim.net import nft
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Runc, RuncError
-from warmpod.snapshot import ondisk
+from warmpod.snapshot import inputs, ondisk
 from warmpod.snapshot.manifest import Manifest, Network
 from warmpod.snapshot.ondisk import Layout, SnapshotState
 from warmpod.store import local
@@ -52,17 +52,20 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> list
         stack.enter_context(nft.refusing(network, manifest.network))
         stack.enter_context(_killed_on_failure(runc))
         bundle = runc.launch.bundle
-        before, unfilled = journal.change_files(folder, plan, layout, manifest, original, bundle)
+        known = inputs.load(layout.inputs)
+        before, unfilled = journal.change_files(folder, plan, known, manifest, original, bundle)
         clock("files")
         steps.begin(Step.RESTORE_PROCESSES)
         try:
-            with _images(plan, layout, manifest.network) as images:
-                init = _restore_stopped(folder, runc, original, images)
+            with _images(plan, layout, manifest.network) as images, binds.isolated():
+                below = submounts.for_restore(folder, plan.container.volumes, known)
+                init = _restore_stopped(folder, runc, original, images, *below)
         finally:
             # Damage is the better explanation of a failure, too.
             if time.monotonic() < plan.deadline:
                 pages.result()
         pages.result()
+        submounts.add_new(init, plan.container.volumes, original)
         gpus.join_job(init)
         clock("criu")
         steps.begin(Step.RESTORE_MEMORY)
@@ -169,8 +172,8 @@ def _images(plan: RestorePlan, layout: Layout, network: Network) -> Iterator[str
         yield fitted.images
 
 
-def _restore_stopped(folder: StateDir, runc: Runc, original: Spec, images: str) -> int:
-    criu.configure_restore(folder)
+def _restore_stopped(folder: StateDir, runc: Runc, original: Spec, images: str, *more: str) -> int:
+    criu.configure_restore(folder, *more)
     try:
         return runc.restore(images, spec.cgroups_mode(original))
     except RuncError as error:

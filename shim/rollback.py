@@ -38,7 +38,7 @@ def main(folder: StateDir) -> int:
     spec.write(bundle, original)
     # runc knows nothing of a restore's processes until CRIU has finished.
     cgroups.empty(original, folder.container_id)
-    runc.delete(spec.rootfs(original, bundle))
+    runc.delete()
     if runc.launch.is_crun:
         cgroups.remove_cruns_own(original)
     # runc refuses to write over one.

@@ -96,6 +96,7 @@ class SourceContainer:
         dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
         unreached = [pid for pid in pids.values() if pid not in reached]
         findings = audit.findings(plan, capture, dump, self.files.usages, unreached)
+        findings += self.files.findings
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
         if unsafe := hazards.refusal(findings, plan.accept):

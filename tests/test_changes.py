@@ -114,6 +114,8 @@ def test_pipe_in_place_of_a_model_file_is_a_change_and_is_not_opened(tmp_path):
     os.mkfifo(tmp_path / "weights")
     saved = {"/model": VolumeInputs((Input(b"weights", Use.READ, (0, 1, 2, 3), "sum"),))}
 
-    change = inputs.first_change(saved, [Volume("/model", str(tmp_path), VolumeKind.PERSISTENT)])
+    change = inputs.first_change(
+        saved, [Volume("/model", str(tmp_path), VolumeKind.PERSISTENT)], ()
+    )
 
     assert change == "'/model/weights' is missing"

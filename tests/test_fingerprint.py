@@ -11,12 +11,13 @@ from tests.conftest import HOST
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy.planning import describe
+from warmpod.cri_proxy.planning import describe, mounts
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.lifecycle.plan import Owner, Pod
+from warmpod.lifecycle.plan import Container, Owner, Pod
 from warmpod.snapshot import fingerprint
+from warmpod.snapshot.volumes import Volume, VolumeKind
 
 names = st.from_regex(r"[a-z][a-z0-9]{0,8}", fullmatch=True)
 values = st.text(st.characters(exclude_characters="\0", codec="utf-8"), max_size=20)
@@ -181,6 +182,28 @@ def test_any_other_change_is_named_as_its_field(field, replica, data):
 
     assert fingerprint.differences(before.fingerprint.key, after.fingerprint.key) == [field]
     assert before.fingerprint.workload != after.fingerprint.workload
+
+
+def test_config_map_that_changes_and_changes_back_has_another_version(tmp_path):
+    volume = Volume("/config", str(tmp_path), VolumeKind.CONFIG)
+    container = Container(id="", name="", pod=Pod("", "", ""), volumes=(volume,))
+
+    def update(version, ignored=()):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "key").write_text("good")
+        (tmp_path / "..data_tmp").symlink_to(version)
+        (tmp_path / "..data_tmp").rename(tmp_path / "..data")
+        return mounts.config(container, None, ignored)
+
+    first, last = update("..1"), update("..2")
+
+    assert first.files == last.files and first.versions != last.versions
+    assert update("..3", ("/config",)) == update("..4", ("/config",))
+
+
+def test_bidirectional_volume_is_refused():
+    with pytest.raises(SnapshotError, match="mountPropagation: Bidirectional"):
+        plan_of(WORKLOAD | {"mount /data": "rshared"}, REPLICA)
 
 
 def test_no_value_of_a_variable_a_flag_or_a_secret_is_in_the_key():

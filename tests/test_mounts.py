@@ -5,9 +5,12 @@ import os
 import pytest
 
 from warmpod.api.errors import SnapshotError
-from warmpod.linux import cgroups, mounts, syscalls
+from warmpod.linux import cgroups, mounts
 from warmpod.linux.mounts import Mount
 from warmpod.shim.fs.overlay import Overlay
+from warmpod.snapshot import inputs
+from warmpod.snapshot.inputs import VolumeInputs
+from warmpod.snapshot.volumes import Volume, VolumeKind
 
 TABLE = b"""\
 20 1 8:1 / / rw,relatime shared:1 master:2 - ext4 /dev/sda1 rw
@@ -44,13 +47,14 @@ def test_path_that_shows_no_overlay_is_refused(path):
         Overlay.at(path)
 
 
-def test_only_mounts_below_a_folder_are_unmounted(monkeypatch):
-    unmounted = []
-    monkeypatch.setattr(syscalls, "call", lambda _, path, flags: unmounted.append(path))
+def test_mounts_below_a_folder_leave_out_its_own_and_its_neighbours(tmp_path):
+    found = mounts.below(["/pod/a - b", "/pod/a", "/sys/fs"], f"{tmp_path}/mountinfo")
 
-    syscalls.unmount_beneath("/pod/a - b")
-
-    assert unmounted == [ODD_PATH]
+    assert found == {
+        "/pod/a - b": {os.path.basename(os.fsdecode(ODD_PATH)): "ro"},
+        "/pod/a": {},
+        "/sys/fs": {"cgroup/cpu,cpuacct": "rw", "cgroup/memory": "rw"},
+    }
 
 
 def test_each_cgroup_v1_hierarchy_is_bound_in_the_order_of_the_table(monkeypatch):
@@ -63,3 +67,18 @@ def test_each_cgroup_v1_hierarchy_is_bound_in_the_order_of_the_table(monkeypatch
     sources = [mount["source"] for mount in cgroups.with_own_mounts(spec)["mounts"]]
 
     assert sources == ["tmpfs", "/sys/fs/cgroup/cpu,cpuacct/pod", "/sys/fs/cgroup/memory/pod"]
+
+
+@pytest.mark.parametrize(
+    ("now", "change"),
+    [({"disk": "rw", "new": "rw"}, False), ({"disk": "ro"}, True), ({}, True)],
+)
+def test_mount_below_a_volume_must_still_be_there_with_its_flags(
+    tmp_path, monkeypatch, now, change
+):
+    monkeypatch.setattr(mounts, "below", lambda folders: dict.fromkeys(folders, now))
+    volume = Volume("/model", str(tmp_path), VolumeKind.PERSISTENT)
+
+    found = inputs.first_change({"/model": VolumeInputs(mounts={b"disk": "rw"})}, [volume], ())
+
+    assert found == ("'/model/disk' is not mounted as it was" if change else None)

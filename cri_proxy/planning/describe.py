@@ -157,6 +157,7 @@ def for_capture(
         warmup=request.warmup,
         per_pod_files=config.per_pod,
         tokens=config.tokens,
+        config_versions=config.versions,
         downward_env=parts.downward,
     )
     known = Fingerprint(
@@ -198,5 +199,8 @@ def inventory(settings: Settings) -> Inventory:
 def _obstacle(info: ContainerInfo) -> str:
     if info.spec["process"].get("selinuxLabel"):
         return "SELinux labels, which differ from pod to pod"
+    # CRIU would restore the mount without its link to the node.
+    if any("rshared" in mount.get("options", []) for mount in info.spec.get("mounts", [])):
+        return "mountPropagation: Bidirectional"
     in_spec = info.pod.obstacle(info.record.name) if info.pod else ""
     return info.record.unsupported or in_spec

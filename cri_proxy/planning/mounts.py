@@ -27,6 +27,8 @@ class Config(NamedTuple):
     files: dict[str, bytes]
     per_pod: tuple[str, ...]
     tokens: tuple[str, ...]
+    # The kubelet writes a new folder for each update, even for one that undoes the last.
+    versions: tuple[str, ...]
 
 
 def volumes(spec: dict[str, Any], container: Container, skip: frozenset[str]) -> tuple[Volume, ...]:
@@ -59,7 +61,7 @@ def _kind(source: str, container: Container) -> tuple[VolumeKind, str]:
 
 
 def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) -> Config:
-    files, per_pod, tokens = {}, [], []
+    files, per_pod, tokens, versions = {}, [], [], set()
     mounts = pod.container(container.name).get("volumeMounts", []) if pod else []
     subpaths = {os.path.normpath(m["mountPath"]): m.get("subPath", "") for m in mounts}
     for volume in container.volumes:
@@ -67,14 +69,16 @@ def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) 
             continue
         recipes = _recipes(pod.volumes.get(volume.name, {})) if pod else {"token": "token"}
         subpath = subpaths.get(os.path.normpath(volume.destination), "")
-        for relative, content in _read(volume.source).items():
+        version = _current(volume.source)
+        for relative, content in _read(version).items():
             path = volume.inside(relative)
             if recipe := recipes.get(os.path.normpath(os.path.join(subpath, relative))):
                 per_pod.append(path)
                 tokens += [path] if recipe.startswith("token") else []
             if not is_ignored(path, ignored):
                 files[path] = recipe.encode() if recipe else content
-    return Config(files, tuple(per_pod), tuple(tokens))
+                versions |= set() if recipe else {version}
+    return Config(files, tuple(per_pod), tuple(tokens), tuple(sorted(versions)))
 
 
 def _recipes(volume: dict[str, Any]) -> dict[str, str]:
@@ -88,13 +92,16 @@ def _recipes(volume: dict[str, Any]) -> dict[str, str]:
     return recipes
 
 
-def _read(source: str) -> dict[str, bytes]:
-    """Pods cannot write to these volumes, and the API server limits their size."""
-    if not os.path.isdir(source):
-        return {".": _content(source)}
-    # One version of all the files, even while the kubelet swaps in the next.
+def _current(source: str) -> str:
+    """One version of all the files, even while the kubelet swaps in the next."""
     current = os.path.join(source, "..data")
-    top = os.path.realpath(current) if os.path.islink(current) else source
+    return os.path.realpath(current) if os.path.islink(current) else source
+
+
+def _read(top: str) -> dict[str, bytes]:
+    """Pods cannot write to these volumes, and the API server limits their size."""
+    if not os.path.isdir(top):
+        return {".": _content(top)}
     return {
         os.path.relpath(os.path.join(folder, name), top): _content(os.path.join(folder, name))
         for folder, _, names in os.walk(top)

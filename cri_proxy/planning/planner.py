@@ -113,7 +113,8 @@ class Planner:
             now = await asyncio.wait_for(reading, _RECHECK_TIME)
         except asyncio.TimeoutError as error:
             raise _logged(error) from None
-        return now.fingerprint.workload == known.workload
+        was_updated = now.capture.config_versions != capture.plan.capture.config_versions
+        return now.fingerprint.workload == known.workload and not was_updated
 
     async def _decide(
         self, folder: StateDir, info: ContainerInfo, start: Start, until: float

@@ -41,6 +41,11 @@ def node():
 
 
 @pytest.fixture
+def same_mounts():
+    """systemd mounts and unmounts for each service that these tests start and stop."""
+
+
+@pytest.fixture
 def namespace():
     made = cluster.Namespace()
     yield made

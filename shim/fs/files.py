@@ -1,26 +1,31 @@
 """Save a frozen container's files, and record the ones that it depends on."""
 
 import os
+import stat
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 
-import msgspec
+from msgspec.structs import replace
 
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
-from warmpod.lifecycle.plan import Plan
-from warmpod.linux import processes
+from warmpod.lifecycle.plan import CapturePlan
+from warmpod.linux import processes, trees
+from warmpod.linux.parallel import Background
 from warmpod.linux.syscalls import closing
-from warmpod.shim.fs import changes, dependencies, usage
+from warmpod.shim.fs import changes, dependencies, lookups, submounts, usage
 from warmpod.shim.fs.changes import Writer
 from warmpod.shim.fs.overlay import Overlay
 from warmpod.shim.fs.scratch import Scratch
+from warmpod.shim.fs.tracer import Asked, Trace, Tracer
 from warmpod.shim.fs.usage import Usage
 from warmpod.shim.fs.watcher import Watcher
-from warmpod.snapshot import inputs
+from warmpod.snapshot import hazards, inputs, supplied
 from warmpod.snapshot.inputs import Inputs, VolumeInputs
+from warmpod.snapshot.manifest import Finding
 from warmpod.snapshot.ondisk import Layout
-from warmpod.snapshot.volumes import VolumeKind, is_ignored
+from warmpod.snapshot.volumes import Volume, VolumeKind, mounts_below
 
 
 def save_writable_layer(overlay: Overlay, writer: Writer) -> None:
@@ -34,9 +39,11 @@ class Files:
     Made before it starts, unless `earlier` is given: what is known of the files it has read.
     """
 
-    def __init__(self, plan: Plan, init: int, rootfs: str, earlier: Inputs | None = None) -> None:
+    def __init__(
+        self, plan: CapturePlan, init: int, rootfs: str, earlier: Inputs | None = None
+    ) -> None:
         self._earlier = earlier or {}
-        self._plan, self._init, self._started = plan, init, time.time_ns()
+        self._plan, self._init = plan, init
         self._overlay = Overlay.at(rootfs)
         volumes = plan.container.volumes
         self._scratch = [
@@ -44,10 +51,27 @@ class Files:
             for volume in volumes
             if volume.is_scratch and os.path.isdir(volume.source)
         ]
-        self.watcher = Watcher(init, volumes)
+        places = submounts.places(init, [volume.destination for volume in volumes])
+        self._places = {volume: places[volume.destination] for volume in volumes}
+        self._on_node = mounts_below(volumes)
+        self._mounts = [mount for mount in submounts.survey(init, volumes) if mount.is_present]
+        self._supplied = {key: self._checksum(*key) for key in self._supplied_files()}
+        self._watcher = Watcher(init, [*places.values(), *(mount.path for mount in self._mounts)])
+        folder = plan.fingerprint.key["working directory"]
+        self._tracer = Tracer(init, folder) if earlier is None else None
+        self._lookups: Background[None] | None = None
         self._open: list[processes.OpenFile] = []
         self._inputs: Inputs = {}
         self.usages: list[Usage] = []
+        self.findings: tuple[Finding, ...] = ()
+
+    def __enter__(self) -> "Files":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watcher.cancel()
+        if self._tracer:
+            self._tracer.cancel()
 
     @property
     def scratch(self) -> tuple[str, ...]:
@@ -55,12 +79,45 @@ class Files:
 
     def settle(self) -> None:
         """Before the dump, whose own reads would be taken for the container's."""
-        self.watcher.stop()
+        self._watcher.stop()
+        trace = self._tracer.stop() if self._tracer else Trace([], problem="it was running already")
         self._open = list(processes.open_files(processes.tree(self._init)))
-        self.usages = usage.of(self._plan.container.volumes, self.watcher, self._open)
+        ignored = self._plan.ignore_paths
+        self.usages = usage.of(self._places, ignored, self._watcher, trace, self._open)
+        for destination, now in mounts_below(self._plan.container.volumes).items():
+            for path, _ in now.items() ^ self._on_node[destination].items():
+                shown = quoted(os.path.join(destination, path))
+                raise SnapshotError(Reason.INTERRUPTED, f"the mount at {shown} changed on the node")
+        kinds = {volume.kind for volume in self._places}
+        if self._tracer and trace.problem and kinds & {VolumeKind.PERSISTENT, VolumeKind.EMPTY_DIR}:
+            what = f"What the container looked up on its volumes is not known: {trace.problem}."
+            self.findings = (hazards.finding("lookups-unwatched", what),)
+        # Beside the dump, so that it adds nothing to the pause.
+        self._lookups = Background(lambda: self._look_up(trace))
+
+    def _look_up(self, trace: Trace) -> None:
+        with closing(processes.root(self._init)) as root:
+            unknown = self._links_near_files(root) if trace.problem else ()
+            for path in (*self._places.values(), *unknown):
+                trace.paths.setdefault(path, Asked(time.time_ns()))
+            for path, lookup in lookups.of(root, trace).items():
+                if found := usage.locate(self.usages, path):
+                    found[0].looked_up[found[1]] = lookup
+
+    def _links_near_files(self, root: int) -> Iterator[str]:
+        """Without a trace, any link in a folder that leads to an opened file may have been used."""
+        for used in self.usages:
+            near = {
+                up for path in used.touched if path != "." for up in (".", *trees.ancestors(path))
+            }
+            for folder in (os.path.normpath(f"{used.place}/{up}") for up in near):
+                entries = trees.entries(root, folder[1:])
+                yield from (f"{folder}/{name}" for name, s in entries if stat.S_ISLNK(s.st_mode))
 
     def save(self, staged: Layout, second_names: dict[str, str]) -> None:
-        floor, ignored = self._plan.settings.store.min_free, self._plan.ignore_paths
+        assert self._lookups
+        self._lookups.result()
+        floor = self._plan.settings.store.min_free
         usages = {item.volume.destination: item for item in self.usages}
         with ExitStack() as stack:
             root = stack.enter_context(closing(os.open(self._overlay.rootfs, os.O_PATH)))
@@ -71,15 +128,22 @@ class Files:
                 name, archive = item.volume.destination, staged.volume_changes(index)
                 root = stack.enter_context(inputs.opened(item.volume))
                 writers[name] = stack.enter_context(changes.writing(archive, root, name, floor))
-                self._inputs[name] = item.save(root, writers[name], usages[name], ignored)
+                self._inputs[name] = item.save(
+                    root, writers[name], usages[name], self._on_node[name]
+                )
             for name, original in second_names.items():
                 found = usage.locate(self.usages, name)
                 writer = writers.get(found[0].volume.destination) if found else layer
                 self._add_second_name(writer, found[1] if found else name.lstrip("/"), original)
         for used in self.usages:
-            is_kubelets = used.volume.kind in (VolumeKind.CONFIG, VolumeKind.PER_POD)
-            if not is_kubelets and used.volume.destination not in self._inputs:
-                self._inputs[used.volume.destination] = self._dependencies(used)
+            name = used.volume.destination
+            known = self._inputs.get(name) or self._dependencies(used)
+            mounts = {
+                os.fsencode(mount.relative): self._on_node[name][mount.relative]
+                for mount in self._mounts
+                if mount.volume == used.volume
+            }
+            self._inputs[name] = replace(known, mounts=mounts)
 
     def _add_second_name(self, writer: Writer | None, name: str, original: str) -> None:
         """CRIU reopens a file whose name is gone through a hard link, which must be there."""
@@ -91,10 +155,37 @@ class Files:
         writer.link(name, target)
 
     def _dependencies(self, used: Usage) -> VolumeInputs:
-        ignored = self._plan.ignore_paths
+        if used.volume.is_kubelets:
+            return VolumeInputs(supplied=dict(self._supplied_inputs(used)))
         with inputs.opened(used.volume) as root:
-            files = dependencies.of_files(root, used, ignored, skip=())
-            return VolumeInputs((*files, *dependencies.of_listings(root, used, ignored)))
+            files = dependencies.of_files(root, used)
+            known = VolumeInputs((*files, *dependencies.of_listings(root, used, used.listed)))
+        return dependencies.with_lookups(known, used)
+
+    def _supplied_files(self) -> Iterator[tuple[Volume, str]]:
+        """Those that the fingerprint leaves out, other than tokens and the pod's own name."""
+        capture = self._plan.capture
+        for volume in self._places:
+            if volume.kind is VolumeKind.CONFIG:
+                for path in set(capture.per_pod_files) - set(capture.tokens):
+                    relative = os.path.relpath(path, volume.destination)
+                    source = os.path.normpath(f"{volume.source}/{relative}")
+                    if not relative.startswith("..") and os.path.isfile(source):
+                        yield volume, relative
+            elif volume.kind is VolumeKind.PER_POD and volume.destination != "/etc/hostname":
+                yield from [(volume, ".")] if os.path.isfile(volume.source) else []
+
+    def _checksum(self, volume: Volume, path: str) -> str:
+        return supplied.checksum(volume, path, self._plan.container.addresses)
+
+    def _supplied_inputs(self, used: Usage) -> Iterator[tuple[bytes, str]]:
+        # The kubelet's files are links into a dated folder.
+        opened = {p.partition("/")[2] if p.startswith("..") else p for p in used.touched}
+        for (volume, path), checksum in self._supplied.items():
+            if volume == used.volume and path in opened and not used.ignores(path):
+                if self._checksum(volume, path) != checksum:
+                    raise dependencies.changed(volume, path)
+                yield os.fsencode(path), checksum
 
     def may_differ(self, path: str) -> bool:
         """Whether a restored pod may find an open file at another size than the source pod did."""
@@ -102,35 +193,22 @@ class Files:
             return False
         used, relative = found
         return (
-            used.volume.kind in (VolumeKind.PER_POD, VolumeKind.CONFIG)
+            used.volume.is_kubelets
             or (used.volume.kind is VolumeKind.PERSISTENT and used.is_output(relative))
             or relative in used.appended
-            or is_ignored(used.volume.inside(relative), self._plan.ignore_paths)
+            or used.ignores(relative)
         )
 
     def write_inputs(self, staged: Layout) -> None:
         """The slow part, for when the container runs again."""
         done = {}
-        with closing(processes.root(self._init)) as container:
-            for used in self.usages:
-                if found := self._inputs.get(used.volume.destination):
-                    done[used.volume.destination] = self._completed(used, found, container)
-        for volume in self._plan.container.volumes:
-            if volume.kind is VolumeKind.PERSISTENT and volume.destination in self._earlier:
-                both = (self._earlier, done)
-                items = (i for known in both for i in known[volume.destination].inputs)
-                done[volume.destination] = VolumeInputs(tuple({i.path: i for i in items}.values()))
+        for volume in self._places:
+            known = self._inputs[volume.destination]
+            with inputs.opened(volume) as root:
+                items = [dependencies.with_checksum(root, volume, item) for item in known.inputs]
+            is_lasting = volume.kind is VolumeKind.PERSISTENT or volume.is_kubelets
+            if is_lasting and (earlier := self._earlier.get(volume.destination)):
+                items = list({item.path: item for item in (*earlier.inputs, *items)}.values())
+                known = replace(earlier, mounts=known.mounts)
+            done[volume.destination] = replace(known, inputs=tuple(items))
         inputs.save(staged.inputs, done)
-
-    def _completed(self, used: Usage, found: VolumeInputs, container: int) -> VolumeInputs:
-        volume = used.volume
-        with inputs.opened(volume) as root:
-            links = [
-                link
-                for link in dependencies.of_links(root, container, self.usages, used, self._started)
-                if not is_ignored(volume.inside(os.fsdecode(link.path)), self._plan.ignore_paths)
-                # One that the source pod made is in the snapshot.
-                if not (volume.is_scratch and link.stamp[3] > self._started)
-            ]
-            items = [dependencies.with_checksum(root, volume, i) for i in (*found.inputs, *links)]
-        return msgspec.structs.replace(found, inputs=tuple(items))

@@ -10,7 +10,7 @@ from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.api.settings import Floor
 from warmpod.lifecycle import steps
-from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.plan import Plan, RestorePlan
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile, trees
@@ -22,10 +22,10 @@ from warmpod.shim.fs.overlay import Overlay
 from warmpod.shim.oci import spec
 from warmpod.shim.oci.pod_state import PodState
 from warmpod.snapshot import inputs
-from warmpod.snapshot.inputs import VolumeInputs
+from warmpod.snapshot.inputs import Inputs, VolumeInputs
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout
-from warmpod.snapshot.volumes import Volume, VolumeKind, is_ignored
+from warmpod.snapshot.volumes import Volume, VolumeKind, is_ignored, mounts_below
 
 _WORTH_CHARGING = 64 << 10
 
@@ -57,14 +57,18 @@ class Before(msgspec.Struct, frozen=True):
 
 
 def change_files(
-    folder: StateDir, plan: Plan, layout: Layout, manifest: Manifest, original: Spec, bundle: str
+    folder: StateDir,
+    plan: RestorePlan,
+    known: Inputs,
+    manifest: Manifest,
+    original: Spec,
+    bundle: str,
 ) -> tuple[Before, list[Unfilled]]:
     """The journal is written before the first change."""
-    overlay = Overlay.at(spec.rootfs(original, bundle))
+    layout, overlay = Layout(plan.snapshot), Overlay.at(spec.rootfs(original, bundle))
     work = [(overlay.rootfs, layout.rootfs_changes, changes.listing(layout.rootfs_changes))]
     edits = []
     volumes = {volume.destination: volume for volume in plan.container.volumes}
-    known = inputs.load(layout.inputs)
     for index, destination in enumerate(manifest.scratch):
         volume, archive = volumes[destination], layout.volume_changes(index)
         with inputs.opened(volume) as root:
@@ -72,6 +76,7 @@ def change_files(
                 _require_no_strangers(root, volume, known[destination], plan.ignore_paths)
             entries = _needed(root, volume, changes.listing(archive), known[destination], plan)
             if entries:
+                _require_no_mounts(volume, entries)
                 edits.append(_back_up(root, volume, entries, f"{folder.volume_backups}-{index}"))
                 work.append((volume.source, archive, entries))
     before = Before(PodState.read(original), overlay, os.listdir(os.fsencode(overlay.upper)), edits)
@@ -120,6 +125,19 @@ def _require_no_strangers(
     for path, status in trees.walk(root, ".", changes.MAX_ENTRIES):
         if stat.S_ISREG(status.st_mode) and os.fsencode(path) not in known:
             _refuse_unless_ignored(volume, path, "was left by the last run", ignored)
+
+
+def _require_no_mounts(volume: Volume, entries: list[Entry]) -> None:
+    """What is mounted below an emptyDir is not the pod's, so a restore must not change it."""
+    mounts = (
+        mounts_below([volume])[volume.destination] if volume.kind is VolumeKind.EMPTY_DIR else {}
+    )
+    for mount in mounts:
+        for entry in entries:
+            path = f"{changes.path_of(entry)}/"
+            if path.startswith(f"{mount}/") or (mount.startswith(path) and not entry.isdir()):
+                detail = f"{quoted(volume.inside(mount))} is a mount, where the source pod wrote"
+                raise SnapshotError(Reason.FILES_CHANGED, detail)
 
 
 def _needed(

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Collection
 
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
@@ -11,7 +12,7 @@ from warmpod.shim.fs.changes import Writer
 from warmpod.shim.fs.usage import Usage
 from warmpod.snapshot import inputs
 from warmpod.snapshot.inputs import Input, Use, VolumeInputs
-from warmpod.snapshot.volumes import Volume, VolumeKind, is_ignored
+from warmpod.snapshot.volumes import Volume, VolumeKind
 
 # The container waits while files that it may later overwrite are summed, smallest first.
 SUM_BUDGET = 256 << 20
@@ -43,7 +44,7 @@ class Scratch:
                 self._sums[path] = inputs.checksum(root, path, Use.READ)
 
     def save(
-        self, root: int, writer: Writer, usage: Usage, ignored: tuple[str, ...]
+        self, root: int, writer: Writer, usage: Usage, mounts: Collection[str]
     ) -> VolumeInputs:
         now = _listing(root, self.volume)
         own = self._own(now, usage) if self._is_fresh else set(now)
@@ -59,10 +60,15 @@ class Scratch:
             self._as_it_was(path)
             for path in (*own, *gone)
             if path in self._before and stat.S_ISREG(self._before[path].st_mode)
-            if not is_ignored(self.volume.inside(path), ignored)
+            if not usage.ignores(path)
         ]
-        read = dependencies.of_files(root, usage, ignored, skip={*own, *gone})
-        listings = self._listings(dependencies.listed(usage, ignored))
+        skip, mounted = {*own, *gone}, tuple(f"{mount}/" for mount in mounts)
+        elsewhere = {path for path in usage.listed if f"{path}/".startswith(mounted)}
+        read = (
+            *dependencies.of_files(root, usage, skip),
+            *dependencies.of_listings(root, usage, elsewhere),
+            *self._listings(usage, set(usage.listed) - elsewhere, own, now),
+        )
         results = {
             os.fsencode(path): (
                 inputs.LOG
@@ -72,7 +78,8 @@ class Scratch:
             for path in own
             if stat.S_ISREG(now[path].st_mode) and self.volume.kind is VolumeKind.EMPTY_DIR
         }
-        return VolumeInputs((*consumed, *read, *listings), tuple(map(os.fsencode, now)), results)
+        known = VolumeInputs((*consumed, *read), tuple(map(os.fsencode, now)), results)
+        return dependencies.with_lookups(known, usage, skip | parents)
 
     def _own(self, now: Listing, usage: Usage) -> set[str]:
         """A rename or a new folder leaves no event, so it counts as this container's."""
@@ -81,14 +88,16 @@ class Scratch:
         for path, status in now.items():
             old = self._before.get(path)
             if stat.S_ISDIR(status.st_mode):
-                is_own = not old or _rights(old) != _rights(status)
+                is_own = not old or inputs.rights(old) != inputs.rights(status)
             elif old and inputs.stamp(old) == inputs.stamp(status):
                 is_own = False
             elif stat.S_ISREG(status.st_mode):
                 moved = status.st_ino in inherited and (
                     not old or _content(old) == _content(status)
                 )
-                is_own = status.st_ino in usage.written or moved
+                is_own = usage.has_written(status) or moved
+            elif stat.S_ISLNK(status.st_mode) and not usage.trace.problem:
+                is_own = not usage.trace.changed.keys().isdisjoint(path.split("/"))
             else:
                 is_own = True
             if is_own:
@@ -105,18 +114,21 @@ class Scratch:
         stamp = (self._before[path].st_size, 0, 0, 0)
         return Input(os.fsencode(path), Use.READ, stamp, self._sums[path])
 
-    def _listings(self, folders: list[str]) -> list[Input]:
-        names: dict[str, list[str]] = {f: [] for f in folders if f == "." or f in self._before}
-        for path in self._before:
-            names.get(os.path.dirname(path) or ".", []).append(os.path.basename(path))
+    def _listings(
+        self, usage: Usage, folders: set[str], own: set[str], now: Listing
+    ) -> list[Input]:
+        """What other containers had put in each folder by the time that it was listed."""
+        names: dict[str, set[str]] = {f: set() for f in folders if f == "." or f in self._before}
+        for path in self._before.keys() | (now.keys() - own):
+            folder, name = os.path.dirname(path) or ".", os.path.basename(path)
+            if folder in names and (
+                path in self._before or name in (usage.touched[folder].names or ())
+            ):
+                names[folder].add(name)
         return [
             Input(os.fsencode(folder), Use.LISTED, checksum=inputs.checksum_of_names(found))
             for folder, found in names.items()
         ]
-
-
-def _rights(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_mode, status.st_uid, status.st_gid
 
 
 def _content(status: os.stat_result) -> tuple[int, ...]:

@@ -3,10 +3,13 @@
 import os
 from dataclasses import dataclass, field
 
-from warmpod.linux import processes
+from warmpod.linux import processes, trees
+from warmpod.shim.fs.lookups import Lookup
+from warmpod.shim.fs.tracer import Trace
 from warmpod.shim.fs.watcher import Access, Watcher
-from warmpod.snapshot import inputs
-from warmpod.snapshot.volumes import Volume
+from warmpod.snapshot.volumes import Volume, is_ignored
+
+_STILL = 1 << 63
 
 
 @dataclass
@@ -15,15 +18,35 @@ class Usage:
 
     volume: Volume
     place: str
-    touched: dict[str, Access] = field(default_factory=dict)
+    ignored: tuple[str, ...]
+    trace: Trace
     # Inodes, because a file is often written under one name and kept under another.
-    written: set[int] = field(default_factory=set)
+    written: dict[tuple[int, int], int]
+    # The folders in it that lead to other volumes. The runtime makes those that are missing.
+    leads_to_mounts: set[str] = field(default_factory=set)
+    touched: dict[str, Access] = field(default_factory=dict)
+    looked_up: dict[str, Lookup] = field(default_factory=dict)
     held_for_writing: set[str] = field(default_factory=set)
     appended: set[str] = field(default_factory=set)
     mapped: set[str] = field(default_factory=set)
 
+    @property
+    def listed(self) -> list[str]:
+        folders = (path for path, touch in self.touched.items() if touch.names is not None)
+        return [path for path in folders if not self.ignores(path)]
+
+    def ignores(self, path: str) -> bool:
+        return bool(self.ignored) and is_ignored(self.volume.inside(path), self.ignored)
+
+    def has_written(self, status: os.stat_result) -> bool:
+        return (status.st_dev, status.st_ino) in self.written
+
+    def is_log(self, path: str) -> bool:
+        name = os.path.basename(self.volume.inside(path))
+        return self.is_output(path) and (path in self.appended or name in self.trace.appended)
+
     def is_output(self, path: str) -> bool:
-        """Whether the file is written and never read, as a log is."""
+        """Whether the file is written and never read."""
         touch = self.touched.get(path)
         if (touch and touch.is_read) or path in self.mapped:
             return False
@@ -44,21 +67,26 @@ def locate(usages: list[Usage], path: str) -> tuple[Usage, str] | None:
 
 
 def of(
-    volumes: tuple[Volume, ...], watcher: Watcher, files: list[processes.OpenFile]
+    places: dict[Volume, str],
+    ignored: tuple[str, ...],
+    watcher: Watcher,
+    trace: Trace,
+    files: list[processes.OpenFile],
 ) -> list[Usage]:
-    usages = [Usage(volume, watcher.places[volume.destination]) for volume in volumes]
+    held = {(f.status.st_dev, f.status.st_ino): _STILL for f in files if f.writable}
+    written = watcher.written | held
+    usages = [Usage(volume, place, ignored, trace, written) for volume, place in places.items()]
     usages.sort(key=lambda usage: len(usage.place), reverse=True)
-    written = watcher.written | {(f.status.st_dev, f.status.st_ino) for f in files if f.writable}
     for usage in usages:
-        device = os.stat(usage.volume.source).st_dev
-        usage.written = {inode for owner, inode in written if owner == device}
+        for inner in filter(None, map(usage.relative, places.values())):
+            usage.leads_to_mounts.update((inner, *trees.ancestors(inner)) if inner != "." else ())
     for path, touch in watcher.touched.items():
         if found := locate(usages, path):
             found[0].touched[found[1]] = touch
     for file in files:
         if file.status.st_nlink and (found := locate(usages, file.path)):
             usage, path = found
-            usage.touched.setdefault(path, Access(inputs.stamp(file.status), is_folder=False))
+            usage.touched.setdefault(path, Access.of(file.status))
             for paths, applies in (
                 (usage.held_for_writing, file.writable),
                 (usage.appended, file.appends),

@@ -8,7 +8,8 @@ import os
 import select
 import stat
 import struct
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from warmpod.api.errors import SnapshotError, quoted
@@ -16,7 +17,6 @@ from warmpod.api.events import Reason
 from warmpod.linux import processes, syscalls
 from warmpod.linux.parallel import Background
 from warmpod.snapshot import inputs
-from warmpod.snapshot.volumes import Volume
 
 MAX_FILES = 200_000
 
@@ -36,8 +36,17 @@ _LET_MERGE = 0.01
 @dataclass
 class Access:
     first: inputs.Stamp
+    # With its device.
+    inode: tuple[int, int]
     is_folder: bool
     events: int = 0
+    # A folder's entries when it was first listed.
+    names: set[str] | None = None
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Access":
+        inode = status.st_dev, status.st_ino
+        return cls(inputs.stamp(status), inode, stat.S_ISDIR(status.st_mode))
 
     @property
     def is_read(self) -> bool:
@@ -49,35 +58,32 @@ class Access:
 
 
 class Watcher:
-    def __init__(self, init: int, volumes: Sequence[Volume]) -> None:
+    def __init__(self, init: int, mounts: Iterable[str]) -> None:
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
         self._fd = syscalls.call("fanotify_init", _CLOEXEC_NONBLOCK_UNLIMITED, flags)
         self._stop = os.eventfd(0)
         # Paths as the container sees them.
         self.touched: dict[str, Access] = {}
-        self.written: set[tuple[int, int]] = set()
-        # Destination -> where the mount really is, once the image's links are followed.
-        self.places = {volume.destination: self._mark(init, volume) for volume in volumes}
+        # Device and inode -> a time by which the container had last written to it.
+        self.written: dict[tuple[int, int], int] = {}
+        for mount in mounts:
+            self._mark(init, mount)
         self._reader: Background[None] | None = Background(self._read)
 
-    def _mark(self, init: int, volume: Volume) -> str:
+    def _mark(self, init: int, mount: str) -> None:
         with (
             syscalls.closing(processes.root(init)) as root,
-            syscalls.closing(syscalls.open_in_root(root, volume.destination, os.O_PATH)) as fd,
+            syscalls.closing(syscalls.open_in_root(root, mount, os.O_PATH)) as fd,
         ):
             path = syscalls.through(fd)
             mask = ctypes.c_uint64(_EVENTS)
             try:
                 syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path.encode())
             except OSError as error:
-                detail = f"reads of {quoted(volume.destination)} cannot be followed: {error}"
+                detail = f"reads of {quoted(mount)} cannot be followed: {error}"
                 raise SnapshotError(Reason.UNSUPPORTED, detail) from None
-            return os.readlink(path)
 
-    def __enter__(self) -> "Watcher":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def cancel(self) -> None:
         os.eventfd_write(self._stop, 1)
 
     def stop(self) -> None:
@@ -112,7 +118,7 @@ class Watcher:
     def _note(self, events: int, fd: int) -> None:
         status, path = os.fstat(fd), os.readlink(syscalls.through(fd))
         if events & (_MODIFY | _CLOSE_WRITE):
-            self.written.add((status.st_dev, status.st_ino))
+            self.written[status.st_dev, status.st_ino] = time.time_ns()
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return
         path = path if status.st_nlink else path.removesuffix(processes.DELETED)
@@ -120,5 +126,8 @@ class Watcher:
             if len(self.touched) >= MAX_FILES:
                 detail = f"the container opened more than {MAX_FILES} files on its volumes"
                 raise SnapshotError(Reason.UNSUPPORTED, detail)
-            self.touched[path] = Access(inputs.stamp(status), stat.S_ISDIR(status.st_mode))
-        self.touched[path].events |= events
+            self.touched[path] = Access.of(status)
+        touch = self.touched[path]
+        touch.events |= events
+        if stat.S_ISDIR(status.st_mode) and events & _ACCESS and touch.names is None:
+            touch.names = set(os.listdir(fd))

@@ -29,12 +29,12 @@ _VAGUE = (
 )
 
 
-def configure_dump(folder: StateDir, watched_paths: tuple[str, ...] = ()) -> None:
-    _configure(folder, *_DUMP, *(f'irmap-scan-path "{path}"' for path in watched_paths))
+def configure_dump(folder: StateDir, watched_paths: tuple[str, ...] = (), *more: str) -> None:
+    _configure(folder, *_DUMP, *more, *(f'irmap-scan-path "{path}"' for path in watched_paths))
 
 
-def configure_restore(folder: StateDir) -> None:
-    _configure(folder, "leave-stopped")
+def configure_restore(folder: StateDir, *more: str) -> None:
+    _configure(folder, "leave-stopped", *more)
 
 
 def _configure(folder: StateDir, *options: str) -> None:
@@ -42,7 +42,7 @@ def _configure(folder: StateDir, *options: str) -> None:
     no_plugins = os.path.join(folder.criu_work, "no-plugins")
     os.makedirs(no_plugins, mode=0o700, exist_ok=True)
     lines = [*_SHARED, *options, f"libdir {no_plugins}", ""]
-    atomicfile.write_bytes(folder.criu_config, "\n".join(lines).encode())
+    atomicfile.write_bytes(folder.criu_config, os.fsencode("\n".join(lines)))
 
 
 def explain(folder: StateDir, action: str, error: Exception) -> str:

@@ -10,7 +10,7 @@ import msgspec
 
 from warmpod.api.errors import printable
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import atomicfile, processes, syscalls
+from warmpod.linux import atomicfile, processes
 
 # The container's stdin, stdout and stderr, as the wrapper passes them on.
 _WRAPPERS_STDIO = (0, 1, 3)
@@ -86,6 +86,11 @@ class Runc:
         return self.written_pid()
 
     def restore(self, images: str, cgroups_mode: str) -> int:
+        """It needs `binds.isolated`.
+
+        runc binds each volume recursively and unmounts it again. Among the node's shared mounts,
+        that would also unmount whatever is mounted below the volume on the node.
+        """
         arguments = ["restore", "--detach", "--bundle", self.launch.bundle]
         arguments += ["--pid-file", self.launch.option("--pid-file")]
         arguments += [*self.launch.switches("--no-pivot"), *self._criu(images, cgroups_mode)]
@@ -151,10 +156,7 @@ class Runc:
                     processes.exits_within(int(leader), _QUICK)
                 atomicfile.remove(note)
 
-    def delete(self, rootfs: str) -> None:
-        """A restore that was killed leaves mounts, through which runc would delete the files."""
-        for folder in (os.path.join(self.launch.option("--root"), self._id), rootfs):
-            syscalls.unmount_beneath(folder)
+    def delete(self) -> None:
         self._run(["delete", "--force", self._id])
 
     def pid(self) -> int:

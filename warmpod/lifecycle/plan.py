@@ -75,6 +75,8 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     # Paths in the container of the files that the kubelet makes anew for each pod.
     per_pod_files: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
+    # The folders in which the kubelet keeps the current content of its ConfigMaps and Secrets.
+    config_versions: tuple[str, ...] = ()
     # Names of the variables that the pod's spec fills with its own name or address.
     downward_env: tuple[str, ...] = ()
     # Whether the bulk of the memory is kept for the loader, and not in CRIU's images.

@@ -5,16 +5,14 @@ import errno
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-from warmpod.linux import mounts
+from contextlib import contextmanager
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 
 _PR_SET_PDEATHSIG = 1
-_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 _SYS_OPENAT2 = 437
+_AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = 0x100, 0x800, 80
 _TMPFS_MAGIC = 0x01021994
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_NO_SYMLINKS = 0x04
@@ -97,14 +95,12 @@ def is_in_ram(path: str) -> bool:
     return bool(struct.unpack_from("l", status)[0] == _TMPFS_MAGIC)
 
 
-def unmount_beneath(folder: str) -> None:
-    """Unmount everything below the folder, but not the folder itself."""
-    prefix = os.path.realpath(folder) + "/"
-    for mount in mounts.newest_first():
-        if mount.path.startswith(prefix):
-            # It may have gone with its parent, or with a peer.
-            with suppress(OSError):
-                call("umount2", os.fsencode(mount.path), _MNT_DETACH | _UMOUNT_NOFOLLOW)
+def birth_time(folder: int, path: str) -> int:
+    """In nanoseconds. 0 if the filesystem does not keep it."""
+    status = ctypes.create_string_buffer(256)
+    call("statx", folder, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status)
+    seconds, rest = struct.unpack_from("qI", status, _BTIME_OFFSET)
+    return int(seconds * 10**9 + rest)
 
 
 def fallocate(fd: int, mode: int, offset: int, size: int) -> None:

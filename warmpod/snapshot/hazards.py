@@ -55,6 +55,11 @@ KINDS = {
         "A file on a persistent volume is open for writing, so every restored pod writes to it.",
         "If each needs a file of its own, use an emptyDir or reopen it after the restore.",
     ),
+    "lookups-unwatched": Kind(
+        Grade.WRONG,
+        "The start-up could not be traced, so a file that it only tested for is not checked.",
+        "Use a kernel that allows eBPF at system call tracepoints.",
+    ),
     # Identity.
     "stale-environment": Kind(
         Grade.CAVEAT,

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
 from operator import attrgetter
+from typing import TypeVar
 
 import msgspec
 
 from warmpod.api.errors import quoted
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, trees
 from warmpod.linux.syscalls import closing, open_beneath, through
-from warmpod.snapshot import checksums
-from warmpod.snapshot.volumes import Volume
+from warmpod.snapshot import checksums, supplied
+from warmpod.snapshot.volumes import Volume, mounts_below
 
 Stamp = tuple[int, int, int, int]
 # In place of a checksum: the source pod only appends to this file, so any content will do.
@@ -22,10 +23,12 @@ LOG = "log"
 
 class Use(Enum):
     READ = "read"
-    # Written and never read, as a log is. It only has to exist.
+    # Appended to and never read, as a log is. It only has to exist.
     WRITTEN = "written"
     LISTED = "listed"
     LINK = "link"
+    # Looked up, and not opened.
+    FOUND = "found"
 
 
 class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -34,6 +37,18 @@ class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
     use: Use
     stamp: Stamp = (0, 0, 0, 0)
     checksum: str = ""
+    # As many of the values of `facts` as matter.
+    facts: tuple[int, ...] = ()
+
+
+class Folder(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A folder in which the source pod may have looked for something that was not there."""
+
+    path: bytes
+    stamp: Stamp
+    absent: tuple[bytes, ...]
+    # Those of the volume's `names` that it may have.
+    allowed: tuple[bytes, ...]
 
 
 class VolumeInputs(msgspec.Struct, frozen=True):
@@ -42,9 +57,21 @@ class VolumeInputs(msgspec.Struct, frozen=True):
     known: tuple[bytes, ...] = ()
     # On a scratch volume: the checksum of each file that the source pod wrote, or LOG.
     results: dict[bytes, str] = {}
+    # Apart from `inputs`, because an earlier release cannot decode their use.
+    found: tuple[Input, ...] = ()
+    folders: tuple[Folder, ...] = ()
+    # Names that were sought in a folder that is not known, with slashes between them.
+    names: bytes = b""
+    # That of a persistent volume itself. A volume with another is a copy, whose times differ.
+    inode: int = 0
+    # The flags of each mount below the volume.
+    mounts: dict[bytes, str] = {}
+    # The checksum of each file that the kubelet wrote for the source pod alone.
+    supplied: dict[bytes, str] = {}
 
 
 Inputs = dict[str, VolumeInputs]
+_Stamped = TypeVar("_Stamped", Input, Folder)
 
 
 def save(path: str, inputs: Inputs) -> None:
@@ -59,6 +86,14 @@ def load(path: str) -> Inputs:
 stamp: Callable[[os.stat_result], Stamp] = attrgetter(
     "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns"
 )
+
+facts: Callable[[os.stat_result], tuple[int, ...]] = attrgetter(
+    "st_mode", "st_uid", "st_gid", "st_size", "st_mtime_ns"
+)
+
+
+def rights(status: os.stat_result) -> tuple[int, ...]:
+    return facts(status)[:3]
 
 
 def opened(volume: Volume) -> AbstractContextManager[int]:
@@ -85,22 +120,49 @@ def checksum(root: int, path: str, use: Use) -> str:
             return checksums.of_file(fd)
 
 
-def first_change(inputs: Inputs, volumes: Sequence[Volume], restarted: bool = False) -> str | None:
+def first_change(
+    inputs: Inputs, volumes: Sequence[Volume], addresses: Sequence[str], restarted: bool = False
+) -> str | None:
     """Describe an input that is no longer what the source pod saw."""
-    for volume in volumes:
-        if volume.destination not in inputs:
-            continue
-        with opened(volume) as root:
-            for item in _touched(root, inputs[volume.destination].inputs):
-                # These list a new pod's volume. The wrapper checks what an earlier run has added.
-                if restarted and volume.is_scratch and item.use is Use.LISTED:
-                    continue
-                if problem := _change(root, item):
-                    return f"{quoted(volume.inside(os.fsdecode(item.path)))} {problem}"
+    used = [volume for volume in volumes if volume.destination in inputs]
+    mounts = mounts_below(used) if any(known.mounts for known in inputs.values()) else {}
+    for volume in used:
+        known, below = inputs[volume.destination], mounts.get(volume.destination, {})
+        for path, problem in _changes(volume, known, below, addresses, restarted):
+            return f"{quoted(volume.inside(os.fsdecode(path)))} {problem}"
     return None
 
 
-def _touched(root: int, items: Iterable[Input]) -> Iterator[Input]:
+def _changes(
+    volume: Volume,
+    known: VolumeInputs,
+    mounts: dict[str, str],
+    addresses: Sequence[str],
+    restarted: bool,
+) -> Iterator[tuple[bytes, str]]:
+    for path, flags in known.mounts.items():
+        if mounts.get(os.fsdecode(path)) != flags:
+            yield path, "is not mounted as it was"
+    for path, wanted in known.supplied.items():
+        if supplied.checksum(volume, os.fsdecode(path), addresses) != wanted:
+            yield path, "has changed"
+    with opened(volume) as root:
+        is_copy = os.fstat(root).st_ino != known.inode
+        for item in _touched(root, (*known.inputs, *known.found)):
+            # These list a new pod's volume. The wrapper checks what an earlier run has added.
+            if restarted and volume.is_scratch and item.use is Use.LISTED:
+                continue
+            if problem := _change(root, item, is_copy):
+                yield item.path, problem
+        anywhere = set(filter(None, os.fsdecode(known.names).split("/")))
+        for folder in _touched(root, known.folders):
+            for sought in (set(map(os.fsdecode, folder.absent)), anywhere):
+                there = map(os.fsencode, trees.existing(root, os.fsdecode(folder.path), sought))
+                for name in set(there).difference(folder.allowed):
+                    yield os.path.join(folder.path, name), "has appeared"
+
+
+def _touched(root: int, items: Iterable[_Stamped]) -> Iterator[_Stamped]:
     """A model can have thousands of files, and nearly always this loop is all that they cost."""
     lstat = os.lstat
     for item in items:
@@ -112,11 +174,16 @@ def _touched(root: int, items: Iterable[Input]) -> Iterator[Input]:
         yield item
 
 
-def _change(root: int, item: Input) -> str | None:
+def _change(root: int, item: Input, is_copy: bool) -> str | None:
     try:
         whole = item.path == b"."
         status = os.fstat(root) if whole else os.lstat(item.path, dir_fd=root)
         if item.use is Use.WRITTEN or stamp(status) == item.stamp:
+            return None
+        wanted = item.facts[:4] if is_copy else item.facts
+        if facts(status)[: len(wanted)] != wanted:
+            return "has changed"
+        if item.use is Use.FOUND:
             return None
         resized = item.use is Use.READ and status.st_size != item.stamp[0]
         # A copy, or a file that fsGroup has touched, has another stamp and may still be equal.

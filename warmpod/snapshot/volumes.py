@@ -1,10 +1,13 @@
 """A container's bind mounts, sorted by what a snapshot must do about each."""
 
 import os
+from collections.abc import Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
 
 import msgspec
+
+from warmpod.linux import mounts
 
 
 class VolumeKind(Enum):
@@ -31,8 +34,19 @@ class Volume(msgspec.Struct, frozen=True):
     def is_scratch(self) -> bool:
         return self.kind in (VolumeKind.EMPTY_DIR, VolumeKind.SHM) and not self.read_only
 
+    @property
+    def is_kubelets(self) -> bool:
+        return self.kind in (VolumeKind.CONFIG, VolumeKind.PER_POD)
+
     def inside(self, relative: str) -> str:
         return os.path.normpath(os.path.join(self.destination, relative))
+
+
+def mounts_below(volumes: Sequence[Volume]) -> dict[str, dict[str, str]]:
+    """By destination: the relative path and flags of each of the node's mounts below a volume."""
+    sources = {v.destination: os.path.realpath(v.source) for v in volumes if not v.is_kubelets}
+    found = mounts.below(sources.values())
+    return {v.destination: found.get(sources.get(v.destination, ""), {}) for v in volumes}
 
 
 def is_ignored(path: str, patterns: tuple[str, ...]) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 
 from warmpod.installer import edits
 from warmpod.lifecycle.state_dir import StateDir, locked
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, binds
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Launch, Runc, RuncError
 
@@ -49,17 +49,18 @@ def main(runtime: str, *switches: str) -> None:
         action = "dump"
         with runc.frozen(), locked(folder.lock) as lock:
             runc.dump(f"{top}/images", spec.cgroups_mode(bundle), _TIMEOUT, lock)
-        runc.delete(f"{top}/rootfs")
+        runc.delete()
         atomicfile.remove(f"{top}/pid")
         action = "restore"
-        os.kill(runc.restore(f"{top}/images", spec.cgroups_mode(bundle)), signal.SIGUSR1)
+        with binds.isolated():
+            os.kill(runc.restore(f"{top}/images", spec.cgroups_mode(bundle)), signal.SIGUSR1)
         if _written(f"{top}/out/remembered") != token:
             sys.exit("the restored container does not remember what the first one knew")
     except RuncError as error:
         sys.exit(f"the {action} failed: {criu.explain(folder, action, error)}")
     finally:
         with suppress(RuncError):
-            runc.delete(f"{top}/rootfs")
+            runc.delete()
         # The node's folders are bound only in the container's own mount namespace.
         shutil.rmtree(top, ignore_errors=True)
 

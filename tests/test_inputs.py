@@ -1,0 +1,283 @@
+"""What a start-up depends on, learnt from a real process in namespaces of its own."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from warmpod.api.errors import SnapshotError
+from warmpod.lifecycle.plan import CaptureOptions, CapturePlan, Container, Pod
+from warmpod.linux import bpf, mounts, path_calls, processes
+from warmpod.shim.fs.files import Files
+from warmpod.shim.fs.overlay import Overlay
+from warmpod.snapshot import inputs
+from warmpod.snapshot.ondisk import Layout
+from warmpod.snapshot.volumes import Volume, VolumeKind
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="fanotify and eBPF need root")
+
+# It binds the volume, and then runs each line that it is sent.
+PROGRAM = """
+import os, sys
+source, V = sys.argv[1:]
+assert not os.spawnlp(os.P_WAIT, "mount", "mount", "--bind", source, V)
+os.chdir("/")
+print(flush=True)
+for line in sys.stdin:
+    exec(line)
+    print(flush=True)
+"""
+MODELS = (
+    """mkdir v1 v2; echo 1 >v1/w; echo 2 >v2/w; ln -s v1 model; touch flag; cp /bin/true v1/run"""
+)
+
+
+class Source:
+    def __init__(self, top, node, stack):
+        self._top, self._node, self._stack = top, node, stack
+        self.folder = top / "source"
+        self.folder.mkdir()
+
+    def others(self, script):
+        subprocess.run(["sh", "-ec", script], cwd=self.folder, check=True)
+
+    def start(self, kind=VolumeKind.PERSISTENT, file="", ignored=(), folder=""):
+        place = self._top / "volume"
+        place.touch() if file else place.mkdir()
+        self.volume = Volume(str(place), str(self.folder / file), kind)
+        unshare = ["unshare", "--mount", "--propagation=private", "--pid", "--fork", "--kill-child"]
+        command = [*unshare, sys.executable, "-ISc", PROGRAM, self.volume.source, place]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = self._stack.enter_context(subprocess.Popen(command, **pipes))
+        assert self._process.stdout.readline()
+        container = Container(
+            id="", name="", pod=Pod("", "", ""), volumes=(self.volume,), addresses=("10.0.0.1",)
+        )
+        plan = CapturePlan(
+            settings=self._node.changed(store_min_free=type(self._node.store.min_free)()),
+            container=container,
+            ignore_paths=tuple(f"{place}/{path}" for path in ignored),
+            fingerprint=SimpleNamespace(key={"working directory": folder and f"{place}/{folder}"}),
+            capture=CaptureOptions(image="", per_pod_files=(f"{place}/labels",)),
+        )
+        # What was made within one timer tick of a lookup counts as made after it.
+        time.sleep(0.02)
+        init = processes.tree(self._process.pid)[1]
+        self.files = self._stack.enter_context(Files(plan, init, ""))
+        return self
+
+    def does(self, line):
+        print(line, file=self._process.stdin, flush=True)
+        assert self._process.stdout.readline()
+
+    def goes_on_loading(self):
+        """For longer than a change is taken to be the aftermath of the container's own."""
+        time.sleep(0.1)
+
+    def capture(self):
+        staged = Layout(str(self._top))
+        self.files.settle()
+        self.files.save(staged, {})
+        self.files.write_inputs(staged)
+        self._saved = inputs.load(staged.inputs)
+
+    def change(self):
+        found = inputs.first_change(self._saved, [self.volume], ("10.0.0.2",))
+        return found and found.replace(f"{self.volume.destination}", "V")
+
+
+@pytest.fixture
+def source(tmp_path, node, monkeypatch):
+    (upper := tmp_path / "upper").mkdir()
+    monkeypatch.setattr(Overlay, "at", lambda _: Overlay(str(upper), 0, (f"upperdir={upper}",)))
+    with ExitStack() as stack:
+        made = Source(tmp_path, node, stack)
+        made.others(MODELS)
+        yield made
+
+
+TURN = "ln -sfn v2 model"
+AT = "fd = os.open(V, os.O_PATH); "
+# What start-up does, what someone else does, and the entry that is then to blame.
+CHANGES = [
+    ("open(V + '/model/w').read()", TURN, "model"),
+    ("os.readlink(V + '/model')", TURN, "model"),
+    ("os.spawnl(os.P_WAIT, V + '/model/run', 'run')", TURN, "model"),
+    ("os.symlink(V + '/model', V + '-link'); os.stat(V + '-link/w')", TURN, "model"),
+    (AT + "os.stat('model/w', dir_fd=fd)", TURN, "model"),
+    ("os.path.exists(V + '/flag')", "rm flag", "flag"),
+    ("os.chdir(V); os.access('flag', 0)", "rm flag", "flag"),
+    ("os.path.isfile(V + '/flag')", "rm flag; mkdir flag", "flag"),
+    ("os.path.getmtime(V + '/flag')", "touch flag", "flag"),
+    ("os.path.getsize(V + '/v1/w')", "echo more >>v1/w", "v1/w"),
+    ("os.path.exists(V + '/v1/../v2/new')", "touch v2/new", "v2/new"),
+    ("os.path.exists(V + '/.' * 500 + '/new')", "mkdir new", "new"),
+    ("open(V + '/v1/w').read()", "chmod 0 v1/w", "v1/w"),
+    ("os.listdir(V + '/v1'); open(V + '/v1/mine', 'w').close()", "touch v1/new", "v1"),
+    ("open(V + '/out', 'w').write('mine')", "printf ours >out", "out"),
+]
+
+
+@pytest.mark.parametrize(
+    ("use", "change", "entry"),
+    [
+        *CHANGES,
+        (AT + "os.access('v1/new', 0, dir_fd=fd)", "touch v1/new", "v1/new"),
+        (AT + "os.access(f'/proc/self/fd/{fd}/new', 0)", "touch new", "new"),
+        ("os.path.exists(V + '/a/b/c')", "mkdir -p a/b/c", "a"),
+        ("os.makedirs(V + '/a/b')", "rmdir a/b", "a/b"),
+        (AT + "os.mkdir('a', dir_fd=fd)", "rmdir a", "a"),
+        ("os.symlink('v1', V + '/a')", "rm a", "a"),
+        ("os.unlink(V + '/flag')", "touch flag", "flag"),
+        (
+            "os.mkdir(V + '/t'); open(V + '/t/f', 'w').write('1'); os.rename(V + '/t', V + '/a')",
+            "printf 2 >a/f",
+            "a/f",
+        ),
+    ],
+)
+def test_change_after_the_capture_is_a_miss_that_names_the_entry(source, use, change, entry):
+    source.start().does(use)
+    source.capture()
+    source.others("touch unrelated v2/unrelated")
+    assert source.change() is None
+
+    source.others(change)
+
+    assert source.change().startswith(f"'V/{entry}' ")
+
+
+@pytest.mark.parametrize(
+    ("use", "change", "entry"),
+    [
+        *CHANGES,
+        ("open(V + '/model/w').read()", f"{TURN}; ln -sfn v1 model", "model"),
+        ("os.path.exists(V + '/flag')", "rm flag; touch flag", "flag"),
+        ("os.stat(V + '/v1/w')", "mv v1 old; mv v2 v1", "v1"),
+        ("os.listdir(V + '/v1')", "touch v1/new; rm v1/new", "v1"),
+    ],
+)
+def test_change_during_the_load_is_not_captured_even_if_undone(source, use, change, entry):
+    source.start().does(use)
+    source.goes_on_loading()
+    source.others(change)
+
+    with pytest.raises(SnapshotError, match=f"/volume/{entry}' changed after"):
+        source.capture()
+
+
+def test_link_that_the_runtime_followed_to_the_working_directory_is_an_input(source):
+    source.start(folder="model").capture()
+    source.others(TURN)
+
+    assert source.change() == "'V/model' has changed"
+
+
+def test_own_changes_and_unrelated_ones_during_the_load_are_no_miss(source):
+    source.start(ignored=["flag"])
+    source.others(TURN)
+    source.goes_on_loading()
+    source.does(
+        "open(V + '/model/w').read(); os.stat(V + '/flag'); open(V + '/log', 'a').write('1')"
+    )
+    source.does("os.path.exists(V + '/cache'); os.mkdir(V + '/cache'); os.listdir(V + '/cache')")
+    source.does("open(V + '/cache/t', 'w').write('1'); os.rename(V + '/cache/t', V + '/cache/f')")
+    source.does("os.path.exists(V + '-link'); os.symlink(V + '/v2/w', V + '-link')")
+    source.goes_on_loading()
+    source.others("rm flag; touch v2/new; ln -s v2 latest; echo 2 >>log; echo 3 >v1/w")
+    source.capture()
+
+    source.others("touch flag other; ln -sfn v1 latest; echo 3 >>log; rm -r v1")
+
+    assert source.change() is None
+
+
+def test_copy_of_a_volume_may_have_other_times(source):
+    source.start().does("os.stat(V + '/flag'); open(V + '/model/w').read()")
+    source.capture()
+
+    source.others("mv ../source ../old; cp -r ../old ../source")
+
+    assert source.change() is None
+
+
+def test_empty_dir_depends_on_what_other_containers_made_and_not_on_its_own(source):
+    source.others("cp -a . ../fresh")
+    source.start(VolumeKind.EMPTY_DIR).does("os.chdir(V); os.unlink('flag'); os.makedirs('a/b')")
+    source.does("os.symlink('a', 'link'); os.stat('link/b'); os.path.exists('v1/new')")
+    source.others("ln -s v1 sidecars")
+    source.goes_on_loading()
+    source.does("os.stat('sidecars')")
+    source.capture()
+
+    source.others("rm -r ./*; cp -a ../fresh/. .; ln -s v2 sidecars")
+    assert source.change() == "'V/sidecars' has changed"
+    source.others("ln -sfn v1 sidecars")
+    assert source.change() is None
+    source.others("touch v1/new")
+    assert source.change() == "'V/v1/new' has appeared"
+
+
+@pytest.mark.parametrize(("use", "change"), [("open(V).read()", "'V' has changed"), ("0", None)])
+def test_host_aliases_matter_if_they_were_read_and_the_pods_own_name_does_not(source, use, change):
+    hosts = r"printf '10.0.0.{}\tpod-{}\n10.9.9.{}\tdb\n' >hosts".format
+    source.others(hosts(1, 1, 1))
+    source.start(VolumeKind.PER_POD, "hosts").does(use)
+    source.capture()
+
+    source.others(hosts(2, 2, 1))
+    assert source.change() is None
+    source.others(hosts(2, 2, 2))
+    assert source.change() == change
+
+
+def test_container_that_edits_its_hosts_file_is_not_captured(source):
+    source.start(VolumeKind.PER_POD, "flag").does("open(V, 'a').write('10.9.9.9 db')")
+
+    with pytest.raises(SnapshotError, match="changed after"):
+        source.capture()
+
+
+def test_labels_that_were_read_matter_unless_kubernetes_set_them(source):
+    labels = """printf 'model="{}"\\npod-template-hash="{}"' >labels""".format
+    source.others(labels("v1", "a"))
+    source.start(VolumeKind.CONFIG).does("open(V + '/labels').read()")
+    source.capture()
+
+    source.others(labels("v1", "b"))
+    assert source.change() is None
+    source.others(labels("v2", "b"))
+    assert source.change() == "'V/labels' has changed"
+
+
+def test_mount_that_comes_during_the_load_is_not_captured(source, monkeypatch):
+    source.start()
+    monkeypatch.setattr(mounts, "below", lambda folders: {f: {"v2": "rw"} for f in folders})
+
+    with pytest.raises(SnapshotError, match="/volume/v2' changed on the node"):
+        source.capture()
+
+
+def refuse(*_):
+    raise PermissionError(1, "")
+
+
+@pytest.mark.parametrize(
+    ("patch", "words"),
+    [((bpf, "attach", refuse), "refused"), ((path_calls, "RING_BYTES", 1 << 16), "faster")],
+)
+def test_start_up_that_was_not_fully_traced_is_wrong(source, monkeypatch, patch, words):
+    monkeypatch.setattr(*patch)
+    source.start().does(
+        "open(V + '/model/w').read(); [os.access('/' * 300, 0) for _ in range(9999)]"
+    )
+    source.capture()
+    source.others(TURN)
+
+    (finding,) = source.files.findings
+    assert finding.is_wrong and words in finding.what
+    assert source.change() == "'V/model' has changed"
