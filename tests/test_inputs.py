@@ -209,6 +209,7 @@ def test_empty_dir_depends_on_what_other_containers_made_and_not_on_its_own(sour
     source.others("cp -a . ../fresh")
     source.start(VolumeKind.EMPTY_DIR).does("os.chdir(V); os.unlink('flag'); os.makedirs('a/b')")
     source.does("os.symlink('a', 'link'); os.stat('link/b'); os.path.exists('v1/new')")
+    source.does("os.close(os.open('lock', os.O_RDONLY | os.O_CREAT))")
     source.others("ln -s v1 sidecars")
     source.goes_on_loading()
     source.does("os.stat('sidecars')")

@@ -14,6 +14,7 @@ from warmpod.lifecycle.plan import CapturePlan
 from warmpod.linux import processes, trees
 from warmpod.linux.parallel import Background
 from warmpod.linux.syscalls import closing
+from warmpod.shim import control
 from warmpod.shim.fs import changes, dependencies, lookups, submounts, usage
 from warmpod.shim.fs.changes import Writer
 from warmpod.shim.fs.overlay import Overlay
@@ -83,6 +84,8 @@ class Files:
         trace = self._tracer.stop() if self._tracer else Trace([], problem="it was running already")
         self._open = list(processes.open_files(processes.tree(self._init)))
         ignored = self._plan.ignore_paths
+        if folder := self._plan.container.control_dir:
+            ignored += (f"{folder}/{control.READY}", f"{folder}/{control.COMPLETE}")
         self.usages = usage.of(self._places, ignored, self._watcher, trace, self._open)
         for destination, now in mounts_below(self._plan.container.volumes).items():
             for path, _ in now.items() ^ self._on_node[destination].items():

@@ -95,7 +95,8 @@ class Scratch:
                 moved = status.st_ino in inherited and (
                     not old or _content(old) == _content(status)
                 )
-                is_own = usage.has_written(status) or moved
+                is_made = not old and os.path.basename(path) in usage.trace.changed
+                is_own = usage.has_written(status) or moved or is_made
             elif stat.S_ISLNK(status.st_mode) and not usage.trace.problem:
                 is_own = not usage.trace.changed.keys().isdisjoint(path.split("/"))
             else:
