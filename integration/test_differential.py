@@ -18,6 +18,7 @@ ANYWHERE = {
     r"status/(Vm|Rss|State|SigQ|FDSize|\w+_ctxt_switches)": "It counts memory or work.",
     r"fd/\d+/it_value": "The timer runs.",
     r"(socket|connection)/(6/11|1/55)$": "TCP_INFO and SO_MEMINFO are statistics.",
+    r"(socket|connection)/6/24$": "TCP_TIMESTAMP is a clock.",
 }
 RESTORED = {
     r"^hostname$": "A restored pod has its own name.",

@@ -99,6 +99,7 @@ class SourceContainer:
         vmas.rewrite(staged.images, list(pids), self._survey.inherited)
         unreached = [pid for pid in pids.values() if pid not in reached]
         findings = audit.findings(plan, capture, dump, self.files.usages, unreached)
+        findings += self.files.findings
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
         findings = hazards.merged((*peers, *surveyed, *findings))

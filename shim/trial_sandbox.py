@@ -82,7 +82,7 @@ def _restore(order: Order, folder: StateDir) -> int:
     finally:
         # The restored processes are this one's children now, and runc waits until they are gone.
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        runc.delete(folder.at("root"))
+        runc.delete()
 
 
 def _isolated(order: Order, folder: StateDir) -> Spec:
