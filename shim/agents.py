@@ -12,7 +12,7 @@ import msgspec
 
 from warmpod.api.errors import Overdue, SnapshotError, printable
 from warmpod.api.events import Reason
-from warmpod.lifecycle.plan import Plan, RestorePlan
+from warmpod.lifecycle.plan import CapturePlan, Plan, RestorePlan
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, processes, procfs, syscalls
 from warmpod.snapshot import guest_files
@@ -58,26 +58,47 @@ def _identity(plan: Plan) -> dict[str, object]:
     return {"restored": isinstance(plan, RestorePlan), "environment": plan.container.identity}
 
 
+def telling_values(plan: CapturePlan) -> dict[str, str]:
+    """The pod's names and addresses that no other text would hold by chance, by their variable."""
+    values = {name: plan.container.identity[name] for name in plan.capture.downward_env}
+    return {
+        name: value
+        for name, value in values.items()
+        if len(value) > 4 and (value.count("-") > 1 or any(map(str.isdigit, value)))
+    }
+
+
 def _write_orders(folder: StateDir, plan: Plan, **more: object) -> None:
     orders = {**_identity(plan), "has_gpus": bool(plan.container.gpus), **more}
+    if isinstance(plan, CapturePlan):
+        orders["watched"] = plan.capture.downward_env + plan.capture.recurring_env
+        orders["telling"] = telling_values(plan)
     data = marshal.dumps(orders, _OLDEST_MARSHAL)
     atomicfile.write_bytes(os.path.join(folder.guest, ORDERS), data, 0o444)
 
 
 class Agents:
-    """Those of one container."""
+    """The agents that run in one container."""
 
     def __init__(self, folder: StateDir, plan: Plan, init: int) -> None:
         self._folder, self._plan, self._init = folder, plan, init
         self._silent: set[int] = set()
 
-    def rehearse(self) -> list[int]:
-        """The processes whose agent will answer in a restored pod."""
+    def rehearse(self) -> dict[int, dict[str, str]]:
+        """The processes whose agent will answer in a restored pod.
+
+        With each, the variables that it took the pod's identity from, and where it did so.
+        """
         candidates = self._candidates()
         with self._listening() as line:
             _signal_main_threads(candidates)
             answers = _identity_answers(line, candidates, _CAPTURE_WAIT)
-        return [pid for pid in candidates if answers.get(pid) == "ok"]
+        lines = {pid: answer.split("\n") for pid, answer in answers.items()}
+        return {
+            pid: dict(read.partition("=")[::2] for read in reads)
+            for pid, (state, *reads) in lines.items()
+            if state == "ok"
+        }
 
     @contextmanager
     def told(self, pids: list[int]) -> Iterator[None]:
@@ -89,7 +110,7 @@ class Agents:
             answers = _identity_answers(line, pids, _RESTORE_WAIT)
         for pid in pids:
             # A helper that has since exited, or become another program, needs no identity of ours.
-            if pid not in answers and not _has_agent(pid):
+            if pid not in answers and not has_agent(pid):
                 continue
             if (answer := answers.get(pid, "it did not answer")) != "ok":
                 detail = f"a Python process did not take its new identity: {printable(answer)}"
@@ -135,7 +156,7 @@ class Agents:
 
     def _candidates(self) -> list[int]:
         pids = processes.tree(self._init)
-        return [pid for pid in pids if pid not in self._silent and _has_agent(pid)]
+        return [pid for pid in pids if pid not in self._silent and has_agent(pid)]
 
     @contextmanager
     def _ordered(self, *task: str) -> Iterator[None]:
@@ -161,7 +182,7 @@ class Agents:
                 os.unlink(path)
 
 
-def _has_agent(pid: int) -> bool:
+def has_agent(pid: int) -> bool:
     """The signal would kill any other process."""
     caught = int(procfs.status(pid).get("SigCgt", "0"), 16)
     with suppress(FileNotFoundError, ProcessLookupError):
@@ -201,7 +222,7 @@ def _answers(line: socket.socket, unheard: set[int]) -> Iterator[tuple[int, str]
         except TimeoutError:
             # A restored thread takes the first signal and only then goes back into the system
             # call that it was waiting in. It takes another one to interrupt that.
-            unheard &= {pid for pid in unheard if _has_agent(pid)}
+            unheard &= {pid for pid in unheard if has_agent(pid)}
             _signal_main_threads(unheard)
             patience = min(2 * patience, 0.25)
             yield 0, ""

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from warmpod.api.errors import first_few, printable, quoted
-from warmpod.lifecycle.plan import CaptureOptions, Plan
-from warmpod.linux import procfs
+from warmpod.api.errors import first_few, quoted
+from warmpod.lifecycle.plan import CaptureOptions
 from warmpod.shim.fs.usage import Usage
 from warmpod.shim.oci.images import Summary
 from warmpod.snapshot.hazards import finding
@@ -22,11 +21,8 @@ UNWATCHED = finding(
 )
 
 
-def findings(
-    plan: Plan, capture: CaptureOptions, dump: Summary, usages: list[Usage], unreached: list[int]
-) -> tuple[Finding, ...]:
-    """`unreached` are the processes without an agent that answers."""
-    return (*_network(dump), *_files(capture, usages), *_processes(plan, capture, unreached))
+def findings(capture: CaptureOptions, dump: Summary, usages: list[Usage]) -> tuple[Finding, ...]:
+    return (*_network(dump), *_files(capture, usages))
 
 
 def _some(items: list[str]) -> str:
@@ -73,21 +69,3 @@ def _files(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
             "shared-file",
             f"Every restored pod has {_some(shared)} open for writing.",
         )
-
-
-def _processes(plan: Plan, capture: CaptureOptions, unreached: list[int]) -> Iterator[Finding]:
-    names = [quoted(found["Name"]) for found in map(procfs.status, unreached) if found]
-    if not names:
-        return
-    variables = [
-        printable(n) for n in ("HOSTNAME", *capture.downward_env) if n in plan.container.identity
-    ]
-    if variables:
-        yield finding(
-            "stale-environment",
-            f"In {_some(names)}, {_some(variables)} will keep the source pod's value.",
-        )
-    yield finding(
-        "random-state",
-        f"Random generators that {_some(names)} seeded are equal in all restored pods.",
-    )

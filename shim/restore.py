@@ -25,6 +25,7 @@ from warmpod.lifecycle.timings import Clock, Phases, described
 from warmpod.linux import atomicfile, oci, processes
 from warmpod.linux.oci import Spec
 from warmpod.linux.parallel import Background
+from warmpod.shim import oom_score
 from warmpod.shim.fs import journal
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory import load
@@ -71,6 +72,7 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> list
             load.started(layout, manifest.memory, unfilled, pids, plan.settings.memory.huge_pages)
         )
         before.pod.put_back_names()
+        oom_score.follow(pids.values(), manifest.oom_score, original)
         runc.give_stdio_to(original["process"]["user"]["uid"])
         hooks = Hooks(folder, plan, runc, init)
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):

@@ -12,7 +12,7 @@ from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock
 from warmpod.linux import processes
-from warmpod.shim import audit
+from warmpod.shim import audit, identity, oom_score, randomness
 from warmpod.shim.fs.files import Files
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory.page_sink import PageSink
@@ -59,6 +59,7 @@ class SourceContainer:
         self._is_on_demand = plan.on_demand is not None
         self._parent = _parent(folder, plan) if self._is_on_demand else None
         runc, addresses = Runc(folder), plan.container.addresses
+        self._oom_score = oom_score.read(init)
         self.clock = Clock()
         self.hooks = Hooks(folder, plan, runc, init)
         self.pause = Pause(folder, plan, runc, init)
@@ -88,14 +89,16 @@ class SourceContainer:
             with self.hooks.prepared():
                 steps.begin(Step.REHEARSE)
                 reached = self.hooks.agents.rehearse()
+                own = identity.findings(plan, self._init, reached)
+                if unsafe := hazards.refusal(own, plan.accept):
+                    raise unsafe
                 clock("hooks")
                 paused = time.monotonic()
                 gpu, pids = self._dump(staged, sink, lock, engine)
                 pause = time.monotonic() - paused
         clock("hooks")
         dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
-        unreached = [pid for pid in pids.values() if pid not in reached]
-        findings = audit.findings(plan, capture, dump, self.files.usages, unreached)
+        findings = (*audit.findings(capture, dump, self.files.usages), *own)
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
         if unsafe := hazards.refusal(findings, plan.accept):
@@ -118,6 +121,8 @@ class SourceContainer:
             engine=self.hooks.engine,
             network=dump.network,
             agents=tuple(inner for inner, pid in pids.items() if pid in reached),
+            kept_env=identity.kept_env(plan, reached),
+            oom_score=self._oom_score,
             scratch=self.files.scratch,
             audit=findings,
         )
@@ -149,6 +154,7 @@ class SourceContainer:
             self._supervision.check()
             self.clock("pause")
             pids = processes.by_inner_pid(self._init)
+            randomness.expire_openssl(pids.values())
             self.files.settle()
             with sink.running() if sink else nullcontext():
                 self.pause.dump(staged.images, lock)

@@ -11,7 +11,8 @@ from tests.conftest import HOST
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy.planning import describe
+from warmpod.cri_proxy import cri_pb2
+from warmpod.cri_proxy.planning import create_record, describe
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
@@ -93,6 +94,7 @@ def plan_of(w, r, **more_annotations):
             attempt=r["attempt"],
             image=w["image"],
             sysctls={"net.core.somaxconn": w["sysctls"]},
+            member=r.get("member", ""),
         )
         given = {"snapshot": "auto", "version": w["version"], **more_annotations}
         request = annotations.parse({f"warmpod.io/{name}": v for name, v in given.items()})
@@ -107,7 +109,8 @@ def plan_of(w, r, **more_annotations):
 
 def oci_spec(w, r, sources):
     env = {name[4:]: value for name, value in w.items() if name.startswith("env ")}
-    env |= {"HOSTNAME": r["name"], "POD_IP": r["address"], "URL": f"http://{r['address']}"}
+    env |= {"HOSTNAME": r.get("hostname", r["name"]), "NODE": r.get("node", "node-1")}
+    env |= {"POD_NAME": r["name"], "POD_IP": r["address"], "URL": f"http://{r['address']}"}
     for service in ("kubernetes", *r["services"]):
         links = {"SERVICE_HOST": r["address"], "SERVICE_PORT": "80", "SERVICE_PORT_WEB": "80"}
         links |= {"PORT": "tcp://h:80", "PORT_80_TCP": "tcp://h:80", "PORT_80_TCP_ADDR": "h"}
@@ -123,6 +126,7 @@ def oci_spec(w, r, sources):
             "capabilities": {"bounding": [w["security capabilities"]]},
             "noNewPrivileges": w["security noNewPrivileges"],
             "someFutureSetting": w["security someFutureSetting"],
+            "oomScoreAdj": r.get("score", 1000),
         },
         "mounts": [
             {
@@ -146,6 +150,8 @@ def oci_spec(w, r, sources):
 def pod_spec(w, token_name):
     env = [
         {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         {"name": "TIER", "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['tier']"}}},
         {"name": "URL", "value": "http://$(POD_IP)"},
         {"name": "MY_PORT", "value": "x"},
@@ -231,14 +237,81 @@ def test_number_that_the_kernel_gives_the_drivers_device_is_not_in_the_key():
 def test_snapshot_with_that_number_in_its_key_still_fits_where_it_is_the_same(
     node, publish, monkeypatch
 ):
-    plan, request = with_devices(510), annotations.parse({"warmpod.io/snapshot": "auto"})
+    plan = with_devices(510)
     written = {"device /dev/nvidia-uvm": '{"major":510,"minor":0,"path":null,"type":"c"}'}
     old = publish(
         fingerprint.digest(plan.fingerprint.key | written), **plan.fingerprint.key | written
     )
-    catalog = Catalog(node, b"secret")
-    monkeypatch.setattr("warmpod.cri_proxy.planning.catalog._changed_file", lambda *_: None)
 
-    assert catalog.choose(request, plan) == old
-    miss = catalog.choose(request, with_devices(235))
+    assert choose(node, plan, monkeypatch) == old
+    miss = choose(node, with_devices(235), monkeypatch)
     assert (miss.snapshot, miss.differences) == (old.id, ("device /dev/nvidia-uvm",))
+
+
+def choose(node, plan, monkeypatch):
+    monkeypatch.setattr("warmpod.cri_proxy.planning.catalog._changed_file", lambda *_: None)
+    return Catalog(node, b"secret").choose(annotations.parse({"warmpod.io/snapshot": "auto"}), plan)
+
+
+def test_memory_request_is_not_in_the_key_and_snapshots_with_it_still_fit(
+    node, publish, monkeypatch
+):
+    plan = plan_of(WORKLOAD, REPLICA | {"score": 994})
+    key = plan.fingerprint.key | {"security oomScoreAdj": "994"}
+    old = publish(fingerprint.digest(key), **key)
+
+    assert plan.fingerprint.key == plan_of(WORKLOAD, REPLICA | {"score": 985}).fingerprint.key
+    assert choose(node, plan, monkeypatch) == old
+
+
+def key_of(name, labels=(), notes=()):
+    metadata = cri_pb2.PodSandboxMetadata(name=name)
+    sandbox = cri_pb2.PodSandboxConfig(metadata=metadata, labels=labels, annotations=notes)
+    record = create_record.of(cri_pb2.CreateContainerRequest(sandbox_config=sandbox))
+    return plan_of(WORKLOAD, REPLICA | {"name": name, "member": record.member}).fingerprint.key
+
+
+def test_each_member_of_a_set_has_its_own_key():
+    def stateful(name):
+        return key_of(name, {"statefulset.kubernetes.io/pod-name": name}, {})
+
+    def indexed(name):
+        job, index, _ = name.split("-")
+        return key_of(name, {"job-name": job}, {"batch.kubernetes.io/job-completion-index": index})
+
+    assert fingerprint.differences(stateful("db-0"), stateful("db-1")) == ["member"]
+    assert indexed("sum-0-abcde") == indexed("sum-0-fghij") != indexed("sum-1-abcde")
+    assert "member" not in key_of("web-0", {"job-name": "web"}, {})
+
+
+@pytest.mark.parametrize(
+    ("replica", "recurring"),
+    [
+        ({}, {"NODE"}),
+        ({"name": "a" * 70, "hostname": "a" * 63}, {"NODE"}),
+        ({"hostname": "fixed"}, {"NODE", "HOSTNAME"}),
+        ({"name": "db-0", "member": "db-0"}, {"NODE", "HOSTNAME", "POD_NAME"}),
+        ({"name": "sum-0-abcde", "hostname": "sum-0", "member": "sum-0"}, {"NODE", "HOSTNAME"}),
+    ],
+)
+def test_values_that_a_later_pod_may_have_are_told_from_the_pods_own(replica, recurring):
+    capture = plan_of(WORKLOAD, REPLICA | replica).capture
+
+    assert set(capture.recurring_env) == recurring
+    assert set(capture.downward_env) == {"HOSTNAME", "POD_NAME", "POD_IP", "URL"} - recurring
+
+
+def test_snapshot_that_read_the_nodes_name_fits_only_on_that_node(node, publish, monkeypatch):
+    here, there = (plan_of(WORKLOAD, REPLICA | {"node": name}) for name in ("node-1", "node-2"))
+    facts = {"kept_env": {"NODE": "node-1"}}
+    snapshot = publish(here.fingerprint.workload, facts=facts, **here.fingerprint.key)
+
+    assert choose(node, here, monkeypatch) == snapshot
+    assert choose(node, there, monkeypatch).differences == ("env NODE",)
+
+
+def test_pod_says_how_it_copes_with_its_name():
+    assert plan_of(WORKLOAD, REPLICA).accept == ()
+    assert plan_of(WORKLOAD, REPLICA, **{"after-restore": "exec true"}).accept == ("own-name",)
+    assert plan_of(WORKLOAD, REPLICA, ready="control-dir").accept == ("own-name",)
+    assert "URL" not in plan_of(WORKLOAD, REPLICA, **{"ignore-env": "URL"}).capture.downward_env

@@ -14,7 +14,7 @@ import tomli
 
 TOP = Path(__file__).parents[1]
 # pycriu comes with CRIU. The guest's modules import each other by their names in a container.
-NOT_FROM_PYPI = {"warmpod", "pycriu", "warmpod_adapters", "warmpod_sharing"}
+NOT_FROM_PYPI = {"warmpod", "pycriu", *(file.stem for file in TOP.glob("warmpod/guest/*.py"))}
 
 
 def build(source, kind, folder):

@@ -138,9 +138,10 @@ def _differences(plan: KeyedPlan, manifest: Manifest) -> list[str]:
     ours, theirs = plan.fingerprint.key, manifest.key
     if manifest.portable_key:
         ours, theirs = plan.fingerprint.portable_key, manifest.portable_key
+    kept = {} if hazards.OWN_NAME in plan.accept else manifest.kept_env
     return fingerprint.differences(
         ours | dict(plan.fingerprint.former_fields.items() & theirs.items()), theirs
-    )
+    ) + [f"env {name}" for name in kept if kept[name] != plan.container.identity.get(name)]
 
 
 def _miss(reason: Reason, detail: str, snapshot: Snapshot | None = None) -> Outcome:

@@ -8,6 +8,9 @@ from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.lifecycle.plan import Pod
 
 _POD, _NODE = 0, 2
+# A LeaderWorkerSet is made of StatefulSets, and a JobSet of indexed Jobs.
+_MEMBER_LABELS = ("statefulset.kubernetes.io/pod-name", "training.kubeflow.org/replica-index")
+_JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 class CreateRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,10 +24,20 @@ class CreateRecord(msgspec.Struct, frozen=True, kw_only=True):
     unsupported: str = ""
     # From a file or a URL of the kubelet's, and not from the API server.
     is_static: bool = False
+    # Which member of a set the pod is. Empty if the pods of its workload are interchangeable.
+    member: str = ""
 
 
 def pod_of(config: cri.PodSandboxConfig, sandbox: str = "") -> Pod:
     return Pod(config.metadata.namespace, config.metadata.name, config.metadata.uid, sandbox)
+
+
+def member(sandbox: cri.PodSandboxConfig) -> str:
+    name = sandbox.metadata.name
+    if _JOB_INDEX in sandbox.annotations:
+        # Each attempt at one index has its own suffix.
+        return f"{sandbox.labels.get('job-name', name)}-{sandbox.annotations[_JOB_INDEX]}"
+    return name if any(label in sandbox.labels for label in _MEMBER_LABELS) else ""
 
 
 def obstacle(sandbox: cri.PodSandboxConfig) -> str:
@@ -56,4 +69,5 @@ def of(request: cri.CreateContainerRequest) -> CreateRecord:
         sysctls=dict(sandbox.linux.sysctls),
         unsupported=obstacle(sandbox) or ("stdin or tty" if is_interactive else ""),
         is_static=sandbox.annotations.get("kubernetes.io/config.source") != "api",
+        member=member(sandbox),
     )

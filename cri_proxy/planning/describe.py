@@ -28,7 +28,7 @@ from warmpod.lifecycle.plan import (
 )
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import oci
-from warmpod.snapshot import fingerprint, guest_files
+from warmpod.snapshot import fingerprint, guest_files, hazards
 from warmpod.snapshot.host import GpuSharing, Host
 
 DEFAULT_CONTROL_DIR = "/snapshot-control"
@@ -81,12 +81,14 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
         gpu_sharing=request.gpu_sharing or (GpuSharing.NONE if refuses_job else None),
     )
     volumes = mounts.volumes(info.spec, container, devices.gpu_paths(info.paths))
+    # Such a pod is told of each restore, and can look its name and address up again.
+    copes = request.after_restore is not None or uses_control_dir
     return ColdPlan(
         settings=settings,
         container=msgspec.structs.replace(container, volumes=volumes),
         liveness=pod.liveness(record.name, ready) if pod else LivenessProbes(any_path=True),
         ignore_paths=request.ignore_paths,
-        accept=request.accept,
+        accept=(*request.accept, hazards.OWN_NAME) if copes else request.accept,
     )
 
 
@@ -139,6 +141,7 @@ def for_capture(
         container=record.name,
         image=record.image,
         service_account=pod.service_account if pod else "",
+        member=record.member,
         request=request,
         spec={**info.spec, "process": {**process, "args": arguments}},
         sysctls=record.sysctls,
@@ -152,12 +155,16 @@ def for_capture(
         guest=guest_files.PROTOCOL,
     )
     fields = fingerprint.build(workload, secret)
+    own, recurring = environment.naming(
+        parts, record.pod.name, bool(record.member), request.ignore_env
+    )
     capture = CaptureOptions(
         image=info.image_name,
         warmup=request.warmup,
         per_pod_files=config.per_pod,
         tokens=config.tokens,
-        downward_env=parts.downward,
+        downward_env=own,
+        recurring_env=recurring,
     )
     known = Fingerprint(
         key=fields,

@@ -20,6 +20,7 @@ OWN_FIELDS = {
     "status.podIP",
     "status.podIPs",
 }
+_MAX_HOSTNAME = 63
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _LINK_SUFFIX = (
     r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)?)"
@@ -72,6 +73,25 @@ def command(
         if used or any(_matches(name, ignored) for name in _references(text)):
             result[index] = text
     return result
+
+
+def naming(
+    parts: Split, pod_name: str, is_member: bool, ignored: tuple[str, ...]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The variables whose value no later pod has, and those whose value one may have again."""
+    unique = ["metadata.uid", "status.podIP"]
+    hostname = parts.identity.get("HOSTNAME", pod_name)
+    # An indexed Job's pods have a hostname that recurs, and a name that does not.
+    if not (is_member and hostname == pod_name):
+        unique.append("metadata.name")
+    recipes = {name: parts.workload.get(name, "") for name in parts.downward}
+    if "HOSTNAME" in parts.identity:
+        # The kubelet cuts a long name short. Any other hostname was chosen in the spec.
+        is_name = hostname == pod_name[:_MAX_HOSTNAME].rstrip("-.")
+        recipes.setdefault("HOSTNAME", "metadata.name" if is_name else "spec.hostname")
+    names = [name for name in recipes if not _matches(name, ignored)]
+    own = tuple(name for name in names if any(field in recipes[name] for field in unique))
+    return own, tuple(name for name in names if name not in own)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

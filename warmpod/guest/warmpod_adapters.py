@@ -42,6 +42,8 @@ class Adapter:
     recipe: Recipe
     # The class of the object that serves.
     server_module = server_class = ""
+    # Settings with which the engine tells other pods its address.
+    advertising: tuple[Option, ...]
 
     def __init__(self, has_gpus: bool) -> None:
         self.has_gpus = has_gpus
@@ -57,6 +59,9 @@ class Adapter:
             if name not in os.environ:
                 os.environ[name] = value
                 self.changes.append(f"{name}={value}")
+
+    def has_peers_outside(self, settings: Settings) -> bool:
+        return any(problem for option in self.advertising for problem in option.problems(settings))
 
     def may_remap_memory(self) -> bool:
         """Both engines free the cache by way of an allocator that refuses this option."""
@@ -123,6 +128,7 @@ class Vllm(Adapter):
     # A forked worker would keep its parent's device files open.
     variables = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # noqa: RUF012
     server_module, server_class = "vllm.v1.engine.async_llm", "AsyncLLM"
+    advertising = (_ONE_NODE, Option("kv_transfer_config"), Option("ec_transfer_config"))
     recipe = Recipe(
         sizes=(
             "tensor_parallel_size",
@@ -288,6 +294,7 @@ class Sglang(Adapter):
     name = "SGLang"
     oldest, newest = (0, 5), (1, 0)
     server_module, server_class = "sglang.srt.managers.tokenizer_manager", "TokenizerManager"
+    advertising = (_ONE_NODE, Option("disaggregation_mode", "null"))
     recipe = Recipe(
         # The long names are those of the parsed command line in 0.5.10.
         sizes=(

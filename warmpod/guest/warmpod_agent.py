@@ -2,7 +2,7 @@
 
 warmpod signals the main thread while the restored process is still stopped, so the handler runs
 before the program's next line. There is a thread only while a hook runs, and nothing is imported
-on the program's behalf but `random`.
+on the program's behalf but `random` and `dis`.
 """
 
 from __future__ import annotations
@@ -10,13 +10,10 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _socket
 import _thread
-import gc
 import marshal
 import mmap
 import os
-import random
 import sys
-import weakref
 from contextlib import suppress
 
 TYPE_CHECKING = False
@@ -24,15 +21,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from warmpod.guest.warmpod_engines import Engines
+    from warmpod.guest.warmpod_imports import Imports
+    from warmpod.guest.warmpod_names import Names
+    from warmpod.guest.warmpod_seeds import Seeds
+else:
+    from warmpod_engines import Engines
+    from warmpod_imports import Imports
+    from warmpod_names import Names
+    from warmpod_seeds import Seeds
+
 # A real-time signal that no common runtime claims.
 SIGNAL = 61
 MARK = "agent.mark"
 ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
 
-# NumPy and PyTorch keep only the seed, not where it came from. They draw 53 bits or more from the
-# system, and people choose small numbers.
-_LARGEST_CHOSEN_SEED = 2**32 - 1
 # Taken now, before gevent or eventlet can replace it.
 _start_thread = _thread.start_new_thread
 
@@ -44,38 +48,21 @@ class Agent:
         orders = self._orders()
         self._given: dict[str, str] = orders["environment"]
         self._last_task = ""
-        self._engines = __import__("warmpod_engines").Engines(orders["has_gpus"], _instances)
-        self._unseeded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._numpy_generators: list[Any] = []
+        imports = Imports()
+        self._engines = Engines(orders["has_gpus"], imports)
+        self._names, self._seeds = Names(), Seeds(imports)
+        if "watched" in orders:
+            self._names.watch(orders, imports)
         # The mapping shows in /proc/PID/maps, survives fork and ends at exec. So does the handler.
         with open(os.path.join(folder, MARK), "rb") as mark:
             self._mark = mmap.mmap(mark.fileno(), 0, prot=mmap.PROT_READ)
-        self._follow_seeding()
         _signal.signal(SIGNAL, self._on_signal)
-        sys.meta_path.insert(0, self._engines)
+        sys.meta_path.insert(0, imports)
 
     def _orders(self) -> dict[str, Any]:
         with open(os.path.join(self._folder, ORDERS), "rb") as file:
             orders: dict[str, Any] = marshal.load(file)
         return orders
-
-    def _follow_seeding(self) -> None:
-        unseeded = self._unseeded
-        real_seed = random.Random.seed
-
-        def seed(self: Any, a: Any = None, *args: Any, **kwargs: Any) -> None:
-            real_seed(self, a, *args, **kwargs)
-            if a is None:
-                unseeded[id(self)] = self
-            else:
-                unseeded.pop(id(self), None)
-
-        shared = random.random.__self__  # type: ignore[attr-defined]
-        random.Random.seed = seed  # type: ignore[method-assign]
-        random.seed = shared.seed
-        unseeded[id(shared)] = shared
-        # Python reseeds the shared generator in a forked child, whatever the parent chose.
-        os.register_at_fork(after_in_child=lambda: unseeded.update({id(shared): shared}))
 
     def _on_signal(self, *_: object) -> None:
         # warmpod repeats the signal until it has an answer.
@@ -87,8 +74,7 @@ class Agent:
             if "task" in orders:
                 self._begin(*orders["task"])
             else:
-                self._take_identity(orders)
-                self._answer("ok")
+                self._answer("\n".join(["ok", *self._take_identity(orders)]))
         except Exception as error:  # noqa: BLE001 - warmpod falls back, with this cause
             self._answer(f"{type(error).__name__}: {error}")
         finally:
@@ -104,15 +90,16 @@ class Agent:
             line.send(text.encode(errors="replace")[:1000])
         line.close()
 
-    def _take_identity(self, orders: dict[str, Any]) -> None:
+    def _take_identity(self, orders: dict[str, Any]) -> list[str]:
         if not orders["restored"]:
-            # A walk of the whole heap, so the source pod does it once for all restored pods.
-            kind = getattr(sys.modules.get("numpy.random"), "BitGenerator", None)
-            self._numpy_generators = _instances(kind) if kind else []
-        elif not self._is_renewed:
-            self._refresh_environment(orders["environment"])
-            self._reseed()
+            self._seeds.find()
+            return self._names.taken(self._engines.vouched())
+        if not self._is_renewed:
+            self._names.refresh(self._given, orders["environment"])
+            self._given = orders["environment"]
+            self._seeds.renew()
             self._is_renewed = True
+        return []
 
     def _begin(self, task: str, verb: str, *arguments: str) -> None:
         """Use a thread, because the interrupted program may hold a lock that the work needs."""
@@ -149,46 +136,6 @@ class Agent:
         for name in arguments[1].split("."):
             found = None if found is None else getattr(found, name, None)
         return found  # type: ignore[no-any-return]
-
-    def _refresh_environment(self, new: dict[str, str]) -> None:
-        for name in {*self._given, *new}:
-            # A value that the program set for itself stays.
-            if os.environ.get(name) != self._given.get(name):
-                continue
-            if name in new:
-                os.environ[name] = new[name]
-            else:
-                del os.environ[name]
-        self._given = new
-        if "platform" in sys.modules:
-            sys.modules["platform"]._uname_cache = None  # type: ignore[attr-defined]
-
-    def _reseed(self) -> None:
-        for generator in list(self._unseeded.values()):
-            random.Random.seed(generator)
-        for generator in self._numpy_generators:
-            entropy = getattr(generator._seed_seq, "entropy", None)
-            if isinstance(entropy, int) and entropy > _LARGEST_CHOSEN_SEED:
-                generator.state = type(generator)().state
-        self._numpy_generators = []
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.initial_seed() > _LARGEST_CHOSEN_SEED:
-            # Not torch.seed(), which takes 0.1 s to note the seed for each unused kind of device.
-            seed = torch.default_generator.seed()
-            if torch.cuda.is_initialized():
-                torch.cuda.manual_seed_all(seed)
-        if "_ssl" in sys.modules:
-            sys.modules["_ssl"].RAND_add(os.urandom(48), 48.0)
-
-
-def _instances(kind: type) -> list[Any]:
-    # gc.freeze() hides objects from the walk, and servers often call it.
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()
-    found = [item for item in gc.get_objects() if issubclass(type(item), kind)]
-    if was_frozen:
-        gc.freeze()
-    return found
 
 
 def _finished(result: Any, loop: Any) -> Any:

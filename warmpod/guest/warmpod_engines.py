@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 
@@ -11,62 +12,33 @@ if TYPE_CHECKING:
     from typing import Any
 
     from warmpod.guest.warmpod_adapters import ADAPTERS, Adapter, quietly
+    from warmpod.guest.warmpod_imports import Imports
+    from warmpod.guest.warmpod_program import instances
     from warmpod.guest.warmpod_sharing import WATCHED, Exports
 else:
     from warmpod_adapters import ADAPTERS, quietly
+    from warmpod_program import instances
     from warmpod_sharing import WATCHED, Exports
 
-# Only these kinds of loader belong to one module alone.
-_OWN_LOADERS = ("SourceFileLoader", "ExtensionFileLoader")
 _USUAL_START = "start the engine with its own command"
 
 
 class Engines:
-    """A sys.meta_path hook that finds no module itself, and only acts around known imports."""
-
-    def __init__(self, has_gpus: bool, instances: Callable[[type], list[Any]]) -> None:
-        self._has_gpus, self._instances = has_gpus, instances
+    def __init__(self, has_gpus: bool, imports: Imports) -> None:
+        self._has_gpus, self._imports = has_gpus, imports
         self._adapter: Adapter | None = None
         self._found = ""
-        self._finding: set[str] = set()
         self._released: list[Any] = []
         self._exports = Exports()
         self._adjustments: dict[str, Callable[[Any], None]] = {}
         self._adjusted: set[str] = set()
         self._came_late = False
+        imports.before.update(dict.fromkeys(ADAPTERS, lambda m: quietly(self._recognise, m)))
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        is_first_engine = name in ADAPTERS and not self._found
-        if not is_first_engine and name not in self._adjustments:
-            return None
-        spec = None if name in self._finding else self._find_elsewhere(name, path, target)
-        if spec is None or type(spec.loader).__name__ not in _OWN_LOADERS:
-            return spec
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        # Not now: libraries also look for an engine that they never import.
-        def exec_module(module: Any) -> None:
-            if is_first_engine:
-                quietly(self._recognise, name, os.path.dirname(module.__file__))
-            execute(module)
-            if not is_first_engine:
-                self._adjust(name, module)
-
-        loader.exec_module = exec_module
-        return spec
-
-    def _find_elsewhere(self, name: str, path: Any, target: Any) -> Any:
-        # Another finder of this kind will ask this one in turn.
-        self._finding.add(name)
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            return next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        finally:
-            self._finding.discard(name)
-
-    def _recognise(self, package: str, folder: str) -> None:
-        kind, version = ADAPTERS[package], _version(folder)
+    def _recognise(self, package: Any) -> None:
+        if self._found:
+            return
+        kind, version = ADAPTERS[package.__name__], _version(os.path.dirname(package.__file__))
         self._found = f"{kind.name} {version or 'of an unknown version'}"
         numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
         if not kind.oldest <= numbers <= kind.newest:
@@ -79,10 +51,19 @@ class Engines:
             for name in WATCHED.keys() & sys.modules.keys():
                 self._adjust(name, sys.modules[name])
             self._came_late = _has_peers()
+        for name in self._adjustments:
+            self._imports.after[name] = functools.partial(self._adjust, name)
 
     def _adjust(self, name: str, module: Any) -> None:
         if quietly(self._adjustments[name], module):
             self._adjusted.add(name)
+
+    def vouched(self) -> str:
+        """The engine's package, if it gives the pod's name and address to nobody outside."""
+        adapter = self._adapter
+        if adapter is None or (adapter.settings and adapter.has_peers_outside(adapter.settings)):
+            return ""
+        return adapter.server_module.partition(".")[0]
 
     def describe(self) -> str:
         """Lines: the engine, whether it has an adapter, and each setting that was added."""
@@ -124,7 +105,7 @@ class Engines:
         if adapter is None or module is None:
             return []
         kind = getattr(module, adapter.server_class)
-        return [server for server in self._instances(kind) if type(server) is kind]
+        return [server for server in instances(kind) if type(server) is kind]
 
     async def release(self, servers: list[Any]) -> str:
         for server in servers:

@@ -75,8 +75,10 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     # Paths in the container of the files that the kubelet makes anew for each pod.
     per_pod_files: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
-    # Names of the variables that the pod's spec fills with its own name or address.
+    # Names of the variables that hold the pod's own name or address, which no later pod has.
     downward_env: tuple[str, ...] = ()
+    # Those whose value a later pod may have again, such as the node's name.
+    recurring_env: tuple[str, ...] = ()
     # Whether the bulk of the memory is kept for the loader, and not in CRIU's images.
     packs_memory: bool = False
 

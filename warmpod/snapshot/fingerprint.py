@@ -23,6 +23,7 @@ ACCOUNT = "service account"
 _HANDLED_PROCESS = {"args", "cwd", "env", "user"}
 _HANDLED_LINUX = {"cgroupsPath", "devices", "namespaces", "resources"}
 _PLAIN_LENGTH = 60
+_OOM_SCORE, _BEST_EFFORT = "oomScoreAdj", 1000
 
 
 class Workload(msgspec.Struct, frozen=True):
@@ -30,6 +31,7 @@ class Workload(msgspec.Struct, frozen=True):
     container: str
     image: str
     service_account: str
+    member: str
     request: Annotations
     spec: dict[str, Any]
     sysctls: dict[str, str]
@@ -78,10 +80,15 @@ def build(workload: Workload, secret: bytes) -> Key:
         "ignore-paths": _short(request.ignore_paths),
         "warmpod guest": workload.guest,
     }
+    if workload.member:
+        key["member"] = workload.member
     if workload.has_cuda_job:
         key["cuda job file"] = "true"
     for section, handled in ((process, _HANDLED_PROCESS), (linux, _HANDLED_LINUX)):
         key |= {f"security {n}": _short(v) for n, v in section.items() if n not in handled}
+    # A positive score follows the memory request and the node's size, and a restore sets it.
+    if process.get(_OOM_SCORE, 0) > 0:
+        key[f"security {_OOM_SCORE}"] = _short(_BEST_EFFORT)
     key |= {f"env {name}": hidden(value) for name, value in workload.environment.items()}
     key |= {f"file {path}": hidden(data) for path, data in workload.config_files.items()}
     kinds = {volume.destination: volume.kind.value for volume in workload.volumes}
@@ -97,8 +104,9 @@ def build(workload: Workload, secret: bytes) -> Key:
 
 
 def former_fields(workload: Workload) -> Key:
-    """Earlier releases kept the major number of the driver's nodes. Their snapshots still fit."""
-    fields: Key = {}
+    """Earlier releases kept the exact OOM score, and the major number of the driver's nodes."""
+    score = workload.spec["process"].get(_OOM_SCORE, 0)
+    fields = {f"security {_OOM_SCORE}": _short(score)} if 0 < score < _BEST_EFFORT else {}
     for device in workload.spec["linux"].get("devices", []):
         fields |= _device_field(device) if device["path"] in workload.driver_nodes else {}
     return fields

@@ -10,6 +10,11 @@ MODULES = (
     "warmpod_adapters.py",
     "warmpod_agent.py",
     "warmpod_engines.py",
+    "warmpod_entropy.py",
+    "warmpod_imports.py",
+    "warmpod_names.py",
+    "warmpod_program.py",
+    "warmpod_seeds.py",
     "warmpod_sharing.py",
 )
 # Part of the fingerprint, because a snapshot's memory holds the source pod's agent. Change it only

@@ -26,6 +26,7 @@ class Kind(NamedTuple):
 
 
 _REFRESH = "in warmpod.io/after-restore; /.warmpod/identity.json has the new values"
+OWN_NAME = "own-name"
 
 KINDS = {
     # Processes, memory, descriptors and sockets.
@@ -56,6 +57,17 @@ KINDS = {
         "If each needs a file of its own, use an emptyDir or reopen it after the restore.",
     ),
     # Identity.
+    OWN_NAME: Kind(
+        Grade.WRONG,
+        "The program took its pod's name or address while it started, and would keep it.",
+        "Read it where it is used, or again in warmpod.io/after-restore. If the program only"
+        " logs it or listens on it, list the variable in warmpod.io/ignore-env.",
+    ),
+    "random-pool": Kind(
+        Grade.WRONG,
+        "Node.js has loaded its crypto module, which draws UUIDs and integers ahead of their use.",
+        "Load the module after the pod is ready.",
+    ),
     "stale-environment": Kind(
         Grade.CAVEAT,
         "A process without the agent keeps the source pod's name or address in its variables.",
@@ -63,7 +75,7 @@ KINDS = {
     ),
     "random-state": Kind(
         Grade.CAVEAT,
-        "A process without the agent has the same random generators in every restored pod.",
+        "A process without the agent has the same generators in every restored pod, but OpenSSL's.",
         "Draw secrets from the kernel (getrandom), or reseed in warmpod.io/after-restore.",
     ),
     # Captures on demand.

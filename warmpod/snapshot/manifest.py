@@ -99,6 +99,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     network: Network = Network()
     # Python processes that answer when told of their new identity, by container pid.
     agents: tuple[int, ...] = ()
+    # What start-up read of the variables that only some pods share, such as the node's name.
+    kept_env: dict[str, str] = {}
+    # As the spec gave it. None if the fingerprint holds the exact score.
+    oom_score: int | None = None
     # Destinations of the volumes whose changes are saved, in the order of their archives.
     scratch: tuple[str, ...] = ()
     audit: tuple[Finding, ...] = ()

@@ -1,0 +1,103 @@
+"""What restored pods would keep of the source pod's name, address and random numbers."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from warmpod.api.errors import first_few, printable, quoted
+from warmpod.lifecycle.plan import CapturePlan
+from warmpod.linux import atomicfile, processes, procfs
+from warmpod.shim import agents, randomness
+from warmpod.snapshot.hazards import OWN_NAME, finding
+from warmpod.snapshot.manifest import Finding
+
+# For each process whose agent answered: the variables that it took, and where in its code.
+Reached = Mapping[int, Mapping[str, str]]
+
+# They wait, or pass signals and output on.
+_IDLE = {
+    *("sh", "ash", "bash", "dash", "busybox", "sleep", "pause", "tail", "cat", "tee", "timeout"),
+    *("tini", "tini-static", "docker-init", "dumb-init", "catatonit", "su", "runuser", "sudo"),
+    *("runsv", "runsvdir", "s6-svscan", "s6-supervise"),
+}
+# A socket moves to the new address.
+_LISTENING_OPTION = r"(?:--host|--bind|--listen|-b)[\0= ]?"
+_MAX_LISTED = 8
+
+
+def findings(plan: CapturePlan, init: int, reached: Reached) -> tuple[Finding, ...]:
+    """The container may be running. `reached` is the result of the agents' rehearsal."""
+    commands = {pid: found for pid in processes.tree(init) if (found := _command(pid))}
+    unreached = {pid: command for pid, command in commands.items() if pid not in reached}
+    return (*_taken(plan, commands, reached), *_pools(unreached), *_stale(plan, unreached))
+
+
+def kept_env(plan: CapturePlan, reached: Reached) -> dict[str, str]:
+    """The variables that a restored pod must have with the same value."""
+    taken = (name for reads in reached.values() for name in reads)
+    return {n: plan.container.identity[n] for n in taken if n in plan.capture.recurring_env}
+
+
+def _command(pid: int) -> str:
+    with suppress(*procfs.GONE):
+        return atomicfile.read_text(f"/proc/{pid}/cmdline")
+    return ""
+
+
+def _taken(plan: CapturePlan, commands: dict[int, str], reached: Reached) -> Iterator[Finding]:
+    causes = [
+        f"{procfs.named(pid)} read {printable(name, 60)} at {printable(place, 60)}"
+        for pid, reads in reached.items()
+        for name, place in reads.items()
+        if name not in plan.capture.recurring_env
+    ]
+    for name, value in agents.telling_values(plan).items():
+        text = rf"{re.escape(value)}(?![a-zA-Z0-9])"
+        causes += [
+            f"{procfs.named(pid)} got the value of {printable(name, 60)} on its command line"
+            for pid, command in commands.items()
+            if re.search(text, re.sub(_LISTENING_OPTION + text, "", command))
+        ]
+    if causes:
+        yield finding(OWN_NAME, f"During start-up, {first_few(causes, 3)}.")
+
+
+def _pools(unreached: dict[int, str]) -> Iterator[Finding]:
+    if pid := next(filter(randomness.has_node_pool, unreached), None):
+        yield finding(
+            "random-pool",
+            f"In {procfs.named(pid)}, crypto.randomUUID() could repeat in every restored pod.",
+        )
+
+
+def _stale(plan: CapturePlan, unreached: dict[int, str]) -> Iterator[Finding]:
+    variables = sorted(plan.capture.downward_env + plan.capture.recurring_env)
+    busy = [pid for pid in unreached if not _is_idle(pid)]
+    # A script that names a variable may expand it again.
+    users = [
+        pid
+        for pid, command in unreached.items()
+        if pid in busy or any(f"${n}" in command or f"${{{n}" in command for n in variables)
+    ]
+    if users and variables:
+        listed = first_few([printable(name) for name in variables], _MAX_LISTED)
+        yield finding(
+            "stale-environment", f"In {_names(users)}, {listed} will keep the source pod's value."
+        )
+    if busy:
+        yield finding(
+            "random-state",
+            f"Random generators that {_names(busy)} seeded are equal in all restored pods.",
+        )
+
+
+def _is_idle(pid: int) -> bool:
+    with suppress(*procfs.GONE):
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _IDLE
+    return True
+
+
+def _names(pids: list[int]) -> str:
+    names = {quoted(found["Name"]) for found in map(procfs.status, pids) if found}
+    return first_few(sorted(names), _MAX_LISTED)

@@ -1,0 +1,126 @@
+"""Looks at the running program: its calls, its statements and its objects."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import sys
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType
+    from typing import Any
+
+_STANDARD = (os.path.dirname(os.__file__) + "/", os.path.dirname(__file__) + "/", "<frozen ")
+_ENDS_STATEMENT = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
+_DEPTH, _WIDTH = 5, 20_000
+
+
+class Observed:
+    """Stands in for a function. Like a built-in one, it does not bind, and pickles by its name."""
+
+    def __init__(self, real: Any, observe: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, real)
+        self._real, self._observe = real, observe
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        result = self._real(*arguments, **named)
+        with suppress(Exception):
+            self._observe(sys._getframe(1), result, *arguments, *named.values())
+        return result
+
+    def __reduce__(self) -> str:
+        return str(self._real.__name__)
+
+
+def observe(holder: Any, name: str, observer: Callable[..., Any]) -> None:
+    """After each call, `observer` gets the caller's frame, the result and the arguments."""
+    if hasattr(holder, name):
+        setattr(holder, name, Observed(getattr(holder, name), observer))
+
+
+def is_installed(file: str) -> bool:
+    return "-packages/" in file
+
+
+def is_standard(file: str) -> bool:
+    """Whether it is part of the standard library, or of the agent."""
+    return file.startswith(_STANDARD) and not is_installed(file)
+
+
+class Statement:
+    def __init__(self) -> None:
+        # The names, ".attributes" and constants that it uses, in order, and those that it sets.
+        self.words: list[Any] = []
+        self.stored: list[str] = []
+        self.offsets: list[int] = []
+
+
+@functools.lru_cache(maxsize=256)
+def statements(code: CodeType, until: int) -> list[Statement]:
+    """Ends with the one that holds that offset. A branch ends a statement too."""
+    found, is_over = [Statement()], False
+    for step in __import__("dis").get_instructions(code):
+        is_store = step.opname.startswith("STORE_")
+        if (is_over or step.is_jump_target) and not is_store:
+            if step.offset > until:
+                break
+            found.append(Statement())
+        last, is_over = found[-1], step.opname.startswith(_ENDS_STATEMENT)
+        # Newer Pythons join two loads, or a store and a load, in one instruction.
+        is_pair = step.opname.count("_FAST") == 2
+        values = list(step.argval) if is_pair else [step.argval]
+        if step.opname.endswith(("_ATTR", "_METHOD")):
+            values = [f".{step.argval}"]
+        if is_store:
+            last.stored.append(values[0])
+        elif step.opname.startswith("LOAD_"):
+            last.words += values
+            last.offsets += [step.offset] * len(values)
+    return found
+
+
+def around(code: CodeType, offset: int) -> tuple[list[Any], list[Any]]:
+    """The words of the statement at that offset: those before it, and those after."""
+    last = statements(code, offset)[-1]
+    count = sum(at < offset for at in last.offsets)
+    return last.words[:count], last.words[count:]
+
+
+def instances(kind: type | tuple[type, ...]) -> list[Any]:
+    # gc.freeze() hides objects from the walk, and servers often call it.
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    found = [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    if was_frozen:
+        gc.freeze()
+    return found
+
+
+def held(kind: type) -> list[Any]:
+    """Objects that `instances` cannot see, if the program's own modules lead to them."""
+    spaces = [getattr(module, "__dict__", {}) for module in _modules()]
+    seen = {id(space) for space in spaces}
+    level = [space for space in spaces if _is_programs(space)]
+    found = []
+    for _ in range(_DEPTH):
+        new = {id(item): item for item in gc.get_referents(*level)[:_WIDTH] if id(item) not in seen}
+        seen.update(new)
+        level = list(new.values())
+        found += [item for item in level if issubclass(type(item), kind)]
+    return found
+
+
+def _modules() -> list[Any]:
+    # Any other kind may load itself when it is looked at.
+    return [module for module in list(sys.modules.values()) if type(module) is type(sys)]
+
+
+def _is_programs(space: dict[str, Any]) -> bool:
+    file = space.get("__file__")
+    if space.get("__name__") == "__main__" or not isinstance(file, str):
+        return space.get("__name__") == "__main__"
+    return not (is_installed(file) or is_standard(file))
