@@ -105,3 +105,31 @@ def test_pod_name_on_the_command_line_starts_cold_unless_waved_through(namespace
 
     expect.missed(namespace.start(template("plain", "$(POD_NAME)", env=env)), "$(POD_NAME)")
     expect.cloned(namespace, template("plain", "$(POD_NAME)", env=env, annotations=allowed))
+
+
+def test_program_that_copied_its_address_is_not_captured(namespace):
+    env = {"POD_IP": field("status.podIP"), "COPY": "POD_IP"}
+
+    pod = namespace.start(template("plain", env=env))
+
+    expect.not_captured(pod, "read POD_IP at plain.py", "own-name")
+
+
+def test_member_restores_only_as_itself_and_with_its_own_oom_score(namespace):
+    def member(name, memory):
+        pod = template(
+            "plain", env={"COPY": "HOSTNAME"}, resources={"requests": {"memory": memory}}
+        )
+        pod["metadata"] |= {"name": name, "labels": {"statefulset.kubernetes.io/pod-name": name}}
+        namespace.apply({"apiVersion": "v1", "kind": "Pod", **pod})
+        return cluster.Pod(namespace.name, name)
+
+    first = expect.captured(member("rank-0", "20Mi"))
+    birth, score = first.get("/birth"), first.get("/read?path=/proc/self/oom_score_adj")
+    second = member("rank-1", "20Mi")
+    first.delete()
+    again = member("rank-0", "500Mi").ready()
+
+    assert expect.missed(second, "member differs").get("/copy") == "rank-1"
+    assert (again.get("/birth"), again.get("/copy")) == (birth, "rank-0")
+    assert int(again.get("/read?path=/proc/self/oom_score_adj")) < int(score)

@@ -68,10 +68,7 @@ def test_shell_script_restores_and_passes_on_signals_and_its_exit_code(namespace
 
     assert ended(replica)["exitCode"] == 42
     assert "terminated" in replica.logs()
-    audit = {
-        item["kind"]: item for item in cluster.warmpod_json("inspect", snapshot["id"])["audit"]
-    }
-    assert "In 'bash', HOSTNAME, POD_IP" in audit["stale-environment"]["what"]
+    assert cluster.warmpod_json("inspect", snapshot["id"])["audit"] == []
 
 
 def test_crashed_container_restores_again_in_the_same_pod(namespace):

@@ -24,8 +24,12 @@ TOMCAT = (
     "CATALINA_BASE=/var/lib/tomcat10 CATALINA_TMPDIR=/tmp /usr/share/tomcat10/bin/catalina.sh run"
 )
 ETCD = "etcd --listen-client-urls=http://0.0.0.0:8000 --advertise-client-urls=http://localhost:8000"
+NGINX = (
+    "echo 'server { listen 8000; return 200 $request_id; }' > /etc/nginx/conf.d/id.conf;"
+    " sed -i 's/worker_processes auto/worker_processes 1/' /etc/nginx/nginx.conf;"
+    " nginx -g 'daemon off;'"
+)
 HTTP_SERVERS = {
-    "nginx": (["nginx", "-g", "daemon off;"], 80, "/", "Welcome to nginx"),
     "gunicorn": (
         ["gunicorn", "-w3", "-b:8000", "wsgiref.simple_server:demo_app"],
         8000,
@@ -64,6 +68,23 @@ def test_http_server_answers(namespace, name):
     address = replica.addresses[0]
     assert all(words in cluster.get(address, url, port) for _ in range(20))
     assert replica.restarts == 0
+
+
+def test_nginx_repeats_no_request_id(namespace):
+    replica = replica_of(namespace, ["sh", "-c", NGINX], {"httpGet": {"port": 8000}})
+
+    pods = (replica, cluster.Pod(namespace.name, "pod-0"))
+
+    assert len({pod.get("/") for pod in pods for _ in range(50)}) == 100
+
+
+def test_node_that_has_loaded_crypto_is_not_captured(namespace):
+    command = ["node", "-e", f"require('crypto').randomUUID();{NODE_SERVER}"]
+    probe = {"tcpSocket": {"port": 8000}, "periodSeconds": 1}
+
+    pod = namespace.start(template("", image=images.SERVERS, command=command, readinessProbe=probe))
+
+    expect.not_captured(pod, "randomUUID", "random-pool")
 
 
 def test_redis_stores_and_forks_to_save(namespace):

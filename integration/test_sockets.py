@@ -15,7 +15,9 @@ def pair():
     with cluster.in_network():
         outside = socket.create_server((ADDRESS, 0))
     env = {"POD_IPS": cluster.field("status.podIPs"), "OUTSIDE_HOST": ADDRESS}
-    pod = cluster.template("sockets", env={**env, "OUTSIDE_PORT": str(outside.getsockname()[1])})
+    env["OUTSIDE_PORT"] = str(outside.getsockname()[1])
+    only_listens = {**cluster.AUTO, "warmpod.io/ignore-env": "POD_IPS"}
+    pod = cluster.template("sockets", env=env, annotations=only_listens)
     donor = expect.captured(namespace.start(pod))
     to_donor, _ = outside.accept()
     with cluster.in_network():

@@ -46,6 +46,15 @@ def test_python_that_cannot_run_the_agent_starts_without_a_word(python):
     assert python(HAS_AGENT) == ["own sitecustomize", "False"]
 
 
+def test_function_that_the_agent_observes_pickles_and_does_not_bind(python):
+    code = """
+import os, pickle
+class Source: draw = pickle.loads(pickle.dumps(os.urandom))
+print(len(Source().draw(3)))"""
+
+    assert python(code)[1:] == ["3"]
+
+
 def test_seeded_and_pickled_generators_behave_as_without_the_agent(python):
     copied = "pickle.loads(pickle.dumps(random.Random('x')))"
     code = f"import pickle, random; random.seed(1); print(random.random(), {copied}.random())"

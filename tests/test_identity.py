@@ -255,6 +255,8 @@ CHOSEN = [
     "Random('text')",
     "Random(config['seed'])",
     "Random(digest(b'name'))",
+    "(lambda _: Random(config['seed']))(token)",
+    "Random(int(time.time() // 86400))",
     "copy.deepcopy(Random(3))",
     "reseeded(Random(), 0)",
     "default_rng(0)",

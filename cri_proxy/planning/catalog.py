@@ -30,7 +30,7 @@ class Catalog:
         fields = plan.fingerprint.former_fields
         # The devices' fields changed in an earlier release than the others.
         later = {name: value for name, value in fields.items() if not name.startswith("device ")}
-        for former in filter(None, (fields, later != fields and later)):
+        for former in filter(None, (fields, later if later != fields else None)):
             folders.append(fingerprint.digest(plan.fingerprint.key | former))
             folders.append(
                 fingerprint.portable_digest(plan.fingerprint.portable_key | former, self._secret)

@@ -13,7 +13,7 @@ from serve import serve
 
 TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 first_token = TOKEN.read_text()
-platform.node()
+platform.system()
 ssl.RAND_bytes(8)
 own, chosen = random.Random(), random.Random(42)
 os.environ["SET_BY_PROGRAM"] = "mine"

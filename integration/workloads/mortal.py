@@ -1,24 +1,33 @@
 """Exits when asked. With an argument, it fails in that way wherever its hostname has changed."""
 
+import ctypes
 import os
-import socket
 import sys
 import threading
 import time
 
 from serve import serve
 
-born_in = socket.gethostname()
 fault = sys.argv[1] if sys.argv[1:] else None
 hoard = []
 
 
+def hostname():
+    """Out of the agent's sight, or the pod would not be captured."""
+    name = ctypes.create_string_buffer(256)
+    ctypes.CDLL(None).gethostname(name, len(name))
+    return name.value
+
+
+born_in = hostname()
+
+
 def health():
-    assert fault != "unready" or socket.gethostname() == born_in
+    assert fault != "unready" or hostname() == born_in
 
 
 def die_when_moved():
-    while socket.gethostname() == born_in:
+    while hostname() == born_in:
         time.sleep(0.001)
     os._exit(1)
 

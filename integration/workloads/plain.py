@@ -9,6 +9,7 @@ from serve import read, serve
 time.sleep(float(os.environ.get("START_SECONDS", "0")))
 if "READ" in os.environ:
     read(os.environ["READ"])
+copied = os.environ[os.environ["COPY"]] if "COPY" in os.environ else None
 print("started")
 
 
@@ -26,4 +27,8 @@ def arguments():
     return sys.argv[1:]
 
 
-serve(say, variable, arguments)
+def copy():
+    return copied
+
+
+serve(say, variable, arguments, copy)

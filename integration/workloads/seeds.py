@@ -2,6 +2,7 @@
 
 import gc
 import random
+import secrets
 import sys
 
 import numpy
@@ -10,10 +11,11 @@ from serve import serve
 
 seed = int(sys.argv[1]) if sys.argv[1:] else None
 generator = numpy.random.default_rng(seed)
+own = torch.Generator().manual_seed(seed or secrets.randbits(32))
 if seed:
     random.seed(seed)
     numpy.random.seed(seed)
-    torch.manual_seed(seed)
+torch.manual_seed(seed or secrets.randbits(32))
 
 
 def draw():
@@ -22,6 +24,7 @@ def draw():
         "numpy": numpy.random.random(),
         "numpy generator": generator.random(),
         "torch": torch.rand(2).tolist(),
+        "torch generator": torch.rand(2, generator=own).tolist(),
     }
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import random
 import sys
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -23,11 +24,9 @@ if TYPE_CHECKING:
 else:
     import warmpod_program as program
 
-# The clock counts, because it too differs between cold starts.
 _SOURCES = {
     *("urandom", "getrandom", "/dev/urandom", "/dev/random", "SystemRandom", "secrets", "uuid4"),
-    *("randbits", "randbelow", "token_bytes", "token_hex", "token_urlsafe"),
-    *("time", "time_ns", "now"),
+    *("randbits", "randbelow", "token_bytes", "token_hex", "token_urlsafe", "time_ns"),
 }
 # These are sources only on a generator whose own seed was drawn.
 _DRAWS = {
@@ -40,6 +39,7 @@ _LOW = 2**32
 # only the seeding statement itself is believed.
 _TINY, _SMALL = 256, 10_000
 _FRAMES = 5
+_HAS_VARARGS = 0x4
 _MAX_KEPT = 100_000
 
 
@@ -50,8 +50,8 @@ class Entropy:
         # The low bits of the numbers that programs usually make of such bytes.
         self._forms: set[int] = set()
         self._verdicts: dict[object, bool] = {}
-        for holder, name in ((os, "urandom"), (os, "getrandom"), (random, "_urandom")):
-            program.observe(holder, name, lambda _, data, *__: self._note(data))
+        for module, name in ((os, "urandom"), (os, "getrandom"), (random, "_urandom")):
+            program.observe(module, name, lambda _, data, *__: self._note(data))
 
     def _note(self, data: bytes) -> None:
         if len(data) <= 4096:
@@ -68,14 +68,12 @@ class Entropy:
         frames = _callers(frame)
         if any(seed in caller.f_code.co_consts for caller in frames):
             return False
-        if self._is_from_kernel(number):
+        if self._is_from_kernel(number) or _is_now(seed):
             return True
         is_small = abs(number) < _SMALL
         key = (is_small, *((id(caller.f_code), caller.f_lasti) for caller in frames))
         if key not in self._verdicts:
-            self._verdicts[key] = any(
-                self._uses_source(caller, is_small) for caller in frames[: 1 if is_small else None]
-            )
+            self._verdicts[key] = self._uses_source(frames, is_small)
         # The source may be in a branch that was passed over, because a seed was configured.
         given = (word.rpartition("=")[2] for word in (*sys.argv, *os.environ.values()))
         return self._verdicts[key] and str(seed) not in given
@@ -90,13 +88,19 @@ class Entropy:
                 self._forms.update(form % _LOW for form in forms)
         return number % _LOW in self._forms
 
-    def _uses_source(self, frame: FrameType, last_only: bool) -> bool:
-        drawn: set[str] = set()
-        for statement in program.statements(frame.f_code, frame.f_lasti)[-1 if last_only else 0 :]:
+    def _uses_source(self, frames: list[FrameType], last_only: bool) -> bool:
+        if not frames:
+            return False
+        code = frames[0].f_code
+        count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & _HAS_VARARGS)
+        # For each variable: whether it comes from a source, or from the caller.
+        origins = {name: {"caller"} for name in code.co_varnames[:count]}
+        for statement in program.statements(code, frames[0].f_lasti)[-1 if last_only else 0 :]:
             words = [word for word in statement.words if isinstance(word, str)]
-            uses = not drawn.isdisjoint(words) or any(self._sources(frame, words))
-            drawn = drawn.union(statement.stored) if uses else drawn.difference(statement.stored)
-        return uses
+            found = {origin for word in words for origin in origins.get(word, ())}
+            found |= {"source"} if any(self._sources(frames[0], words)) else set()
+            origins.update(dict.fromkeys(statement.stored, found))
+        return "source" in found or ("caller" in found and self._uses_source(frames[1:], last_only))
 
     def _sources(self, frame: FrameType, words: list[str]) -> Iterator[bool]:
         path: list[str] = []
@@ -104,8 +108,7 @@ class Entropy:
             path = [*path, word[1:]] if word.startswith(".") else [word]
             helper = frame.f_globals.get(word)
             inside = helper.__code__.co_names if type(helper) is type(_number) else ()
-            # A helper that reads the clock is more likely to time its work.
-            yield path[-1] in _SOURCES or not (_SOURCES - {"time", "now"}).isdisjoint(inside)
+            yield path[-1] in _SOURCES or not _SOURCES.isdisjoint(inside)
             if path[-1] in _DRAWS and len(path) > 1:
                 with suppress(Exception):
                     owner = {**frame.f_globals, **frame.f_locals}[path[0]]
@@ -122,6 +125,12 @@ def _callers(frame: FrameType | None) -> list[FrameType]:
         # What imported a module has no part in its seeds.
         frame = None if frame.f_code.co_name == "<module>" else frame.f_back
     return found
+
+
+def _is_now(seed: Any) -> bool:
+    """The clock counts as entropy, because it too differs between cold starts."""
+    is_number = isinstance(seed, (int, float)) and abs(seed) < 2**64
+    return is_number and any(abs(seed / unit - time.time()) < 60 for unit in (1, 1e3, 1e6, 1e9))
 
 
 def _number(seed: Any) -> int:

@@ -82,7 +82,7 @@ class Names:
         # The program's copies of os.environ.
         self._copies: list[dict[str, str]] = []
         self._reads: dict[tuple[str, int, int], Read] = {}
-        self._watched: set[str] = set()
+        self._watched: tuple[str, ...] = ()
         # Variables that a parent, such as a shell script, made from another: that one's name.
         self._derived: dict[str, str] = {}
 
@@ -92,7 +92,7 @@ class Names:
                 _, found, rest = os.environ[name].partition(text)
                 if found and not rest[:1].isalnum():
                     self._derived[name] = source
-        watched = self._watched = {*orders["watched"], *self._derived, _WITNESS}
+        watched = self._watched = (*orders["watched"], *self._derived, _WITNESS)
         kind: Any = type(os.environ)
         get, note = kind.__getitem__, self._note
 
@@ -135,7 +135,7 @@ class Names:
 
         `engine` is a package whose adapter vouches for it, and for the libraries that it uses.
         """
-        self._watched.clear()
+        self._watched = ()
         found = {}
         for (name, code, offset), read in list(self._reads.items()):
             if name == _WITNESS or (engine and (read.is_librarys or read.package == engine)):

@@ -17,29 +17,36 @@ if TYPE_CHECKING:
 _STANDARD = (os.path.dirname(os.__file__) + "/", os.path.dirname(__file__) + "/", "<frozen ")
 _ENDS_STATEMENT = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 _DEPTH, _WIDTH = 5, 20_000
+_BULK = (list, tuple, dict, set)
 
 
 class Observed:
     """Stands in for a function. Like a built-in one, it does not bind, and pickles by its name."""
 
-    def __init__(self, real: Any, observe: Callable[..., Any]) -> None:
+    def __init__(self, module: Any, name: str, observer: Callable[..., Any]) -> None:
+        real = getattr(module, name)
         functools.update_wrapper(self, real)
-        self._real, self._observe = real, observe
+        self.__module__, self._name, self._real, self._observer = (
+            module.__name__,
+            name,
+            real,
+            observer,
+        )
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         result = self._real(*arguments, **named)
         with suppress(Exception):
-            self._observe(sys._getframe(1), result, *arguments, *named.values())
+            self._observer(sys._getframe(1), result, *arguments, *named.values())
         return result
 
     def __reduce__(self) -> str:
-        return str(self._real.__name__)
+        return self._name
 
 
-def observe(holder: Any, name: str, observer: Callable[..., Any]) -> None:
+def observe(module: Any, name: str, observer: Callable[..., Any]) -> None:
     """After each call, `observer` gets the caller's frame, the result and the arguments."""
-    if hasattr(holder, name):
-        setattr(holder, name, Observed(getattr(holder, name), observer))
+    if hasattr(module, name):
+        setattr(module, name, Observed(module, name, observer))
 
 
 def is_installed(file: str) -> bool:
@@ -109,8 +116,8 @@ def held(kind: type) -> list[Any]:
     for _ in range(_DEPTH):
         new = {id(item): item for item in gc.get_referents(*level)[:_WIDTH] if id(item) not in seen}
         seen.update(new)
-        level = list(new.values())
-        found += [item for item in level if issubclass(type(item), kind)]
+        found += [item for item in new.values() if issubclass(type(item), kind)]
+        level = [item for item in new.values() if type(item) not in _BULK or len(item) < _WIDTH]
     return found
 
 

@@ -110,7 +110,9 @@ class Seeds:
             return id(generator) in self._unseeded
         if hasattr(generator, "initial_seed"):
             seed = generator.initial_seed()
-            return self._is_drawn.get(seed, seed > _LARGEST_UNSEEN_CHOICE)
+            return self._is_drawn.get(
+                seed, seed > _LARGEST_UNSEEN_CHOICE or self._entropy.is_drawn(None, seed)
+            )
         bits = getattr(generator, "_bit_generator", generator)
         if hasattr(bits, "lock") and bits.lock in self._by_lock:
             return self._by_lock[bits.lock]
