@@ -25,7 +25,7 @@ from warmpod.lifecycle.timings import Clock, Phases, described
 from warmpod.linux import atomicfile, binds, oci, processes
 from warmpod.linux.oci import Spec
 from warmpod.linux.parallel import Background
-from warmpod.shim import repairs
+from warmpod.shim import oom_score, repairs
 from warmpod.shim.fs import journal, submounts
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory import load
@@ -76,6 +76,7 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> list
         )
         before.pod.put_back_names()
         repairs.apply(manifest.repairs, pids)
+        oom_score.follow(pids.values(), manifest.oom_score, original)
         runc.give_stdio_to(original["process"]["user"]["uid"])
         hooks = Hooks(folder, plan, runc, init)
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):

@@ -12,7 +12,7 @@ from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock
 from warmpod.linux import processes
-from warmpod.shim import audit
+from warmpod.shim import audit, identity, oom_score, randomness
 from warmpod.shim.fs.files import Files
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory.page_sink import PageSink
@@ -60,6 +60,7 @@ class SourceContainer:
         self._is_on_demand = plan.on_demand is not None
         self._parent = _parent(folder, plan) if self._is_on_demand else None
         runc, addresses = Runc(folder), plan.container.addresses
+        self._oom_score = oom_score.read(init)
         self.clock = Clock()
         self._pause_began = self._paused = 0.0
         self.hooks = Hooks(folder, plan, runc, init)
@@ -92,14 +93,14 @@ class SourceContainer:
             with self.hooks.prepared():
                 steps.begin(Step.REHEARSE)
                 reached = self.hooks.agents.rehearse()
+                own = identity.findings(plan, self._init, reached)
+                hazards.require_safe(own, plan.accept)
                 clock("hooks")
                 gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine)
         clock("hooks")
         dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
         vmas.rewrite(staged.images, list(pids), self._survey.inherited)
-        unreached = [pid for pid in pids.values() if pid not in reached]
-        findings = audit.findings(plan, capture, dump, self.files.usages, unreached)
-        findings += self.files.findings
+        findings = (*audit.findings(capture, dump, self.files.usages), *self.files.findings, *own)
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
         findings = hazards.merged((*peers, *surveyed, *findings))
@@ -122,6 +123,8 @@ class SourceContainer:
             engine=self.hooks.engine,
             network=dump.network,
             agents=tuple(inner for inner, pid in pids.items() if pid in reached),
+            kept_env=identity.kept_env(plan, reached),
+            oom_score=self._oom_score,
             scratch=self.files.scratch,
             repairs=repairs,
             audit=findings,
@@ -151,9 +154,10 @@ class SourceContainer:
     ) -> tuple[GpuState, dict[int, int], list[Finding], Repairs]:
         with self._slot(), self.pause.held(engine, self._before_pause) as gpu:
             self._supervision.check()
-            self.clock("pause")
             pids = processes.by_inner_pid(self._init)
+            randomness.expire_openssl(pids.values())
             self.files.settle()
+            self.clock("pause")
             findings, repairs = self._survey.when_frozen()
             self.clock("survey")
             with sink.running() if sink else nullcontext():

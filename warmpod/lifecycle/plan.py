@@ -79,8 +79,10 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     tokens: tuple[str, ...] = ()
     # The folders in which the kubelet keeps the current content of its ConfigMaps and Secrets.
     config_versions: tuple[str, ...] = ()
-    # Names of the variables that the pod's spec fills with its own name or address.
+    # Names of the variables that hold the pod's own name or address, which no later pod has.
     downward_env: tuple[str, ...] = ()
+    # Those whose value a later pod may have again, such as the node's name.
+    recurring_env: tuple[str, ...] = ()
     # Whether the bulk of the memory is kept for the loader, and not in CRIU's images.
     packs_memory: bool = False
 
