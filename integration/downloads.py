@@ -5,12 +5,13 @@ A test may be inside the node's network namespace, which has no way out.
 
 from integration import servers
 from integration.machine import software as tools
-from integration.node import engines, images, software
+from integration.node import debian, engines, images, software
 
 
 def fetch():
     software.root_filesystem()
     software.kubernetes()
+    debian.bookworm()
     for release in software.LIBCUDA_RELEASES:
         software.libcuda(release)
     servers.program("weed")

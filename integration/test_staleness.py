@@ -139,7 +139,7 @@ def test_flag_alias_and_folder_that_start_up_relied_on_are_each_a_miss(namespace
         return template("loader", command=["sh", "-c", script], volumes=volumes, pod=aliases)
 
     expect.captured(namespace.start(aliased("10.9.9.1")))
-    (folder / "unrelated").touch()
+    (folder / "unrelated.log").touch()
     same, other = (only_restoring(aliased(address)) for address in ("10.9.9.1", "10.9.9.2"))
     replica, cold = namespace.start_all([same, other])
 
@@ -149,6 +149,28 @@ def test_flag_alias_and_folder_that_start_up_relied_on_are_each_a_miss(namespace
     expect.missed(namespace.start(same), "'/data/out' is missing")
     (folder / "flag").unlink()
     expect.missed(namespace.start(same), "'/data/flag' is missing")
+
+
+def test_config_map_that_changes_and_changes_back_during_the_load_is_not_captured(
+    namespace, shared
+):
+    inside, folder = shared
+    waits = (
+        f"touch /out/{word}; until grep -q {word} /config/key; do sleep 0.1; done"
+        for word in ("bad", "good")
+    )
+    command = ["sh", "-c", f"{'; '.join(waits)}; exec python3 -B /app/plain.py"]
+    volumes = [("/out", host_path(inside)), ("/config", {"configMap": {"name": "settings"}})]
+    namespace.apply(config("ConfigMap", key="good"))
+    pod = namespace.start(template("plain", command=command, volumes=volumes))
+
+    for word in ("bad", "good"):
+        cluster.wait_for((folder / word).exists, f"the pod to wait for {word}")
+        namespace.apply(config("ConfigMap", key=word))
+        # A change to the pod makes the kubelet update its volumes at once.
+        pod.kubectl("annotate", "pod", pod.name, f"{word}=now")
+
+    expect.not_captured(pod, "ConfigMap or Secret changed")
 
 
 def test_logs_of_other_replicas_and_an_equal_copy_are_no_miss(namespace, shared):

@@ -14,6 +14,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.linux import processes
 from warmpod.shim.survey import container
 from warmpod.snapshot import hazards
+from warmpod.snapshot.volumes import Volume, VolumeKind
 
 PROGRAM = """
 import fcntl, socket, struct, sys, features
@@ -28,7 +29,7 @@ for _ in range(2):
 
 
 @contextmanager
-def surveyed(code, accept=()):
+def surveyed(code, accept=(), volumes=()):
     """Yields a survey that began before the code ran."""
     command = ["unshare", "--net", "--ipc", "--pid", "--mount-proc", "--kill-child"]
     command += [sys.executable, "-Bc", PROGRAM]
@@ -36,7 +37,7 @@ def surveyed(code, accept=()):
     with subprocess.Popen(command, cwd=paths.REPO / "integration/workloads", **pipes) as child:
         try:
             assert child.stdout.readline(), child.stderr.read()
-            own = SimpleNamespace(gpus=(), addresses=(), volumes=())
+            own = SimpleNamespace(gpus=(), addresses=(), volumes=volumes)
             plan = SimpleNamespace(container=own, accept=accept)
             survey = container.Survey(plan, processes.tree(child.pid)[1])
             os.write(child.stdin.fileno(), f"{code}\n".encode())
@@ -81,6 +82,16 @@ def test_no_pod_can_accept_what_cannot_be_saved():
     with (
         surveyed("features.userfaultfd()", accept=tuple(hazards.KINDS)) as survey,
         pytest.raises(SnapshotError, match="userfaultfd"),
+    ):
+        survey.before_pause()
+
+
+def test_socket_file_on_a_persistent_volume_is_wrong():
+    code = "features.os.chdir('/tmp'); features.datagrams(socket.AF_UNIX, 'api.sock')"
+
+    with (
+        surveyed(code, volumes=[Volume("/tmp", "", VolumeKind.PERSISTENT)]) as survey,
+        pytest.raises(SnapshotError, match=r"'/tmp/api\.sock'.*shared-socket"),
     ):
         survey.before_pause()
 

@@ -5,20 +5,20 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 
 from warmpod.api.errors import SnapshotError
 from warmpod.lifecycle.plan import CaptureOptions, CapturePlan, Container, Pod
-from warmpod.linux import bpf, mounts, path_calls, processes
+from warmpod.linux import mounts, processes
+from warmpod.shim.fs import folders
 from warmpod.shim.fs.files import Files
 from warmpod.shim.fs.overlay import Overlay
 from warmpod.snapshot import inputs
 from warmpod.snapshot.ondisk import Layout
 from warmpod.snapshot.volumes import Volume, VolumeKind
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="fanotify and eBPF need root")
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="fanotify needs root")
 
 # It binds the volume, and then runs each line that it is sent.
 PROGRAM = """
@@ -45,7 +45,7 @@ class Source:
     def others(self, script):
         subprocess.run(["sh", "-ec", script], cwd=self.folder, check=True)
 
-    def start(self, kind=VolumeKind.PERSISTENT, file="", ignored=(), folder=""):
+    def start(self, kind=VolumeKind.PERSISTENT, file="", ignored=(), accept=()):
         place = self._top / "volume"
         place.touch() if file else place.mkdir()
         self.volume = Volume(str(place), str(self.folder / file), kind)
@@ -54,17 +54,19 @@ class Source:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = self._stack.enter_context(subprocess.Popen(command, **pipes))
         assert self._process.stdout.readline()
+        self._ignored = tuple(f"{place}/{path}" for path in ignored)
         container = Container(
             id="", name="", pod=Pod("", "", ""), volumes=(self.volume,), addresses=("10.0.0.1",)
         )
         plan = CapturePlan(
             settings=self._node.changed(store_min_free=type(self._node.store.min_free)()),
             container=container,
-            ignore_paths=tuple(f"{place}/{path}" for path in ignored),
-            fingerprint=SimpleNamespace(key={"working directory": folder and f"{place}/{folder}"}),
+            ignore_paths=self._ignored,
+            accept=accept,
+            fingerprint=None,
             capture=CaptureOptions(image="", per_pod_files=(f"{place}/labels",)),
         )
-        # What was made within one timer tick of a lookup counts as made after it.
+        # A file's times are no finer than a timer tick.
         time.sleep(0.02)
         init = processes.tree(self._process.pid)[1]
         self.files = self._stack.enter_context(Files(plan, init, ""))
@@ -75,8 +77,7 @@ class Source:
         assert self._process.stdout.readline()
 
     def goes_on_loading(self):
-        """For longer than a change is taken to be the aftermath of the container's own."""
-        time.sleep(0.1)
+        time.sleep(0.02)
 
     def capture(self):
         staged = Layout(str(self._top))
@@ -86,7 +87,9 @@ class Source:
         self._saved = inputs.load(staged.inputs)
 
     def change(self):
-        found = inputs.first_change(self._saved, [self.volume], ("10.0.0.2",))
+        found = inputs.first_change(
+            self._saved, [self.volume], ("10.0.0.2",), ignored=self._ignored
+        )
         return found and found.replace(f"{self.volume.destination}", "V")
 
 
@@ -112,13 +115,9 @@ CHANGES = [
     ("os.path.exists(V + '/flag')", "rm flag", "flag"),
     ("os.chdir(V); os.access('flag', 0)", "rm flag", "flag"),
     ("os.path.isfile(V + '/flag')", "rm flag; mkdir flag", "flag"),
-    ("os.path.getmtime(V + '/flag')", "touch flag", "flag"),
-    ("os.path.getsize(V + '/v1/w')", "echo more >>v1/w", "v1/w"),
     ("os.path.exists(V + '/v1/../v2/new')", "touch v2/new", "v2/new"),
-    ("os.path.exists(V + '/.' * 500 + '/new')", "mkdir new", "new"),
     ("open(V + '/v1/w').read()", "chmod 0 v1/w", "v1/w"),
     ("os.listdir(V + '/v1'); open(V + '/v1/mine', 'w').close()", "touch v1/new", "v1"),
-    ("open(V + '/out', 'w').write('mine')", "printf ours >out", "out"),
 ]
 
 
@@ -128,11 +127,11 @@ CHANGES = [
         *CHANGES,
         (AT + "os.access('v1/new', 0, dir_fd=fd)", "touch v1/new", "v1/new"),
         (AT + "os.access(f'/proc/self/fd/{fd}/new', 0)", "touch new", "new"),
+        ("open(V + '/out', 'w').write('mine')", "printf ours >out", "out"),
         ("os.path.exists(V + '/a/b/c')", "mkdir -p a/b/c", "a"),
         ("os.makedirs(V + '/a/b')", "rmdir a/b", "a/b"),
         (AT + "os.mkdir('a', dir_fd=fd)", "rmdir a", "a"),
         ("os.symlink('v1', V + '/a')", "rm a", "a"),
-        ("os.unlink(V + '/flag')", "touch flag", "flag"),
         (
             "os.mkdir(V + '/t'); open(V + '/t/f', 'w').write('1'); os.rename(V + '/t', V + '/a')",
             "printf 2 >a/f",
@@ -143,7 +142,7 @@ CHANGES = [
 def test_change_after_the_capture_is_a_miss_that_names_the_entry(source, use, change, entry):
     source.start().does(use)
     source.capture()
-    source.others("touch unrelated v2/unrelated")
+    source.others("touch other.log v2/other.log.1; mkfifo v1/../pipe; echo more >>v2/w")
     assert source.change() is None
 
     source.others(change)
@@ -170,30 +169,44 @@ def test_change_during_the_load_is_not_captured_even_if_undone(source, use, chan
         source.capture()
 
 
-def test_link_that_the_runtime_followed_to_the_working_directory_is_an_input(source):
-    source.start(folder="model").capture()
-    source.others(TURN)
-
-    assert source.change() == "'V/model' has changed"
-
-
-def test_own_changes_and_unrelated_ones_during_the_load_are_no_miss(source):
-    source.start(ignored=["flag"])
-    source.others(TURN)
-    source.goes_on_loading()
-    source.does(
-        "open(V + '/model/w').read(); os.stat(V + '/flag'); open(V + '/log', 'a').write('1')"
-    )
+def test_own_changes_and_harmless_ones_during_the_load_are_no_miss(source):
+    source.start(ignored=["flag", "later"])
+    source.does("open(V + '/model/w').read(); open(V + '/pod.log', 'a').write('1')")
     source.does("os.path.exists(V + '/cache'); os.mkdir(V + '/cache'); os.listdir(V + '/cache')")
     source.does("open(V + '/cache/t', 'w').write('1'); os.rename(V + '/cache/t', V + '/cache/f')")
-    source.does("os.path.exists(V + '-link'); os.symlink(V + '/v2/w', V + '-link')")
+    source.does("open(V + '/v1/lock', 'w').close(); os.unlink(V + '/v1/lock')")
     source.goes_on_loading()
-    source.others("rm flag; touch v2/new; ln -s v2 latest; echo 2 >>log; echo 3 >v1/w")
+    source.others("rm flag; touch v2/new.log; echo 2 >>pod.log; echo 3 >v2/w")
     source.capture()
 
-    source.others("touch flag other; ln -sfn v1 latest; echo 3 >>log; rm -r v1")
+    source.others("touch flag later; echo 3 >>pod.log; echo 4 >v2/w")
 
     assert source.change() is None
+
+
+def test_large_volume_is_checked_on_the_way_to_what_was_opened(source, monkeypatch):
+    monkeypatch.setattr(folders, "SMALL_VOLUME", 2)
+    source.others("mkdir -p deep/revision; ln -s ../../v1/w deep/revision/w")
+    source.start().does("open(V + '/deep/revision/w').read()")
+    source.goes_on_loading()
+    source.capture()
+
+    source.others("touch v2/another-model")
+    assert source.change() is None
+    source.others("touch deep/revision/config")
+    assert source.change() == "'V/deep/revision/config' has appeared"
+
+
+def test_pod_that_accepts_it_is_checked_only_for_files_and_links(source):
+    source.start(accept=("unopened-files",)).does("open(V + '/model/w').read()")
+    source.others("rm flag; touch new")
+    source.capture()
+
+    source.others("touch newer")
+    assert source.change() is None
+    source.others(TURN)
+    assert source.change() == "'V/model' has changed"
+    assert [found.is_wrong for found in source.files.findings] == [True]
 
 
 def test_copy_of_a_volume_may_have_other_times(source):
@@ -210,14 +223,11 @@ def test_empty_dir_depends_on_what_other_containers_made_and_not_on_its_own(sour
     source.start(VolumeKind.EMPTY_DIR).does("os.chdir(V); os.unlink('flag'); os.makedirs('a/b')")
     source.does("os.symlink('a', 'link'); os.stat('link/b'); os.path.exists('v1/new')")
     source.does("os.close(os.open('lock', os.O_RDONLY | os.O_CREAT))")
-    source.others("ln -s v1 sidecars")
-    source.goes_on_loading()
-    source.does("os.stat('sidecars')")
     source.capture()
 
-    source.others("rm -r ./*; cp -a ../fresh/. .; ln -s v2 sidecars")
-    assert source.change() == "'V/sidecars' has changed"
-    source.others("ln -sfn v1 sidecars")
+    source.others("rm -r ./*; cp -a ../fresh/. .; ln -sfn v2 model")
+    assert source.change() == "'V/model' has changed"
+    source.others("ln -sfn v1 model")
     assert source.change() is None
     source.others("touch v1/new")
     assert source.change() == "'V/v1/new' has appeared"
@@ -261,24 +271,3 @@ def test_mount_that_comes_during_the_load_is_not_captured(source, monkeypatch):
 
     with pytest.raises(SnapshotError, match="/volume/v2' changed on the node"):
         source.capture()
-
-
-def refuse(*_):
-    raise PermissionError(1, "")
-
-
-@pytest.mark.parametrize(
-    ("patch", "words"),
-    [((bpf, "attach", refuse), "refused"), ((path_calls, "RING_BYTES", 1 << 16), "faster")],
-)
-def test_start_up_that_was_not_fully_traced_is_wrong(source, monkeypatch, patch, words):
-    monkeypatch.setattr(*patch)
-    source.start().does(
-        "open(V + '/model/w').read(); [os.access('/' * 300, 0) for _ in range(9999)]"
-    )
-    source.capture()
-    source.others(TURN)
-
-    (finding,) = source.files.findings
-    assert finding.is_wrong and words in finding.what
-    assert source.change() == "'V/model' has changed"

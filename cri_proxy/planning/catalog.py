@@ -79,4 +79,10 @@ def _changed_file(found: Snapshot, plan: KeyedPlan) -> str | None:
         local.set_aside(found.layout, failure.detail)
         raise
     saved, container = inputs.load(found.layout.inputs), plan.container
-    return inputs.first_change(saved, container.volumes, container.addresses, container.attempt > 0)
+    return inputs.first_change(
+        saved,
+        container.volumes,
+        container.addresses,
+        container.attempt > 0,
+        ignored=plan.ignore_paths,
+    )

@@ -26,12 +26,7 @@ from warmpod.linux import atomicfile
 from warmpod.shim import wrapper
 from warmpod.store import secret
 
-_ANNOTATIONS = {
-    "warmpod.io/snapshot": "auto",
-    "warmpod.io/ready": f"http://:{PORT}/health",
-    # A rented machine may not allow eBPF, and nobody changes the kit's files.
-    "warmpod.io/accept": "lookups-unwatched",
-}
+_ANNOTATIONS = {"warmpod.io/snapshot": "auto", "warmpod.io/ready": f"http://:{PORT}/health"}
 # What the kubelet's default runtimeRequestTimeout leaves for a restore.
 _RESTORE_LIMIT = 105
 _GPU_TIMEOUT = 30

@@ -1,8 +1,6 @@
 """Save a frozen container's files, and record the ones that it depends on."""
 
 import os
-import stat
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -11,22 +9,23 @@ from msgspec.structs import replace
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.lifecycle.plan import CapturePlan
-from warmpod.linux import processes, trees
-from warmpod.linux.parallel import Background
+from warmpod.linux import processes
 from warmpod.linux.syscalls import closing
 from warmpod.shim import control
-from warmpod.shim.fs import changes, dependencies, lookups, submounts, usage
+from warmpod.shim.fs import changes, dependencies, submounts, usage
 from warmpod.shim.fs.changes import Writer
+from warmpod.shim.fs.folders import Folders
 from warmpod.shim.fs.overlay import Overlay
 from warmpod.shim.fs.scratch import Scratch
-from warmpod.shim.fs.tracer import Asked, Trace, Tracer
 from warmpod.shim.fs.usage import Usage
 from warmpod.shim.fs.watcher import Watcher
 from warmpod.snapshot import hazards, inputs, supplied
-from warmpod.snapshot.inputs import Inputs, VolumeInputs
+from warmpod.snapshot.inputs import Folder, Input, Inputs, VolumeInputs
 from warmpod.snapshot.manifest import Finding
 from warmpod.snapshot.ondisk import Layout
 from warmpod.snapshot.volumes import Volume, VolumeKind, mounts_below
+
+_UNOPENED = "unopened-files"
 
 
 def save_writable_layer(overlay: Overlay, writer: Writer) -> None:
@@ -58,21 +57,25 @@ class Files:
         self._mounts = [mount for mount in submounts.survey(init, volumes) if mount.is_present]
         self._supplied = {key: self._checksum(*key) for key in self._supplied_files()}
         self._watcher = Watcher(init, [*places.values(), *(mount.path for mount in self._mounts)])
-        folder = plan.fingerprint.key["working directory"]
-        self._tracer = Tracer(init, folder) if earlier is None else None
-        self._lookups: Background[None] | None = None
+        self._checks_names = earlier is None and _UNOPENED not in plan.accept
+        kinds = (VolumeKind.PERSISTENT, VolumeKind.EMPTY_DIR)
+        others = [volume for volume in volumes if volume.kind in kinds and not volume.is_scratch]
+        self._folders = {volume: Folders(volume) for volume in others if earlier is None}
         self._open: list[processes.OpenFile] = []
         self._inputs: Inputs = {}
         self.usages: list[Usage] = []
         self.findings: tuple[Finding, ...] = ()
+        if _UNOPENED in plan.accept:
+            what = "Only the files that the container opened are checked at a restore."
+            self.findings = (hazards.finding(_UNOPENED, what),)
 
     def __enter__(self) -> "Files":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._watcher.cancel()
-        if self._tracer:
-            self._tracer.cancel()
+        for folders in self._folders.values():
+            folders.cancel()
 
     @property
     def scratch(self) -> tuple[str, ...]:
@@ -81,45 +84,17 @@ class Files:
     def settle(self) -> None:
         """Before the dump, whose own reads would be taken for the container's."""
         self._watcher.stop()
-        trace = self._tracer.stop() if self._tracer else Trace([], problem="it was running already")
         self._open = list(processes.open_files(processes.tree(self._init)))
         ignored = self._plan.ignore_paths
         if folder := self._plan.container.control_dir:
             ignored += (f"{folder}/{control.READY}", f"{folder}/{control.COMPLETE}")
-        self.usages = usage.of(self._places, ignored, self._watcher, trace, self._open)
+        self.usages = usage.of(self._places, ignored, self._watcher, self._open)
         for destination, now in mounts_below(self._plan.container.volumes).items():
             for path, _ in now.items() ^ self._on_node[destination].items():
                 shown = quoted(os.path.join(destination, path))
                 raise SnapshotError(Reason.INTERRUPTED, f"the mount at {shown} changed on the node")
-        kinds = {volume.kind for volume in self._places}
-        if self._tracer and trace.problem and kinds & {VolumeKind.PERSISTENT, VolumeKind.EMPTY_DIR}:
-            what = f"What the container looked up on its volumes is not known: {trace.problem}."
-            self.findings = (hazards.finding("lookups-unwatched", what),)
-        # Beside the dump, so that it adds nothing to the pause.
-        self._lookups = Background(lambda: self._look_up(trace))
-
-    def _look_up(self, trace: Trace) -> None:
-        with closing(processes.root(self._init)) as root:
-            unknown = self._links_near_files(root) if trace.problem else ()
-            for path in (*self._places.values(), *unknown):
-                trace.paths.setdefault(path, Asked(time.time_ns()))
-            for path, lookup in lookups.of(root, trace).items():
-                if found := usage.locate(self.usages, path):
-                    found[0].looked_up[found[1]] = lookup
-
-    def _links_near_files(self, root: int) -> Iterator[str]:
-        """Without a trace, any link in a folder that leads to an opened file may have been used."""
-        for used in self.usages:
-            near = {
-                up for path in used.touched if path != "." for up in (".", *trees.ancestors(path))
-            }
-            for folder in (os.path.normpath(f"{used.place}/{up}") for up in near):
-                entries = trees.entries(root, folder[1:])
-                yield from (f"{folder}/{name}" for name, s in entries if stat.S_ISLNK(s.st_mode))
 
     def save(self, staged: Layout, second_names: dict[str, str]) -> None:
-        assert self._lookups
-        self._lookups.result()
         floor = self._plan.settings.store.min_free
         usages = {item.volume.destination: item for item in self.usages}
         with ExitStack() as stack:
@@ -146,7 +121,8 @@ class Files:
                 for mount in self._mounts
                 if mount.volume == used.volume
             }
-            self._inputs[name] = replace(known, mounts=mounts)
+            folders = known.folders if self._checks_names else ()
+            self._inputs[name] = replace(known, mounts=mounts, folders=folders)
 
     def _add_second_name(self, writer: Writer | None, name: str, original: str) -> None:
         """CRIU reopens a file whose name is gone through a hard link, which must be there."""
@@ -163,7 +139,13 @@ class Files:
         with inputs.opened(used.volume) as root:
             files = dependencies.of_files(root, used)
             known = VolumeInputs((*files, *dependencies.of_listings(root, used, used.listed)))
-        return dependencies.with_lookups(known, used)
+        if not (folders := self._folders.get(used.volume)):
+            return known
+        with closing(processes.root(self._init)) as container:
+            found = list(folders.inputs(used, container, self._checks_names))
+        items = (item for item in found if isinstance(item, Input))
+        listed = tuple(item for item in found if isinstance(item, Folder))
+        return VolumeInputs((*known.inputs, *items), folders=listed)
 
     def _supplied_files(self) -> Iterator[tuple[Volume, str]]:
         """Those that the fingerprint leaves out, other than tokens and the pod's own name."""

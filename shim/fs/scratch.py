@@ -2,16 +2,19 @@
 
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Collection
+
+from msgspec.structs import replace
 
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.linux import trees
-from warmpod.shim.fs import changes, dependencies
+from warmpod.shim.fs import changes, dependencies, folders
 from warmpod.shim.fs.changes import Writer
 from warmpod.shim.fs.usage import Usage
 from warmpod.snapshot import inputs
-from warmpod.snapshot.inputs import Input, Use, VolumeInputs
+from warmpod.snapshot.inputs import Folder, Input, Use, VolumeInputs
 from warmpod.snapshot.volumes import Volume, VolumeKind
 
 # The container waits while files that it may later overwrite are summed, smallest first.
@@ -49,12 +52,12 @@ class Scratch:
         now = _listing(root, self.volume)
         own = self._own(now, usage) if self._is_fresh else set(now)
         gone = [path for path in self._before if path not in now]
-        folders = {".", *(path for path, status in now.items() if stat.S_ISDIR(status.st_mode))}
+        remaining = {".", *(path for path, status in now.items() if stat.S_ISDIR(status.st_mode))}
         parents = {up for path in own for up in trees.ancestors(path)}
         for path in sorted(own | parents):
             writer.add(path)
         for path in gone:
-            if (os.path.dirname(path) or ".") in folders:
+            if (os.path.dirname(path) or ".") in remaining:
                 writer.delete(path)
         consumed = [
             self._as_it_was(path)
@@ -79,7 +82,35 @@ class Scratch:
             if stat.S_ISREG(now[path].st_mode) and self.volume.kind is VolumeKind.EMPTY_DIR
         }
         known = VolumeInputs((*consumed, *read), tuple(map(os.fsencode, now)), results)
-        return dependencies.with_lookups(known, usage, skip | parents)
+        return (
+            known
+            if self.volume.kind is VolumeKind.SHM
+            else self._with_folders(known, root, usage, now)
+        )
+
+    def _with_folders(
+        self, known: VolumeInputs, root: int, usage: Usage, now: Listing
+    ) -> VolumeInputs:
+        """What other containers had made before this one started, which it may have tested for."""
+        before: dict[str, Listing] = {
+            path: {} for path, status in self._before.items() if stat.S_ISDIR(status.st_mode)
+        }
+        entries: dict[str, Listing] = {".": {}, **before} if self._is_fresh else {}
+        later: dict[str, list[bytes]] = defaultdict(list)
+        for path in self._before.keys() | now.keys() if self._is_fresh else ():
+            folder, name = os.path.dirname(path) or ".", os.path.basename(path)
+            if path in self._before:
+                entries[folder][name] = self._before[path]
+            else:
+                later[folder].append(os.fsencode(name))
+        links, listed = [], []
+        for folder in (folder for folder in entries if not usage.ignores(folder)):
+            for item in folders.described(root, usage, folder, entries[folder]):
+                if isinstance(item, Folder):
+                    listed.append(replace(item, optional=(*item.optional, *later[folder])))
+                elif item.use is Use.LINK and _is_kept(item, now):
+                    links.append(item)
+        return replace(known, inputs=(*known.inputs, *links), folders=tuple(listed))
 
     def _own(self, now: Listing, usage: Usage) -> set[str]:
         """A rename or a new folder leaves no event, so it counts as this container's."""
@@ -95,10 +126,9 @@ class Scratch:
                 moved = status.st_ino in inherited and (
                     not old or _content(old) == _content(status)
                 )
-                is_made = not old and os.path.basename(path) in usage.trace.changed
+                # A lock file can be made without being opened for writing.
+                is_made = not old and not status.st_size and path in usage.touched
                 is_own = usage.has_written(status) or moved or is_made
-            elif stat.S_ISLNK(status.st_mode) and not usage.trace.problem:
-                is_own = not usage.trace.changed.keys().isdisjoint(path.split("/"))
             else:
                 is_own = True
             if is_own:
@@ -115,11 +145,9 @@ class Scratch:
         stamp = (self._before[path].st_size, 0, 0, 0)
         return Input(os.fsencode(path), Use.READ, stamp, self._sums[path])
 
-    def _listings(
-        self, usage: Usage, folders: set[str], own: set[str], now: Listing
-    ) -> list[Input]:
+    def _listings(self, usage: Usage, listed: set[str], own: set[str], now: Listing) -> list[Input]:
         """What other containers had put in each folder by the time that it was listed."""
-        names: dict[str, set[str]] = {f: set() for f in folders if f == "." or f in self._before}
+        names: dict[str, set[str]] = {f: set() for f in listed if f == "." or f in self._before}
         for path in self._before.keys() | (now.keys() - own):
             folder, name = os.path.dirname(path) or ".", os.path.basename(path)
             if folder in names and (
@@ -130,6 +158,12 @@ class Scratch:
             Input(os.fsencode(folder), Use.LISTED, checksum=inputs.checksum_of_names(found))
             for folder, found in names.items()
         ]
+
+
+def _is_kept(link: Input, now: Listing) -> bool:
+    return (status := now.get(os.fsdecode(link.path))) is not None and inputs.stamp(
+        status
+    ) == link.stamp
 
 
 def _content(status: os.stat_result) -> tuple[int, ...]:

@@ -22,7 +22,9 @@ from warmpod.snapshot.inputs import Inputs
 from warmpod.snapshot.volumes import Volume
 
 # The paths go into CRIU's config file, and a pod can choose them.
-_UNQUOTABLE = re.compile(r'["\\\]\x00-\x1f]')
+_UNQUOTABLE = re.compile(r'["#\\\]\x00-\x1f]')
+# Every value ends in a key, whose last characters are no spaces.
+_KEY_TAIL = 16
 
 
 class Submount(NamedTuple):
@@ -64,7 +66,7 @@ def for_dump(init: int, all_volumes: Sequence[Volume]) -> Iterator[str]:
             detail = f"CRIU cannot be given the name of the mount at {quoted(path)}"
             raise SnapshotError(Reason.UNSUPPORTED, detail)
         if is_present:
-            yield f'external "mnt[{path}]:{_key(volume, relative)}"'
+            yield _external(path, _key(volume, relative))
 
 
 def for_restore(folder: StateDir, all_volumes: Sequence[Volume], saved: Inputs) -> Iterator[str]:
@@ -82,7 +84,7 @@ def for_restore(folder: StateDir, all_volumes: Sequence[Volume], saved: Inputs) 
                     make(folder.at(key))
                 with closing(os.open(folder.at(key), os.O_PATH)) as target:
                     binds.bind(source, target, ["rslave"])
-            yield f'external "mnt[{key}]:{folder.at(key)}"'
+            yield _external(key, folder.at(key))
 
 
 def add_new(init: int, all_volumes: Sequence[Volume], spec: Spec) -> None:
@@ -100,6 +102,12 @@ def add_new(init: int, all_volumes: Sequence[Volume], spec: Spec) -> None:
             closing(_opened(container, path.lstrip("/"))) as target,
         ):
             binds.bind(source, target, options, processes.namespace(init, "mnt"))
+
+
+def _external(name: str, meaning: str) -> str:
+    """CRIU allows a space in a value only as far in as the value itself is indented."""
+    value = f"mnt[{name}]:{meaning}"
+    return "external".ljust(len(os.fsencode(value)) - _KEY_TAIL) + f'"{value}"'
 
 
 def _opened(root: int, path: str) -> int:

@@ -4,12 +4,9 @@ import os
 from dataclasses import dataclass, field
 
 from warmpod.linux import processes, trees
-from warmpod.shim.fs.lookups import Lookup
-from warmpod.shim.fs.tracer import Trace
 from warmpod.shim.fs.watcher import Access, Watcher
+from warmpod.snapshot import inputs
 from warmpod.snapshot.volumes import Volume, is_ignored
-
-_STILL = 1 << 63
 
 
 @dataclass
@@ -19,13 +16,11 @@ class Usage:
     volume: Volume
     place: str
     ignored: tuple[str, ...]
-    trace: Trace
     # Inodes, because a file is often written under one name and kept under another.
-    written: dict[tuple[int, int], int]
+    written: set[tuple[int, int]]
     # The folders in it that lead to other volumes. The runtime makes those that are missing.
     leads_to_mounts: set[str] = field(default_factory=set)
     touched: dict[str, Access] = field(default_factory=dict)
-    looked_up: dict[str, Lookup] = field(default_factory=dict)
     held_for_writing: set[str] = field(default_factory=set)
     appended: set[str] = field(default_factory=set)
     mapped: set[str] = field(default_factory=set)
@@ -41,9 +36,14 @@ class Usage:
     def has_written(self, status: os.stat_result) -> bool:
         return (status.st_dev, status.st_ino) in self.written
 
+    def has_made(self, path: str, now: os.stat_result | None) -> bool:
+        """Whether the container wrote the file that is at this path, or one that was."""
+        touch = self.touched.get(path)
+        return bool(now and self.has_written(now)) or bool(touch and touch.inode in self.written)
+
     def is_log(self, path: str) -> bool:
-        name = os.path.basename(self.volume.inside(path))
-        return self.is_output(path) and (path in self.appended or name in self.trace.appended)
+        is_named_so = bool(inputs.LOG_NAME.fullmatch(self.volume.inside(path)))
+        return self.is_output(path) and (path in self.appended or is_named_so)
 
     def is_output(self, path: str) -> bool:
         """Whether the file is written and never read."""
@@ -70,12 +70,11 @@ def of(
     places: dict[Volume, str],
     ignored: tuple[str, ...],
     watcher: Watcher,
-    trace: Trace,
     files: list[processes.OpenFile],
 ) -> list[Usage]:
-    held = {(f.status.st_dev, f.status.st_ino): _STILL for f in files if f.writable}
+    held = {(f.status.st_dev, f.status.st_ino) for f in files if f.writable}
     written = watcher.written | held
-    usages = [Usage(volume, place, ignored, trace, written) for volume, place in places.items()]
+    usages = [Usage(volume, place, ignored, written) for volume, place in places.items()]
     usages.sort(key=lambda usage: len(usage.place), reverse=True)
     for usage in usages:
         for inner in filter(None, map(usage.relative, places.values())):

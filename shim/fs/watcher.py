@@ -8,7 +8,6 @@ import os
 import select
 import stat
 import struct
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -64,8 +63,8 @@ class Watcher:
         self._stop = os.eventfd(0)
         # Paths as the container sees them.
         self.touched: dict[str, Access] = {}
-        # Device and inode -> a time by which the container had last written to it.
-        self.written: dict[tuple[int, int], int] = {}
+        # Each as its device and inode.
+        self.written: set[tuple[int, int]] = set()
         for mount in mounts:
             self._mark(init, mount)
         self._reader: Background[None] | None = Background(self._read)
@@ -118,7 +117,7 @@ class Watcher:
     def _note(self, events: int, fd: int) -> None:
         status, path = os.fstat(fd), os.readlink(syscalls.through(fd))
         if events & (_MODIFY | _CLOSE_WRITE):
-            self.written[status.st_dev, status.st_ino] = time.time_ns()
+            self.written.add((status.st_dev, status.st_ino))
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return
         path = path if status.st_nlink else path.removesuffix(processes.DELETED)

@@ -69,7 +69,7 @@ class Survey:
                 with suppress(*procfs.GONE):
                     yield from descriptors.survey(held, mount_ids)
         with syscalls.inside("net", processes.namespace(init, "net")):
-            found = list(Sockets(init, container.addresses, sockets).survey())
+            found = list(Sockets(init, container, sockets).survey())
         yield from found
         yield from now.since(
             self._start, init, [volume.destination for volume in container.volumes]

@@ -36,9 +36,7 @@ class ProcReads:
     def finish(self, pids: list[int]) -> list[Finding]:
         with syscalls.closing(self._fd):
             readers = set(self._readers())
-        what = (
-            "{} has read a process's start time and CPU time, which begin anew in a restored pod."
-        )
+        what = "{} has read a process's start time or CPU time. Both begin anew at a restore."
         return [
             finding("process-times", what.format(procfs.named(p))) for p in pids if p in readers
         ]

@@ -10,12 +10,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from warmpod.api.errors import quoted
+from warmpod.lifecycle.plan import Container
 from warmpod.linux import atomicfile, procfs, syscalls, unix_diag
 from warmpod.shim.survey import known
 from warmpod.shim.survey.descriptors import Descriptor, has_input
 from warmpod.shim.survey.socket_options import Options
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding, SocketOption
+from warmpod.snapshot.volumes import VolumeKind
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Endpoint = tuple[Address, int]
@@ -37,8 +40,10 @@ class _Tcp(NamedTuple):
 class Sockets:
     """Made and used by a thread that is in the pod's network namespace."""
 
-    def __init__(self, init: int, addresses: tuple[str, ...], held: list[Descriptor]) -> None:
-        self._init, self._own = init, set(map(ipaddress.ip_address, addresses))
+    def __init__(self, init: int, container: Container, held: list[Descriptor]) -> None:
+        self._init, self._own = init, set(map(ipaddress.ip_address, container.addresses))
+        persistent = (v for v in container.volumes if v.kind is VolumeKind.PERSISTENT)
+        self._shared = tuple(f"{volume.destination}/" for volume in persistent)
         self._by_inode = {int(item.path.removeprefix("socket:[")[:-1]): item for item in held}
         self._options = Options(init)
         self._tcp: list[_Tcp] = []
@@ -53,6 +58,8 @@ class Sockets:
                     what = f"{held.holder} holds {obstacle}, which CRIU cannot save."
                     yield finding("descriptor", what)
                     continue
+                if line.family == socket.AF_UNIX:
+                    yield from self._bound(held, line.getsockname())
                 is_connected = False
                 if line.type == socket.SOCK_STREAM and line.family in _IP:
                     self._tcp.append(_tcp(held, line))
@@ -65,6 +72,13 @@ class Sockets:
         yield from self._connections()
         if has_unix:
             yield from self._unix_connections()
+
+    def _bound(self, held: Descriptor, name: str | bytes) -> Iterator[Finding]:
+        if name and isinstance(name, str):
+            path = os.path.normpath(os.path.join(os.readlink(f"/proc/{held.pid}/cwd"), name))
+            if path.startswith(self._shared):
+                what = f"{held.holder} has bound a socket to {quoted(path)}"
+                yield finding("shared-socket", f"{what}, which other pods share.")
 
     def _is_local(self, address: Address) -> bool:
         return address.is_loopback or address in self._own

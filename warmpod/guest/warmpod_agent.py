@@ -21,11 +21,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from warmpod.guest import warmpod_clocks as clocks
     from warmpod.guest.warmpod_engines import Engines
     from warmpod.guest.warmpod_imports import Imports
     from warmpod.guest.warmpod_names import Names
     from warmpod.guest.warmpod_seeds import Seeds
 else:
+    import warmpod_clocks as clocks
     from warmpod_engines import Engines
     from warmpod_imports import Imports
     from warmpod_names import Names
@@ -53,6 +55,7 @@ class Agent:
         self._names, self._seeds = Names(), Seeds(imports)
         if "watched" in orders:
             self._names.watch(orders, imports)
+            clocks.watch(imports)
         # The mapping shows in /proc/PID/maps, survives fork and ends at exec. So does the handler.
         with open(os.path.join(folder, MARK), "rb") as mark:
             self._mark = mmap.mmap(mark.fileno(), 0, prot=mmap.PROT_READ)

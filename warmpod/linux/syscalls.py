@@ -19,7 +19,6 @@ _NUMBERS = {
     "kcmp": (312, 272),
     "pidfd_getfd": (438, 438),
 }
-_AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = 0x100, 0x800, 80
 _TMPFS_MAGIC = 0x01021994
 _RESOLVE_NO_MAGICLINKS = 0x02
 _RESOLVE_NO_SYMLINKS = 0x04
@@ -116,14 +115,6 @@ def is_in_ram(path: str) -> bool:
     status = ctypes.create_string_buffer(256)
     call("statfs", os.fsencode(path), status)
     return bool(struct.unpack_from("l", status)[0] == _TMPFS_MAGIC)
-
-
-def birth_time(folder: int, path: str) -> int:
-    """In nanoseconds. 0 if the filesystem does not keep it."""
-    status = ctypes.create_string_buffer(256)
-    call("statx", folder, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status)
-    seconds, rest = struct.unpack_from("qI", status, _BTIME_OFFSET)
-    return int(seconds * 10**9 + rest)
 
 
 def fallocate(fd: int, mode: int, offset: int, size: int) -> None:

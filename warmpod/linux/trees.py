@@ -3,14 +3,11 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator, Set
-from contextlib import suppress
+from collections.abc import Iterator
 
 from warmpod.linux.syscalls import closing, open_beneath
 
 _VANISHED = (FileNotFoundError, NotADirectoryError)
-# Looking up one name takes about as long as listing this many bytes of a folder.
-_BYTES_PER_LOOKUP = 200
 
 
 class TooLarge(Exception):
@@ -48,19 +45,6 @@ def entries(root: int, folder: str) -> Iterator[tuple[str, os.stat_result]]:
 def names(root: int, folder: str) -> list[str]:
     with closing(open_beneath(root, folder, os.O_RDONLY | os.O_DIRECTORY)) as fd:
         return os.listdir(fd)
-
-
-def existing(root: int, folder: str, wanted: Set[str]) -> list[str]:
-    """The wanted names that a folder has. A large folder is not listed for the sake of a few."""
-    status = status_of(root, folder) if wanted else None
-    if status is None or not stat.S_ISDIR(status.st_mode):
-        return []
-    if len(wanted) * _BYTES_PER_LOOKUP > max(status.st_size, 4096):
-        # A folder may allow lookups and no listing.
-        with suppress(OSError):
-            return [name for name in names(root, folder) if name in wanted]
-    paths = ((name, f"{folder}/{name}") for name in wanted)
-    return [n for n, path in paths if os.access(path, os.F_OK, dir_fd=root, follow_symlinks=False)]
 
 
 def status_of(root: int, path: str) -> os.stat_result | None:

@@ -9,6 +9,7 @@ MODULES = (
     "sitecustomize.py",
     "warmpod_adapters.py",
     "warmpod_agent.py",
+    "warmpod_clocks.py",
     "warmpod_engines.py",
     "warmpod_entropy.py",
     "warmpod_imports.py",

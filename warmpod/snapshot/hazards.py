@@ -68,6 +68,11 @@ KINDS = {
         "A SQLite or HDF5 file is open for writing. Those libraries remember its inode number.",
         "Close it before the container is ready, or open it read-only.",
     ),
+    "shared-socket": Kind(
+        Grade.WRONG,
+        "A Unix socket is bound on a persistent volume. A restore would replace that file.",
+        "Bind it in an emptyDir.",
+    ),
     "pod-state": Kind(
         Grade.WRONG,
         "The container made a POSIX message queue, a route or a network interface in its pod.",
@@ -120,10 +125,10 @@ KINDS = {
         "A file on a persistent volume is open for writing, so every restored pod writes to it.",
         "If each needs a file of its own, use an emptyDir or reopen it after the restore.",
     ),
-    "lookups-unwatched": Kind(
+    "unopened-files": Kind(
         Grade.WRONG,
-        "The start-up could not be traced, so a file that it only tested for is not checked.",
-        "Use a kernel that allows eBPF at system call tracepoints.",
+        "A name on a volume appeared or went, and the program may have tested for it.",
+        "List the paths that change in warmpod.io/ignore-paths.",
     ),
     # Identity.
     OWN_NAME: Kind(

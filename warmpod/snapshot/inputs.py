@@ -1,6 +1,7 @@
 """The files on volumes that a snapshot depends on, and whether they are still the same."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -14,11 +15,12 @@ from warmpod.api.errors import quoted
 from warmpod.linux import atomicfile, trees
 from warmpod.linux.syscalls import closing, open_beneath, through
 from warmpod.snapshot import checksums, supplied
-from warmpod.snapshot.volumes import Volume, mounts_below
+from warmpod.snapshot.volumes import Volume, is_ignored, mounts_below
 
 Stamp = tuple[int, int, int, int]
 # In place of a checksum: the source pod only appends to this file, so any content will do.
 LOG = "log"
+LOG_NAME = re.compile(r".*\.log(\.[\w.-]+)?")
 
 
 class Use(Enum):
@@ -27,8 +29,6 @@ class Use(Enum):
     WRITTEN = "written"
     LISTED = "listed"
     LINK = "link"
-    # Looked up, and not opened.
-    FOUND = "found"
 
 
 class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -37,18 +37,18 @@ class Input(msgspec.Struct, frozen=True, array_like=True, gc=False):
     use: Use
     stamp: Stamp = (0, 0, 0, 0)
     checksum: str = ""
-    # As many of the values of `facts` as matter.
-    facts: tuple[int, ...] = ()
+    # Its mode, owner and group.
+    rights: tuple[int, ...] = ()
 
 
 class Folder(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A folder in which the source pod may have looked for something that was not there."""
+    """A folder in which the source pod may have looked something up."""
 
     path: bytes
     stamp: Stamp
-    absent: tuple[bytes, ...]
-    # Those of the volume's `names` that it may have.
-    allowed: tuple[bytes, ...]
+    # The file type of each entry that it must have, and the names that it may have as well.
+    entries: dict[bytes, int]
+    optional: tuple[bytes, ...]
 
 
 class VolumeInputs(msgspec.Struct, frozen=True):
@@ -57,19 +57,14 @@ class VolumeInputs(msgspec.Struct, frozen=True):
     known: tuple[bytes, ...] = ()
     # On a scratch volume: the checksum of each file that the source pod wrote, or LOG.
     results: dict[bytes, str] = {}
-    # Apart from `inputs`, because an earlier release cannot decode their use.
-    found: tuple[Input, ...] = ()
     folders: tuple[Folder, ...] = ()
-    # Names that were sought in a folder that is not known, with slashes between them.
-    names: bytes = b""
-    # That of a persistent volume itself. A volume with another is a copy, whose times differ.
-    inode: int = 0
     # The flags of each mount below the volume.
     mounts: dict[bytes, str] = {}
     # The checksum of each file that the kubelet wrote for the source pod alone.
     supplied: dict[bytes, str] = {}
 
 
+_APPEARED = "has appeared"
 Inputs = dict[str, VolumeInputs]
 _Stamped = TypeVar("_Stamped", Input, Folder)
 
@@ -87,13 +82,14 @@ stamp: Callable[[os.stat_result], Stamp] = attrgetter(
     "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns"
 )
 
-facts: Callable[[os.stat_result], tuple[int, ...]] = attrgetter(
-    "st_mode", "st_uid", "st_gid", "st_size", "st_mtime_ns"
-)
+rights: Callable[[os.stat_result], tuple[int, ...]] = attrgetter("st_mode", "st_uid", "st_gid")
 
 
-def rights(status: os.stat_result) -> tuple[int, ...]:
-    return facts(status)[:3]
+def matters(name: str, mode: int) -> bool:
+    """Logs, sockets, pipes and these others come and go while nothing changes for a program."""
+    is_plain = stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)
+    is_passing = name in ("__pycache__", "lost+found") or name.startswith(".nfs")
+    return is_plain and not is_passing and not LOG_NAME.fullmatch(name)
 
 
 def opened(volume: Volume) -> AbstractContextManager[int]:
@@ -121,7 +117,11 @@ def checksum(root: int, path: str, use: Use) -> str:
 
 
 def first_change(
-    inputs: Inputs, volumes: Sequence[Volume], addresses: Sequence[str], restarted: bool = False
+    inputs: Inputs,
+    volumes: Sequence[Volume],
+    addresses: Sequence[str],
+    restarted: bool = False,
+    ignored: tuple[str, ...] = (),
 ) -> str | None:
     """Describe an input that is no longer what the source pod saw."""
     used = [volume for volume in volumes if volume.destination in inputs]
@@ -129,7 +129,9 @@ def first_change(
     for volume in used:
         known, below = inputs[volume.destination], mounts.get(volume.destination, {})
         for path, problem in _changes(volume, known, below, addresses, restarted):
-            return f"{quoted(volume.inside(os.fsdecode(path)))} {problem}"
+            shown = volume.inside(os.fsdecode(path))
+            if problem != _APPEARED or not is_ignored(shown, ignored):
+                return f"{quoted(shown)} {problem}"
     return None
 
 
@@ -147,19 +149,30 @@ def _changes(
         if supplied.checksum(volume, os.fsdecode(path), addresses) != wanted:
             yield path, "has changed"
     with opened(volume) as root:
-        is_copy = os.fstat(root).st_ino != known.inode
-        for item in _touched(root, (*known.inputs, *known.found)):
+        for item in _touched(root, known.inputs):
             # These list a new pod's volume. The wrapper checks what an earlier run has added.
             if restarted and volume.is_scratch and item.use is Use.LISTED:
                 continue
-            if problem := _change(root, item, is_copy):
+            if problem := _change(root, item):
                 yield item.path, problem
-        anywhere = set(filter(None, os.fsdecode(known.names).split("/")))
-        for folder in _touched(root, known.folders):
-            for sought in (set(map(os.fsdecode, folder.absent)), anywhere):
-                there = map(os.fsencode, trees.existing(root, os.fsdecode(folder.path), sought))
-                for name in set(there).difference(folder.allowed):
-                    yield os.path.join(folder.path, name), "has appeared"
+        for folder in () if restarted and volume.is_scratch else _touched(root, known.folders):
+            yield from _other_entries(root, folder)
+
+
+def _other_entries(root: int, folder: Folder) -> Iterator[tuple[bytes, str]]:
+    try:
+        now = {os.fsencode(n): s.st_mode for n, s in trees.entries(root, os.fsdecode(folder.path))}
+    except OSError as error:
+        yield folder.path, f"cannot be read ({error.strerror})"
+        return
+    for name in sorted((folder.entries.keys() | now.keys()).difference(folder.optional)):
+        path = os.path.join(folder.path, name)
+        if name not in now:
+            yield path, "is missing"
+        elif name not in folder.entries:
+            yield from [(path, _APPEARED)] if matters(os.fsdecode(name), now[name]) else []
+        elif stat.S_IFMT(now[name]) != folder.entries[name]:
+            yield path, "has changed"
 
 
 def _touched(root: int, items: Iterable[_Stamped]) -> Iterator[_Stamped]:
@@ -174,17 +187,14 @@ def _touched(root: int, items: Iterable[_Stamped]) -> Iterator[_Stamped]:
         yield item
 
 
-def _change(root: int, item: Input, is_copy: bool) -> str | None:
+def _change(root: int, item: Input) -> str | None:
     try:
         whole = item.path == b"."
         status = os.fstat(root) if whole else os.lstat(item.path, dir_fd=root)
         if item.use is Use.WRITTEN or stamp(status) == item.stamp:
             return None
-        wanted = item.facts[:4] if is_copy else item.facts
-        if facts(status)[: len(wanted)] != wanted:
+        if item.rights not in ((), rights(status)):
             return "has changed"
-        if item.use is Use.FOUND:
-            return None
         resized = item.use is Use.READ and status.st_size != item.stamp[0]
         # A copy, or a file that fsGroup has touched, has another stamp and may still be equal.
         if not resized and checksum(root, os.fsdecode(item.path), item.use) == item.checksum:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from contextlib import ExitStack
 
 import warmpod
 from warmpod.api.errors import SnapshotError, WarmpodError, printable
@@ -14,7 +13,6 @@ from warmpod.installer import cri
 from warmpod.installer.doctor.findings import Concern, output_of
 from warmpod.linux import atomicfile, syscalls
 from warmpod.linux.parallel import Background
-from warmpod.linux.path_calls import PathCalls
 from warmpod.shim.net import nft
 
 _CLONE_NEWNET = 0x40000000
@@ -40,12 +38,6 @@ def kernel() -> str:
         raise WarmpodError(
             f"fanotify: {error.strerror}", "Boot a kernel with CONFIG_FANOTIFY."
         ) from None
-    try:
-        with ExitStack() as stack:
-            PathCalls("/proc/self/ns/pid", stack)
-    except OSError as error:
-        seen = f"eBPF: {error.strerror}, so pods with volumes are not captured"
-        raise Concern(seen, "Boot a kernel with CONFIG_BPF_EVENTS, and no lockdown.") from None
     if cri.numbers(release) < (6, 1):
         raise Concern(f"Linux {release} restores without huge pages", "6.1 or later is faster.")
     return f"Linux {release}"
