@@ -92,13 +92,15 @@ def _isolated(order: Order, folder: StateDir) -> Spec:
     # With many layers, containerd names them relative to the folder that holds them all.
     os.chdir(os.path.dirname(os.path.dirname(source.upper)))
     lower = [option for option in source.options if option.startswith("lowerdir")]
-    _put(layout.rootfs_changes, root := _overlay(lower, folder.at("root")))
+    _put(layout.rootfs_changes, root := _overlay(source.rootfs, lower, folder.at("root")))
     places = {}
     for index, volume in enumerate(order.container.volumes):
         if os.path.isdir(volume.source) and not volume.read_only:
             # Through a descriptor, because overlayfs gives a comma or a colon in a path a meaning.
             lower = [f"lowerdir={syscalls.through(os.open(volume.source, os.O_PATH))}"]
-            places[volume.destination] = _overlay(lower, folder.at(f"volume-{index}"))
+            places[volume.destination] = _overlay(
+                volume.source, lower, folder.at(f"volume-{index}")
+            )
     for index, destination in enumerate(order.scratch):
         _put(layout.volume_changes(index), places[destination])
     mounts = [
@@ -122,9 +124,11 @@ def _isolated(order: Order, folder: StateDir) -> Spec:
     }
 
 
-def _overlay(lower: list[str], place: str) -> str:
+def _overlay(original: str, lower: list[str], place: str) -> str:
     for path in (place, upper := f"{place}.upper", work := f"{place}.work"):
-        os.mkdir(path, 0o755)
+        os.mkdir(path)
+    # The top directory of an overlay is the upper one, and CRIU compares its mode.
+    os.chmod(upper, os.stat(original).st_mode)
     _mount("overlay", place, ",".join((*lower, f"upperdir={upper}", f"workdir={work}")))
     return place
 

@@ -99,7 +99,10 @@ def observe(skipped=None):
         seen[f"mount/{row[1]}"] = (row[2], flags)
     subreaper = ctypes.c_int()
     features.libc.prctl(37, ctypes.byref(subreaper), 0, 0, 0)
-    return seen | {"subreaper": subreaper.value, "hostname": socket.gethostname()}
+    return seen | {
+        "subreaper": subreaper.value,
+        "hostname": Path("/proc/sys/kernel/hostname").read_text(),
+    }
 
 
 def clocks():
