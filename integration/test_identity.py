@@ -130,6 +130,6 @@ def test_member_restores_only_as_itself_and_with_its_own_oom_score(namespace):
     first.delete()
     again = member("rank-0", "500Mi").ready()
 
-    assert expect.missed(second, "member differs").get("/copy") == "rank-1"
+    assert expect.missed(second, "member").get("/copy") == "rank-1"
     assert (again.get("/birth"), again.get("/copy")) == (birth, "rank-0")
     assert int(again.get("/read?path=/proc/self/oom_score_adj")) < int(score)

@@ -52,8 +52,13 @@ def _taken(plan: CapturePlan, commands: dict[int, str], reached: Reached) -> Ite
         for name, place in reads.items()
         if name not in plan.capture.recurring_env
     ]
+    watched = plan.capture.downward_env + plan.capture.recurring_env
+    ignored = [value for name, value in plan.container.identity.items() if name not in watched]
     for name, value in agents.telling_values(plan).items():
         text = rf"{re.escape(value)}(?![a-zA-Z0-9])"
+        # The value may have come by way of a variable in warmpod.io/ignore-env.
+        if re.search(text, " ".join(ignored)):
+            continue
         causes += [
             f"{procfs.named(pid)} got the value of {printable(name, 60)} on its command line"
             for pid, command in commands.items()
