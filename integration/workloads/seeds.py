@@ -12,9 +12,12 @@ from serve import serve
 seed = int(sys.argv[1]) if sys.argv[1:] else None
 generator = numpy.random.default_rng(seed)
 own = torch.Generator().manual_seed(seed or secrets.randbits(32))
+unseen = torch.Generator()
 if seed:
     random.seed(seed)
     numpy.random.seed(seed)
+else:
+    unseen.seed()
 torch.manual_seed(seed or secrets.randbits(32))
 
 
@@ -25,6 +28,7 @@ def draw():
         "numpy generator": generator.random(),
         "torch": torch.rand(2).tolist(),
         "torch generator": torch.rand(2, generator=own).tolist(),
+        "seeded in C++": torch.rand(2, generator=unseen).tolist(),
     }
 
 
