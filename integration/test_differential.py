@@ -19,11 +19,17 @@ ANYWHERE = {
     r"fd/\d+/it_value": "The timer runs.",
     r"(socket|connection)/(6/11|1/55)$": "TCP_INFO and SO_MEMINFO are statistics.",
     r"(socket|connection)/6/24$": "TCP_TIMESTAMP is a clock.",
+    r"connection/1/49$": "SO_INCOMING_CPU is where the last packet arrived.",
+    r"connection/6/21$": "TCP_QUEUE_SEQ can be read once CRIU has used the repair mode.",
 }
 RESTORED = {
     r"^hostname$": "A restored pod has its own name.",
     r"thread/\d+/start$|^clock/PROCESS_CPUTIME_ID": "The process-times caveat says so.",
-    r"fd/\d+/(ino|mnt_id)$": "Files, pipes and mounts are made anew.",
+    r"fd/\d+/(ino|mnt_id|eventfd-id)$": "Files, pipes and mounts are made anew.",
+    r"^mount//proc/(keys|timer_list|kcore|\w+_(stats|debug))$": "runc masks it with another /dev/null.",
+    r"connection/6/(2|10|26)$": "TCP measures its segment size, window and rate again.",
+    r"connection/(1/15|0/33)$": "SO_REUSEPORT and the multicast TTL do nothing on a connection.",
+    r"socket/1/59$": "CRIU is the peer that made a Unix socket. The workloads page says so.",
     r"(socket|connection)/1/(57|71)$": "The kernel numbers sockets and network namespaces.",
 }
 

@@ -40,8 +40,9 @@ def test_mounts_below_a_volume_stay_on_the_node_and_reach_the_restored_pod(
     mount_below("a disk", "--bind", f"{inside}/disk")
     (mount_below("ram") / "weights").write_text("old")
     volume = ({"mountPath": "/model", "mountPropagation": propagation}, host_path(inside))
-    script = "exec python3 -B /app/loader.py /model/ram/weights 3<'/model/a disk/weights'"
-    pod = template("loader", command=["sh", "-c", script], volumes=[volume])
+    script = "held = open('/model/a disk/weights'); import loader"
+    command = ["python3", "-Bc", script, "/model/ram/weights"]
+    pod = template("loader", command=command, workingDir="/app", volumes=[volume])
     expect.captured(namespace.start(pod))
     (mount_below("later") / "file").write_text("later")
     (mount_below("ram/deep") / "file").write_text("deep")

@@ -151,6 +151,19 @@ def test_flag_alias_and_folder_that_start_up_relied_on_are_each_a_miss(namespace
     expect.missed(namespace.start(same), "'/data/flag' is missing")
 
 
+def test_file_that_python_looked_for_in_vain_is_a_miss_and_another_is_not(namespace, shared):
+    inside, folder = shared
+    script = "import pathlib; pathlib.Path('/data/override').exists(); import plain"
+    volumes = [("/data", host_path(inside))]
+    pod = template("plain", command=["python3", "-Bc", script], workingDir="/app", volumes=volumes)
+    expect.captured(namespace.start(pod))
+
+    (folder / "another-model").mkdir()
+    expect.restored(namespace.start(pod))
+    (folder / "override").touch()
+    expect.missed(namespace.start(only_restoring(pod)), "'/data/override' has appeared")
+
+
 def test_config_map_that_changes_and_changes_back_during_the_load_is_not_captured(
     namespace, shared
 ):

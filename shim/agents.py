@@ -22,6 +22,8 @@ SIGNAL = 61
 MARK = "agent.mark"
 ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
+MAX_ANSWER = 60_000
+TOO_MANY = "/"
 IDENTITY = "identity.json"
 
 _OLDEST_MARSHAL = 2
@@ -154,6 +156,21 @@ class Agents:
             raise TaskError(failures[0])
         return results
 
+    def misses(self, command: list[str], others: list[int]) -> frozenset[str] | None:
+        """The names that the container has looked for in vain, or None if that is not known.
+
+        It is known if its command started Python itself, and no process in `others` is at work.
+        """
+        with suppress(TaskError, *procfs.GONE):
+            answers = self.ask("misses", timeout=_CAPTURE_WAIT)
+            words = atomicfile.read_text(f"/proc/{self._init}/cmdline").split("\0")[:-1]
+            program, *arguments = words[-len(command) :] or [""]
+            is_direct = os.path.basename(program) == os.path.basename(command[0])
+            is_direct = is_direct and arguments == command[1:] and self._init in answers
+            if is_direct and not others and TOO_MANY not in answers.values():
+                return frozenset(name for text in answers.values() for name in text.split("/"))
+        return None
+
     def _candidates(self) -> list[int]:
         pids = processes.tree(self._init)
         return [pid for pid in pids if pid not in self._silent and has_agent(pid)]
@@ -218,7 +235,7 @@ def _answers(line: socket.socket, unheard: set[int]) -> Iterator[tuple[int, str]
     while True:
         line.settimeout(patience)
         try:
-            answer, extras, _, _ = line.recvmsg(1000, socket.CMSG_SPACE(12))
+            answer, extras, _, _ = line.recvmsg(MAX_ANSWER, socket.CMSG_SPACE(12))
         except TimeoutError:
             # A restored thread takes the first signal and only then goes back into the system
             # call that it was waiting in. It takes another one to interrupt that.

@@ -33,6 +33,11 @@ def findings(plan: CapturePlan, init: int, reached: Reached) -> tuple[Finding, .
     return (*_taken(plan, commands, reached), *_pools(unreached), *_stale(plan, unreached))
 
 
+def busy(init: int, reached: Reached) -> list[int]:
+    """The processes without an agent, other than those that only wait."""
+    return [pid for pid in processes.tree(init) if pid not in reached and not _is_idle(pid)]
+
+
 def kept_env(plan: CapturePlan, reached: Reached) -> dict[str, str]:
     """The variables that a restored pod must have with the same value."""
     taken = (name for reads in reached.values() for name in reads)
@@ -78,22 +83,22 @@ def _pools(unreached: dict[int, str]) -> Iterator[Finding]:
 
 def _stale(plan: CapturePlan, unreached: dict[int, str]) -> Iterator[Finding]:
     variables = sorted(plan.capture.downward_env + plan.capture.recurring_env)
-    busy = [pid for pid in unreached if not _is_idle(pid)]
+    working = [pid for pid in unreached if not _is_idle(pid)]
     # A script that names a variable may expand it again.
     users = [
         pid
         for pid, command in unreached.items()
-        if pid in busy or any(f"${n}" in command or f"${{{n}" in command for n in variables)
+        if pid in working or any(f"${n}" in command or f"${{{n}" in command for n in variables)
     ]
     if users and variables:
         listed = first_few([printable(name) for name in variables], _MAX_LISTED)
         yield finding(
             "stale-environment", f"In {_names(users)}, {listed} will keep the source pod's value."
         )
-    if busy:
+    if working:
         yield finding(
             "random-state",
-            f"Random generators that {_names(busy)} seeded are equal in all restored pods.",
+            f"Random generators that {_names(working)} seeded are equal in all restored pods.",
         )
 
 

@@ -61,6 +61,10 @@ class Pause:
     def rootfs(self) -> str:
         return spec.rootfs(self._spec, self._runc.launch.bundle)
 
+    @property
+    def command(self) -> list[str]:
+        return list(self._spec["process"]["args"])
+
     @contextmanager
     def held(
         self,

@@ -95,6 +95,9 @@ class SourceContainer:
                 reached = self.hooks.agents.rehearse()
                 own = identity.findings(plan, self._init, reached)
                 hazards.require_safe(own, plan.accept)
+                if not self._is_on_demand:
+                    others = identity.busy(self._init, reached)
+                    self.files.misses = self.hooks.agents.misses(self.pause.command, others)
                 clock("hooks")
                 gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine)
         clock("hooks")

@@ -61,3 +61,25 @@ def test_seeded_and_pickled_generators_behave_as_without_the_agent(python):
     plain = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
     assert python(code)[1:] == plain.splitlines()
+
+
+def test_agent_notes_each_name_that_was_missed_and_then_puts_the_functions_back(tmp_path):
+    program = """
+import sys; sys.path.insert(0, sys.argv[1])
+import builtins, contextlib, os, warmpod_misses
+real, misses = (os.stat, open), warmpod_misses.Misses()
+misses.watch()
+import pathlib, pickle, shutil
+os.path.exists("a/b"), pathlib.Path("c").is_file(), os.access(b"d", 0), os.path.isdir("/usr")
+for look in (lambda: open("e"), pathlib.Path("f").read_text, lambda: os.listdir("g")):
+    with contextlib.suppress(FileNotFoundError):
+        look()
+assert os.stat in os.supports_dir_fd and pickle.loads(pickle.dumps(open)) is open
+print(*sorted(misses.finish().split("/")))
+assert real == (os.stat, builtins.open)
+"""
+    guest = Path(__file__).parents[1] / "warmpod/guest"
+
+    said = subprocess.check_output([sys.executable, "-ISBc", program, guest], cwd=tmp_path)
+
+    assert said.split() == b"a b c d e f g".split()

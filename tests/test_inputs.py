@@ -184,6 +184,20 @@ def test_own_changes_and_harmless_ones_during_the_load_are_no_miss(source):
     assert source.change() is None
 
 
+def test_new_name_matters_only_if_it_was_missed_where_the_misses_are_known(source):
+    source.others("ln -s v2/later dangling")
+    source.start().files.misses = frozenset({"wanted", "dangling"})
+    source.others("touch early")
+    source.capture()
+
+    source.others("mkdir another-model; touch v1/unrelated")
+    assert source.change() is None
+    source.others("touch v2/later")
+    assert source.change() == "'V/v2/later' has appeared"
+    source.others("touch wanted")
+    assert source.change() == "'V/wanted' has appeared"
+
+
 def test_large_volume_is_checked_on_the_way_to_what_was_opened(source, monkeypatch):
     monkeypatch.setattr(folders, "SMALL_VOLUME", 2)
     source.others("mkdir -p deep/revision; ln -s ../../v1/w deep/revision/w")

@@ -36,10 +36,11 @@ def thread(tid):
 
 def process(pid):
     top = Path(f"/proc/{pid}")
+    if features.state(pid) == "Z":
+        yield "zombie", True
+        return
     for tid in map(int, os.listdir(top / "task")):
         yield from ((f"thread/{tid}/{name}", value) for name, value in thread(tid))
-    if features.state(pid) == "Z":
-        return
     for name in TEXTS:
         with suppress(FileNotFoundError):
             yield name, (top / name).read_text()
@@ -60,6 +61,9 @@ def descriptor(pid, fd):
     link = os.readlink(path := f"/proc/{pid}/fd/{fd}")
     yield "link", re.sub(r"\[\d+\]", "", link)
     for name, value in fields(f"/proc/{pid}/fdinfo/{fd}"):
+        if name == "flags":
+            # O_LARGEFILE means nothing in a 64-bit process, and CRIU reopens pipes with it.
+            value = oct(int(value, 8) & ~(0o100000 if features.IS_X86 else 0o400000))
         # Without the numbers of inodes and devices.
         yield name, re.sub(r"(ino|sdev):\w+|\w+:\w+:\d+", "", value).split()
     status = os.stat(path)

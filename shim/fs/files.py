@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
@@ -20,7 +20,7 @@ from warmpod.shim.fs.scratch import Scratch
 from warmpod.shim.fs.usage import Usage
 from warmpod.shim.fs.watcher import Watcher
 from warmpod.snapshot import hazards, inputs, supplied
-from warmpod.snapshot.inputs import Folder, Input, Inputs, VolumeInputs
+from warmpod.snapshot.inputs import Folder, Input, Inputs, Use, VolumeInputs
 from warmpod.snapshot.manifest import Finding
 from warmpod.snapshot.ondisk import Layout
 from warmpod.snapshot.volumes import Volume, VolumeKind, mounts_below
@@ -31,6 +31,16 @@ _UNOPENED = "unopened-files"
 def save_writable_layer(overlay: Overlay, writer: Writer) -> None:
     for path, replaces in overlay.changes():
         (writer.add_tree if replaces else writer.add)(path)
+
+
+def _sought(known: VolumeInputs, used: Usage) -> bytes:
+    """A miss can also be that of a link's target, which the program never named."""
+    names = set(used.misses or ())
+    with inputs.opened(used.volume) as root:
+        for link in (item for item in known.inputs if item.use is Use.LINK):
+            with suppress(OSError):
+                names.update(os.fsdecode(os.readlink(link.path, dir_fd=root)).split("/"))
+    return os.fsencode("/".join(names))
 
 
 class Files:
@@ -64,6 +74,8 @@ class Files:
         self._open: list[processes.OpenFile] = []
         self._inputs: Inputs = {}
         self.usages: list[Usage] = []
+        # The names that the container has looked for in vain, if they are known.
+        self.misses: frozenset[str] | None = None
         self.findings: tuple[Finding, ...] = ()
         if _UNOPENED in plan.accept:
             what = "Only the files that the container opened are checked at a restore."
@@ -89,6 +101,8 @@ class Files:
         if folder := self._plan.container.control_dir:
             ignored += (f"{folder}/{control.READY}", f"{folder}/{control.COMPLETE}")
         self.usages = usage.of(self._places, ignored, self._watcher, self._open)
+        for used in self.usages:
+            used.misses = self.misses
         for destination, now in mounts_below(self._plan.container.volumes).items():
             for path, _ in now.items() ^ self._on_node[destination].items():
                 shown = quoted(os.path.join(destination, path))
@@ -121,8 +135,9 @@ class Files:
                 for mount in self._mounts
                 if mount.volume == used.volume
             }
+            misses = None if self.misses is None or not known.folders else _sought(known, used)
             folders = known.folders if self._checks_names else ()
-            self._inputs[name] = replace(known, mounts=mounts, folders=folders)
+            self._inputs[name] = replace(known, mounts=mounts, folders=folders, misses=misses)
 
     def _add_second_name(self, writer: Writer | None, name: str, original: str) -> None:
         """CRIU reopens a file whose name is gone through a hard link, which must be there."""

@@ -1,7 +1,8 @@
 """The directories of a volume in which a container may have looked something up.
 
 fanotify reports only what is opened. It says nothing of a stat, of a link on the way, or of a miss.
-So every name in these directories counts as an input, and so does the absence of any other.
+So every name in these directories counts as an input. So does the absence of any other, unless the
+agents can tell which names the program missed.
 """
 
 import itertools
@@ -89,7 +90,8 @@ class Folders:
             assert status
             if not _matters(usage, path, status) or usage.has_made(path, new):
                 continue
-            if not checks_names and not stat.S_ISLNK(status.st_mode):
+            is_unasked = not old and usage.misses is not None and name not in usage.misses
+            if is_unasked or not (checks_names or stat.S_ISLNK(status.st_mode)):
                 continue
             # A file that was opened is compared by its content. A new link or directory is taken
             # to be the container's own.

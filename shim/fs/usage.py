@@ -20,6 +20,8 @@ class Usage:
     written: set[tuple[int, int]]
     # The folders in it that lead to other volumes. The runtime makes those that are missing.
     leads_to_mounts: set[str] = field(default_factory=set)
+    # The names that the container has looked for in vain, if they are known.
+    misses: frozenset[str] | None = None
     touched: dict[str, Access] = field(default_factory=dict)
     held_for_writing: set[str] = field(default_factory=set)
     appended: set[str] = field(default_factory=set)

@@ -24,12 +24,14 @@ if TYPE_CHECKING:
     from warmpod.guest import warmpod_clocks as clocks
     from warmpod.guest.warmpod_engines import Engines
     from warmpod.guest.warmpod_imports import Imports
+    from warmpod.guest.warmpod_misses import Misses
     from warmpod.guest.warmpod_names import Names
     from warmpod.guest.warmpod_seeds import Seeds
 else:
     import warmpod_clocks as clocks
     from warmpod_engines import Engines
     from warmpod_imports import Imports
+    from warmpod_misses import Misses
     from warmpod_names import Names
     from warmpod_seeds import Seeds
 
@@ -38,6 +40,7 @@ SIGNAL = 61
 MARK = "agent.mark"
 ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
+MAX_ANSWER = 60_000
 
 # Taken now, before gevent or eventlet can replace it.
 _start_thread = _thread.start_new_thread
@@ -53,7 +56,9 @@ class Agent:
         imports = Imports()
         self._engines = Engines(orders["has_gpus"], imports)
         self._names, self._seeds = Names(), Seeds(imports)
+        self._misses = Misses()
         if "watched" in orders:
+            self._misses.watch()
             self._names.watch(orders, imports)
             clocks.watch(imports)
         # The mapping shows in /proc/PID/maps, survives fork and ends at exec. So does the handler.
@@ -90,7 +95,7 @@ class Agent:
             # With many processes, warmpod's queue can be full for a moment.
             line.settimeout(1)
             line.connect(os.path.join(self._folder, ANSWERS))
-            line.send(text.encode(errors="replace")[:1000])
+            line.send(text.encode(errors="replace")[:MAX_ANSWER])
         line.close()
 
     def _take_identity(self, orders: dict[str, Any]) -> list[str]:
@@ -109,8 +114,14 @@ class Agent:
         if task == self._last_task:
             return
         self._last_task = task
-        if verb in ("describe", "sharing"):
-            self._answer(f"{task} done {getattr(self._engines, verb)()}")
+        engines = self._engines
+        quick = {
+            "describe": engines.describe,
+            "sharing": engines.sharing,
+            "misses": self._misses.finish,
+        }
+        if verb in quick:
+            self._answer(f"{task} done {quick[verb]()}")
             return
         asyncio = sys.modules.get("asyncio")
         loop = asyncio._get_running_loop() if asyncio else None

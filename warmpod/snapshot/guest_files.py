@@ -13,6 +13,7 @@ MODULES = (
     "warmpod_engines.py",
     "warmpod_entropy.py",
     "warmpod_imports.py",
+    "warmpod_misses.py",
     "warmpod_names.py",
     "warmpod_program.py",
     "warmpod_seeds.py",

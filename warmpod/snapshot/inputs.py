@@ -58,6 +58,8 @@ class VolumeInputs(msgspec.Struct, frozen=True):
     # On a scratch volume: the checksum of each file that the source pod wrote, or LOG.
     results: dict[bytes, str] = {}
     folders: tuple[Folder, ...] = ()
+    # With slashes between them: the only new names that matter in `folders`. None if all do.
+    misses: bytes | None = None
     # The flags of each mount below the volume.
     mounts: dict[bytes, str] = {}
     # The checksum of each file that the kubelet wrote for the source pod alone.
@@ -156,7 +158,11 @@ def _changes(
             if problem := _change(root, item):
                 yield item.path, problem
         for folder in () if restarted and volume.is_scratch else _touched(root, known.folders):
-            yield from _other_entries(root, folder)
+            for path, problem in _other_entries(root, folder):
+                is_sought = known.misses is None or os.path.basename(path) in known.misses.split(
+                    b"/"
+                )
+                yield from [(path, problem)] if is_sought or problem != _APPEARED else []
 
 
 def _other_entries(root: int, folder: Folder) -> Iterator[tuple[bytes, str]]:
