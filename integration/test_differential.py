@@ -26,7 +26,7 @@ RESTORED = {
     r"^hostname$": "A restored pod has its own name.",
     r"thread/\d+/start$|^clock/PROCESS_CPUTIME_ID": "The process-times caveat says so.",
     r"fd/\d+/(ino|mnt_id|eventfd-id)$": "Files, pipes and mounts are made anew.",
-    r"^mount//proc/(keys|timer_list|kcore|\w+_(stats|debug))$": "runc masks it with another /dev/null.",
+    r"^mount//proc/(keys|timer_list|kcore|\w+_(stats|debug))$": "Another /dev/null masks it.",
     r"connection/6/(2|10|26)$": "TCP measures its segment size, window and rate again.",
     r"connection/(1/15|0/33)$": "SO_REUSEPORT and the multicast TTL do nothing on a connection.",
     r"socket/1/59$": "CRIU is the peer that made a Unix socket. The workloads page says so.",

@@ -83,7 +83,7 @@ class Folders:
     ) -> None:
         """No program can set a change time back, so this also finds a change that was undone."""
         names = before.entries.keys() | now.entries.keys()
-        pairs = {name: (before.entries.get(name), now.entries.get(name)) for name in names}
+        pairs = {name: (before.entries.get(name), now.entries.get(name)) for name in sorted(names)}
         different = {name: pair for name, pair in pairs.items() if not _is_same(*pair)}
         for name, (old, new) in different.items():
             path, status = _join(folder, name), new or old

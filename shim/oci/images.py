@@ -27,6 +27,7 @@ Endpoint = tuple[Address, int]
 FILES = "files.img"
 HEADER_BYTES = 8
 _EXTERNAL = 1
+_UNUSED_MOUNT_GROUPS = 1 << 30
 _TCP_CLOSE, _TCP_LISTEN = 7, 10
 # The kubelet keeps a volume's files in a folder named after the time, which ..data points to.
 _DATED = re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/|$)")
@@ -97,7 +98,7 @@ def generalise(
     ]
     network = _network(sockets, addresses, own)
     image.write(path)
-    _forget_gpu_requests(folder)
+    _generalise_mounts(folder)
     return Summary(network, sorted(set(lost)))
 
 
@@ -122,17 +123,19 @@ def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ..
         os.link(os.path.join(source, name), os.path.join(target, name))
 
 
-def _forget_gpu_requests(folder: str) -> None:
-    """Drop the mounts that ask for GPUs. A restored pod has others, and CRIU would miss these."""
-    for name in os.listdir(folder):
-        if name.startswith("mountpoints-"):
-            image = Image(os.path.join(folder, name), pb.mnt_entry)
-            kept = [
-                e for e in image.entries if not REQUEST_MOUNT.fullmatch(os.fsdecode(e.mountpoint))
-            ]
-            if len(kept) < len(image.entries):
-                image.entries = kept
-                image.write(os.path.join(folder, name))
+def _generalise_mounts(folder: str) -> None:
+    for name in (name for name in os.listdir(folder) if name.startswith("mountpoints-")):
+        image = Image(path := os.path.join(folder, name), pb.mnt_entry)
+        # A restored pod asks for its GPUs with other mounts, and CRIU would miss these.
+        image.entries = [
+            e for e in image.entries if not REQUEST_MOUNT.fullmatch(os.fsdecode(e.mountpoint))
+        ]
+        # CRIU copies one volume's link to the node to all that had the same master, which fails
+        # unless that volume contains the others.
+        for entry in image.entries:
+            if entry.ext_key and entry.master_id and not entry.shared_id:
+                entry.master_id = _UNUSED_MOUNT_GROUPS + entry.mnt_id
+        image.write(path)
 
 
 def reaches_outside(folder: str) -> bool:
