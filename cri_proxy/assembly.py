@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import containerd, handlers, periodic_gc, tasks
+from warmpod.cri_proxy import containerd, handlers, periodic_gc, started_at, tasks
 from warmpod.cri_proxy.admin import CaptureService
 from warmpod.cri_proxy.claims import Claims
 from warmpod.cri_proxy.forward import Forwarder, failing_open
@@ -15,6 +15,7 @@ from warmpod.cri_proxy.gpu_helper import GpuHelper
 from warmpod.cri_proxy.intercept import Interceptor
 from warmpod.cri_proxy.kube import Kube
 from warmpod.cri_proxy.planning.catalog import Catalog
+from warmpod.cri_proxy.planning.head_start import Kubelet
 from warmpod.cri_proxy.planning.inspector import Inspector
 from warmpod.cri_proxy.planning.planner import Planner
 from warmpod.cri_proxy.planning.pods import Pods
@@ -53,17 +54,19 @@ class Proxy:
             pulls=Pulls(settings, catalog.store, pods),
             queue=RestoreQueue(settings.restore.concurrency, settings.restore.queue),
             gpu_helper=GpuHelper(settings),
+            kubelet=Kubelet(kube),
         )
         slots = asyncio.Semaphore(settings.capture.concurrency)
-        services = Services(planner, runtime, Processes(), Scores(catalog), reporter, slots)
+        services = Services(planner, runtime, Processes(), Scores(catalog), reporter, slots, kube)
         supervisors = Supervisors(settings, services)
         interceptor = Interceptor(settings, services, supervisors, ReadAhead(catalog.store, pods))
         self._settings, self._kube, self._pushes = settings, kube, pushes
         self._planner, self._supervisors = planner, supervisors
         self._wrappers = Wrappers(settings, install_wrappers, supervisors.by_id)
+        rewrites = started_at.rewrites(supervisors.by_id, handlers.REWRITES)
         self.handlers: list[grpc.GenericRpcHandler] = [
             CaptureService(supervisors, runtime, catalog.store),
-            Forwarder(channel, self._wrappers.before(interceptor.hooks()), handlers.REWRITES),
+            Forwarder(channel, self._wrappers.before(interceptor.hooks()), rewrites),
         ]
         with failing_open("taking over the node's containers"):
             supervisors.adopt_all()

@@ -1,64 +1,85 @@
-"""The right to capture: one container of each workload and each pod, in the whole cluster."""
+"""The right to capture: one container of each workload, in the whole cluster."""
 
 import asyncio
 from collections.abc import Callable
-from typing import NamedTuple
 
-from warmpod.api.errors import SnapshotError
-from warmpod.api.events import Reason
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.planning.waiting import CaptureInProgress, Rival
 from warmpod.cri_proxy.pushes import Pushes
 from warmpod.lifecycle.plan import Fingerprint, KeyedPlan
 from warmpod.transfer.client import TransferClient
 
 
-class Claim(NamedTuple):
-    # Call it once, with the id of the snapshot if one was made. It is then uploaded.
-    end: Callable[[str | None], None]
+class Claim:
+    def __init__(self, plan: KeyedPlan, on_end: Callable[[str | None], None]) -> None:
+        self.plan, self._on_end = plan, on_end
+        self.ended = asyncio.Event()
+        self._began = tasks.now()
+        self._cold_start: float | None = None
+
+    @property
+    def rival(self) -> Rival:
+        return Rival(tasks.now() - self._began, self._cold_start)
+
+    def note_ready(self) -> None:
+        self._cold_start = tasks.now() - self._began
+
+    def end(self, snapshot: str | None) -> None:
+        """Call it once, with the id of the snapshot if one was made. It is then uploaded."""
+        self.ended.set()
+        self._on_end(snapshot)
 
 
 class Claims:
     def __init__(self, pushes: Pushes) -> None:
         self._pushes = pushes
-        self._held: dict[str, KeyedPlan] = {}
-        self._asking: dict[str, asyncio.Future[SnapshotError | None]] = {}
+        self._held: dict[str, Claim] = {}
+        self._asking: dict[str, asyncio.Future[CaptureInProgress | None]] = {}
 
-    def conflict(self, plan: KeyedPlan) -> SnapshotError | None:
-        for other in self._held.values():
-            if other.fingerprint.workload == plan.fingerprint.workload:
-                detail = f"pod {other.container.pod.name} is already being captured"
-                return SnapshotError(Reason.CAPTURE_IN_PROGRESS, detail)
-            if other.container.pod.sandbox == plan.container.pod.sandbox:
-                detail = f"this pod's container {other.container.name} is being captured first"
-                return SnapshotError(Reason.CAPTURE_IN_PROGRESS, detail)
-        return None
+    @property
+    def is_idle(self) -> bool:
+        return not self._held
+
+    def holder(self, plan: KeyedPlan) -> Claim | None:
+        return self._held.get(plan.fingerprint.workload)
+
+    def likely_holder(self, hint: str) -> Claim | None:
+        """Judged before the container's fingerprint is known."""
+        return next((c for c in self._held.values() if c.plan.fingerprint.hint == hint), None)
+
+    def conflict(self, plan: KeyedPlan) -> CaptureInProgress | None:
+        if (other := self.holder(plan)) is None:
+            return None
+        detail = f"pod {other.plan.container.pod.name} is already being captured"
+        return CaptureInProgress(detail, other.rival)
 
     async def take(self, plan: KeyedPlan, *, with_lease: bool) -> Claim:
-        """Raises CAPTURE_IN_PROGRESS."""
+        """Raises CaptureInProgress."""
         workload, lease = plan.fingerprint.workload, None
         # A workload's pods arrive together, and the store's answer to one holds for them all.
         while (asking := self._asking.get(workload)) is not None:
             if refusal := await asyncio.shield(asking):
-                raise SnapshotError(refusal.reason, refusal.detail)
-        if with_lease and not self.conflict(plan):
+                raise CaptureInProgress(refusal.detail, refusal.rival)
+        if with_lease and not self.holder(plan):
             lease = await self._lease(plan.fingerprint)
         if conflict := self.conflict(plan):
             if lease:
                 self._pushes.finish(lease, None)
             raise conflict
-        self._held[plan.container.id] = plan
 
         def end(snapshot: str | None) -> None:
-            del self._held[plan.container.id]
+            del self._held[workload]
             self._pushes.finish(lease, snapshot)
 
-        return Claim(end)
+        self._held[workload] = Claim(plan, end)
+        return self._held[workload]
 
     async def _lease(self, fingerprint: Fingerprint) -> TransferClient | None:
         asking = self._asking[fingerprint.workload] = asyncio.Future()
         refusal = None
         try:
             return await self._pushes.lease(fingerprint)
-        except SnapshotError as failure:
+        except CaptureInProgress as failure:
             refusal = failure
             raise
         finally:

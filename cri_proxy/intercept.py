@@ -3,26 +3,32 @@
 import asyncio
 import functools
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError
-from warmpod.api.events import Event
+from warmpod.api.events import Event, Reason
 from warmpod.api.probes import Protocol
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import checkpoints, handlers, tasks
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
-from warmpod.cri_proxy.planning import create_record
+from warmpod.cri_proxy.planning import blockers, create_record
+from warmpod.cri_proxy.planning.blockers import Blocker
+from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.cri_proxy.read_ahead import ReadAhead
 from warmpod.cri_proxy.supervision.pause import Send
 from warmpod.cri_proxy.supervision.registry import Supervisors
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.supervisor import Supervisor
+from warmpod.lifecycle.plan import Pod
 
 # The kubelet's default for runtimeRequestTimeout, for callers that set no deadline.
 _USUAL_DEADLINE = 120
 _DISK_WAIT = 5
+_MAX_ANNOTATIONS = 4
 
 
 @dataclass
@@ -54,12 +60,18 @@ class Interceptor:
     async def _routed(self, data: bytes) -> bytes:
         request = cri.RunPodSandboxRequest.FromString(data)
         pod, planner = create_record.pod_of(request.config), self.services.planner
+        wanted, problems = annotations.read(request.config.annotations)
+        if wanted is None:
+            return data
+        found = [Blocker(what, reason=Reason.BAD_ANNOTATION) for what in problems.values()]
+        obstacle = create_record.obstacle(request.config)
+        # A workload that waits on its control directory needs a plan even for a cold start.
+        if found or (
+            obstacle and (not wanted.ready or wanted.ready.protocol is not Protocol.CONTROL_DIR)
+        ):
+            tasks.spawn("reporting blockers", self._refuse(pod, wanted, found, obstacle))
+            return data
         try:
-            if (wanted := annotations.parse(request.config.annotations)) is None:
-                return data
-            # A workload that waits on its control directory needs a plan even for a cold start.
-            if not wanted.ready or wanted.ready.protocol is not Protocol.CONTROL_DIR:
-                create_record.require_support(create_record.obstacle(request.config))
             planner.inspector.pods.prefetch(pod)
             if self.settings.memory.read_ahead:
                 tasks.spawn("reading ahead", self.read_ahead.for_pod(pod, wanted))
@@ -74,6 +86,19 @@ class Interceptor:
             return data
         return request.SerializeToString()
 
+    async def _refuse(
+        self, pod: Pod, wanted: annotations.Annotations, found: list[Blocker], obstacle: str
+    ) -> None:
+        """With all else that the pod's spec shows, so that one edit can mend everything."""
+        spec = await asyncio.shield(self.services.planner.inspector.pods.prefetch(pod))
+        more = blockers.of_pod(spec, wanted) if isinstance(spec, PodSpec) else []
+        # A wrong annotation may have been meant to give the ready signal.
+        more = [b for b in more if not found or b.reason is not Reason.NO_READY_SIGNAL]
+        if obstacle and not blockers.refusal(more):
+            more.append(blockers.using(obstacle))
+        if refusal := blockers.refusal([*found[:_MAX_ANNOTATIONS], *more]):
+            self.services.reporter.report(pod, "", refusal.outcome(Event.MISS))
+
     async def _create(self, call: Call) -> bytes:
         """containerd only takes notes now. The runtime is not called until the start."""
         reply = await call.send()
@@ -82,8 +107,18 @@ class Interceptor:
                 request = cri.CreateContainerRequest.FromString(call.request)
                 if annotations.are_present(request.sandbox_config.annotations):
                     created = cri.CreateContainerResponse.FromString(reply).container_id
-                    self.supervisors.note_created(created, create_record.of(request))
+                    self.supervisors.note_created(created, record := create_record.of(request))
+                    await self._before_start(record, request, call)
         return reply
+
+    async def _before_start(
+        self, record: CreateRecord, request: cri.CreateContainerRequest, call: Call
+    ) -> None:
+        # Whatever is wrong is reported when the container starts.
+        with suppress(SnapshotError):
+            if wanted := annotations.parse(request.sandbox_config.annotations):
+                seconds = call.seconds_left or _USUAL_DEADLINE
+                await self.services.planner.before_start(record, wanted, seconds)
 
     async def _start(self, call: Call) -> bytes:
         supervisor = None

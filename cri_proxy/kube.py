@@ -63,6 +63,13 @@ class Kube:
         """A node may not read a namespace, and this tells two of one name apart as well."""
         return await self._read("the pod's service account", lambda: self._owner(pod, account))
 
+    async def kubelet_version(self, node: str) -> str:
+        def read() -> str:
+            status = self._client().get(_resource("Node"), node)["status"]
+            return str(status["nodeInfo"]["kubeletVersion"])
+
+        return await self._read("the node's status", read)
+
     async def _read(self, what: str, read: Callable[[], T]) -> T:
         reading = asyncio.get_running_loop().run_in_executor(self._readers, read)
         try:
@@ -115,7 +122,8 @@ class Kube:
 
                 config = lightkube.KubeConfig.from_file(path)
                 # Under the lock, because the library refuses to make one twice.
-                _resource("Pod"), _resource("Event"), _resource("ServiceAccount")
+                for kind in ("Pod", "Event", "ServiceAccount", "Node"):
+                    _resource(kind)
                 client = lightkube.Client(config, timeout=TIMEOUT, trust_env=False)
                 connection = self._connection = client, time.monotonic() + _CLIENT_LIFE
             return connection[0]
@@ -163,6 +171,7 @@ class Kube:
 @functools.cache
 def _resource(kind: str) -> Any:
     """Plain dictionaries: the library's typed models cost memory, and drop fields that are new."""
-    from lightkube.generic_resource import create_namespaced_resource
+    from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 
-    return create_namespaced_resource("", "v1", kind, f"{kind.lower()}s")
+    create = create_global_resource if kind == "Node" else create_namespaced_resource
+    return create("", "v1", kind, f"{kind.lower()}s")

@@ -73,14 +73,14 @@ class Pulls:
     ) -> int | Outcome | None:
         """The bytes that were moved, once the snapshot is here. Raises SnapshotError."""
         container, known, began = plan.container, plan.fingerprint, time.monotonic()
-        ref = None
+        ref = second = None
         if not request.source:
-            ref = refs.latest(known.portable_key, known.owner.uid, known.host)
-        order = TransferRequest(
-            Operation.FIND, ref, request.source, container.pod.namespace, container.name
-        )
+            about = known.portable_key, known.owner.uid, known.host
+            ref, second = refs.latest(*about), refs.similar(*about)
+        names = container.pod.namespace, container.name
+        order = TransferRequest(Operation.FIND, ref, request.source, *names, second_ref=second)
         found = await self._lookups.run(
-            (order, known.workload, known.host, known.owner),
+            (order, known.workload, known.host, known.owner, container.controller),
             lambda: self._look_up(order, lambda o: choice.objection_to_offer(o, request, plan)),
         )
         if not isinstance(found, _Fetch):

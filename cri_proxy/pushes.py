@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import os
+import time
 from contextlib import ExitStack, nullcontext, suppress
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.planning.waiting import CaptureInProgress, Rival
 from warmpod.cri_proxy.status.reporter import Reporter
 from warmpod.lifecycle import policy
 from warmpod.lifecycle.plan import Fingerprint
@@ -28,19 +30,21 @@ class Pushes:
         self._sends = asyncio.Semaphore(_MAX_SENDS)
 
     async def lease(self, fingerprint: Fingerprint) -> TransferClient | None:
-        """Raises CAPTURE_IN_PROGRESS. Without a working store, this node captures for itself."""
+        """Raises CaptureInProgress. Without a working store, this node captures for itself."""
         if not self._settings.store.shared:
             return None
         ref = refs.latest(fingerprint.portable_key, fingerprint.owner.uid, fingerprint.host)
         with ExitStack() as stack:
             holder = stack.enter_context(TransferClient(self._settings))
             try:
-                await holder.ask(TransferRequest(Operation.CLAIM, ref))
+                reply = await holder.ask(TransferRequest(Operation.CLAIM, ref))
             except SnapshotError as failure:
-                if failure.reason is Reason.CAPTURE_IN_PROGRESS:
-                    raise
                 log.warning("capturing without a lease: %s", failure.detail)
                 return None
+            if reply.holder is not None:
+                age = max(0, time.time() - reply.since) if reply.since else 0
+                detail = f"node {reply.holder} is capturing it for the cluster"
+                raise CaptureInProgress(detail, Rival(age, is_remote=True))
             stack.pop_all()
         return holder
 

@@ -74,6 +74,8 @@ def _capture(
                 source = SourceContainer(folder, plan, supervision, init, until_exit)
                 gated.enter_context(source.files)
                 gated.enter_context(source.gate.closed())
+            if container.ready_source and plan.on_demand is None:
+                notes.append(f"The ready signal was {container.ready_source}.")
             try:
                 manifest = source.take(staged, sink)
             finally:

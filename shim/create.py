@@ -70,9 +70,10 @@ def _restore(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) ->
     edited = spec.for_snapshot(whole, folder, plan)
     spec.write(runc.launch.bundle, cgroups.with_own_mounts(edited))
     with _until(plan.deadline):
-        outcomes = restore.run(folder, plan, runc, whole)
+        done = restore.run(folder, plan, runc, whole)
     # Until this one write the restore can be taken back, and after it nothing takes it back.
-    folder.update(lambda now: now.committed(*outcomes))
+    facts = {"head_start": done.head_start, "post_start": done.post_start}
+    folder.update(lambda now: replace(now, **facts).committed(*done.outcomes))
     steps.begin(Step.COMMITTED)
     journal.close(folder)
 

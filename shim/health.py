@@ -1,5 +1,7 @@
 """Find out whether a restored container gets ready."""
 
+import functools
+
 from warmpod.api.errors import SnapshotError
 from warmpod.lifecycle import messages, steps
 from warmpod.lifecycle.state_dir import StateDir
@@ -31,4 +33,5 @@ def _wait(folder: StateDir, supervision: Supervision) -> None:
     container = folder.read_plan().container
     with PodNetwork(processes.namespace(job.init, "net")) as pod:
         prober = Prober(pod, Runc(folder), container.addresses)
-        readiness.wait(container, job.probe, job.init, prober, supervision, job.seconds)
+        check = functools.partial(prober.check, job.probe)
+        readiness.wait(job.probe, check, job.init, supervision, job.seconds)

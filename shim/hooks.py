@@ -1,5 +1,6 @@
 """The steps in which a workload takes part: its own hooks, and its engine's adapter."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -21,6 +22,7 @@ from warmpod.snapshot.manifest import Engine
 _ENGINE_TIMEOUT = 120
 _ENGINE_STEPS = 4
 _MAX_SETTINGS = 24
+_PROBE_PAUSE = 0.1
 
 
 class Hooks:
@@ -99,6 +101,18 @@ class Hooks:
             self._ask_engine("bring-back", [pids[inner] for inner in engine.released])
         self._release_control()
         self.run("after-restore", self._container.after_restore)
+
+    def failing_probe(self, deadline: float) -> str:
+        """The field of one of the container's probes that does not pass by then, if any."""
+        for schedule in self._container.schedules:
+            while schedule.probe and (left := deadline - time.monotonic()) > 0:
+                limit = min(left, schedule.probe.timeout)
+                if not self._send(msgspec.structs.replace(schedule.probe, timeout=limit))[0]:
+                    break
+                time.sleep(_PROBE_PAUSE)
+            else:
+                return schedule.field
+        return ""
 
     def _bring_back_or_kill(self) -> None:
         try:

@@ -11,7 +11,9 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
+from warmpod.api import probes
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
@@ -19,6 +21,7 @@ from warmpod.gpu import device_files, headroom
 from warmpod.gpu.gpu_restore import GpuRestore
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import RestorePlan
+from warmpod.lifecycle.state import PostStart
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock, Phases, described
@@ -32,13 +35,22 @@ from warmpod.shim.memory import load
 from warmpod.shim.net import nft
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Runc, RuncError
-from warmpod.snapshot import inputs, ondisk
+from warmpod.snapshot import inputs, leeway, ondisk
 from warmpod.snapshot.manifest import Manifest, Network
 from warmpod.snapshot.ondisk import Layout, SnapshotState
 from warmpod.store import local
 
+# Seconds for which a restored container is probed, and that must be left of the deadline then.
+_PROBING, _SPARE = 3, 2
 
-def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> list[Outcome]:
+
+class Restored(NamedTuple):
+    outcomes: list[Outcome]
+    head_start: float
+    post_start: PostStart
+
+
+def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Restored:
     layout, clock = Layout(plan.snapshot), Clock(plan.asked)
     clock("plan", plan.planned)
     clock("launch")
@@ -76,7 +88,7 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> list
         )
         before.pod.put_back_names()
         repairs.apply(manifest.repairs, pids)
-        oom_score.follow(pids.values(), manifest.oom_score, original)
+        oom_score.follow(pids.values(), leeway.oom_score(manifest), original)
         runc.give_stdio_to(original["process"]["user"]["uid"])
         hooks = Hooks(folder, plan, runc, init)
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
@@ -89,9 +101,22 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> list
                 list(continued)
         steps.begin(Step.RESTORE_HOOKS)
         hooks.resume_restored(manifest.engine, pids)
+        head_start, notes = _head_start(plan, hooks)
     clock("hooks")
-    restored = _restored(layout, manifest, clock.phases, plan.fetched)
-    return [restored, *_caveats(layout, manifest, plan.accept)]
+    restored = _restored(layout, manifest, clock.phases, plan.fetched, notes)
+    post_start = PostStart.RESTORED if manifest.has_post_start else PostStart.DUE
+    return Restored([restored, *_caveats(layout, manifest, plan.accept)], head_start, post_start)
+
+
+def _head_start(plan: RestorePlan, hooks: Hooks) -> tuple[float, list[str]]:
+    """It brings the liveness probe forward too, so every probe must pass already."""
+    notes = [*plan.notes, *probes.period_costs(plan.container.schedules).values()]
+    if not plan.head_start:
+        return 0, notes
+    if failing := hooks.failing_probe(min(time.monotonic() + _PROBING, plan.deadline - _SPARE)):
+        return 0, [f"{failing} does not pass yet, so initialDelaySeconds applies.", *notes]
+    moved = f"startedAt is {format_duration(plan.head_start)} early, to skip initialDelaySeconds."
+    return plan.head_start, [moved, *notes]
 
 
 def _continued(
@@ -115,7 +140,9 @@ def _continued(
     clock("memory")
 
 
-def _restored(layout: Layout, manifest: Manifest, phases: Phases, fetched: int) -> Outcome:
+def _restored(
+    layout: Layout, manifest: Manifest, phases: Phases, fetched: int, notes: list[str]
+) -> Outcome:
     # For `warmpod inspect`. The disk may be full, or the snapshot removed by now.
     with suppress(OSError):
         atomicfile.write(layout.last_restore, phases)
@@ -123,7 +150,7 @@ def _restored(layout: Layout, manifest: Manifest, phases: Phases, fetched: int) 
     detail = f"Restored from snapshot {name} in {format_duration(sum(phases.values()))}"
     if manifest.cold_start_seconds:
         detail += f"; its cold start took {format_duration(manifest.cold_start_seconds)}"
-    sequel = f"Phases: {described(phases)}. {manifest.engine or ''}".strip()
+    sequel = " ".join((*notes, f"Phases: {described(phases)}. {manifest.engine or ''}")).strip()
     return Outcome(
         Event.RESTORED,
         detail,

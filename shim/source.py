@@ -23,10 +23,11 @@ from warmpod.shim.net.prober import Prober
 from warmpod.shim.oci import images, vmas
 from warmpod.shim.oci.runc import Runc
 from warmpod.shim.pause import Pause
+from warmpod.shim.post_start import PostStartWatch
 from warmpod.shim.supervision import Supervision
 from warmpod.shim.survey.container import Survey
 from warmpod.snapshot import hazards, inputs, ondisk
-from warmpod.snapshot.manifest import Finding, GpuState, Manifest, Repairs
+from warmpod.snapshot.manifest import Finding, GpuState, Leeway, Manifest, Repairs
 from warmpod.snapshot.ondisk import Layout, Snapshot
 
 
@@ -71,6 +72,18 @@ class SourceContainer:
         self._survey = Survey(plan, init)
         earlier = inputs.load(self._parent.layout.inputs) if self._parent else {}
         self.files = Files(plan, init, self.pause.rootfs, earlier if self._is_on_demand else None)
+        self._post_start: PostStartWatch | None = None
+        self._hook_findings: list[Finding] = []
+        before = self._parent.manifest if self._parent else None
+        if (
+            plan.container.post_start
+            and self._is_on_demand
+            and not (before and before.has_post_start)
+        ):
+            unwatched = "the postStart hook has run unwatched."
+            self._hook_findings = [hazards.finding(hazards.POST_START, unwatched)]
+        if plan.container.post_start and not self._is_on_demand:
+            self._post_start = PostStartWatch(folder, plan, init, pod, self.files.watcher)
 
     def _give_way(self) -> None:
         self._supervision.cancel("the kubelet called a lifecycle hook of the pod")
@@ -97,7 +110,9 @@ class SourceContainer:
                 hazards.require_safe(own, plan.accept)
                 if not self._is_on_demand:
                     others = identity.busy(self._init, reached)
-                    self.files.misses = self.hooks.agents.misses(self.pause.command, others)
+                    misses = self.hooks.agents.misses(self.pause.command, others)
+                    # No agent has seen what the hook looked for.
+                    self.files.misses = None if container.post_start else misses
                 clock("hooks")
                 gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine)
         clock("hooks")
@@ -106,11 +121,12 @@ class SourceContainer:
         findings = (*audit.findings(capture, dump, self.files.usages), *self.files.findings, *own)
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
-        findings = hazards.merged((*peers, *surveyed, *findings))
+        findings = hazards.merged((*peers, *surveyed, *self._hook_findings, *findings))
         hazards.require_safe(findings, plan.accept)
         return Manifest(
             created=time.time(),
             donor=container.pod.name,
+            controller=container.controller,
             image=capture.image,
             key=fingerprint.key,
             portable_key=fingerprint.portable_key,
@@ -130,8 +146,15 @@ class SourceContainer:
             oom_score=self._oom_score,
             scratch=self.files.scratch,
             repairs=repairs,
+            leeway=Leeway() if self._is_on_demand else self._leeway(),
+            has_post_start=bool(container.post_start) and not self._hook_findings,
             audit=findings,
         )
+
+    def _leeway(self) -> Leeway:
+        unlisted = self.files.unlisted_config()
+        misses = "/".join(sorted(self.files.misses or ())) if unlisted else ""
+        return Leeway(not self._survey.may_know_limit, unlisted, misses)
 
     def _cold_start(self) -> float:
         """Waits it out, unless it is long past. 0 if it is not known."""
@@ -140,17 +163,16 @@ class SourceContainer:
             before = self._parent.manifest if self._parent else None
             return before.cold_start_seconds if before else 0
         steps.begin(Step.WAIT_READY, limit + container.ready.timeout)
-        started = time.monotonic()
+        start_up, hook = readiness.StartUp(container, self._init, self._prober), self._post_start
         readiness.wait(
-            container,
             container.ready,
+            lambda: (hook and hook.check()) or start_up.check(),
             self._init,
-            self._prober,
             self._supervision,
             limit,
             lambda: hazards.require_safe(self.gate.tend(self._init), self._plan.accept),
         )
-        return time.monotonic() - started
+        return start_up.seconds
 
     def _dump(
         self, staged: Layout, sink: PageSink | None, lock: int, engine: EngineReport
@@ -160,6 +182,11 @@ class SourceContainer:
             pids = processes.by_inner_pid(self._init)
             randomness.expire_openssl(pids.values())
             self.files.settle()
+            if self._post_start:
+                self._hook_findings = self._post_start.findings(
+                    self.files.usages, self.pause.rootfs
+                )
+                hazards.require_safe(self._hook_findings, self._plan.accept)
             self.clock("pause")
             findings, repairs = self._survey.when_frozen()
             self.clock("survey")

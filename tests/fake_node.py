@@ -157,6 +157,8 @@ class Node:
 
     # The API server.
 
+    is_configured = False
+
     async def post(self, pod, container, outcome, time_ns):
         await asyncio.sleep(0.3)
         self.events.setdefault((time_ns, pod.name), outcome)
@@ -195,7 +197,7 @@ class Proxy:
         self.node, self.children, self.upstream, self.leases = node, [], [], 0
         self.claims, self.queue, self.slots = Claims(self), RestoreQueue(1, 1), asyncio.Semaphore(1)
         reporter = Reporter(node.settings, node)
-        services = Services(self, node, self, Scores(node), reporter, self.slots)
+        services = Services(self, node, self, Scores(node), reporter, self.slots, node)
         self.supervisors = Supervisors(node.settings, services)
         self._hooks = Interceptor(node.settings, services, self.supervisors, None).hooks()
 

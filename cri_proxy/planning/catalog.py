@@ -1,5 +1,6 @@
 """The store as the proxy uses it: find a snapshot, and keep score of the ones that fail."""
 
+import functools
 import time
 
 from warmpod.api.annotations import Annotations
@@ -8,9 +9,10 @@ from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
 from warmpod.lifecycle.plan import KeyedPlan, RestorePlan
-from warmpod.snapshot import fingerprint, inputs, ondisk
+from warmpod.snapshot import fingerprint, ondisk
+from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot
-from warmpod.store import backoff, gc, local
+from warmpod.store import backoff, freshness, gc, local
 from warmpod.store.local import Store
 
 
@@ -37,10 +39,21 @@ class Catalog:
             )
         folders += [local.ON_DEMAND] if request.source else []
         found = local.newest_first(s for name in folders for s in self.store.find(*names, name))
-        # The others are read only to say what differs.
-        if not choice.candidates(found, request.source):
-            found = [other for other in self.store.recent(*names) if other.manifest]
-        return choice.choose(request, plan, found, lambda s: _changed_file(s, plan))
+        changed = functools.partial(self._changed_file, plan)
+        chosen = choice.choose(request, plan, found, changed)
+        if isinstance(chosen, Snapshot):
+            return chosen
+        # One of the others may have leeway for what differs. If not, the nearest explains the miss.
+        seen = {snapshot.id for snapshot in found}
+        others = [s for s in self.store.recent(*names) if s.manifest and s.id not in seen]
+        nearest = choice.choose(request, plan, others, changed)
+        return nearest if isinstance(nearest, Snapshot) or not chosen.snapshot else chosen
+
+    def earlier(self, plan: KeyedPlan) -> Manifest | None:
+        """The latest snapshot of the container's workload, whether or not it fits."""
+        recent = self.store.recent(plan.container.pod.namespace, plan.container.name)
+        manifests = (snapshot.manifest for snapshot in recent if snapshot.manifest)
+        return next((manifest for manifest in manifests if choice.is_own(manifest, plan)), None)
 
     def require_capture_due(self, plan: KeyedPlan) -> None:
         failures = backoff.load(self._folder(plan), plan.fingerprint.host)
@@ -70,19 +83,15 @@ class Catalog:
             container.pod.namespace, container.name, plan.fingerprint.workload
         )
 
-
-def _changed_file(found: Snapshot, plan: KeyedPlan) -> str | None:
-    assert found.manifest
-    try:
-        ondisk.verify_file(found.layout, found.manifest, found.layout.inputs)
-    except SnapshotError as failure:
-        local.set_aside(found.layout, failure.detail)
-        raise
-    saved, container = inputs.load(found.layout.inputs), plan.container
-    return inputs.first_change(
-        saved,
-        container.volumes,
-        container.addresses,
-        container.attempt > 0,
-        ignored=plan.ignore_paths,
-    )
+    def _changed_file(self, plan: KeyedPlan, found: Snapshot) -> str | None:
+        assert found.manifest
+        try:
+            ondisk.verify_file(found.layout, found.manifest, found.layout.inputs)
+        except SnapshotError as failure:
+            local.set_aside(found.layout, failure.detail)
+            raise
+        return freshness.first_change(
+            freshness.Check(
+                found.layout.inputs, plan.container, plan.ignore_paths, self._settings.checksums_dir
+            )
+        )

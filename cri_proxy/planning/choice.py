@@ -3,19 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 
+import msgspec
+
 from warmpod.api import address
 from warmpod.api.annotations import Annotations, Mode
 from warmpod.api.errors import SnapshotError, first_few, printable, quoted
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
-from warmpod.lifecycle.plan import KeyedPlan, Owner
-from warmpod.snapshot import fingerprint, hazards
+from warmpod.lifecycle.plan import CapturePlan, KeyedPlan, Owner, Plan
+from warmpod.snapshot import fingerprint, hazards, leeway
 from warmpod.snapshot.host import misfits
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
 from warmpod.transfer.client import RemoteSnapshot
 
 _MAX_NAMED = 4
+LEFT_ON_CAPTURE = "With warmpod.io/snapshot: capture, every pod of {} starts cold."
 NOTHING = Outcome(Event.MISS, "this node has no snapshot of the container yet", Reason.NO_SNAPSHOT)
 
 
@@ -32,10 +35,26 @@ def choose(
     for snapshot in candidates(snapshots, request.source):
         if (miss := _objection(snapshot, plan, changed_file)) is None:
             return snapshot
-        misses.append(miss)
+        if request.source or snapshot.manifest is None or is_own(snapshot.manifest, plan):
+            misses.append(miss)
     detail = f"there is no snapshot {quoted(request.source)} of this container in this namespace"
     nothing = _miss(Reason.NO_SNAPSHOT, detail) if request.source else NOTHING
     return min(misses, key=lambda miss: len(miss.differences), default=nothing)
+
+
+def reported(miss: Outcome, request: Annotations, plan: Plan, notes: list[str]) -> Outcome:
+    """The miss as its event gives it."""
+    container = plan.container
+    # It is meant for one pod, and is easily left in a template.
+    is_left = request.mode is Mode.CAPTURE and bool(container.controller)
+    sentences = [
+        *notes,
+        "A snapshot will be captured." * isinstance(plan, CapturePlan),
+        f"{LEFT_ON_CAPTURE.format(printable(container.controller))} Set it to auto." * is_left,
+        f"See: warmpod explain {container.pod}" * bool(miss.differences),
+    ]
+    sequel = " ".join(filter(None, sentences))
+    return msgspec.structs.replace(miss, sequel=sequel, is_unwanted=is_left or bool(request.source))
 
 
 def candidates(snapshots: Sequence[Snapshot], source: str) -> list[Snapshot]:
@@ -65,6 +84,15 @@ def belongs(manifest: Manifest, owner: Owner) -> bool:
     return not owner.uid or 0 < owner.created <= manifest.created
 
 
+def is_own(manifest: Manifest, plan: KeyedPlan) -> bool:
+    """Whether the snapshot is of the pod's own workload. Any other explains no miss."""
+    controller = plan.container.controller
+    if manifest.controller is not None:
+        return manifest.controller == controller
+    # An earlier release noted only the pod, whose name begins with its controller's.
+    return not controller or manifest.donor.startswith(f"{controller.partition('/')[2]}-")
+
+
 def objection_to_offer(
     offer: RemoteSnapshot, request: Annotations, plan: KeyedPlan
 ) -> Outcome | None:
@@ -73,9 +101,9 @@ def objection_to_offer(
     if manifest.is_on_demand and not request.source:
         return NOTHING
     names = manifest.namespace, manifest.container
-    return _objection(
-        Snapshot(Layout(offer.id), *names, SnapshotState.READY, manifest), plan, lambda _: None
-    )
+    snapshot = Snapshot(Layout(offer.id), *names, SnapshotState.READY, manifest)
+    miss = _objection(snapshot, plan, lambda _: None)
+    return NOTHING if miss and not request.source and not is_own(manifest, plan) else miss
 
 
 def restore_time(snapshot: Snapshot) -> float:
@@ -139,9 +167,11 @@ def _differences(plan: KeyedPlan, manifest: Manifest) -> list[str]:
     if manifest.portable_key:
         ours, theirs = plan.fingerprint.portable_key, manifest.portable_key
     kept = {} if hazards.OWN_NAME in plan.accept else manifest.kept_env
-    return fingerprint.differences(
-        ours | dict(plan.fingerprint.former_fields.items() & theirs.items()), theirs
-    ) + [f"env {name}" for name in kept if kept[name] != plan.container.identity.get(name)]
+    ours = ours | dict(plan.fingerprint.former_fields.items() & theirs.items())
+    fields = fingerprint.differences(ours, theirs)
+    return [name for name in fields if not leeway.allows(manifest.leeway, name, ours, theirs)] + [
+        f"env {name}" for name in kept if kept[name] != plan.container.identity.get(name)
+    ]
 
 
 def _miss(reason: Reason, detail: str, snapshot: Snapshot | None = None) -> Outcome:

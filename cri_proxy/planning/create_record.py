@@ -2,8 +2,6 @@
 
 import msgspec
 
-from warmpod.api.errors import SnapshotError
-from warmpod.api.events import Reason
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.lifecycle.plan import Pod
 
@@ -20,12 +18,13 @@ class CreateRecord(msgspec.Struct, frozen=True, kw_only=True):
     # The digest of the image's config, which the kubelet has already resolved.
     image: str = ""
     sysctls: dict[str, str] = {}
-    # The first thing in the request that a restore cannot honour.
+    # What the request asks for that a restore cannot honour.
     unsupported: str = ""
     # From a file or a URL of the kubelet's, and not from the API server.
     is_static: bool = False
     # Which member of a set the pod is. Empty if the pods of its workload are interchangeable.
     member: str = ""
+    has_host_ipc: bool = False
 
 
 def pod_of(config: cri.PodSandboxConfig, sandbox: str = "") -> Pod:
@@ -46,16 +45,10 @@ def obstacle(sandbox: cri.PodSandboxConfig) -> str:
     obstacles = {
         "hostNetwork": shared.network == _NODE,
         "hostPID": shared.pid == _NODE,
-        "hostIPC": shared.ipc == _NODE,
         "shareProcessNamespace": shared.pid == _POD,
         "hostUsers: false": has_users,
     }
-    return next((name for name, applies in obstacles.items() if applies), "")
-
-
-def require_support(unsupported: str) -> None:
-    if unsupported:
-        raise SnapshotError(Reason.UNSUPPORTED, f"the pod uses {unsupported}")
+    return " and ".join(name for name, applies in obstacles.items() if applies)
 
 
 def of(request: cri.CreateContainerRequest) -> CreateRecord:
@@ -70,4 +63,5 @@ def of(request: cri.CreateContainerRequest) -> CreateRecord:
         unsupported=obstacle(sandbox) or ("stdin or tty" if is_interactive else ""),
         is_static=sandbox.annotations.get("kubernetes.io/config.source") != "api",
         member=member(sandbox),
+        has_host_ipc=sandbox.linux.security_context.namespace_options.ipc == _NODE,
     )

@@ -9,9 +9,9 @@ import msgspec
 from warmpod.api.annotations import Annotations
 from warmpod.api.probes import Protocol
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy.planning import environment, injection, mounts, node
-from warmpod.cri_proxy.planning.create_record import CreateRecord, require_support
-from warmpod.cri_proxy.planning.podspec import PodSpec
+from warmpod.cri_proxy.planning import blockers, environment, injection, mounts, node
+from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.planning.podspec import PodSpec, ReadySignal
 from warmpod.gpu import devices, job, support, toolkit
 from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import JOB_VARIABLE, Inventory
@@ -63,7 +63,8 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
     """The least that the wrapper needs. Nothing here can fail."""
     record, request, pod = info.record, info.request, info.pod
     own_probe = pod.readiness(record.name) if pod else None
-    ready = request.ready or own_probe
+    signal = pod.ready_signal(record.name, request) if pod else ReadySignal(request.ready)
+    ready = signal.probe
     uses_control_dir = ready is not None and ready.protocol is Protocol.CONTROL_DIR
     # Before the annotation, this was how a pod said that its processes share nothing.
     refuses_job = info.variables.get(JOB_VARIABLE) == ""
@@ -71,11 +72,16 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
         id=info.id,
         name=record.name,
         pod=record.pod,
+        controller=pod.controller if pod else "",
         attempt=record.attempt,
         addresses=info.addresses,
         control_dir=_control_dir(info.variables) if uses_control_dir else "",
         ready=ready,
-        health_check=own_probe or (None if uses_control_dir else ready),
+        ready_ports=signal.ports,
+        ready_source=signal.source,
+        schedules=pod.schedules(record.name) if pod else (),
+        post_start=pod.post_start(record.name) if pod else (),
+        health_check=own_probe or (None if uses_control_dir else request.ready),
         before_capture=request.before_capture,
         after_restore=request.after_restore,
         gpu_sharing=request.gpu_sharing or (GpuSharing.NONE if refuses_job else None),
@@ -86,7 +92,7 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
     return ColdPlan(
         settings=settings,
         container=msgspec.structs.replace(container, volumes=volumes),
-        liveness=pod.liveness(record.name, ready) if pod else LivenessProbes(any_path=True),
+        liveness=pod.liveness(record.name, signal) if pod else LivenessProbes(any_path=True),
         ignore_paths=request.ignore_paths,
         accept=(*request.accept, hazards.OWN_NAME) if copes else request.accept,
     )
@@ -123,7 +129,8 @@ def for_capture(
 ) -> CapturePlan:
     """The plan with its fingerprint. This reads the container's ConfigMaps and Secrets."""
     record, request, pod, container = info.record, info.request, info.pod, plan.container
-    require_support(_obstacle(info))
+    if refusal := blockers.refusal(_blockers(info)):
+        raise refusal
     written = pod.container(record.name) if pod else {}
     hints = {record.pod.name: "metadata.name", record.pod.uid: "metadata.uid"}
     parts = environment.split(
@@ -153,6 +160,8 @@ def for_capture(
         driver_nodes=devices.driver_nodes(info.paths),
         has_cuda_job=container.has_cuda_job,
         guest=guest_files.PROTOCOL,
+        post_start=container.post_start,
+        has_host_ipc=record.has_host_ipc,
     )
     fields = fingerprint.build(workload, secret)
     own, recurring = environment.naming(
@@ -203,11 +212,14 @@ def inventory(settings: Settings) -> Inventory:
         return driver.inventory()
 
 
-def _obstacle(info: ContainerInfo) -> str:
-    if info.spec["process"].get("selinuxLabel"):
-        return "SELinux labels, which differ from pod to pod"
-    # CRIU would restore the mount without its link to the node.
-    if any("rshared" in mount.get("options", []) for mount in info.spec.get("mounts", [])):
-        return "mountPropagation: Bidirectional"
-    in_spec = info.pod.obstacle(info.record.name) if info.pod else ""
-    return info.record.unsupported or in_spec
+def _blockers(info: ContainerInfo) -> list[blockers.Blocker]:
+    """The OCI spec and the kubelet's request show some that the pod's spec may not."""
+    found = blockers.of_container(info.pod, info.record.name, info.request) if info.pod else []
+    is_shared = any("rshared" in mount.get("options", []) for mount in info.spec.get("mounts", []))
+    things = [
+        "SELinux labels, which differ from pod to pod"
+        * bool(info.spec["process"].get("selinuxLabel")),
+        "mountPropagation: Bidirectional" * is_shared,
+        "" if blockers.refusal(found) else info.record.unsupported,
+    ]
+    return [*found, *map(blockers.using, filter(None, things))]

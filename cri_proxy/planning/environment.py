@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from warmpod.api.errors import SnapshotError, printable
-from warmpod.api.events import Reason
 from warmpod.gpu.devices import VISIBLE_DEVICES
 
 # Other labels and annotations can choose what the program loads, so they stay in the key.
@@ -63,16 +61,19 @@ def command(
     """The arguments for the key. `written` is the spec's command and args, which end the list."""
     result = list(arguments)
     for index, text in enumerate(written, start=len(arguments) - len(written)):
-        used = [name for name in _references(text) if name in parts.downward]
-        if kept := [name for name in used if not _matches(name, ignored)]:
-            raise SnapshotError(
-                Reason.UNSUPPORTED,
-                f"the command line holds $({printable(kept[0])}), and a restored pod would keep the"
-                " source pod's value; if that is harmless, list it in warmpod.io/ignore-env",
-            )
-        if used or any(_matches(name, ignored) for name in _references(text)):
+        if any(name in parts.downward or _matches(name, ignored) for name in _references(text)):
             result[index] = text
     return result
+
+
+def own_variables(declared: list[dict[str, Any]], ignored: tuple[str, ...]) -> list[str]:
+    """The declared variables that name the pod, other than the ignored ones."""
+    return [name for name in _recipes(declared) if not _matches(name, ignored)]
+
+
+def used_in(text: str, names: list[str]) -> list[str]:
+    """Those of the variables that the kubelet would fill in."""
+    return [name for name in _references(text) if name in names]
 
 
 def naming(

@@ -9,17 +9,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from warmpod.api.annotations import Mode
+from warmpod.api import probes
+from warmpod.api.annotations import Annotations, Mode
 from warmpod.api.errors import SnapshotError, as_snapshot_error
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.settings import Settings
+from warmpod.api.units import format_duration
+from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.claims import Claim, Claims
 from warmpod.cri_proxy.gpu_helper import GpuHelper
-from warmpod.cri_proxy.planning import choice, describe
+from warmpod.cri_proxy.planning import blockers, choice, describe, head_start, node, waiting
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.describe import ContainerInfo
 from warmpod.cri_proxy.planning.inspector import Inspector
+from warmpod.cri_proxy.planning.waiting import CaptureInProgress
 from warmpod.cri_proxy.pulls import Pulls
 from warmpod.cri_proxy.restore_queue import RestoreQueue
 from warmpod.lifecycle import history, policy
@@ -36,6 +40,12 @@ _PLANNING_SHARE = 0.4
 _COLD_SHARE = 0.125
 # Of the time for planning: how long a start may wait for a fetch, or for its turn.
 _WAITING_SHARE = 0.75
+# Of a call's time: how long it may wait for another pod's capture, and when planning must then end.
+_RIVAL_SHARE, _LATEST_SHARE = 0.5, 0.7
+# How often a waiting pod looks at a capture on this node, and asks the shared store.
+_LOCAL_POLL, _REMOTE_POLL = 0.5, 1.5
+# The misses that a new snapshot mends. After any other, the store's snapshot is the new one.
+_AWAITABLE = (Reason.NO_SNAPSHOT, Reason.WORKLOAD_CHANGED, Reason.HOST_DIFFERS)
 # For reading a container's ConfigMaps and Secrets again.
 _RECHECK_TIME = 60
 
@@ -60,6 +70,8 @@ class Start:
     outcomes: list[Outcome] = field(default_factory=list)
     capture: PlannedCapture | None = None
     end_turn: Callable[[], None] = lambda: None
+    # Seconds spent waiting for another pod's capture.
+    waited: float = 0
 
 
 @dataclass
@@ -72,6 +84,23 @@ class Planner:
     pulls: Pulls
     queue: RestoreQueue
     gpu_helper: GpuHelper
+    kubelet: head_start.Kubelet
+
+    async def before_start(
+        self, record: CreateRecord, request: Annotations, seconds: float
+    ) -> None:
+        """A large snapshot takes longer to publish than one call lasts, so this one waits too."""
+        if self.claims.is_idle or request.mode is Mode.CAPTURE or request.source or record.member:
+            return
+        is_chosen, pod = await self.inspector.pods.is_chosen(record, request)
+        if is_chosen and pod:
+            host = await asyncio.to_thread(node.host, (), "")
+            claim = self.claims.likely_holder(
+                describe.hint(record.pod, record.name, pod, request, host)
+            )
+            most = seconds * _RIVAL_SHARE
+            if claim and (cold_start := claim.rival.cold_start or 0) > most:
+                await tasks.within(min(most, cold_start - most), claim.ended)
 
     async def plan(self, folder: StateDir, record: CreateRecord, seconds: float) -> Start:
         """Any failure ends in a cold start, with a plan that holds what was known by then."""
@@ -80,8 +109,18 @@ class Planner:
         try:
             if info := await self.inspector.info(folder, record):
                 start.plan = describe.cold(info, self.settings)
-                until = time.monotonic() + limit * _WAITING_SHARE
-                await asyncio.wait_for(self._decide(folder, info, start, until), limit)
+                info, plan = await asyncio.wait_for(self._described(folder, info, start), limit)
+                since = asked
+                while True:
+                    end = min(since + limit, asked + seconds * _LATEST_SHARE)
+                    until = since + (end - since) * _WAITING_SHARE
+                    deciding = self._decide(folder, info, plan, start, until)
+                    rival = await asyncio.wait_for(deciding, end - time.monotonic())
+                    if not rival or not await self._wait(
+                        plan, rival, start, seconds * _RIVAL_SHARE
+                    ):
+                        break
+                    since = time.monotonic()
         except Exception as error:  # noqa: BLE001 - see above
             start.outcomes = [_logged(error).outcome(Event.MISS)]
         return start
@@ -116,9 +155,9 @@ class Planner:
         was_updated = now.capture.config_versions != capture.plan.capture.config_versions
         return now.fingerprint.workload == known.workload and not was_updated
 
-    async def _decide(
-        self, folder: StateDir, info: ContainerInfo, start: Start, until: float
-    ) -> None:
+    async def _described(
+        self, folder: StateDir, info: ContainerInfo, start: Start
+    ) -> tuple[ContainerInfo, CapturePlan]:
         info = await asyncio.to_thread(describe.injected, info, folder)
         # Kept at once: a checkpoint must know the GPUs even if all else is refused.
         start.plan, host = await asyncio.to_thread(describe.with_gpus, info, self.settings)
@@ -129,6 +168,14 @@ class Planner:
             describe.for_capture, info, start.plan, host, owner, self.secret
         )
         start.plan = ColdPlan(**plan.fields("fingerprint"))
+        return info, plan
+
+    async def _decide(
+        self, folder: StateDir, info: ContainerInfo, plan: CapturePlan, start: Start, until: float
+    ) -> waiting.Rival | None:
+        """Fills `start` in. Returns the capture whose snapshot would fit, if there is one."""
+        notes = [f"It waited {format_duration(start.waited)} for another pod's capture."]
+        notes, start.outcomes = notes if start.waited else [], []
         # Asked before the search too: a capture that ends during it has published its snapshot.
         conflict = self.claims.conflict(plan)
         chosen, fetched = await asyncio.to_thread(self.catalog.choose, info.request, plan), 0
@@ -136,27 +183,75 @@ class Planner:
             chosen, fetched = await self._pull(info, plan, chosen, until)
         if isinstance(chosen, Snapshot):
             await self._take_turn(folder, chosen, start, until)
+            cold_start = chosen.manifest.cold_start_seconds if chosen.manifest else 0
+            seconds, kept = await self._head_start(info, plan.container, cold_start)
             start.plan = RestorePlan(
                 **plan.fields("fingerprint"),
                 snapshot=chosen.layout.path,
-                cold_start_seconds=chosen.manifest.cold_start_seconds if chosen.manifest else 0,
+                cold_start_seconds=cold_start,
                 fetched=fetched,
                 deadline=start.deadline,
                 asked=start.asked,
                 planned=time.monotonic(),
+                head_start=seconds,
+                notes=(*notes, *kept),
             )
-            return
-        after, refusals, sequel = policy.of(chosen.reason).miss, [], ""
-        if info.request.mode is not Mode.RESTORE and after is not AfterMiss.JUST_START:
+            return None
+        after, request, refusal = policy.of(chosen.reason).miss, info.request, None
+        if request.mode is not Mode.RESTORE and after is not AfterMiss.JUST_START:
             try:
                 if conflict:
                     raise conflict
                 start.capture = await self._capture(info, plan, after is AfterMiss.CAPTURE)
-                start.plan, sequel = start.capture.plan, "A snapshot will be captured."
+                start.plan = start.capture.plan
             except SnapshotError as failure:
-                refusals.append(failure.outcome(Event.NOT_CAPTURED))
-        pointer = f"See: warmpod explain {info.record.pod}" if chosen.differences else ""
-        start.outcomes = [replace(chosen, sequel=f"{sequel} {pointer}".strip()), *refusals]
+                refusal = failure
+        start.outcomes = [choice.reported(chosen, request, start.plan or plan, notes)]
+        start.outcomes += [refusal.outcome(Event.NOT_CAPTURED)] if refusal else []
+        cause = refusal or conflict
+        if (
+            not isinstance(cause, CaptureInProgress)
+            or request.mode is Mode.CAPTURE
+            or request.source
+        ):
+            return None
+        # A lease outlasts its upload.
+        return None if cause.rival.is_remote and chosen.reason not in _AWAITABLE else cause.rival
+
+    async def _wait(
+        self, plan: CapturePlan, rival: waiting.Rival, start: Start, most: float
+    ) -> bool:
+        """Whether to look for the snapshot again."""
+        earlier = await asyncio.to_thread(self.catalog.earlier, plan)
+
+        def is_worth_it(now: waiting.Rival) -> bool:
+            spent = time.monotonic() - start.asked
+            return spent < waiting.patience(now._replace(age=now.age - spent), earlier, most)
+
+        claim = None if rival.is_remote else self.claims.holder(plan)
+        if not is_worth_it(claim.rival if claim else rival):
+            return False
+        if rival.is_remote:
+            await asyncio.sleep(_REMOTE_POLL)
+        while claim and not claim.ended.is_set() and is_worth_it(claim.rival):
+            await tasks.within(_LOCAL_POLL, claim.ended)
+        start.waited = time.monotonic() - start.asked
+        return True
+
+    async def _head_start(
+        self, info: ContainerInfo, container: Container, cold_start: float
+    ) -> tuple[float, list[str]]:
+        """With a sentence for the event, if part of the delay stays."""
+        seconds, why = head_start.wanted(container.schedules, cold_start)
+        if not self.settings.restore.skip_initial_delays:
+            seconds, why = 0, "restore.skip_initial_delays is off"
+        if seconds and info.pod:
+            allowed = await self.kubelet.allowed(seconds, info.pod.spec.get("nodeName", ""))
+            why = why if allowed == seconds else "the kubelet has only just started"
+            seconds = allowed
+        if (left := probes.ready_delay(container.schedules) - seconds) <= 0:
+            return seconds, []
+        return seconds, [f"{format_duration(left)} of initialDelaySeconds remain, because {why}."]
 
     async def _pull(
         self, info: ContainerInfo, plan: CapturePlan, miss: Outcome, until: float
@@ -193,7 +288,7 @@ class Planner:
 
     def _require_clean_start(self, info: ContainerInfo, container: Container) -> None:
         if container.ready is None:
-            raise SnapshotError(Reason.NO_READY_SIGNAL, "nothing tells when the container is ready")
+            raise SnapshotError(Reason.NO_READY_SIGNAL, blockers.NO_READY_SIGNAL)
         if not container.attempt:
             return
         shares = info.pod is not None and info.pod.has_company

@@ -1,12 +1,12 @@
 """What warmpod needs of a pod's spec that CRI does not carry."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmpod.api.annotations import PREFIX, Annotations
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
-from warmpod.api.probes import Probe, Protocol
+from warmpod.api.probes import Probe, Protocol, Schedule
 from warmpod.api.spelling import nearest
 from warmpod.lifecycle.plan import LivenessProbes, Owner
 
@@ -14,18 +14,29 @@ Json = dict[str, Any]
 
 # The probes whose failure gets a container killed.
 _VITAL = ("livenessProbe", "startupProbe")
+_PROBES = ("readinessProbe", "startupProbe", "livenessProbe")
+_DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 # Prometheus scrapes a pod that is not ready, too.
 _METRICS = re.compile("metric|prom")
 
 
+class ReadySignal(NamedTuple):
+    probe: Probe | None
+    # If there are any, the container must also accept connections on one of these.
+    ports: tuple[int, ...] = ()
+    # For an event. Empty if the pod's author chose the signal.
+    source: str = ""
+
+
 class PodSpec:
     def __init__(self, pod: Json) -> None:
-        self._spec: Json = pod["spec"]
-        self.names = [container["name"] for container in self._spec["containers"]]
-        self._all: list[Json] = [*self._spec["containers"], *self._spec.get("initContainers", [])]
-        self.service_account: str = self._spec.get("serviceAccountName", "")
+        self.spec: Json = pod["spec"]
+        self._metadata: Json = pod.get("metadata", {})
+        self.names = [container["name"] for container in self.spec["containers"]]
+        self._all: list[Json] = [*self.spec["containers"], *self.spec.get("initContainers", [])]
+        self.service_account: str = self.spec.get("serviceAccountName", "")
         self.owner: Owner | SnapshotError = Owner()
-        self.volumes: dict[str, Json] = {v["name"]: v for v in self._spec.get("volumes", [])}
+        self.volumes: dict[str, Json] = {v["name"]: v for v in self.spec.get("volumes", [])}
 
     def require_owner(self) -> Owner:
         if isinstance(self.owner, SnapshotError):
@@ -48,23 +59,91 @@ class PodSpec:
                     f"{PREFIX}containers names {quoted(name)}, which is not one of the pod's"
                     f" ordinary containers; the nearest is {nearest(name, self.names)}",
                 )
-        with_gpu = [c["name"] for c in self._spec["containers"] if _wants_gpu(c)]
-        return list(request.containers) or with_gpu or self.names[:1]
+        with_gpu = [c["name"] for c in self.spec["containers"] if _wants_gpu(c)]
+        default = self._metadata.get("annotations", {}).get(_DEFAULT_CONTAINER, "").strip()
+        return (
+            list(request.containers)
+            or with_gpu
+            or [default if default in self.names else self.names[0]]
+        )
+
+    @property
+    def controller(self) -> str:
+        """The same for all pods of a workload, through its rollouts. Empty for a bare pod."""
+        owners = self._metadata.get("ownerReferences", [])
+        owner = next((owner for owner in owners if owner.get("controller")), None)
+        if owner is None or owner["kind"] == "Node":
+            return ""
+        kind, name, labels = owner["kind"], owner["name"], self._metadata.get("labels", {})
+        if kind == "ReplicaSet" and "pod-template-hash" in labels:
+            return f"Deployment/{name.removesuffix('-' + labels['pod-template-hash'])}"
+        # A CronJob names each of its Jobs after the minute that it is due.
+        return f"{kind}/{re.sub(r'-[0-9]{8,}$', '', name) if kind == 'Job' else name}"
+
+    def others(self, name: str) -> list[Json]:
+        """The containers that run beside this one."""
+        sidecars = [c for c in self._all if c.get("restartPolicy") == "Always"]
+        return [c for c in (*self.spec["containers"], *sidecars) if c["name"] != name]
+
+    def schedules(self, name: str) -> tuple[Schedule, ...]:
+        own = self.container(name)
+        return tuple(
+            Schedule(
+                kind,
+                _probe(own, kind),
+                own[kind].get("initialDelaySeconds", 0),
+                own[kind].get("periodSeconds") or 10,
+                own[kind].get("successThreshold") or 1,
+            )
+            for kind in _PROBES
+            if kind in own
+        )
+
+    def post_start(self, name: str) -> tuple[str, ...]:
+        hook = self.container(name).get("lifecycle", {}).get("postStart", {})
+        return tuple(hook.get("exec", {}).get("command", ()))
+
+    def ready_signal(self, name: str, request: Annotations) -> ReadySignal:
+        if chosen := request.ready or self.readiness(name):
+            return ReadySignal(chosen)
+        own = self.container(name)
+        declared = _tcp_ports(own)
+        ports = tuple(n for n, label in declared.items() if not _METRICS.search(label))
+        ports = ports or tuple(declared)
+        if probe := _probe(own, "livenessProbe"):
+            return ReadySignal(probe, () if probe.port else ports, "its liveness probe")
+        # A sidecar's command runs in the sidecar. Its probe may say nothing of this container.
+        nearby = ((c, kind, _probe(c, kind)) for kind in _PROBES for c in self.others(name))
+        for other, kind, probe in nearby:
+            if probe and probe.port and (ports or kind == "readinessProbe"):
+                source = f"the {kind.removesuffix('Probe')} probe of container {other['name']}"
+                return ReadySignal(probe, ports, source)
+        if not ports:
+            return ReadySignal(None)
+        source = f"its declared port {' or '.join(map(str, ports))}"
+        return ReadySignal(Probe(Protocol.PORT), ports, source)
 
     def readiness(self, name: str) -> Probe | None:
         container = self.container(name)
         return _probe(container, "readinessProbe") or _probe(container, "startupProbe")
 
-    def liveness(self, name: str, ready: Probe | None) -> LivenessProbes:
+    def liveness(self, name: str, ready: ReadySignal) -> LivenessProbes:
         own = self.container(name)
         probes = (_probe(container, kind) for container in self._all for kind in _VITAL)
-        expected = [ready, *(_probe(container, "readinessProbe") for container in self._all)]
+        expected = [ready.probe, *(_probe(container, "readinessProbe") for container in self._all)]
         declared = [port for container in self._all for port in container.get("ports", [])]
         ports = {p["containerPort"] for p in declared if _METRICS.search(p.get("name", ""))}
         ports |= {probe.port for probe in expected if probe and probe.port}
-        hook = _pre_stop(own)
+        running = [own, *self.others(name)]
+        holders = ("readinessProbe", "startupProbe")
+        if is_exposed := bool(ready.source) and not any(k in c for c in running for k in holders):
+            ports.update(*map(_tcp_ports, running))
+        ports.update(ready.ports)
+        hook, vital = _pre_stop(own), tuple(probe for probe in probes if probe and probe.port)
         return LivenessProbes(
-            tuple(probe for probe in probes if probe and probe.port),
+            vital,
+            others=tuple(p for p in vital if p not in (_probe(own, kind) for kind in _VITAL)),
+            is_exposed=is_exposed,
             served_ports=tuple(sorted(ports)),
             commands=_vital_commands([own]),
             nearby=_vital_commands([other for other in self._all if other is not own]),
@@ -72,19 +151,18 @@ class PodSpec:
             pre_stop_command=hook.command if hook else (),
         )
 
-    def obstacle(self, name: str) -> str:
-        if "postStart" in self.container(name).get("lifecycle", {}):
-            return "a postStart hook, which would run a second time in a restored pod"
-        if any("httpGet" in c.get("lifecycle", {}).get("postStart", {}) for c in self._all):
-            return "an HTTP postStart hook, which could not reach a source pod"
-        return ""
-
 
 def _wants_gpu(container: Json) -> bool:
     resources = container.get("resources", {})
     limits = resources.get("limits", {})
-    asked = any(name.startswith("nvidia.com/") and limits[name] != "0" for name in limits)
+    asked = any(name.startswith("nvidia.com/") and str(limits[name]) != "0" for name in limits)
     return asked or bool(resources.get("claims"))
+
+
+def _tcp_ports(container: Json) -> dict[int, str]:
+    """With their names."""
+    ports = (port for port in container.get("ports", []) if port.get("protocol", "TCP") == "TCP")
+    return {port["containerPort"]: port.get("name", "") for port in ports}
 
 
 def _vital_commands(containers: list[Json]) -> tuple[tuple[str, ...], ...]:
@@ -104,7 +182,9 @@ def _action(container: Json, probe: Json) -> Probe | None:
     timeout = probe.get("timeoutSeconds", 1)
     if "exec" in probe:
         # runc needs part of a second that the kubelet would not count.
-        return Probe(Protocol.EXEC, command=tuple(probe["exec"]["command"]), timeout=timeout + 1)
+        return Probe(
+            Protocol.EXEC, command=tuple(probe["exec"].get("command", ())), timeout=timeout + 1
+        )
     action = probe.get("httpGet") or probe.get("tcpSocket") or probe.get("grpc")
     # A probe with a host of its own does not go to the pod, and warmpod goes nowhere else.
     if not action or action.get("host"):

@@ -93,6 +93,7 @@ class Capture:
         self._slot.callback(self._services.pause_slots.release)
 
     async def _cover_probes(self) -> None:
+        self.planned.claim.note_ready()
         if not self.is_cancelled:
             await self._cover.pause()
 

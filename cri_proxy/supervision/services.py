@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.kube import Kube
 from warmpod.cri_proxy.planning.planner import Planner
 from warmpod.cri_proxy.status.reporter import Reporter
 from warmpod.cri_proxy.supervision.scores import Scores
@@ -20,6 +21,7 @@ class Services:
     reporter: Reporter
     # Few containers are paused at once.
     pause_slots: asyncio.Semaphore
+    kube: Kube
 
     async def worker(self, command: str, folder: StateDir, job: object = None) -> Worker:
         worker = Worker(command, await self.processes.spawn(command, folder))

@@ -19,7 +19,7 @@ from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import Call, failing_open
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.planner import PlannedCapture, Start
-from warmpod.cri_proxy.supervision import health
+from warmpod.cri_proxy.supervision import health, post_start, savings
 from warmpod.cri_proxy.supervision.capture import Capture
 from warmpod.cri_proxy.supervision.pause import PauseCover, Send
 from warmpod.cri_proxy.supervision.reports import Reports
@@ -82,17 +82,25 @@ class Supervisor:
 
     def adopt(self) -> None:
         """Take over from an earlier proxy."""
+        with failing_open("reading a plan"):
+            self.plan = self.folder.read_plan() if os.path.exists(self.folder.plan) else None
         self._task = tasks.spawn("supervising a container", self._live(self._adopt))
 
     @property
     def is_capturing(self) -> bool:
         return self._capture is not None
 
+    @property
+    def may_have_head_start(self) -> bool:
+        return isinstance(self.plan, RestorePlan) and self.plan.head_start > 0
+
     async def exec_sync(self, send: Send, request: cri.ExecSyncRequest) -> bytes:
         """For a command in any container of the pod."""
         if self.plan is None:
             return await send()
         is_own = request.container_id == self.folder.container_id
+        if is_own and not self._is_stopping and post_start.is_call(request, self.plan, self.folder):
+            return await post_start.answer(send, self.folder)
         answer = self._cover.exec_sync if is_own else self._cover.exec_sync_nearby
         return await answer(send, request, self.plan.liveness)
 
@@ -221,7 +229,6 @@ class Supervisor:
 
     async def _adopt(self) -> None:
         """The earlier proxy's workers were cancelled when it ended."""
-        self.plan = self.folder.read_plan() if os.path.exists(self.folder.plan) else None
         if self.folder.read_state().undo:
             await self._cover.pause()
         deadline = tasks.now() + _ORPHAN_WAIT
@@ -349,6 +356,12 @@ class Supervisor:
             return await scores.fell_back(plan, report)
         if isinstance(plan, RestorePlan) and outcome.event is Event.RESTORED:
             scores.restored(plan)
+            if self._services.kube.is_configured and not self._exited.is_set():
+                created = os.stat(self.folder.create_record).st_mtime
+                counted = outcome.cold_start_seconds - sum(outcome.phases.values())
+                self._own(
+                    self._watchers, savings.follow(self._services.kube, plan, created, counted)
+                )
         is_ending = outcome.event in (Event.CAPTURED, Event.NOT_CAPTURED)
         if capture and is_ending and capture.outcome is None:
             outcome = capture.outcome = capture.explained(outcome)

@@ -49,13 +49,13 @@ def of_listings(root: int, usage: Usage, folders: Iterable[str]) -> Iterator[Inp
         yield Input(os.fsencode(path), Use.LISTED, inputs.stamp(status), checksum)
 
 
-def with_checksum(root: int, volume: Volume, item: Input) -> Input:
+def with_checksum(root: int, volume: Volume, item: Input, reader: inputs.Reader) -> Input:
     """A checksum of weights is slow, so it is taken once the source pod runs again."""
     if item.checksum or item.use is Use.WRITTEN:
         return item
     path = os.fsdecode(item.path)
     with suppress(FileNotFoundError):
-        checksum = inputs.checksum(root, path, item.use)
+        checksum = inputs.checksum(root, path, item.use, reader)
         if (status := trees.status_of(root, path)) and inputs.stamp(status) == item.stamp:
             return msgspec.structs.replace(item, checksum=checksum)
     raise changed(volume, path)

@@ -24,6 +24,7 @@ from warmpod.snapshot.inputs import Folder, Input, Inputs, Use, VolumeInputs
 from warmpod.snapshot.manifest import Finding
 from warmpod.snapshot.ondisk import Layout
 from warmpod.snapshot.volumes import Volume, VolumeKind, mounts_below
+from warmpod.store.checksum_cache import ChecksumCache
 
 _UNOPENED = "unopened-files"
 
@@ -66,7 +67,7 @@ class Files:
         self._on_node = mounts_below(volumes)
         self._mounts = [mount for mount in submounts.survey(init, volumes) if mount.is_present]
         self._supplied = {key: self._checksum(*key) for key in self._supplied_files()}
-        self._watcher = Watcher(init, [*places.values(), *(mount.path for mount in self._mounts)])
+        self.watcher = Watcher(init, [*places.values(), *(mount.path for mount in self._mounts)])
         self._checks_names = earlier is None and _UNOPENED not in plan.accept
         kinds = (VolumeKind.PERSISTENT, VolumeKind.EMPTY_DIR)
         others = [volume for volume in volumes if volume.kind in kinds and not volume.is_scratch]
@@ -85,7 +86,7 @@ class Files:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._watcher.cancel()
+        self.watcher.cancel()
         for folders in self._folders.values():
             folders.cancel()
 
@@ -95,12 +96,12 @@ class Files:
 
     def settle(self) -> None:
         """Before the dump, whose own reads would be taken for the container's."""
-        self._watcher.stop()
+        self.watcher.stop()
         self._open = list(processes.open_files(processes.tree(self._init)))
         ignored = self._plan.ignore_paths
         if folder := self._plan.container.control_dir:
             ignored += (f"{folder}/{control.READY}", f"{folder}/{control.COMPLETE}")
-        self.usages = usage.of(self._places, ignored, self._watcher, self._open)
+        self.usages = usage.of(self._places, ignored, self.watcher, self._open)
         for used in self.usages:
             used.misses = self.misses
         for destination, now in mounts_below(self._plan.container.volumes).items():
@@ -187,6 +188,15 @@ class Files:
                     raise dependencies.changed(volume, path)
                 yield os.fsencode(path), checksum
 
+    def unlisted_config(self) -> tuple[str, ...]:
+        """The ConfigMap and Secret volumes in which a new key would have gone unnoticed."""
+        return tuple(
+            os.path.normpath(used.volume.destination)
+            for used in (self.usages if self.misses is not None else ())
+            if used.volume.kind is VolumeKind.CONFIG
+            and not any(touch.is_folder for touch in used.touched.values())
+        )
+
     def may_differ(self, path: str) -> bool:
         """Whether a restored pod may find an open file at another size than the source pod did."""
         if not (found := usage.locate(self.usages, path)):
@@ -201,14 +211,18 @@ class Files:
 
     def write_inputs(self, staged: Layout) -> None:
         """The slow part, for when the container runs again."""
-        done = {}
+        done, cache = {}, ChecksumCache(self._plan.settings.checksums_dir)
         for volume in self._places:
             known = self._inputs[volume.destination]
+            reader = inputs.Reader() if volume.is_scratch else inputs.Reader(cache.of_file)
             with inputs.opened(volume) as root:
-                items = [dependencies.with_checksum(root, volume, item) for item in known.inputs]
+                items = [
+                    dependencies.with_checksum(root, volume, item, reader) for item in known.inputs
+                ]
             is_lasting = volume.kind is VolumeKind.PERSISTENT or volume.is_kubelets
             if is_lasting and (earlier := self._earlier.get(volume.destination)):
                 items = list({item.path: item for item in (*earlier.inputs, *items)}.values())
                 known = replace(earlier, mounts=known.mounts)
             done[volume.destination] = replace(known, inputs=tuple(items))
         inputs.save(staged.inputs, done)
+        cache.prune()

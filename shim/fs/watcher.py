@@ -20,6 +20,7 @@ from warmpod.snapshot import inputs
 MAX_FILES = 200_000
 
 _ACCESS, _MODIFY, _CLOSE_WRITE, _CLOSE_NOWRITE, _OPEN = 0x1, 0x2, 0x8, 0x10, 0x20
+_WRITES = _MODIFY | _CLOSE_WRITE
 _ONDIR = 0x40000000
 _EVENTS = _ACCESS | _MODIFY | _CLOSE_WRITE | _CLOSE_NOWRITE | _OPEN | _ONDIR
 _CLOEXEC_NONBLOCK_UNLIMITED = 0x1 | 0x2 | 0x10
@@ -65,6 +66,11 @@ class Watcher:
         self.touched: dict[str, Access] = {}
         # Each as its device and inode.
         self.written: set[tuple[int, int]] = set()
+        # The paths that a process outside the container's tree may have opened, as a hook is.
+        # True for each that it wrote.
+        self.visited: dict[str, bool] = {}
+        self._init, self._members = init, {init}
+        self.notes_visitors = False
         for mount in mounts:
             self._mark(init, mount)
         self._reader: Background[None] | None = Background(self._read)
@@ -110,13 +116,15 @@ class Watcher:
             except OSError as error:
                 detail = f"a file that the container opened could not be followed: {error}"
                 raise SnapshotError(Reason.FILES_NOT_SAVED, detail) from None
-            for *_, events, fd, _ in _EVENT.iter_unpack(data):
+            if self.notes_visitors:
+                self._members.update(processes.tree(self._init))
+            for *_, events, fd, pid in _EVENT.iter_unpack(data):
                 with syscalls.closing(fd):
-                    self._note(events, fd)
+                    self._note(events, fd, pid)
 
-    def _note(self, events: int, fd: int) -> None:
+    def _note(self, events: int, fd: int, pid: int) -> None:
         status, path = os.fstat(fd), os.readlink(syscalls.through(fd))
-        if events & (_MODIFY | _CLOSE_WRITE):
+        if events & _WRITES:
             self.written.add((status.st_dev, status.st_ino))
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return
@@ -128,5 +136,7 @@ class Watcher:
             self.touched[path] = Access.of(status)
         touch = self.touched[path]
         touch.events |= events
+        if self.notes_visitors and pid not in self._members:
+            self.visited[path] = self.visited.get(path, False) or bool(events & _WRITES)
         if stat.S_ISDIR(status.st_mode) and events & _ACCESS and touch.names is None:
             touch.names = set(os.listdir(fd))

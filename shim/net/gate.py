@@ -25,6 +25,11 @@ _IDLE, _IDLE_SECONDS = 0.05, 1.5
 _LOOK_EVERY = 0.25
 # By number, because nftables looks their names up in /etc/protocols, which a node may lack.
 _ICMP, _TCP, _UDP, _ICMP6 = 1, 6, 17, 58
+# nftables 1.0.6 takes a port in a redirect only after a match on the protocol.
+_REDIRECT = (
+    f"meta iiftype != loopback fib daddr type local meta l4proto {_TCP}"
+    " redirect to tcp dport map @probed"
+)
 
 
 class Gate:
@@ -61,12 +66,12 @@ class Gate:
         ours = f"{responder.PORTS.start}-{responder.PORTS.stop - 1}"
         # Connections that other containers opened earlier are unknown to conntrack, and go on.
         not_inbound = f"tcp dport != {nft.ports(self._pod.tcp_listeners())} tcp flags & syn == 0"
-        # nftables 1.0.6 takes a port in a redirect only after a match on the protocol.
-        local = f"meta iiftype != loopback fib daddr type local meta l4proto {_TCP}"
         # These are redirected once they listen. Until then a hook must fail at once, and not hang.
         hooked = nft.ports({hook.port for hook in self._liveness.pre_stop})
         # Without the pod's spec, the kubelet may probe any port.
         served = "1-65535" if self._liveness.any_path else nft.ports(self._served)
+        # Such a pod gets users' traffic already. Without warmpod they would be refused, too.
+        refusal = f"meta l4proto {_TCP} reject with tcp reset" * self._liveness.is_exposed
         ports = "type inet_service; flags dynamic; size 65535;"
         self._table.create(f"""
             map probed {{ type inet_service : inet_service; }}
@@ -82,11 +87,15 @@ class Gate:
             chain probes {{
                 type nat hook prerouting priority -110
                 tcp flags & (syn | ack) != syn accept
-                {local} redirect to tcp dport map @probed
+                {_REDIRECT}
+            }}
+            chain covered {{
+                type nat hook prerouting priority -115
             }}
             chain peers {{
                 meta l4proto {_UDP} add @received {{ th dport }} accept
                 tcp dport != {served} accept
+                {refusal}
             }}
             chain answers {{
                 type filter hook output priority -10
@@ -96,6 +105,7 @@ class Gate:
             }}
             chain input {{
                 type filter hook input priority -10
+                meta mark {responder.RELAYED} drop
                 meta iiftype loopback accept
                 meta l4proto {{ {_ICMP}, {_ICMP6} }} accept
                 ct direction reply accept
@@ -116,9 +126,12 @@ class Gate:
 
     def cover(self) -> None:
         """From now on every port is closed, and the probes that could kill a container all pass."""
-        self._table.run(f"flush chain {self._table.name} peers")
+        name = self._table.name
+        self._table.run(f"flush chain {name} peers")
         self._redirect_probes()
         self._pod.run(self._responder.cover())
+        # Ahead of the gate of any other container in the pod, whose responder would ask this one.
+        self._table.run(f"add rule {name} covered tcp flags & (syn | ack) == syn {_REDIRECT}")
 
     def tend(self, init: int) -> list[Finding]:
         """Call often while the container starts."""

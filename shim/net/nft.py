@@ -16,7 +16,7 @@ from warmpod.snapshot.manifest import Network
 
 
 class Table:
-    def __init__(self, network: str) -> None:
+    def __init__(self, network: str, purpose: str = "") -> None:
         try:
             self._library = ctypes.CDLL("libnftables.so.1")
         except OSError:
@@ -28,7 +28,7 @@ class Table:
             self._context = ctypes.c_void_p(self._library.nft_ctx_new(0))
         self._library.nft_ctx_buffer_output(self._context)
         self._library.nft_ctx_buffer_error(self._context)
-        self.name = f"inet warmpod_{os.getpid()}"
+        self.name = f"inet warmpod_{os.getpid()}{purpose}"
 
     def create(self, body: str) -> None:
         self.run(f"table {self.name} {{\nflags owner\n{body}\n}}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
 from warmpod.linux import atomicfile, syscalls
@@ -37,14 +37,19 @@ class PodNetwork:
     def udp_listeners(self) -> set[int]:
         return self._ports("udp", _UDP_UNCONNECTED)
 
+    def ports_of(self, inodes: set[int]) -> set[int]:
+        """The local ports of these sockets."""
+        sockets = (*self._sockets("tcp"), *self._sockets("udp"))
+        return {port for port, _, inode in sockets if inode in inodes}
+
     def _ports(self, protocol: str, state: str) -> set[int]:
-        found = set()
+        return {port for port, status, _ in self._sockets(protocol) if status == state}
+
+    def _sockets(self, protocol: str) -> Iterator[tuple[int, str, int]]:
         for table in (protocol, f"{protocol}6"):
             try:
                 rows = atomicfile.read_text(f"/proc/{self._thread.native_id}/net/{table}")
             except FileNotFoundError:
                 continue
-            for _, local, _, status, *_ in map(str.split, rows.splitlines()[1:]):
-                if status == state:
-                    found.add(int(local.rpartition(":")[2], 16))
-        return found
+            for row in map(str.split, rows.splitlines()[1:]):
+                yield int(row[1].rpartition(":")[2], 16), row[3], int(row[9])

@@ -13,6 +13,8 @@ from warmpod.shim.oci.runc import Runc, RuncError, RuncTimeout
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _SERVING = 1
+# The mark of the packets of warmpod's own probes.
+MARK = 0x77710000
 
 
 class Failure(NamedTuple):
@@ -24,7 +26,7 @@ class Failure(NamedTuple):
 
 class Prober:
     def __init__(self, pod: PodNetwork, runc: Runc, addresses: tuple[str, ...]) -> None:
-        self._pod, self._runc, self._addresses = pod, runc, addresses
+        self.pod, self._runc, self._addresses = pod, runc, addresses
 
     def check(self, probe: Probe) -> Failure | None:
         if probe.protocol is Protocol.EXEC:
@@ -35,7 +37,7 @@ class Prober:
             return None
         failures = []
         for host in (*self._addresses, *_LOOPBACK):
-            failure = self._pod.run(send(probe, host))
+            failure = self.pod.run(send(probe, host))
             if failure is None or not failure.unheard:
                 return failure
             failures.append(failure)
@@ -54,14 +56,21 @@ async def send(probe: Probe, host: str) -> Failure | None:
 
 async def _send(probe: Probe, host: str) -> Failure | None:
     try:
-        _, writer = await asyncio.open_connection(host, probe.port)
+        connection = await connect(host, probe.port, MARK)
     except OSError:
         return Failure(f"nothing listens on port {probe.port}", unheard=True)
-    with writer.get_extra_info("socket").dup() as connection:
-        writer.transport.abort()
+    with connection:
         if probe.protocol in (Protocol.HTTP, Protocol.HTTPS):
             return await asyncio.to_thread(_http, probe, host, connection)
     return await _grpc(probe, host) if probe.protocol is Protocol.GRPC else None
+
+
+async def connect(host: str, port: int, mark: int) -> socket.socket:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as line:
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
+        line.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(line, (host, port))
+        return line.dup()
 
 
 def unverified_tls() -> ssl.SSLContext:

@@ -22,6 +22,8 @@ from warmpod.shim.net import prober
 
 # Above the ephemeral range, where servers seldom listen.
 PORTS = range(61900, 62000)
+# The mark of a held connection that is passed on. The gate of another container drops it.
+RELAYED = 0x77700000
 _MAX_HEAD = 8192
 _MAX_HELD = 512
 _PROBE_AGENT, _HOOK_AGENT = "kube-probe/", "kube-lifecycle/"
@@ -57,6 +59,7 @@ class Responder:
         self._stops: list[Callable[[], object]] = []
         self._callers: set[asyncio.Task[Any]] = set()
         self._grpc_servers: list[Any] = []
+        self._failing: set[Probe] = set()
 
     async def answer_for(self, port: int) -> int:
         """Start answering for `port`. Returns the port to redirect it to."""
@@ -78,6 +81,10 @@ class Responder:
         return ours
 
     async def cover(self) -> None:
+        """Another container that has yet to start must not be taken for started."""
+        others = self._liveness.others
+        results = await asyncio.gather(*(prober.send(probe, self._address) for probe in others))
+        self._failing = {probe for probe, failure in zip(others, results, strict=True) if failure}
         self._covering.set()
 
     async def open(self) -> None:
@@ -94,7 +101,13 @@ class Responder:
         if self._callers:
             await asyncio.wait(self._callers, timeout=_LINGER)
 
+    @property
+    def _is_held(self) -> bool:
+        return self._covering.is_set() or self._opened.is_set()
+
     async def _passes(self, probe: Probe) -> bool:
+        if probe in self._failing:
+            return await prober.send(probe, self._address) is None
         if self._covering.is_set():
             return True
         sent = asyncio.ensure_future(prober.send(probe, self._address))
@@ -119,6 +132,8 @@ class Responder:
                     writer.write(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n" % status)
                     writer.write(b"Connection: close\r\n\r\n")
                     await writer.drain()
+                elif self._liveness.is_exposed and not self._is_held:
+                    writer.transport.abort()
                 elif (head or not reader.at_eof()) and len(self._callers) <= _MAX_HELD:
                     await self._hold(port, head, reader, writer, is_tls)
         finally:
@@ -162,7 +177,9 @@ class Responder:
         # Not over loopback, which servers tend to trust.
         address = writer.get_extra_info("sockname")[0].removeprefix("::ffff:")
         tls = prober.unverified_tls() if is_tls else None
-        answers, requests = await asyncio.open_connection(address, port, ssl=tls)
+        line = await prober.connect(address, port, RELAYED)
+        name = address if tls else None
+        answers, requests = await asyncio.open_connection(sock=line, ssl=tls, server_hostname=name)
         try:
             requests.write(head)
             await asyncio.gather(_copy(reader, requests), _copy(answers, writer))

@@ -27,21 +27,24 @@ class PodState(msgspec.Struct, frozen=True):
     def read(cls, original: Spec) -> "PodState":
         uts, ipc = oci.namespace(original, "uts") or "", oci.namespace(original, "ipc") or ""
         with syscalls.inside("uts", uts), syscalls.inside("ipc", ipc):
-            return cls(uts, ipc, os.fsencode(os.uname().nodename), _objects())
+            return cls(uts, ipc, os.fsencode(os.uname().nodename), objects())
 
     def put_back_names(self) -> None:
         with syscalls.inside("uts", self.uts):
             syscalls.call("sethostname", self.hostname, ctypes.c_size_t(len(self.hostname)))
 
     def remove_new_objects(self) -> None:
+        # With hostIPC, CRIU restores none, and any new one is another pod's.
+        if syscalls.is_own_namespace("ipc", self.ipc):
+            return
         with syscalls.inside("ipc", self.ipc):
-            for kind, numbers in _objects().items():
+            for kind, numbers in objects().items():
                 for number in set(numbers) - set(self.objects[kind]):
                     with suppress(OSError):
                         _REMOVE[kind](number)
 
 
-def _objects() -> dict[str, list[int]]:
+def objects() -> dict[str, list[int]]:
     tables = {kind: atomicfile.read_text(f"/proc/sysvipc/{kind}") for kind in _REMOVE}
     return {
         kind: [int(row.split()[1]) for row in table.splitlines()[1:]]

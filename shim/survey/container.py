@@ -8,9 +8,10 @@ from typing import TypeVar
 from warmpod.lifecycle.plan import Plan
 from warmpod.linux import cgroups, processes, procfs, syscalls
 from warmpod.shim.survey import descriptors, mappings, tasks
+from warmpod.shim.survey.host_ipc import HostIpc
 from warmpod.shim.survey.mappings import Inherited
 from warmpod.shim.survey.pod import Surroundings
-from warmpod.shim.survey.proc_reads import ProcReads
+from warmpod.shim.survey.proc_reads import LimitReads, ProcReads
 from warmpod.shim.survey.sockets import Sockets
 from warmpod.snapshot import hazards
 from warmpod.snapshot.manifest import Finding, Repairs, SocketOption, ThreadSettings
@@ -31,6 +32,9 @@ class Survey:
         self._plan, self._init = plan, init
         self._devices = _GPU_DEVICES if plan.container.gpus else ()
         self._start, self._reads = Surroundings.of(init), ProcReads(init)
+        self._limit_reads, self.may_know_limit = LimitReads(init), True
+        has_host_ipc = syscalls.is_own_namespace("ipc", processes.namespace(init, "ipc"))
+        self._host_ipc = HostIpc(plan.container) if has_host_ipc else None
         self._lasting: list[Finding] = []
         self.inherited: list[Inherited] = []
 
@@ -50,7 +54,7 @@ class Survey:
 
     def when_frozen(self) -> tuple[list[Finding], Repairs]:
         """What the dump will really hold. Raises SnapshotError."""
-        found = list(self._changeable())
+        found, self.may_know_limit = list(self._changeable()), self._limit_reads.finish()
         findings = [*self._lasting, *_only(Finding, found)]
         hazards.require_safe(findings, self._plan.accept)
         threads, options = tuple(_only(ThreadSettings, found)), tuple(_only(SocketOption, found))
@@ -61,6 +65,8 @@ class Survey:
         container, init = self._plan.container, self._init
         pids, now = processes.by_inner_pid(init), Surroundings.of(init)
         yield from tasks.survey(pids)
+        if self._host_ipc:
+            yield from self._host_ipc.survey(list(pids.values()))
         sockets, mount_ids = [], set(now.mounts)
         for held in descriptors.listed(pids):
             if held.path.startswith("socket:["):

@@ -1,13 +1,12 @@
-"""Notices a program that reads /proc/PID/stat, which holds a start time and CPU times."""
+"""Notices a program that reads its start time, its CPU times or its memory limit."""
 
 import ctypes
 import os
 import re
 import struct
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 
-from warmpod.linux import processes, procfs, syscalls
+from warmpod.linux import mounts, processes, procfs, syscalls
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
 
@@ -18,39 +17,66 @@ _STAT = re.compile(r"/proc/\d+(/task/\d+)?/stat")
 _MOST_EVENTS = 1024
 
 
-class ProcReads:
+class _Opens:
     """The kernel queues the events, up to its own limit, until they are asked for."""
 
-    def __init__(self, init: int) -> None:
+    def __init__(self, init: int, places: Iterable[str]) -> None:
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
         self._fd = syscalls.call("fanotify_init", _CLOEXEC_NONBLOCK, flags)
-        with (
-            # Not every kernel lets /proc be watched.
-            suppress(OSError),
-            syscalls.closing(processes.root(init)) as root,
-            syscalls.closing(syscalls.open_in_root(root, "/proc", os.O_PATH)) as proc,
-        ):
-            path, mask = syscalls.through(proc).encode(), ctypes.c_uint64(_OPEN)
-            syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path)
+        self._is_complete = True
+        for place in places:
+            try:
+                with (
+                    syscalls.closing(processes.root(init)) as root,
+                    syscalls.closing(syscalls.open_in_root(root, place, os.O_PATH)) as mount,
+                ):
+                    path, mask = syscalls.through(mount).encode(), ctypes.c_uint64(_OPEN)
+                    syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path)
+            except OSError:
+                # Not every kernel lets these filesystems be watched.
+                self._is_complete = False
+
+    def _finish(self) -> list[tuple[int, str]]:
+        """Each process that opened a file, and the file's path."""
+        found: list[tuple[int, str]] = []
+        with syscalls.closing(self._fd):
+            for _ in range(_MOST_EVENTS):
+                try:
+                    *_, fd, pid = _EVENT.unpack(os.read(self._fd, _EVENT.size))
+                except BlockingIOError:
+                    return found
+                except OSError:
+                    # The file was of a process that has exited.
+                    fd = -1
+                self._is_complete &= fd >= 0
+                if fd >= 0:
+                    with syscalls.closing(fd):
+                        found.append((pid, os.readlink(syscalls.through(fd))))
+        self._is_complete = False
+        return found
+
+
+class ProcReads(_Opens):
+    def __init__(self, init: int) -> None:
+        super().__init__(init, ["/proc"])
 
     def finish(self, pids: list[int]) -> list[Finding]:
-        with syscalls.closing(self._fd):
-            readers = set(self._readers())
+        readers = {pid for pid, path in self._finish() if _STAT.fullmatch(path)}
         what = "{} has read a process's start time or CPU time. Both begin anew at a restore."
         return [
             finding("process-times", what.format(procfs.named(p))) for p in pids if p in readers
         ]
 
-    def _readers(self) -> Iterator[int]:
-        for _ in range(_MOST_EVENTS):
-            try:
-                *_, fd, pid = _EVENT.unpack(os.read(self._fd, _EVENT.size))
-            except BlockingIOError:
-                return
-            except OSError:
-                # The file was of a process that has exited.
-                continue
-            if fd >= 0:
-                with syscalls.closing(fd):
-                    if _STAT.fullmatch(os.readlink(syscalls.through(fd))):
-                        yield pid
+
+class LimitReads(_Opens):
+    def __init__(self, init: int) -> None:
+        table = mounts.newest_first(f"/proc/{init}/mountinfo")
+        cgroups = (mount for mount in table if mount.filesystem.startswith("cgroup"))
+        super().__init__(
+            init, [m.path for m in cgroups if m.filesystem == "cgroup2" or "memory" in m.options]
+        )
+
+    def finish(self) -> bool:
+        """Whether the program may know its memory limit."""
+        names = [os.path.basename(path) for _, path in self._finish()]
+        return not self._is_complete or any(name.startswith("memory.") for name in names)

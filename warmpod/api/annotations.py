@@ -2,8 +2,9 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
+from typing import Any
 
 import msgspec
 
@@ -33,6 +34,7 @@ NAMES = (
 )
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
+_MAX_PROBLEMS = 4
 # Seconds by default and at most. The kubelet is waiting while after-restore runs.
 _CALL_TIMEOUTS = {"warmup": (600, 3600), "before-capture": (600, 3600), "after-restore": (30, 60)}
 
@@ -56,8 +58,8 @@ class Mode(Enum):
 
 _MODES = (
     {mode.value: mode for mode in Mode}
-    | dict.fromkeys(("true", "on", "enabled"), Mode.AUTO)
-    | dict.fromkeys(("false", "disabled"), Mode.OFF)
+    | dict.fromkeys(("true", "yes", "on", "enabled"), Mode.AUTO)
+    | dict.fromkeys(("false", "no", "disabled"), Mode.OFF)
 )
 
 
@@ -82,35 +84,39 @@ def are_present(annotations: Mapping[str, str]) -> bool:
 
 def parse(annotations: Mapping[str, str]) -> Annotations | None:
     """Returns None if the pod does not use warmpod."""
+    request, problems = read(annotations)
+    if problems:
+        raise _bad("; ".join(list(problems.values())[:_MAX_PROBLEMS]))
+    return request
+
+
+def read(annotations: Mapping[str, str]) -> tuple[Annotations | None, dict[str, str]]:
+    """What the sound annotations ask for, and what is wrong with each of the others, by name."""
     given = {
         key[len(PREFIX) :].lower(): value.strip()
         for key, value in annotations.items()
         if key.lower().startswith(PREFIX)
     }
     if not given or _MODES.get(given.get("snapshot", "").lower()) is Mode.OFF:
-        return None
+        return None, {}
+    problems = {}
     for name, value in sorted(given.items()):
         if name not in NAMES:
-            raise _bad(
+            problems[name] = (
                 f"{quoted(PREFIX + name)} is not a known annotation;"
                 f" the nearest is {PREFIX}{nearest(name, NAMES)}"
             )
-        if len(value) > MAX_VALUE_LENGTH:
-            raise _bad(f"{PREFIX}{name} is longer than {MAX_VALUE_LENGTH} characters")
-    return Annotations(
-        mode=_mode(given),
-        containers=_items(given, "containers"),
-        ready=_ready(given["ready"]) if "ready" in given else None,
-        warmup=_call(given, "warmup"),
-        before_capture=_call(given, "before-capture"),
-        after_restore=_call(given, "after-restore"),
-        source=_source(given.get("from", "")),
-        version=given.get("version", ""),
-        ignore_env=_items(given, "ignore-env"),
-        ignore_paths=_paths(_items(given, "ignore-paths", separators=r"[,\n]")),
-        gpu_sharing=_sharing(given["gpu-sharing"]) if "gpu-sharing" in given else None,
-        accept=_kinds(_items(given, "accept")),
-    )
+        elif len(value) > MAX_VALUE_LENGTH:
+            problems[name] = f"{PREFIX}{name} is longer than {MAX_VALUE_LENGTH} characters"
+    # A misspelt name may be the very one that is missing.
+    names = [name for name in NAMES if name in given or (name == "snapshot" and not problems)]
+    fields: dict[str, Any] = {"mode": Mode.AUTO}
+    for name in (name for name in names if name not in problems):
+        try:
+            fields[_FIELDS.get(name, name.replace("-", "_"))] = _READERS[name](given, name)
+        except SnapshotError as failure:
+            problems[name] = failure.detail
+    return Annotations(**fields), problems
 
 
 def _bad(detail: str) -> SnapshotError:
@@ -197,9 +203,7 @@ def _ready(text: str) -> Probe:
     )
 
 
-def _call(given: Mapping[str, str], name: str) -> Probe | None:
-    if name not in given:
-        return None
+def _call(given: Mapping[str, str], name: str) -> Probe:
     text, (timeout, longest) = given[name], _CALL_TIMEOUTS[name]
     try:
         limit = _TIMEOUT.fullmatch(text)
@@ -232,3 +236,18 @@ def _action(text: str) -> Probe:
         headers=(("Content-Type", "application/json"),) if body else (),
         body=body,
     )
+
+
+_FIELDS = {"snapshot": "mode", "from": "source"}
+_READERS: dict[str, Callable[[Mapping[str, str], str], object]] = {
+    "snapshot": lambda given, _: _mode(given),
+    "containers": _items,
+    "ready": lambda given, name: _ready(given[name]),
+    **dict.fromkeys(_CALL_TIMEOUTS, _call),
+    "from": lambda given, name: _source(given[name]),
+    "version": lambda given, name: given[name],
+    "ignore-env": _items,
+    "ignore-paths": lambda given, name: _paths(_items(given, name, separators=r"[,\n]")),
+    "gpu-sharing": lambda given, name: _sharing(given[name]),
+    "accept": lambda given, name: _kinds(_items(given, name)),
+}

@@ -87,7 +87,7 @@ ADVICE = {
     Reason.CAPTURE_IN_PROGRESS: "Pods that start after it will restore.",
     Reason.CAPTURE_BACKOFF: "To try again at once, change warmpod.io/version.",
     Reason.RESTARTED: "The next new pod will be captured.",
-    Reason.NO_READY_SIGNAL: "Add a readiness probe, or set warmpod.io/ready.",
+    Reason.NO_READY_SIGNAL: "Add a readiness probe, declare its port, or set warmpod.io/ready.",
     Reason.POD_UNKNOWN: "Check kubernetes.kubeconfig in warmpod's config, and the API server.",
     Reason.NEVER_READY: "Check the readiness probe, or raise capture.ready_timeout on the node.",
     Reason.START_NEEDS_TRAFFIC: "The traffic was let through.",
@@ -126,11 +126,14 @@ class Outcome(msgspec.Struct, frozen=True):
     cold_start_seconds: float = 0
     # Bytes that were fetched from a shared store for this start.
     fetched: int = 0
+    # It is a warning even if its reason is one that every workload meets.
+    is_unwanted: bool = False
 
     @property
     def is_warning(self) -> bool:
         expected = (Reason.NO_SNAPSHOT, Reason.CAPTURE_REQUESTED, Reason.CAPTURE_IN_PROGRESS)
-        return self.event is Event.CAVEAT or self.reason not in (None, *expected)
+        is_usual = self.event is not Event.CAVEAT and self.reason in (None, *expected)
+        return self.is_unwanted or not is_usual
 
     def message(self) -> str:
         if self.reason is None:

@@ -122,6 +122,7 @@ class CaptureSettings(msgspec.Struct, frozen=True):
 class RestoreSettings(msgspec.Struct, frozen=True):
     concurrency: Annotated[int, _count(1, 64)] = 4
     queue: Annotated[int, _count(0, 1000)] = 64
+    skip_initial_delays: Flag = True
 
 
 class MemorySettings(msgspec.Struct, frozen=True):
@@ -176,6 +177,10 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def store_dir(self) -> str:
         return os.path.join(self.state_dir, "store")
+
+    @property
+    def checksums_dir(self) -> str:
+        return os.path.join(self.state_dir, "checksums")
 
     @property
     def containers_dir(self) -> str:

@@ -12,6 +12,7 @@ from warmpod.cli.commands import ABOUT_CONFIG, Commands
 
 # Each has register(commands). This is the order of --help.
 _MODULES = (
+    "check",
     "install",
     "doctor",
     "serve",

@@ -7,7 +7,7 @@ import msgspec
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Outcome
-from warmpod.api.probes import Probe
+from warmpod.api.probes import Probe, Schedule
 from warmpod.api.settings import Settings
 from warmpod.snapshot.host import Gpu, GpuSharing, Host
 from warmpod.snapshot.volumes import Volume
@@ -38,6 +38,8 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     name: str
     pod: Pod
+    # What made the pod, such as Deployment/llm. Empty for a bare pod.
+    controller: str = ""
     attempt: int = 0
     addresses: tuple[str, ...] = ()
     # The variables that differ between replicas.
@@ -49,6 +51,13 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     gpu_sharing: GpuSharing | None = None
     control_dir: str = ""
     ready: Probe | None = None
+    # If there are any, it must also accept connections on one of these to be ready.
+    ready_ports: tuple[int, ...] = ()
+    # What `ready` is, if the container has no readiness or startup probe and names none.
+    ready_source: str = ""
+    schedules: tuple[Schedule, ...] = ()
+    # The command of its postStart hook.
+    post_start: tuple[str, ...] = ()
     # What a restored container must pass, for its snapshot to stay in use.
     health_check: Probe | None = None
     before_capture: Probe | None = None
@@ -61,6 +70,10 @@ class LivenessProbes(msgspec.Struct, frozen=True):
     probes: tuple[Probe, ...] = ()
     # Without the pod's spec, any kubelet request to a probed port is taken to be one of them.
     any_path: bool = False
+    # Those of `probes` that only other containers have.
+    others: tuple[Probe, ...] = ()
+    # Whether the pod is Ready, and gets users' traffic, before it is captured.
+    is_exposed: bool = False
     # The ports of readiness probes and of metrics. With those of `probes`, they are gated.
     served_ports: tuple[int, ...] = ()
     # This container's probes that run a command, and those of the pod's other containers.
@@ -143,6 +156,10 @@ class RestorePlan(BasePlan, frozen=True, kw_only=True, tag="restore"):
     # On that clock too: when the kubelet asked for the start, and when this plan was done.
     asked: float = 0
     planned: float = 0
+    # How much earlier its start is reported, if it passes its probes. In seconds.
+    head_start: float = 0
+    # What the event adds, such as how long the pod waited for the snapshot.
+    notes: tuple[str, ...] = ()
 
 
 KeyedPlan = CapturePlan | RestorePlan

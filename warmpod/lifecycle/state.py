@@ -63,6 +63,15 @@ class Undo(Enum):
     HOOKS = "hooks"
 
 
+class PostStart(Enum):
+    """Where the container's postStart hook stands."""
+
+    DUE = "due"
+    # The snapshot holds all that it did, so the kubelet's call is answered without running it.
+    RESTORED = "restored"
+    DONE = "done"
+
+
 class Report(msgspec.Struct, frozen=True):
     """An outcome that has not been reported yet. Its time identifies it."""
 
@@ -84,6 +93,9 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     snapshot: str = ""
     # When its restore was committed. 0 if it started cold.
     restored_at: float = 0
+    # By how many seconds the kubelet is told that it started earlier than it did.
+    head_start: float = 0
+    post_start: PostStart = PostStart.DUE
     # The last worker that began to act on it.
     worker: int = 0
     # Whether a workload that uses the control directory has been told to go on.

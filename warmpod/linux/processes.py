@@ -8,10 +8,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from warmpod.linux import atomicfile
-from warmpod.linux.procfs import GONE, status
+from warmpod.linux.procfs import GONE, open_paths, status, threads
 from warmpod.linux.syscalls import closing
 
 DELETED = " (deleted)"
+# Parts of the names of the kernel functions in which a server waits for a connection.
+_INPUT_WAITS = ("accept", "poll", "select")
 
 
 class OpenFile(NamedTuple):
@@ -56,6 +58,21 @@ def activity(pid: int) -> object:
     """A value that changes whenever a process of the tree computes, or wakes up."""
     pids = tree(pid)
     return cpu_seconds(pids), [status(pid).get("voluntary_ctxt_switches") for pid in pids]
+
+
+def waits_for_input(pids: list[int]) -> bool:
+    """Whether a thread is in accept, poll, select or epoll. True if the kernel does not say."""
+    places = []
+    for pid in pids:
+        for thread in threads(pid):
+            with suppress(*GONE):
+                places.append(atomicfile.read_text(f"/proc/{thread}/wchan"))
+    return not places or any(word in place for place in places for word in _INPUT_WAITS)
+
+
+def socket_inodes(pids: list[int]) -> set[int]:
+    paths = (path for pid in pids for path in open_paths(pid))
+    return {int(path[len("socket:[") : -1]) for path in paths if path.startswith("socket:[")}
 
 
 def exits_within(pid: int, seconds: float) -> bool:

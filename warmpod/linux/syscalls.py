@@ -126,6 +126,10 @@ def through(fd: int) -> str:
     return f"/proc/self/fd/{fd}"
 
 
+def is_own_namespace(kind: str, namespace: str) -> bool:
+    return os.path.samefile(f"/proc/self/ns/{kind}", namespace)
+
+
 @contextmanager
 def inside(kind: str, namespace: str) -> Iterator[None]:
     """Move this thread alone into a namespace. Threads and sockets made meanwhile stay there."""

@@ -17,13 +17,13 @@ from warmpod.snapshot.volumes import Volume
 
 Key = dict[str, str]
 
-ACCOUNT = "service account"
+ACCOUNT, MEMORY_LIMIT, FILE = "service account", "memory limit", "file "
 
 # Every other entry of `process` and `linux` is a field, known to us or not.
 _HANDLED_PROCESS = {"args", "cwd", "env", "user"}
 _HANDLED_LINUX = {"cgroupsPath", "devices", "namespaces", "resources"}
 _PLAIN_LENGTH = 60
-_OOM_SCORE, _BEST_EFFORT = "oomScoreAdj", 1000
+OOM_SCORE, _BEST_EFFORT = "security oomScoreAdj", 1000
 
 
 class Workload(msgspec.Struct, frozen=True):
@@ -47,6 +47,8 @@ class Workload(msgspec.Struct, frozen=True):
     driver_nodes: frozenset[str]
     has_cuda_job: bool
     guest: str
+    post_start: tuple[str, ...] = ()
+    has_host_ipc: bool = False
 
 
 def build(workload: Workload, secret: bytes) -> Key:
@@ -70,7 +72,7 @@ def build(workload: Workload, secret: bytes) -> Key:
         "namespaces": _short(sorted((ns["type"], "path" in ns) for ns in linux["namespaces"])),
         "sysctls": _short(workload.sysctls),
         "cpu limit": _short([cpu.get("quota"), cpu.get("period")]),
-        "memory limit": _short(resources.get("memory", {}).get("limit")),
+        MEMORY_LIMIT: _short(resources.get("memory", {}).get("limit")),
         "hugepage limits": _short(resources.get("hugepageLimits")),
         "gpu count": str(workload.gpu_count),
         "version": _short(request.version),
@@ -82,15 +84,19 @@ def build(workload: Workload, secret: bytes) -> Key:
     }
     if workload.member:
         key["member"] = workload.member
+    if workload.post_start:
+        key["postStart"] = hidden(workload.post_start)
+    if workload.has_host_ipc:
+        key["hostIPC"] = "true"
     if workload.has_cuda_job:
         key["cuda job file"] = "true"
     for section, handled in ((process, _HANDLED_PROCESS), (linux, _HANDLED_LINUX)):
         key |= {f"security {n}": _short(v) for n, v in section.items() if n not in handled}
-    # A positive score follows the memory request and the node's size, and a restore sets it.
-    if process.get(_OOM_SCORE, 0) > 0:
-        key[f"security {_OOM_SCORE}"] = _short(_BEST_EFFORT)
+    # The score follows the pod's requests and the node's size, and a restore sets it.
+    if OOM_SCORE in key:
+        key[OOM_SCORE] = _short(_BEST_EFFORT)
     key |= {f"env {name}": hidden(value) for name, value in workload.environment.items()}
-    key |= {f"file {path}": hidden(data) for path, data in workload.config_files.items()}
+    key |= {FILE + path: hidden(data) for path, data in workload.config_files.items()}
     kinds = {volume.destination: volume.kind.value for volume in workload.volumes}
     for mount in spec.get("mounts", []):
         if (destination := mount["destination"]) not in workload.gpu_paths:
@@ -105,8 +111,8 @@ def build(workload: Workload, secret: bytes) -> Key:
 
 def former_fields(workload: Workload) -> Key:
     """Earlier releases kept the exact OOM score, and the major number of the driver's nodes."""
-    score = workload.spec["process"].get(_OOM_SCORE, 0)
-    fields = {f"security {_OOM_SCORE}": _short(score)} if 0 < score < _BEST_EFFORT else {}
+    score = workload.spec["process"].get("oomScoreAdj", _BEST_EFFORT)
+    fields = {OOM_SCORE: _short(score)} if score != _BEST_EFFORT else {}
     for device in workload.spec["linux"].get("devices", []):
         fields |= _device_field(device) if device["path"] in workload.driver_nodes else {}
     return fields

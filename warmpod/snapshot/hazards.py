@@ -29,7 +29,7 @@ class Kind(NamedTuple):
 
 _MAX_SENTENCES = 3
 _REFRESH = "in warmpod.io/after-restore; /.warmpod/identity.json has the new values"
-OWN_NAME = "own-name"
+OWN_NAME, POST_START = "own-name", "post-start"
 
 KINDS = {
     # Processes, memory, descriptors and sockets.
@@ -87,6 +87,17 @@ KINDS = {
         Grade.WRONG,
         "A peer reached the container before it was ready, so the snapshot could hold a request.",
         "If that was a metrics scraper, put 'metrics' in the name of that containerPort.",
+    ),
+    POST_START: Kind(
+        Grade.WRONG,
+        "The postStart hook used the pod's name, or acted outside the container. In a pod that"
+        " accepts this, the hook runs a second time after the restore.",
+        "Move that step to an init container or a sidecar, or make the hook safe to run twice.",
+    ),
+    "host-ipc": Kind(
+        Grade.UNSUPPORTED,
+        "With hostIPC, the program uses a System V object or a named file in /dev/shm.",
+        "Remove hostIPC, and mount an emptyDir with medium: Memory at /dev/shm.",
     ),
     "descriptor": Kind(
         Grade.UNSUPPORTED,

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
 from operator import attrgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from warmpod.api.errors import quoted
-from warmpod.linux import atomicfile, trees
+from warmpod.linux import atomicfile, parallel, trees
 from warmpod.linux.syscalls import closing, open_beneath, through
 from warmpod.snapshot import checksums, supplied
 from warmpod.snapshot.volumes import Volume, is_ignored, mounts_below
@@ -66,6 +66,14 @@ class VolumeInputs(msgspec.Struct, frozen=True):
     supplied: dict[bytes, str] = {}
 
 
+class Reader(NamedTuple):
+    """How the checksums of files are taken, and of how many files at a time."""
+
+    of_file: Callable[[int], str] = checksums.of_file
+    threads: int = 1
+
+
+_PLAIN = Reader()
 _APPEARED = "has appeared"
 Inputs = dict[str, VolumeInputs]
 _Stamped = TypeVar("_Stamped", Input, Folder)
@@ -102,7 +110,7 @@ def checksum_of_names(names: Iterable[str]) -> str:
     return checksums.of_bytes(b"/".join(sorted(map(os.fsencode, names))))
 
 
-def checksum(root: int, path: str, use: Use) -> str:
+def checksum(root: int, path: str, use: Use, reader: Reader = _PLAIN) -> str:
     """Raises OSError unless the path is a file, folder or link, as its use implies."""
     # A volume that is one file has nothing beneath it.
     place = os.dup(root) if path == "." else open_beneath(root, path, os.O_PATH | os.O_NOFOLLOW)
@@ -115,7 +123,7 @@ def checksum(root: int, path: str, use: Use) -> str:
         if not stat.S_ISREG(os.fstat(place).st_mode):
             raise FileNotFoundError(path)
         with closing(os.open(through(place), os.O_RDONLY)) as fd:
-            return checksums.of_file(fd)
+            return reader.of_file(fd)
 
 
 def first_change(
@@ -124,13 +132,14 @@ def first_change(
     addresses: Sequence[str],
     restarted: bool = False,
     ignored: tuple[str, ...] = (),
+    reader: Reader = _PLAIN,
 ) -> str | None:
     """Describe an input that is no longer what the source pod saw."""
     used = [volume for volume in volumes if volume.destination in inputs]
     mounts = mounts_below(used) if any(known.mounts for known in inputs.values()) else {}
     for volume in used:
         known, below = inputs[volume.destination], mounts.get(volume.destination, {})
-        for path, problem in _changes(volume, known, below, addresses, restarted):
+        for path, problem in _changes(volume, known, below, addresses, restarted, reader):
             shown = volume.inside(os.fsdecode(path))
             if problem != _APPEARED or not is_ignored(shown, ignored):
                 return f"{quoted(shown)} {problem}"
@@ -143,6 +152,7 @@ def _changes(
     mounts: dict[str, str],
     addresses: Sequence[str],
     restarted: bool,
+    reader: Reader,
 ) -> Iterator[tuple[bytes, str]]:
     for path, flags in known.mounts.items():
         if mounts.get(os.fsdecode(path)) != flags:
@@ -151,12 +161,14 @@ def _changes(
         if supplied.checksum(volume, os.fsdecode(path), addresses) != wanted:
             yield path, "has changed"
     with opened(volume) as root:
-        for item in _touched(root, known.inputs):
+        items = list(_touched(root, known.inputs))
+        if restarted and volume.is_scratch:
             # These list a new pod's volume. The wrapper checks what an earlier run has added.
-            if restarted and volume.is_scratch and item.use is Use.LISTED:
-                continue
-            if problem := _change(root, item):
-                yield item.path, problem
+            items = [item for item in items if item.use is not Use.LISTED]
+        problems = parallel.each(lambda item: _change(root, item, reader), items, reader.threads)
+        yield from (
+            (i.path, problem) for i, problem in zip(items, problems, strict=True) if problem
+        )
         for folder in () if restarted and volume.is_scratch else _touched(root, known.folders):
             for path, problem in _other_entries(root, folder):
                 is_sought = known.misses is None or os.path.basename(path) in known.misses.split(
@@ -193,7 +205,7 @@ def _touched(root: int, items: Iterable[_Stamped]) -> Iterator[_Stamped]:
         yield item
 
 
-def _change(root: int, item: Input) -> str | None:
+def _change(root: int, item: Input, reader: Reader) -> str | None:
     try:
         whole = item.path == b"."
         status = os.fstat(root) if whole else os.lstat(item.path, dir_fd=root)
@@ -203,7 +215,10 @@ def _change(root: int, item: Input) -> str | None:
             return "has changed"
         resized = item.use is Use.READ and status.st_size != item.stamp[0]
         # A copy, or a file that fsGroup has touched, has another stamp and may still be equal.
-        if not resized and checksum(root, os.fsdecode(item.path), item.use) == item.checksum:
+        if (
+            not resized
+            and checksum(root, os.fsdecode(item.path), item.use, reader) == item.checksum
+        ):
             return None
     except FileNotFoundError:
         return "is missing"

@@ -99,11 +99,23 @@ class Repairs(msgspec.Struct, frozen=True):
     socket_options: tuple[SocketOption, ...] = ()
 
 
+class Leeway(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What start-up never looked at, so that a restored pod may differ in it."""
+
+    memory_limit: bool = False
+    # The ConfigMap and Secret volumes in which it listed no directory, by their mount path.
+    unlisted: tuple[str, ...] = ()
+    # The names that it looked for in vain, with slashes between them.
+    misses: str = ""
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     created: float
     # The name of the source pod.
     donor: str
+    # What made that pod, such as Deployment/llm. Empty for a bare pod, and None if not noted.
+    controller: str | None = None
     image: str
     # The fingerprint.
     key: dict[str, str]
@@ -134,6 +146,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # Destinations of the volumes whose changes are saved, in the order of their archives.
     scratch: tuple[str, ...] = ()
     repairs: Repairs = Repairs()
+    leeway: Leeway = Leeway()
+    # Whether it holds all that the postStart hook did, so that the hook is not run again.
+    has_post_start: bool = False
     audit: tuple[Finding, ...] = ()
     files: dict[str, File] = {}
 

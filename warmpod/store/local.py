@@ -188,6 +188,9 @@ def _supersedes(new: Manifest, old: Snapshot, is_fresh: bool) -> bool:
     # One taken on demand cannot be made again, and one from a registry was asked for by name.
     if new.is_on_demand or old.images:
         return False
+    # Two workloads can have one fingerprint, and volumes that hold different models.
+    if old.manifest.controller and new.controller not in (None, "", old.manifest.controller):
+        return False
     is_better = (
         is_fresh or old.state is not SnapshotState.READY or old.manifest.created < new.created
     )

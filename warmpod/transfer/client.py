@@ -44,6 +44,8 @@ class TransferRequest(msgspec.Struct, frozen=True, tag=True):
     namespace: str = ""
     container: str = ""
     path: str = ""
+    # For a lookup: what to ask for if `ref` points nowhere.
+    second_ref: Ref | None = None
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
@@ -62,6 +64,9 @@ class RemoteSnapshot(msgspec.Struct, frozen=True):
 class TransferReply(msgspec.Struct, frozen=True, tag=True):
     offer: RemoteSnapshot | None = None
     lines: tuple[str, ...] = ()
+    # For a claim that failed: the node that has the lease, and since when. 0 if that is not known.
+    holder: str | None = None
+    since: float = 0
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

@@ -19,6 +19,8 @@ class Holder(msgspec.Struct, frozen=True):
     node: str
     # Two nodes may have one hostname.
     token: str
+    # When its capture began. Other nodes judge by that whether to wait for the snapshot.
+    since: float = 0
 
 
 class Lease:
@@ -60,7 +62,8 @@ class Lease:
             # A record that cannot be authenticated blocks no node.
             return None
         holder = msgspec.json.decode(data, type=Holder) if data else Holder("another node", "")
-        return None if holder == self._holder else holder
+        is_ours = (holder.node, holder.token) == (self._holder.node, self._holder.token)
+        return None if is_ours else holder
 
     def _delete(self, names: list[str]) -> None:
         for name in names:

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from warmpod.snapshot import fingerprint
+from warmpod.snapshot import fingerprint, leeway
 from warmpod.snapshot.host import Host
-from warmpod.snapshot.manifest import Manifest
+from warmpod.snapshot.manifest import Leeway, Manifest
 
 
 class Ref(msgspec.Struct, frozen=True):
@@ -15,6 +15,11 @@ class Ref(msgspec.Struct, frozen=True):
 def latest(portable_key: fingerprint.Key, owner: str, host: Host) -> Ref:
     about = {"key": portable_key, "owner": owner, "host": msgspec.to_builtins(host)}
     return Ref("latest", fingerprint.digest(about))
+
+
+def similar(portable_key: fingerprint.Key, owner: str, host: Host) -> Ref:
+    """For a pod that differs from the source pod only where the snapshot may have leeway."""
+    return Ref("similar", latest(leeway.rigid(portable_key), owner, host).digest)
 
 
 def hinted(hint: str) -> Ref:
@@ -31,5 +36,6 @@ def of(manifest: Manifest) -> list[Ref]:
         return [named(manifest.namespace, manifest.name)] if manifest.name else []
     if manifest.owner is None:
         return []
-    exact = latest(manifest.portable_key, manifest.owner, manifest.host)
-    return [exact, hinted(manifest.hint)] if manifest.hint else [exact]
+    about = manifest.portable_key, manifest.owner, manifest.host
+    found = [latest(*about), *([similar(*about)] if manifest.leeway != Leeway() else [])]
+    return [*found, hinted(manifest.hint)] if manifest.hint else found

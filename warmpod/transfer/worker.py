@@ -14,7 +14,6 @@ import msgspec
 
 from warmpod.api import address
 from warmpod.api.errors import SnapshotError, as_snapshot_error, printable
-from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
 from warmpod.lifecycle.channel import Channel, to_parent
@@ -77,7 +76,7 @@ class TransferWorker:
             case TransferRequest(Operation.FETCH):
                 self._fetch()
             case TransferRequest(Operation.CLAIM):
-                self._claim(request)
+                return self._claim(request)
             case TransferRequest(Operation.RELEASE):
                 self._release()
             case TransferRequest(Operation.SEND):
@@ -106,24 +105,27 @@ class TransferWorker:
         else:
             shared, ref = SharedStore(self._settings), request.ref
             found = shared.find(ref) if ref else shared.resolve(request.source, request.namespace)
+            if found is None and request.second_ref:
+                found = shared.find(request.second_ref)
             if found is None:
                 return None
             self._fetch = partial(shared.fetch, found, self._progress)
         brief = msgspec.structs.replace(found.manifest, files={}, audit=())
         return TransferReply(RemoteSnapshot(found.descriptor.id, found.size, brief))
 
-    def _claim(self, request: TransferRequest) -> None:
+    def _claim(self, request: TransferRequest) -> TransferReply | None:
         assert request.ref
         settings, shared = self._settings, SharedStore(self._settings)
         # The token survives a restart, so that a node is not blocked by its own last lease.
         token = shared.keys[0].keyed_hash(checksums.of_bytes(secret.of_node(settings)))
-        lease = Lease(shared, request.ref, Holder(os.uname().nodename, token), settings.store.lease)
+        ours = Holder(os.uname().nodename, token, time.time())
+        lease = Lease(shared, request.ref, ours, settings.store.lease)
         if holder := lease.claim():
             lease.release()
-            detail = f"node {printable(holder.node, 253)} is capturing it for the cluster"
-            raise SnapshotError(Reason.CAPTURE_IN_PROGRESS, detail)
+            return TransferReply(holder=printable(holder.node, 253), since=holder.since)
         self._lease = lease
         threading.Thread(target=self._renew, args=(lease,), daemon=True).start()
+        return None
 
     def _renew(self, lease: Lease) -> None:
         """A lost lease costs the cluster only a second capture, so failures are ignored."""

@@ -1,0 +1,110 @@
+"""The types of the fields that the rules read. On a node, the API server has checked them."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from warmpod.api.errors import printable
+from warmpod.cli.manifests import Path
+
+
+class _Header(Struct):
+    name: str
+    value: str
+
+
+class _Target(Struct, rename="camel"):
+    port: int | str
+    host: str = ""
+    path: str = ""
+    scheme: Annotated[str, Meta(pattern="^HTTPS?$")] = "HTTP"
+    service: str = ""
+    http_headers: list[_Header] = []
+
+
+class _Exec(Struct):
+    command: list[str] = []
+
+
+class _Action(Struct, rename="camel"):
+    exec: _Exec | None = None
+    http_get: _Target | None = None
+    tcp_socket: _Target | None = None
+    grpc: _Target | None = None
+    sleep: dict[str, int] = {}
+    initial_delay_seconds: int = 0
+    period_seconds: int = 0
+    timeout_seconds: int = 0
+    success_threshold: int = 0
+
+
+class _Lifecycle(Struct, rename="camel"):
+    post_start: _Action | None = None
+    pre_stop: _Action | None = None
+
+
+class _Port(Struct, rename="camel"):
+    container_port: int
+    name: str = ""
+
+
+class _Source(Struct, rename="camel"):
+    field_ref: dict[str, str] = {}
+
+
+class _Variable(Struct, rename="camel"):
+    name: str
+    value: str = ""
+    value_from: _Source | None = None
+
+
+class _Resources(Struct):
+    limits: dict[str, Any] = {}
+
+
+class _Container(Struct, rename="camel"):
+    name: str
+    command: list[str] = []
+    args: list[str] = []
+    env: list[_Variable] = []
+    ports: list[_Port] = []
+    resources: _Resources | None = None
+    volume_mounts: list[dict[str, Any]] = []
+    security_context: dict[str, Any] = {}
+    lifecycle: _Lifecycle | None = None
+    readiness_probe: _Action | None = None
+    startup_probe: _Action | None = None
+    liveness_probe: _Action | None = None
+
+
+class _Volume(Struct):
+    name: str
+
+
+class _Spec(Struct, rename="camel"):
+    containers: Annotated[list[_Container], Meta(min_length=1)]
+    init_containers: list[_Container] = []
+    volumes: list[_Volume] = []
+    security_context: dict[str, Any] = {}
+
+
+class _Metadata(Struct):
+    annotations: dict[str, Any] = {}
+
+
+class _Pod(Struct):
+    spec: _Spec
+    metadata: _Metadata | None = None
+
+
+def problem(pod: dict[str, Any]) -> tuple[Path, str] | None:
+    """The first field that Kubernetes would refuse for its type, and why."""
+    try:
+        msgspec.convert(pod, _Pod)
+    except msgspec.ValidationError as error:
+        what, _, place = str(error).partition(" - at `$")
+        path = tuple(int(w) if w.isdigit() else w for w in re.findall(r"\w+", place))
+        return path, printable(f"{place.strip('.`') or 'the pod'}: {what[0].lower()}{what[1:]}")
+    return None
