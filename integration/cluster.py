@@ -317,6 +317,22 @@ class Namespace:
         self.apply(*({"apiVersion": "v1", "kind": "Pod", **pod} for pod in named))
         return [Pod(self.name, name) for name in names]
 
+    def deploy(self, name, template, replicas=1):
+        labels = {"app": name}
+        labelled = {**template, "metadata": {**template["metadata"], "labels": labels}}
+        spec = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": labelled}
+        about = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}}
+        self.apply({**about, "spec": spec})
+
+    def new_pod(self, deployment, *known):
+        """A pod of the Deployment other than the known ones."""
+
+        def others():
+            pods = api(f"namespaces/{self.name}/pods?labelSelector=app={deployment}")["items"]
+            return {pod["metadata"]["name"] for pod in pods} - {pod.name for pod in known}
+
+        return Pod(self.name, min(wait_for(others, f"a pod of {deployment}", pause=0.05)))
+
     def snapshots(self):
         return warmpod_json("ls", "--namespace", self.name)
 

@@ -43,7 +43,7 @@ def test_wrong_annotation_starts_cold(namespace, annotations, words):
 
 @pytest.mark.parametrize(
     ("setting", "word"),
-    [({"shareProcessNamespace": True}, "shareProcessNamespace"), ({"hostIPC": True}, "hostIPC")],
+    [({"shareProcessNamespace": True}, "shareProcessNamespace"), ({"hostPID": True}, "hostPID")],
 )
 def test_pod_that_cannot_be_restored_starts_cold(namespace, setting, word):
     expect.missed(namespace.start(template("plain", pod=setting)), "Unsupported", word)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
@@ -6,9 +8,10 @@ from warmpod.api.annotations import Annotations, Mode
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
-from warmpod.lifecycle.plan import Container, Fingerprint, Owner, Pod, RestorePlan
+from warmpod.lifecycle.plan import ColdPlan, Container, Fingerprint, Owner, Pod, RestorePlan
 from warmpod.linux import atomicfile
-from warmpod.snapshot.ondisk import Arrival
+from warmpod.snapshot.manifest import Leeway
+from warmpod.snapshot.ondisk import Arrival, Snapshot
 from warmpod.store import local as stores
 
 KEY = {"namespace": "prod", "container": "server"}
@@ -114,3 +117,53 @@ def test_image_means_the_snapshot_that_its_tag_last_led_to(store, publish):
         atomicfile.write(found.layout.arrival, Arrival({"r.example/llm:latest": when}))
 
     assert choose(store, request=Annotations(Mode.RESTORE, source="r.example/llm")) == rolled_back
+
+
+@pytest.mark.parametrize(
+    ("leeway", "fields", "fits"),
+    [
+        (Leeway(memory_limit=True), {"memory limit": "200"}, True),
+        (Leeway(memory_limit=True), {"memory limit": "null"}, True),
+        (Leeway(memory_limit=True), {"memory limit": "99"}, False),
+        (Leeway(), {"memory limit": "200"}, False),
+        (Leeway(unlisted=("/keys",)), {"file /keys/new": "x"}, True),
+        (Leeway(unlisted=("/keys",), misses="a/new"), {"file /keys/new": "x"}, False),
+        (Leeway(unlisted=("/keys",)), {"file /keys/old": "y"}, False),
+        (Leeway(unlisted=("/keys",)), {"file /keys2/new": "x"}, False),
+        (Leeway(), {"security oomScoreAdj": "1000"}, True),
+    ],
+)
+def test_snapshot_fits_a_pod_that_differs_only_in_what_it_never_read(publish, leeway, fields, fits):
+    key = {"memory limit": "100", "file /keys/old": "x", "security oomScoreAdj": "997"}
+    found = publish(**key)
+    store = SimpleNamespace(find=lambda: [changed(found, leeway=leeway)])
+
+    assert isinstance(choose(store, **key | fields), Snapshot) is fits
+
+
+def changed(snapshot, **fields):
+    return replace(snapshot, manifest=replace(snapshot.manifest, **fields))
+
+
+def test_snapshot_of_another_workload_is_used_if_it_fits_and_explains_no_miss(publish):
+    store = SimpleNamespace(find=lambda: [other])
+    other = changed(publish(image="a"), controller="Deployment/other")
+
+    assert choose(store, image="a") == other
+    assert choose(store, image="b").reason is Reason.NO_SNAPSHOT
+
+
+@pytest.mark.parametrize(
+    ("wanted", "controller", "is_warning"),
+    [
+        (Annotations(Mode.AUTO), "Deployment/llm", False),
+        (Annotations(Mode.RESTORE, source="v1"), "", True),
+        (Annotations(Mode.CAPTURE), "", False),
+        (Annotations(Mode.CAPTURE), "Deployment/llm", True),
+    ],
+)
+def test_miss_is_a_warning_if_the_author_cannot_have_meant_it(wanted, controller, is_warning):
+    container = Container(id="", name="c", pod=Pod("", "", ""), controller=controller)
+    plan = ColdPlan(settings=Settings(), container=container)
+
+    assert choice.reported(choice.NOTHING, wanted, plan, []).is_warning is is_warning

@@ -65,3 +65,40 @@ def test_pod_is_routed_only_to_a_true_twin(node):
     assert "needs a restart" in twin(ours, features={"user_namespaces": True})
     os.unlink(node.wrapper_for("runc"))
     assert "is missing" in twin(ours)
+
+
+def test_default_container_is_chosen_unless_another_has_the_gpu():
+    def chosen(default, *containers):
+        marked = {"annotations": {"kubectl.kubernetes.io/default-container": default}}
+        spec = PodSpec({"metadata": marked, "spec": {"containers": list(containers)}})
+        return spec.chosen(Annotations(Mode.AUTO))
+
+    gpu = {"name": "gpu", "resources": {"limits": {"nvidia.com/gpu": 1}}}
+    assert chosen("server", {"name": "proxy"}, {"name": "server"}) == ["server"]
+    assert chosen("gone", {"name": "proxy"}, {"name": "server"}) == ["proxy"]
+    assert chosen("proxy", {"name": "proxy"}, gpu) == ["gpu"]
+
+
+def test_sidecars_probe_counts_only_together_with_the_containers_own_port():
+    ports = [{"containerPort": 9090, "name": "metrics"}, {"containerPort": 8000}]
+    mesh = {"name": "mesh", "readinessProbe": {"httpGet": {"port": 15021}}}
+
+    signal = pod({"name": "c", "ports": ports}, mesh).ready_signal("c", Annotations(Mode.AUTO))
+
+    assert (signal.probe.port, signal.ports) == (15021, (8000,))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "controller"),
+    [
+        ("ReplicaSet", "llm-7d4b", "Deployment/llm"),
+        ("Job", "nightly-29123456", "Job/nightly"),
+        ("StatefulSet", "llm", "StatefulSet/llm"),
+        ("Node", "gpu-1", ""),
+    ],
+)
+def test_controller_is_the_same_through_rollouts(kind, name, controller):
+    owner = {"kind": kind, "name": name, "controller": True}
+    metadata = {"ownerReferences": [owner], "labels": {"pod-template-hash": "7d4b"}}
+
+    assert PodSpec({"metadata": metadata, "spec": {"containers": []}}).controller == controller

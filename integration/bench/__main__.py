@@ -7,7 +7,7 @@ import sys
 from functools import partial
 
 from integration import cluster, timing
-from integration.bench import bulk, load, plot, starts, stores
+from integration.bench import bulk, load, plot, shapes, starts, stores
 from integration.node import enter, paths
 
 CASES = {
@@ -18,6 +18,8 @@ CASES = {
         starts.model_files,
         starts.many_gpus,
         starts.gpu_zeros,
+        shapes.chart_shapes,
+        shapes.copied_weights,
         bulk.bulk_cached,
         bulk.bulk_idle,
         bulk.bulk_disk,

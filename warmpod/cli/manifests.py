@@ -45,10 +45,10 @@ def templates(data: bytes, file: str) -> list[Template]:
         documents = list(yaml.compose_all(data, yaml.CSafeLoader))
         return [found for document in documents for found in _Document(file).search(document)]
     except yaml.MarkedYAMLError as error:
-        marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
-        began = f", {error.context} from line {marks[-1].line + 1}" if error.context else ""
+        lines = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
+        began = f", {error.context} from line {lines[-1]}" if error.context else ""
         raise WarmpodError(
-            f"{file}:{marks[0].line + 1}: {printable(f'{error.problem}{began}')}",
+            f"{file}:{lines[0]}: {printable(f'{error.problem}{began}')}",
             "Correct the YAML. For a chart, check the output of `helm template`.",
         ) from None
     except yaml.reader.ReaderError as error:
@@ -105,7 +105,7 @@ class _Document:
             yield from self._search(child, owner)
 
     def _template(self, node: yaml.Node, owner: yaml.Node) -> Template:
-        lines = {(): _line(node)}
+        lines: dict[Path, int] = {(): _line(node)}
         pod = {}
         for name in ("metadata", "spec"):
             if (part := self._at(node, name)) and (value := self._value(part, (name,), lines)):

@@ -51,7 +51,7 @@ def of(file: str, template: Template) -> Review:
     pod = PodSpec({"metadata": {"annotations": texts}, "spec": template.pod["spec"]})
     request, problems = annotations.read(texts)
     ours = {key[len(PREFIX) :].lower(): key for key in texts if key.lower().startswith(PREFIX)}
-    found = [
+    found: list[tuple[Grade, Path, str]] = [
         (Grade.BLOCKER, (*_ANNOTATIONS, key), f"Kubernetes takes only text for {key}. Quote it.")
         for key in ours.values()
         if not isinstance(written[key], str)

@@ -1,0 +1,138 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from warmpod.api.errors import WarmpodError
+from warmpod.cli import manifests
+
+DEPLOYMENT = """\
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: llm}
+spec:
+  template:
+    metadata:
+      annotations:
+        warmpod.io/snapshot: auto
+    spec:
+      containers:
+        - name: server
+          env:
+          startupProbe:
+            httpGet: {port: 8000}
+            initialDelaySeconds: 15
+            periodSeconds: 10
+"""
+BLOCKED = f"""{DEPLOYMENT}\
+          tty: true
+          args: [--host, $(IP)]
+          env: [{{name: IP, valueFrom: {{fieldRef: {{fieldPath: status.podIP}}}}}}]
+      hostNetwork: true
+"""
+SERVICE = "apiVersion: v1\nkind: Service\nmetadata: {name: llm}\n"
+
+
+def check(data, *arguments):
+    data = data.encode() if isinstance(data, str) else data
+    command = [sys.executable, "-m", "warmpod.cli", "check", *arguments]
+    done = subprocess.run(command, input=data, capture_output=True)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+def remarks(data, grade):
+    status, text, _ = check(data, "--json")
+    found = [remark for review in json.loads(text) for remark in review["remarks"]]
+    return status, {r["line"]: r["message"] for r in found if r["grade"] == grade}
+
+
+def test_delays_are_listed_with_their_lines_and_block_nothing():
+    status, delays = remarks(DEPLOYMENT, "delay")
+
+    assert (status, list(delays)) == (0, [15, 16])
+    assert "startupProbe.periodSeconds is 10" in delays[16]
+
+
+def test_every_blocker_is_listed_with_its_line():
+    status, blockers = remarks(BLOCKED, "blocker")
+
+    assert (status, list(blockers)) == (1, [17, 18, 20])
+    assert "hostNetwork" in blockers[20]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "words"),
+    [
+        ("snapshot: auto", "snapshot: yes", 8, "Quote it"),
+        ("snapshot: auto", "snapshots: auto", 8, "the nearest is warmpod.io/snapshot"),
+        ("auto\n", "auto\n        warmpod.io/containers: sever\n", 9, "the nearest is server"),
+        ("{name: llm}", "{name: llm, annotations: {warmpod.io/from: a}}", 3, "Move it"),
+        ("startupProbe", "startupProbes", 11, "Nothing tells when the container is ready"),
+    ],
+)
+def test_mistake_is_a_blocker_on_its_line(old, new, line, words):
+    status, blockers = remarks(DEPLOYMENT.replace(old, new), "blocker")
+
+    assert status == 1
+    assert words in blockers[line]
+
+
+def test_workload_without_the_annotation_counts_only_if_no_other_has_it():
+    bare = BLOCKED.replace("warmpod.io/snapshot", "other")
+
+    assert check(bare)[0] == 1
+    status, text, _ = check(f"{bare}---\n{DEPLOYMENT}")
+    assert (status, text.count("does not use warmpod")) == (0, 1)
+
+
+AS_JSON = json.dumps(yaml.safe_load(BLOCKED), indent="\t")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        f"---\n# Source: empty.yaml\n---\n{SERVICE}---\n{BLOCKED}...\n---\n".encode(),
+        BLOCKED.replace("\n", "\r\n").encode("utf-8-sig"),
+        BLOCKED.encode("utf-16"),
+        AS_JSON.encode(),
+        f"[{AS_JSON}, null]".encode(),
+        f'{{"apiVersion": "v1", "kind": "List", "items": [{AS_JSON}]}}'.encode(),
+        BLOCKED.replace("      hostNetwork: true", "      <<: {hostNetwork: true}").encode(),
+    ],
+)
+def test_manifest_reads_the_same_however_it_is_kept(data):
+    (found,), (plain,) = (manifests.templates(text, "f") for text in (data, BLOCKED.encode()))
+
+    assert (found.kind, found.name, found.pod) == ("Deployment", "llm", plain.pod)
+
+
+_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (DEPLOYMENT.replace("    spec:", "\tspec:"), "f:9: "),
+        (DEPLOYMENT.replace("name: server", "name: {{ .Values.name }}"), "f:11: .*helm template"),
+        ("\n" + "[" * 100_000, "f:2: nested more than"),
+        (DEPLOYMENT.replace("env:", "env: &self [*self]"), "f:12: nested more than"),
+        (_BOMB + DEPLOYMENT.replace("env:", "env: *a12"), "more than 200000 values"),
+        ("kind: Pod\n\0", "f:2: "),
+        ("Error: no such chart\n".replace(":", ""), "f:1: this is text"),
+    ],
+)
+def test_broken_file_gets_its_name_and_line(text, words):
+    with pytest.raises(WarmpodError, match=words):
+        manifests.templates(text.encode(), "f")
+
+
+def test_wrong_type_gets_its_line_and_the_other_files_are_still_checked(tmp_path):
+    (good := tmp_path / "good.yaml").write_text(DEPLOYMENT)
+
+    status, text, errors = check(DEPLOYMENT.replace(": 10", ": 10s"), "-", str(good))
+
+    assert status == 2
+    assert "<stdin>:16: spec.containers[0].startupProbe.periodSeconds: expected `int`" in errors
+    assert "nothing blocks server" in text
