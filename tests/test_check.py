@@ -116,7 +116,8 @@ _BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
     [
         (DEPLOYMENT.replace("    spec:", "\tspec:"), "f:9: "),
         (DEPLOYMENT.replace("name: server", "name: {{ .Values.name }}"), "f:11: .*helm template"),
-        ("\n" + "[" * 100_000, "f:2: nested more than"),
+        ("\n" + "[" * 200 + "]" * 200, "f:2: nested more than"),
+        ("\n" + "[" * 100_000, "f:2: .*nest"),
         (DEPLOYMENT.replace("env:", "env: &self [*self]"), "f:12: nested more than"),
         (_BOMB + DEPLOYMENT.replace("env:", "env: *a12"), "more than 200000 values"),
         ("kind: Pod\n\0", "f:2: "),

@@ -272,7 +272,7 @@ def test_snapshot_with_that_number_in_its_key_still_fits_where_it_is_the_same(
 
 
 def choose(node, plan, monkeypatch):
-    monkeypatch.setattr("warmpod.cri_proxy.planning.catalog._changed_file", lambda *_: None)
+    monkeypatch.setattr(Catalog, "_changed_file", lambda *_: None)
     return Catalog(node, b"secret").choose(annotations.parse({"warmpod.io/snapshot": "auto"}), plan)
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from warmpod.api.errors import SnapshotError
 from warmpod.linux import cgroups, mounts
-from warmpod.linux.mounts import Mount
 from warmpod.shim.fs.overlay import Overlay
 from warmpod.snapshot import inputs
 from warmpod.snapshot.inputs import VolumeInputs
@@ -32,7 +31,9 @@ def table(tmp_path, monkeypatch):
 
 
 def test_odd_path_and_empty_source_do_not_shift_the_fields():
-    assert Mount(os.fsdecode(ODD_PATH), "tmpfs", ["ro"], ["ro", "size=4k"]) in mounts.newest_first()
+    (odd,) = (mount for mount in mounts.newest_first() if mount.path == os.fsdecode(ODD_PATH))
+
+    assert (odd.filesystem, odd.flags, odd.options) == ("tmpfs", ["ro"], ["ro", "size=4k"])
 
 
 def test_overlay_is_found_with_its_flags_and_upper_layer():

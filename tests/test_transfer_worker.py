@@ -85,18 +85,20 @@ def test_snapshot_is_uploaded_found_and_fetched_by_workers(pair, workers, run):
     assert content(Store(pair[1].store_dir).get(original.id)) == content(original)
 
 
-def test_refused_request_leaves_the_worker_usable(pair, run):
+def test_refused_claim_names_the_holder_and_leaves_the_worker_usable(pair, run):
     claim = TransferRequest(Operation.CLAIM, ref_of(capture(pair[0], size=1)))
 
     async def scenario():
         first, second = map(TransferClient, pair)
         await first.ask(claim)
-        failure = await failure_of(second.ask(claim))
+        refused = await second.ask(claim)
         await first.ask(TransferRequest(Operation.RELEASE))
-        await second.ask(claim)
-        return failure
+        return refused, await second.ask(claim)
 
-    assert run(scenario()).reason is Reason.CAPTURE_IN_PROGRESS
+    refused, granted = run(scenario())
+
+    assert (refused.holder, granted.holder) == (os.uname().nodename, None)
+    assert refused.since > 0
 
 
 def test_killed_worker_is_reported_as_an_interruption(pair, workers, run):

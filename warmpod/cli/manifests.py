@@ -62,7 +62,7 @@ def _require_shallow(data: bytes, file: str) -> None:
     for event in yaml.parse(data, yaml.CSafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
+        if depth > MAX_DEPTH and event.start_mark:
             raise _too_deep(file, event.start_mark.line + 1)
 
 
