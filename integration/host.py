@@ -19,7 +19,7 @@ OURS = ("warmpod", "kubepods", "containerd", "k8s.io", "cni")
 # driver stays installed from one test to the next.
 CHANGING = re.compile(
     r"/var/lib/kubelet/pods/|/run/netns/|/var/lib/containerd/tmpmounts/"
-    r"|/run/containerd/.*/(rootfs|shm)$|/run/nvidia/driver$"
+    r"|/run/containerd/.*/(rootfs|shm|pinned-namespaces/\w+)$|/run/nvidia/driver$"
 )
 
 

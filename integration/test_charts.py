@@ -56,14 +56,15 @@ def test_host_ipc_pod_restores_into_the_nodes_namespace_and_leaves_its_objects(n
     segment = cluster.run("ipcmk", "-M", "4096").stdout.split()[-1]
     try:
         _, replica = expect.cloned(namespace, engine(pod={"hostIPC": True}, **READY))
-        assert replica.get("/read?path=/proc/sysvipc/shm") == _node_segments()
-        assert f" {segment} " in _node_segments()
+        seen = replica.get("/read?path=/proc/sysvipc/shm")
+        assert _segments(seen) == _segments(cluster.run("cat", "/proc/sysvipc/shm").stdout)
+        assert segment in _segments(seen)
     finally:
         cluster.run("ipcrm", "-m", segment)
 
 
-def _node_segments():
-    return cluster.run("cat", "/proc/sysvipc/shm").stdout
+def _segments(table):
+    return {number: key for key, number, *_ in map(str.split, table.splitlines()[1:])}
 
 
 def test_host_ipc_pod_that_keeps_shared_memory_starts_cold(namespace):

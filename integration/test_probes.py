@@ -84,7 +84,8 @@ def test_each_kind_of_ready_signal_is_found_and_named(namespace):
     replicas = list(map(expect.restored, namespace.start_all(list(signals.values()))))
 
     assert [pod.get("/birth") for pod in replicas] == [pod.get("/birth") for pod in sources]
-    assert all(found["cold_start_seconds"] > 2 for found in namespace.snapshots())
+    for found in namespace.snapshots():
+        assert cluster.warmpod_json("inspect", found["id"])["cold_start_seconds"] > 2
 
 
 def test_first_pod_without_a_probe_refuses_connections_while_it_loads(namespace):

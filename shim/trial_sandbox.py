@@ -113,7 +113,9 @@ def _isolated(order: Order, folder: StateDir) -> Spec:
         {**entry, "path": f"/proc/1/ns/{_JOINED[entry['type']]}"} if entry.get("path") else entry
         for entry in config["linux"]["namespaces"]
     ]
-    linux = {"cgroupsPath": f"/{_NAME}", "namespaces": namespaces, "resources": {}}
+    # No limits. But runc adds no rule for a device that the spec lists, as a privileged one does.
+    rules = {"devices": (config["linux"].get("resources") or {}).get("devices") or []}
+    linux = {"cgroupsPath": f"/{_NAME}", "namespaces": namespaces, "resources": rules}
     return {
         **config,
         "root": {**config["root"], "path": root},
