@@ -69,6 +69,7 @@ def test_every_blocker_is_listed_with_its_line():
         ("snapshot: auto", "snapshots: auto", 8, "the nearest is warmpod.io/snapshot"),
         ("auto\n", "auto\n        warmpod.io/containers: sever\n", 9, "the nearest is server"),
         ("{name: llm}", "{name: llm, annotations: {warmpod.io/from: a}}", 3, "Move it"),
+        ("env:", "resources: {limits: {nvidia.com/mig-1g.10gb: 1}}", 12, "a whole GPU"),
         ("startupProbe", "startupProbes", 11, "Nothing tells when the container is ready"),
     ],
 )
@@ -137,3 +138,23 @@ def test_wrong_type_gets_its_line_and_the_other_files_are_still_checked(tmp_path
     assert status == 2
     assert "<stdin>:16: spec.containers[0].startupProbe.periodSeconds: expected `int`" in errors
     assert "nothing blocks server" in text
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        "kind: ClusterServingRuntime\nmetadata: {name: vllm}",
+        "kind: Pod\nmetadata: {name: test, annotations: {helm.sh/hook: test}}",
+    ],
+)
+def test_part_of_a_pod_and_a_helm_hook_are_not_workloads(head):
+    status, text, _ = check(f"apiVersion: v1\n{head}\nspec: {{containers: [{{name: main}}]}}")
+
+    assert (status, "has no pod template" in text) == (0, True)
+
+
+@pytest.mark.parametrize(("flag", "lines"), [("", [12]), ("--allow-gpu-metrics=false", [])])
+def test_tritons_gpu_metrics_are_a_caveat(flag, lines):
+    manifest = DEPLOYMENT.replace("env:", f"args: [tritonserver, '{flag}']")
+
+    assert list(remarks(manifest, "caveat")[1]) == lines

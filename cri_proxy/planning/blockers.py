@@ -1,5 +1,6 @@
 """What in a pod's spec rules a snapshot out. The planner and `warmpod check` share these rules."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ Path = tuple[str | int, ...]
 NO_READY_SIGNAL = "nothing tells when the container is ready"
 # The fields that put a container into a namespace that a restore cannot join, and their value.
 _SHARING = {"hostNetwork": True, "hostPID": True, "shareProcessNamespace": True, "hostUsers": False}
+_MIG = re.compile(r"nvidia\.com/mig-")
 
 
 class Blocker(NamedTuple):
@@ -70,6 +72,9 @@ def _own(pod: PodSpec, name: str, request: Annotations) -> Iterator[Blocker]:
             yield using(field, "Remove it.", (*here, field))
     if own.get("securityContext", {}).get("seLinuxOptions"):
         yield using("seLinuxOptions", "Remove them.", (*here, "securityContext", "seLinuxOptions"))
+    for resource in filter(_MIG.match, own.get("resources", {}).get("limits", {})):
+        what, path = "the pod asks for a MIG slice", (*here, "resources", "limits", resource)
+        yield Blocker(what, "Give it a whole GPU.", path, Reason.GPU_UNSUPPORTED)
     # CRIU would restore the mount without its link to the node.
     for index, mount in enumerate(own.get("volumeMounts", [])):
         if mount.get("mountPropagation") == "Bidirectional":

@@ -43,7 +43,9 @@ def show(_: Settings, arguments: argparse.Namespace) -> None:
         for found in reviews:
             _print(found, is_trial)
         if not reviews and not status:
-            print("There is no workload in the input.")
+            print(
+                "The input has no pod template. If an operator makes the pods, check one of those."
+            )
     sys.stdout.flush()
     is_blocked = any(remark.grade is Grade.BLOCKER for r in reviews for remark in r.remarks)
     if status or is_blocked:
@@ -64,7 +66,13 @@ def _reviews(file: str) -> list[Review]:
         if problem := pod_schema.problem(template.pod):
             detail = f"{shown}:{template.line(*problem[0])}: {problem[1]}"
             raise WarmpodError(detail, "Kubernetes would refuse that too.")
-    return [review.of(shown, template) for template in templates]
+    reviews = ((template, review.of(shown, template)) for template in templates)
+    return [found for template, found in reviews if found.mode or not _is_helm_hook(template)]
+
+
+def _is_helm_hook(template: manifests.Template) -> bool:
+    own = template.pod.get("metadata", {}).get("annotations", {})
+    return "helm.sh/hook" in (*template.outer_annotations, *own)
 
 
 def _print(found: Review, is_trial: bool) -> None:

@@ -97,7 +97,9 @@ class _Document:
         if (self._text(node, "kind") and self._text(node, "apiVersion")) or not owner:
             owner = node if self._text(node, "kind") else None
         if owner and self._at(node, "spec", "containers"):
-            yield self._template(node, owner)
+            # Any other kind with its own containers is only part of a pod that an operator makes.
+            if owner is not node or self._text(node, "kind") == "Pod":
+                yield self._template(node, owner)
             return
         self._seen.add(id(node))
         is_list = isinstance(node, yaml.SequenceNode)

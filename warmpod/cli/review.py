@@ -1,5 +1,6 @@
 """What a pod template's author should know before warmpod meets its pods."""
 
+import re
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any
@@ -16,6 +17,7 @@ from warmpod.cri_proxy.planning.podspec import PodSpec
 
 _ANNOTATIONS = ("metadata", "annotations")
 _SETS = ("StatefulSet", "LeaderWorkerSet", "JobSet")
+_NO_GPU_METRICS = re.compile("--allow-(gpu-)?metrics[= ](false|0|off)", re.IGNORECASE)
 
 
 class Grade(Enum):
@@ -108,9 +110,10 @@ def _of_workload(
         yield Grade.CAVEAT, (), "each member has its own snapshot, and so starts cold once."
     if pod.spec.get("hostIPC"):
         text = (
-            "it starts cold if it keeps a System V object or a named file in the node's /dev/shm."
+            "with hostIPC, the pod starts cold if it keeps a System V object or a named file in the"
+            " node's /dev/shm. Remove hostIPC, and mount an emptyDir at /dev/shm."
         )
-        yield Grade.CAVEAT, ("spec", "hostIPC"), f"{text} Mount an emptyDir there instead."
+        yield Grade.CAVEAT, ("spec", "hostIPC"), text
 
 
 def _caveats(pod: PodSpec, name: str, request: Annotations) -> _Found:
@@ -124,6 +127,10 @@ def _caveats(pod: PodSpec, name: str, request: Annotations) -> _Found:
             " outside the container, the pod starts cold."
         )
         yield Grade.CAVEAT, (*here, "lifecycle", "postStart"), text
+    words = " ".join((*own.get("command", ()), *own.get("args", ())))
+    if "tritonserver" in words and not _NO_GPU_METRICS.search(words):
+        text = "Triton's GPU metrics stop a capture on a GPU. Add --allow-gpu-metrics=false."
+        yield Grade.CAVEAT, (*here, "args"), text
     declared = own.get("env", [])
     variables = environment.own_variables(declared, request.ignore_env)
     for index, entry in enumerate(declared):
