@@ -122,6 +122,10 @@ _BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
         (DEPLOYMENT.replace("env:", "env: &self [*self]"), "f:12: nested more than"),
         (_BOMB + DEPLOYMENT.replace("env:", "env: *a12"), "more than 200000 values"),
         ("kind: Pod\n\0", "f:2: "),
+        (DEPLOYMENT.replace("kind: Deployment\n", ""), "f:1: this object has no kind"),
+        (DEPLOYMENT.replace("  template", "\ttemplate"), "f:5: .*not with tabs"),
+        (DEPLOYMENT.replace("Version: ", "Version:\xa0"), "f:2: .*non-breaking space"),
+        (f"```yaml\n{DEPLOYMENT}```\n", "f:1: .*Markdown fence"),
         ("Error: no such chart\n".replace(":", ""), "f:1: this is text"),
     ],
 )
@@ -158,3 +162,12 @@ def test_tritons_gpu_metrics_are_a_caveat(flag, lines):
     manifest = DEPLOYMENT.replace("env:", f"args: [tritonserver, '{flag}']")
 
     assert list(remarks(manifest, "caveat")[1]) == lines
+
+
+def test_escaped_emoji_in_json_is_read_and_printed_in_an_ascii_locale(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    manifest = yaml.safe_load(DEPLOYMENT) | {"metadata": {"name": "llm-\N{LLAMA}"}}
+
+    status, text, _ = check(json.dumps(manifest))
+
+    assert (status, "nothing blocks server" in text) == (0, True)

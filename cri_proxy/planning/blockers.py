@@ -73,8 +73,8 @@ def _own(pod: PodSpec, name: str, request: Annotations) -> Iterator[Blocker]:
     if own.get("securityContext", {}).get("seLinuxOptions"):
         yield using("seLinuxOptions", "Remove them.", (*here, "securityContext", "seLinuxOptions"))
     for resource in filter(_MIG.match, own.get("resources", {}).get("limits", {})):
-        what, path = "the pod asks for a MIG slice", (*here, "resources", "limits", resource)
-        yield Blocker(what, "Give it a whole GPU.", path, Reason.GPU_UNSUPPORTED)
+        what, limit = "the pod asks for a MIG slice", (*here, "resources", "limits", resource)
+        yield Blocker(what, "Give it a whole GPU.", limit, Reason.GPU_UNSUPPORTED)
     # CRIU would restore the mount without its link to the node.
     for index, mount in enumerate(own.get("volumeMounts", [])):
         if mount.get("mountPropagation") == "Bidirectional":

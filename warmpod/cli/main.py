@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -52,6 +53,8 @@ class _Version(argparse.Action):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The kubelet waits for a restarted proxy, which should not load what other commands need.
     arguments = parser(("serve",) if sys.argv[1:2] == ["serve"] else _MODULES).parse_args()
     try:

@@ -1,5 +1,6 @@
 """Find the pod templates in Kubernetes manifests, and the line of each of their fields."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,14 @@ Path = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
 # These hold schemas and text, in which anything may look like a pod.
 _WITHOUT_PODS = ("CustomResourceDefinition", "ConfigMap", "Secret")
+# JSON writes an emoji as two of these, which YAML lacks. No rule depends on such a character.
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+# What editors and web pages leave in a line, unseen.
+_STRAYS = {
+    b"\t": "Indent with spaces, and not with tabs.",
+    "\N{NO-BREAK SPACE}".encode(): "Replace the non-breaking space with a plain one.",
+    b"```": "Remove the Markdown fence.",
+}
 
 
 class Template(NamedTuple):
@@ -40,6 +49,7 @@ def templates(data: bytes, file: str) -> list[Template]:
     """YAML or JSON. Raises WarmpodError with the file's name and the line."""
     if len(data) > MAX_BYTES:
         raise WarmpodError(f"{file}: larger than {MAX_BYTES >> 20} MiB", "Check it in parts.")
+    data = _SURROGATE.sub(rb"\\ufffd", data)
     try:
         _require_shallow(data, file)
         documents = list(yaml.compose_all(data, yaml.CSafeLoader))
@@ -47,9 +57,11 @@ def templates(data: bytes, file: str) -> list[Template]:
     except yaml.MarkedYAMLError as error:
         lines = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
         began = f", {error.context} from line {lines[-1]}" if error.context else ""
+        near = b"".join(data.splitlines()[max(0, lines[-1] - 2) : lines[0]])
+        usual = "Correct the YAML. For a chart, check the output of `helm template`."
         raise WarmpodError(
             f"{file}:{lines[0]}: {printable(f'{error.problem}{began}')}",
-            "Correct the YAML. For a chart, check the output of `helm template`.",
+            next((fix for stray, fix in _STRAYS.items() if stray in near), usual),
         ) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
@@ -87,6 +99,9 @@ class _Document:
                 f"{self._file}:{_line(document)}: this is text, and not a Kubernetes object",
                 "Give manifests, or the output of `helm template`.",
             )
+        if self._text(document, "apiVersion").endswith("v1") and not self._text(document, "kind"):
+            detail = f"{self._file}:{_line(document)}: this object has no kind"
+            raise WarmpodError(detail, "Kubernetes would refuse that too.")
         return self._search(document, None)
 
     def _search(self, node: yaml.Node, owner: yaml.Node | None) -> Iterator[Template]:
