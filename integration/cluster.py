@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import time
 from contextlib import closing, contextmanager
+from datetime import datetime
 from pathlib import Path
 
 from integration.node import images, paths, pki
@@ -227,6 +228,15 @@ class Pod:
     @property
     def restarts(self):
         return self.container()["restartCount"]
+
+    @property
+    def age(self):
+        """Seconds since its container's startedAt."""
+        running = wait_for(
+            lambda: self.container().get("state", {}).get("running"), f"{self} to run"
+        )
+        started = datetime.strptime(running["startedAt"], "%Y-%m-%dT%H:%M:%S%z")
+        return time.time() - started.timestamp()
 
     def ready(self, restarts=0, timeout=40):
         def is_ready():

@@ -108,6 +108,26 @@ def test_one_capture_serves_both_nodes(namespace, two_nodes):
     assert all(pod.ready().restarts == 0 for pod in together)
 
 
+@pytest.mark.slow
+def test_pod_waits_for_the_snapshot_that_another_node_is_about_to_share(namespace, two_nodes):
+    source = namespace.start(on("node", slow_starter(18)))
+    source.event("SnapshotMiss")
+    cluster.wait_for(lambda: source.age > 11, "a lead that makes waiting pay")
+
+    waiter = expect.restored(namespace.start(on("second", slow_starter(18))))
+
+    assert "for another pod's capture" in waiter.event("SnapshotRestored")["message"]
+    assert waiter.get("/birth") == source.ready().get("/birth")
+
+
+def test_pod_with_a_higher_memory_limit_finds_the_shared_snapshot(s3, namespace):
+    small, large = (slow_starter(4, resources={"limits": {"memory": m}}) for m in ("200Mi", "1Gi"))
+    source = shared_donor(namespace, small)
+    sharing.forget_locally(namespace)
+
+    assert expect.restored(namespace.start(large)).get("/birth") == source.get("/birth")
+
+
 def test_fetch_begins_with_the_sandbox_and_pull_warms_a_node(s3, namespace):
     held_up = {"name": "init", "image": cluster.images.PYTHON, "imagePullPolicy": "Never"}
     donor = shared_donor(namespace)

@@ -1,8 +1,5 @@
 """Initial delays, and pods that have no readiness probe."""
 
-import datetime
-import time
-
 import pytest
 
 from integration import cluster, expect, shapes
@@ -10,11 +7,6 @@ from integration.shapes import engine, probe
 
 # No test waits for this long.
 DELAY = 600
-
-
-def age(pod):
-    started = pod.container()["state"]["running"]["startedAt"]
-    return time.time() - datetime.datetime.fromisoformat(started.replace("Z", "+00:00")).timestamp()
 
 
 def snapshot_of(namespace, template):
@@ -35,7 +27,7 @@ def test_restored_pod_skips_the_delay_of_every_kind_of_probe(namespace):
 
     replica = expect.restored(namespace.start(pod))
 
-    assert age(replica) > DELAY > age(source)
+    assert replica.age > DELAY > source.age
     assert not source.container()["ready"]
     message = replica.event("SnapshotRestored")["message"]
     assert "startupProbe.periodSeconds is 2" in message
@@ -53,8 +45,7 @@ def test_delay_stays_after_a_fallback_and_while_the_liveness_probe_fails(namespa
         (cold := namespace.start(pod)).event("SnapshotFallback")
 
     for late in (unproven, cold):
-        cluster.wait_for(lambda late=late: "running" in late.container().get("state", {}), "it")
-        assert age(late) < 60
+        assert late.age < 60
         assert (late.container()["ready"], late.restarts) == (False, 0)
 
 
