@@ -5,9 +5,10 @@ BIN := .venv/bin
 HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
 # Folders of integration/ that have targets of their own.
 APART := engines install reboot
+ON_NODE := integration $(addprefix --ignore=integration/,$(APART))
 UPGRADE := integration/install/test_upgrade.py
 
-.PHONY: demo test unit integration test-faults test-differential test-install test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
+.PHONY: demo test unit integration test-slow test-faults test-differential test-install test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -19,7 +20,10 @@ unit: .venv/installed
 
 # A node that is already up may run older code, so these start their own.
 integration: host-packages node-down
-	$(BIN)/pytest -q --durations=5 integration $(addprefix --ignore=integration/,$(APART))
+	$(BIN)/pytest -q --durations=5 -m "not slow" $(ON_NODE)
+
+test-slow: host-packages node-down
+	$(BIN)/pytest -q -m slow $(ON_NODE)
 
 # 500 seeded faults, and damage to every file of a snapshot.
 test-faults: host-packages node-down

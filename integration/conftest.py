@@ -12,6 +12,16 @@ from integration.node import cache, enter, paths
 pytest.register_assert_rewrite("integration.expect")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+
+
 @pytest.fixture(scope="session")
 def fetched(request):
     """The tests in engines/ fetch gigabytes of their own, and only those that are run."""

@@ -116,9 +116,8 @@ def test_rollout_waits_for_the_snapshot_and_blames_no_other_deployment(namespace
     assert "for another pod's capture" in replica.event("SnapshotRestored")["message"]
 
 
-@pytest.mark.parametrize(
-    "reads_limit", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["unread", "read"]
-)
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("reads_limit", [False, True], ids=["unread", "read"])
 def test_snapshot_outlives_other_requests_and_a_higher_limit(namespace, reads_limit):
     def sized(limit, request):
         script = "cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes;"

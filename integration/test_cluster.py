@@ -128,6 +128,7 @@ def test_pod_with_a_higher_memory_limit_finds_the_shared_snapshot(s3, namespace)
     assert expect.restored(namespace.start(large)).get("/birth") == source.get("/birth")
 
 
+@pytest.mark.slow
 def test_fetch_begins_with_the_sandbox_and_pull_warms_a_node(s3, namespace):
     held_up = {"name": "init", "image": cluster.images.PYTHON, "imagePullPolicy": "Never"}
     donor = shared_donor(namespace)
@@ -148,6 +149,7 @@ def test_fetch_begins_with_the_sandbox_and_pull_warms_a_node(s3, namespace):
     assert expect.restored(namespace.start(LIKE_A_MODEL)).get("/birth") == donor.get("/birth")
 
 
+@pytest.mark.slow
 def test_slow_fetch_gives_a_cold_start_and_goes_on_for_the_next_pod(s3, namespace):
     donor = shared_donor(namespace)
     sharing.forget_locally(namespace)

@@ -35,6 +35,7 @@ def test_kill_while_the_donor_starts_opens_the_gate(namespace, victim):
     assert nothing_is_left(namespace)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("victims", [["capture"], ["proxy"], ["proxy", "capture"]], ids="+".join)
 def test_kill_during_the_dump_leaves_the_donor_running(
     namespace, driver_faults, slow_dumps, victims

@@ -1,10 +1,13 @@
 """Real inference programs, on the CPU."""
 
+import pytest
+
 from integration import cluster, expect, model
 from integration.cluster import host_path, template
 from integration.node import engines, images, paths
 
 
+@pytest.mark.slow
 def test_all_reduce_is_right_after_a_restore(namespace):
     model.load()
     launcher = ["python3", "-B", "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -70,6 +70,7 @@ def test_runtime_handler_that_warmpod_does_not_wrap_starts_cold(namespace):
     expect.missed(pod, "NodeNotSetUp", "warmpod-runc")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "damage", "event"),
     [
@@ -141,6 +142,7 @@ def test_snapshot_whose_replica_dies_is_set_aside(namespace):
     assert replica.ready().get("/birth") != donor.get("/birth")
 
 
+@pytest.mark.slow
 def test_snapshot_whose_replica_never_gets_ready_is_set_aside(namespace):
     expect.captured(namespace.start(template("mortal", "unready")))
 

@@ -56,6 +56,7 @@ def test_request_that_arrives_during_a_capture_is_answered_after_it(namespace):
     assert expect.captured(donor)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "probe",
     [

@@ -43,6 +43,7 @@ def test_pod_with_only_the_annotation_is_restored_onto_another_gpu_of_a_gpu_oper
     assert cluster.warmpod_json("inspect", snapshot["id"])["memory"]["zero"] > 60 << 20
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("landing", ["shared", "memfd", "read-only"])
 def test_gpu_state_comes_back_from_any_kind_of_mapping(namespace, driver_faults, landing):
     number = ["private", "shared", "memfd", "read-only"].index(landing)
@@ -146,6 +147,7 @@ def test_container_with_a_gpu_is_chosen_over_the_first(namespace):
     assert [snapshot["container"] for snapshot in namespace.snapshots()] == ["main"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("fault", ["lock-fails", "lock-never-returns"])
 def test_failed_lock_of_one_process_leaves_all_running_and_unlocked(
     namespace, driver_faults, one_of_eight_fails, fault
@@ -158,6 +160,7 @@ def test_failed_lock_of_one_process_leaves_all_running_and_unlocked(
     assert namespace.snapshots() == []
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "fault", ["checkpoint-fails", "checkpoint-hangs", "restore-fails", "unlock-fails"]
 )
@@ -173,6 +176,7 @@ def test_donor_whose_gpu_state_may_be_lost_is_restarted(
     assert pod.ready(restarts=1).get("/devices")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "fault", ["restore-fails", "restore-hangs", "unlock-fails", "unlock-hangs"]
 )

@@ -28,6 +28,7 @@ def test_gpu_that_cannot_be_saved_starts_cold(namespace, driver_faults, file, wo
     assert expect.missed(namespace.start(on_gpus()), "GpuUnsupported", words).get("/devices")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("env", "words"),
     [
@@ -46,6 +47,7 @@ def test_process_that_cannot_be_saved_is_named_with_the_fix(namespace, no_checkp
     assert pod.get("/devices")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("helper", "result"), [("no-context", 0), ("bad-job", 304)])
 def test_helper_process_without_a_context_is_restored_and_counts_for_nothing(
     namespace, helper, result

@@ -50,6 +50,7 @@ def differences(recorded, replayed):
     ]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("release", "other_release"), [("575", "595"), ("595", "575")])
 def test_fake_and_real_library_agree_without_a_gpu(release, other_release):
     (root, version), (other, other_version) = map(gpus.real_image, (release, other_release))
@@ -62,6 +63,7 @@ def test_fake_and_real_library_agree_without_a_gpu(release, other_release):
     assert differences(real.values(), fake) == []
 
 
+@pytest.mark.slow
 def test_fake_passes_every_case_that_needs_a_gpu_but_not_pytorch():
     old, new = gpus.image(), gpus.image(build.WITH_JOBS)
 

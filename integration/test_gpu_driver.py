@@ -45,6 +45,7 @@ def own_devices(namespace):
     return namespace.start(cluster.template("plain", securityContext={"privileged": True}))
 
 
+@pytest.mark.slow
 def test_driver_is_let_go_at_once_and_its_upgrade_is_noticed(namespace, driver_faults):
     (driver_faults / "persistence-is-off").touch()
     give_next([0], "cdi-cri")
@@ -62,6 +63,7 @@ def test_driver_is_let_go_at_once_and_its_upgrade_is_noticed(namespace, driver_f
     assert [snapshot["state"] for snapshot in namespace.snapshots()] == ["ready", "ready"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("version", [build.VERSION, build.WITH_JOBS])
 @pytest.mark.parametrize("is_persistent", [True, False])
 def test_cuinit_is_called_only_without_persistence_mode_and_before_criu(
@@ -85,6 +87,7 @@ def test_cuinit_is_called_only_without_persistence_mode_and_before_criu(
         expect.restored(pod)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("place", "setting"),
     [(f"{GKE_ROOT}/lib64", ""), ("/usr/lib64/nvidia", "ldconfig"), ("/srv/driver", "config")],

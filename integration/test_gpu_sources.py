@@ -52,6 +52,7 @@ def seen_by(pod, has_hooks):
     return {route: pod.get(route) for route in routes} | {"gpus": sorted(column(pod, "gpu"))}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "source", ["nodes", "envvar", "volume-mounts", "cdi-annotations", "cdi-cri", "dra"]
 )

@@ -43,6 +43,7 @@ def test_checkpointctl_reads_an_export_and_an_import_restores(namespace, shared)
     assert expect.restored(namespace.start(template("plain"))).get("/birth") == birth.decode()
 
 
+@pytest.mark.slow
 def test_pod_names_an_image(namespace, tmp_path):
     donor = expect.captured(namespace.start(template("plain")))
     key = cluster.path("/etc/warmpod/cluster.key")
@@ -85,6 +86,7 @@ def test_altered_snapshot_is_refused_and_a_full_store_is_reported(share, namespa
     assert list(share.glob("*/*/draft-*")) == []
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("origin", ["replica", "cold"])
 def test_capture_on_demand_is_used_only_where_it_is_named(namespace, shared, slow_dumps, origin):
     (shared[1] / "weights").write_text("v1")
@@ -145,6 +147,7 @@ def test_capture_on_demand_holds_gpu_state_and_refuses_what_it_cannot_take(
     assert column(replica, "gpu") != column(serving, "gpu")
 
 
+@pytest.mark.slow
 def test_proxy_removes_what_has_expired_by_itself(namespace):
     donor = expect.captured(namespace.start(template("plain")))
     pinned = expect.captured(namespace.start(template("plain", env={"KEEP": "1"})))
@@ -160,6 +163,7 @@ def test_proxy_removes_what_has_expired_by_itself(namespace):
     assert [found["id"] for found in namespace.snapshots()] == [kept]
 
 
+@pytest.mark.slow
 def test_quota_evicts_only_what_no_pod_uses(namespace):
     def version(number):
         return template("plain", env={"VERSION": str(number)})

@@ -55,6 +55,7 @@ def test_every_kind_of_memory_behaves_as_after_a_stock_restore(namespace):
         assert donor[moment][1] <= ours[moment][1] == pytest.approx(stock[moment][1], abs=MIB)
 
 
+@pytest.mark.slow
 def test_compressed_snapshot_is_restored_from_the_disk(namespace):
     with cluster.configured("warmpod", '[memory]\ncompress = "always"\nread_ahead = false'):
         donor = expect.captured(namespace.start(template("memory")))
@@ -87,6 +88,7 @@ def test_snapshot_is_read_ahead_while_an_init_container_runs(namespace):
     cluster.wait_for(lambda: all(map(is_cached, packs)), "the packs to be read")
 
 
+@pytest.mark.slow
 def test_equal_weights_are_stored_once_in_a_namespace_and_outlive_the_lender(namespace):
     other = cluster.Namespace()
     expect.captured(namespace.start(template("memory", env={"MODE": "one"})))
@@ -107,6 +109,7 @@ def test_equal_weights_are_stored_once_in_a_namespace_and_outlive_the_lender(nam
     assert expect.restored(namespace.start(second)).get("/digests") == donor.get("/digests")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("is_shared", [False, True], ids=["private", "shared"])
 def test_flipped_bit_in_a_pack_gives_a_cold_start_and_is_not_lent_on(namespace, is_shared):
     donor = expect.captured(namespace.start(template("memory")))
@@ -124,6 +127,7 @@ def test_flipped_bit_in_a_pack_gives_a_cold_start_and_is_not_lent_on(namespace, 
     assert replica.get("/digests") == donor.get("/digests")
 
 
+@pytest.mark.slow
 def test_workload_that_the_loader_fails_on_is_left_to_criu(namespace):
     expect.captured(namespace.start(template("plain")))
     layout = newest(namespace)[1]

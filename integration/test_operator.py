@@ -193,6 +193,7 @@ def crun():
     configure(*usual)
 
 
+@pytest.mark.slow
 def test_crun_captures_restores_and_falls_back(namespace, crun):
     kind = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "crun"}
     namespace.apply({**kind, "metadata": {"name": "crun"}})

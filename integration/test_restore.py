@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from integration import cluster, expect
 from integration.cluster import template
 
@@ -157,6 +159,7 @@ def test_commands_list_inspect_and_remove_a_snapshot(namespace):
     expect.missed(namespace.start(template("plain")), "NoSnapshot")
 
 
+@pytest.mark.slow
 def test_restore_that_would_outlast_the_kubelets_call_gives_way_to_a_cold_start(
     namespace, impatient_kubelet
 ):

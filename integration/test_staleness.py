@@ -33,7 +33,7 @@ def test_each_change_to_the_spec_is_a_miss_that_names_its_field(namespace):
             "plain", "--fast", **base | {"env": {"MAX_MODEL_LEN": "second-value"}}
         ),
         "memory limit": template(
-            "plain", "--fast", **base | {"resources": {"limits": {"memory": "2Gi"}}}
+            "plain", "--fast", **base | {"resources": {"limits": {"memory": "512Mi"}}}
         ),
         "user": template("plain", "--fast", **base, securityContext={"runAsUser": 5}),
         "security capabilities": template(
@@ -54,6 +54,7 @@ def test_each_change_to_the_spec_is_a_miss_that_names_its_field(namespace):
     assert "-value" not in told + cluster.path("/var/log/warmpod.log").read_text()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("kind", "mount", "source"),
     [

@@ -222,6 +222,7 @@ def test_keys_are_rotated_without_a_gap(pair):
     assert content(fetched(pair[1], ref_of(original))) == content(original)
 
 
+@pytest.mark.slow
 def test_fifty_contenders_elect_one_node(pair):
     ref, start = refs.hinted("x"), threading.Barrier(10)
     shared = [SharedStore(pair[0]) for _ in range(5)]

@@ -75,7 +75,7 @@ def test_state_that_survives_raises_nothing():
         findings, repairs = survey.when_frozen()
 
     assert findings == []
-    assert len(repairs.socket_options) == 12
+    assert len(repairs.socket_options) == 13
 
 
 def test_no_pod_can_accept_what_cannot_be_saved():

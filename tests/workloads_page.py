@@ -27,7 +27,8 @@ def survives():
         "Sockets": f"Unix, netlink, raw, {', '.join(known.IP_PROTOCOLS.values())}",
         "Socket options": "Those that CRIU saves. warmpod sets these again: "
         + options(known.REPAIRED_OPTIONS, known.UNCONNECTED_OPTIONS)
-        + f". These are `unknown-state`: {options(known.LOST_OPTIONS)}.",
+        + f". These are `unknown-state`: {options(known.LOST_OPTIONS)},"
+        " and `SO_ZEROCOPY` on a UDP socket or on a connection within the container.",
         "Mappings": "Anonymous memory and regular files, with these flags in `/proc/PID/smaps`: "
         + listed(sorted(known.MAPPING_FLAGS)),
         "Threads": "Credentials, limits, signals, timers and scheduling policy. warmpod sets the"

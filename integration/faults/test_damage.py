@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 
+import pytest
+
 from integration import cluster, expect
 from integration.cluster import template
 
@@ -22,6 +24,7 @@ def truncate(data):
     return data[:-1]
 
 
+@pytest.mark.slow
 def test_no_damaged_snapshot_runs(namespace):
     def pod(annotations):
         return template("mortal", annotations=annotations, volumes=[("/scratch", {"emptyDir": {}})])

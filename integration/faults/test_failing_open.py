@@ -4,6 +4,8 @@ import select
 import signal
 import socket
 
+import pytest
+
 from integration import cluster, expect, gpus
 from integration.cluster import template
 from integration.faults import rig
@@ -34,6 +36,7 @@ def test_bug_in_any_of_our_steps_costs_no_pod_its_start(namespace):
     cluster.restart("warmpod")
 
 
+@pytest.mark.slow
 def test_hung_driver_holds_up_no_other_pod(namespace, driver_faults):
     expect.captured(namespace.start(template("plain")))
     donor = expect.captured(namespace.start(gpus.on_gpus()))

@@ -200,6 +200,8 @@ def tuned_listener():
         (socket.SOL_TCP, socket.TCP_NODELAY, 1),
         (socket.IPPROTO_IPV6, socket.IPV6_TCLASS, 0x28),
         (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        # SO_ZEROCOPY, as gRPC sets it.
+        (socket.SOL_SOCKET, 60, 1),
     ):
         door.setsockopt(*option)
     return lambda: answers(door)
@@ -398,7 +400,8 @@ def multicast_member_v6():
 
 @cold("unknown-state", "SO_ZEROCOPY")
 def zero_copy():
-    listener().setsockopt(socket.SOL_SOCKET, 60, 1)
+    keep(call(door := listener())).setsockopt(socket.SOL_SOCKET, 60, 1)
+    keep(door.accept())
 
 
 @cold("unknown-state", "32 bits")

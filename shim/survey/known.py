@@ -39,6 +39,8 @@ REPAIRED_OPTIONS = {
         45: "SO_SELECT_ERR_QUEUE",
         46: "SO_BUSY_POLL",
         47: "SO_MAX_PACING_RATE",
+        # gRPC sets it on every listener. sockets.py refuses it where it may be in use.
+        60: "SO_ZEROCOPY",
         69: "SO_PREFER_BUSY_POLL",
         74: "SO_TXREHASH",
         75: "SO_RCVMARK",
@@ -120,7 +122,7 @@ REPAIRED_OPTIONS = {
 UNCONNECTED_OPTIONS = {socket.IPPROTO_TCP: {2: "TCP_MAXSEG", 10: "TCP_WINDOW_CLAMP"}}
 # These name an interface of the source pod, or come with state that cannot be set again.
 LOST_OPTIONS = {
-    socket.SOL_SOCKET: {37: "SO_TIMESTAMPING", 44: "SO_LOCK_FILTER", 60: "SO_ZEROCOPY"},
+    socket.SOL_SOCKET: {37: "SO_TIMESTAMPING", 44: "SO_LOCK_FILTER"},
     socket.IPPROTO_IP: {4: "IP_OPTIONS", 32: "IP_MULTICAST_IF", 50: "IP_UNICAST_IF"},
     socket.IPPROTO_IPV6: {54: "IPV6_HOPOPTS", 57: "IPV6_RTHDR", 59: "IPV6_DSTOPTS"},
     socket.IPPROTO_TCP: {30: "TCP_FASTOPEN_CONNECT", 31: "TCP_ULP"},

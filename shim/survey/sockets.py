@@ -24,7 +24,7 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Endpoint = tuple[Address, int]
 
 _ESTABLISHED, _SYN_SENT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 2, 7, 8, 10
-_SO_PEERNAME, _UDP_CORK, _MPTCP = 28, 1, 262
+_SO_PEERNAME, _SO_ZEROCOPY, _UDP_CORK, _MPTCP = 28, 60, 1, 262
 _IP = (socket.AF_INET, socket.AF_INET6)
 
 
@@ -49,7 +49,7 @@ class Sockets:
         self._tcp: list[_Tcp] = []
 
     def survey(self) -> Iterator[Finding | SocketOption]:
-        has_unix = False
+        has_unix, zero_copy = False, []
         for held in self._by_inode.values():
             # Before the pause, a socket may close at any moment.
             with suppress(*procfs.GONE), _taken(held) as line:
@@ -69,6 +69,9 @@ class Sockets:
                         "lost-data", f"{held.holder} has a datagram that it has not read."
                     )
                 yield from self._options.survey(held, line, is_connected)
+                if line.family in _IP and line.getsockopt(socket.SOL_SOCKET, _SO_ZEROCOPY):
+                    zero_copy.append(held)
+        yield from self._zero_copy_senders(zero_copy)
         yield from self._connections()
         if has_unix:
             yield from self._unix_connections()
@@ -79,6 +82,15 @@ class Sockets:
             if path.startswith(self._shared):
                 what = f"{held.holder} has bound a socket to {quoted(path)}"
                 yield finding("shared-socket", f"{what}, which other pods share.")
+
+    def _zero_copy_senders(self, holders: list[Descriptor]) -> Iterator[Finding]:
+        """The kernel numbers such sends, and would count from 0 again."""
+        ends = {(item.near, item.far) for item in self._tcp}
+        # Listeners, and connections that read as closed in a restored pod.
+        silent = [item.held for item in self._tcp if (item.far, item.near) not in ends]
+        for held in holders:
+            if held not in silent:
+                yield finding("unknown-state", f"{held.holder} may have sent with SO_ZEROCOPY.")
 
     def _is_local(self, address: Address) -> bool:
         return address.is_loopback or address in self._own
