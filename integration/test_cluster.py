@@ -110,6 +110,8 @@ def test_one_capture_serves_both_nodes(namespace, two_nodes):
 
 @pytest.mark.slow
 def test_pod_waits_for_the_snapshot_that_another_node_is_about_to_share(namespace, two_nodes):
+    # SeaweedFS takes longer over its first write than a node waits for a lease.
+    shared_donor(namespace, on("node", cluster.template("plain")))
     source = namespace.start(on("node", slow_starter(18)))
     source.event("SnapshotMiss")
     cluster.wait_for(lambda: source.age > 11, "a lead that makes waiting pay")
