@@ -17,6 +17,8 @@ def chart_shapes(namespace, record):
     annotated = shapes.charts(LOAD, cluster.AUTO, _FOLDER)
     plain = shapes.charts(LOAD, {}, f"{_FOLDER}/cold")
     for name in annotated:
+        # Some differ only in their probes, and would share a snapshot.
+        annotated[name]["metadata"]["annotations"]["warmpod.io/version"] = name
         namespace.deploy(f"cold-{name}", plain[name], 0)
         namespace.deploy(name, annotated[name], 0)
 
