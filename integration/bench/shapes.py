@@ -86,7 +86,7 @@ def copied_weights(namespace, record):
         (pod := namespace.start(template)).event(*expect.STARTED, timeout=120)
         expect.restored(pod).delete()
         (snapshot,) = namespace.snapshots()
-        return cluster.warmpod_json("inspect", snapshot["id"])["phases"]["restore"]["plan"]
+        return cluster.warmpod_json("inspect", snapshot["id"])["phases"]["last_restore"]["plan"]
 
     once = plan_time(templates[1])
     again = [plan_time(templates[1]) for _ in range(RUNS)]
