@@ -55,6 +55,7 @@ BUGS = [
     "warmpod.cri_proxy.supervision.registry:Supervisors.for_start",
     "warmpod.shim.oci.spec:original",
 ]
+_OWN_PIDS = "/proc/self/ns/pid"
 _transfer = {}
 
 
@@ -99,7 +100,11 @@ def _stop_criu_half_way(order, who):
     while "Forking task" not in _read(f"{folder}/criu/restore.log"):
         time.sleep(0.001)
     (group,) = (int(n.partition(".")[2]) for n in os.listdir(folder) if n.startswith("runc-group."))
-    os.killpg(group, signal.SIGSTOP)
+    # CRIU takes a stop of the process that it has made for a failure, and then hangs.
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            if os.getpgid(pid) == group and os.path.samefile(f"/proc/{pid}/ns/pid", _OWN_PIDS):
+                os.kill(pid, signal.SIGSTOP)
     _hold(order, who)
     os.open(f"{folder}/criu/stats-restore", os.O_RDONLY | os.O_NONBLOCK)
     with contextlib.suppress(ProcessLookupError):

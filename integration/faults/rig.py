@@ -78,10 +78,12 @@ class Rig:
             for file in self._folder.iterdir():
                 file.unlink(missing_ok=True)
 
-        for step, pod in pods.items():
-            if fault != "delete-pod":
-                self._require_running(pod, step, fault)
-        cluster.run("mount", "-o", "remount,size=4g", STORE)
+        try:
+            for step, pod in pods.items():
+                if fault != "delete-pod":
+                    self._require_running(pod, step, fault)
+        finally:
+            cluster.run("mount", "-o", "remount,size=4g", STORE)
         cluster.wait_for(lambda: not self._leftovers(), self._leftovers, RECOVERY, pause=0.5)
         for step, pod in pods.items():
             _require_events(pod, step, fault)
