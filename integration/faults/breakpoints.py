@@ -100,15 +100,18 @@ def _stop_criu_half_way(order, who):
     while "Forking task" not in _read(f"{folder}/criu/restore.log"):
         time.sleep(0.001)
     (group,) = (int(n.partition(".")[2]) for n in os.listdir(folder) if n.startswith("runc-group."))
-    # CRIU takes a stop of the process that it has made for a failure, and then hangs.
+    _signal_criu(group, signal.SIGSTOP)
+    _hold(order, who)
+    os.open(f"{folder}/criu/stats-restore", os.O_RDONLY | os.O_NONBLOCK)
+    _signal_criu(group, signal.SIGCONT)
+
+
+def _signal_criu(group, number):
+    """CRIU hangs if either signal reaches the process that it has made, so that one is left out."""
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):
             if os.getpgid(pid) == group and os.path.samefile(f"/proc/{pid}/ns/pid", _OWN_PIDS):
-                os.kill(pid, signal.SIGSTOP)
-    _hold(order, who)
-    os.open(f"{folder}/criu/stats-restore", os.O_RDONLY | os.O_NONBLOCK)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGCONT)
+                os.kill(pid, number)
 
 
 def _fail(target, _arguments):
