@@ -22,6 +22,8 @@ from warmpod.snapshot.volumes import VolumeKind
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Endpoint = tuple[Address, int]
+# The near and the far end of each TCP socket that the container holds.
+_Ends = set[tuple[Endpoint, Endpoint | None]]
 
 _ESTABLISHED, _SYN_SENT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 2, 7, 8, 10
 _SO_PEERNAME, _SO_ZEROCOPY, _UDP_CORK, _MPTCP = 28, 60, 1, 262
@@ -71,8 +73,9 @@ class Sockets:
                 yield from self._options.survey(held, line, is_connected)
                 if line.family in _IP and line.getsockopt(socket.SOL_SOCKET, _SO_ZEROCOPY):
                     zero_copy.append(held)
-        yield from self._zero_copy_senders(zero_copy)
-        yield from self._connections()
+        ends = {(item.near, item.far) for item in self._tcp}
+        yield from self._zero_copy_senders(zero_copy, ends)
+        yield from self._connections(ends)
         if has_unix:
             yield from self._unix_connections()
 
@@ -83,9 +86,8 @@ class Sockets:
                 what = f"{held.holder} has bound a socket to {quoted(path)}"
                 yield finding("shared-socket", f"{what}, which other pods share.")
 
-    def _zero_copy_senders(self, holders: list[Descriptor]) -> Iterator[Finding]:
+    def _zero_copy_senders(self, holders: list[Descriptor], ends: _Ends) -> Iterator[Finding]:
         """The kernel numbers such sends, and would count from 0 again."""
-        ends = {(item.near, item.far) for item in self._tcp}
         # Listeners, and connections that read as closed in a restored pod.
         silent = [item.held for item in self._tcp if (item.far, item.near) not in ends]
         for held in holders:
@@ -95,9 +97,8 @@ class Sockets:
     def _is_local(self, address: Address) -> bool:
         return address.is_loopback or address in self._own
 
-    def _connections(self) -> Iterator[Finding]:
+    def _connections(self, ends: _Ends) -> Iterator[Finding]:
         """A connection survives only if the container holds both of its ends."""
-        ends = {(item.near, item.far) for item in self._tcp}
         listeners = {item.near[1]: item for item in self._tcp if item.state == _LISTEN}
         for held, state, near, far, unread in self._tcp:
             if state == _LISTEN:
