@@ -4,11 +4,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
 # Folders of integration/ that have targets of their own.
-APART := engines install reboot
+APART := clouds engines install reboot
 ON_NODE := integration $(addprefix --ignore=integration/,$(APART))
+PLATFORMS := integration/install/platforms
 UPGRADE := integration/install/test_upgrade.py
 
-.PHONY: demo test unit integration test-slow test-faults test-differential test-install test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
+.PHONY: demo test unit integration test-slow test-faults test-differential test-install test-clusters test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -34,7 +35,13 @@ test-differential: host-packages node-down
 
 # install, uninstall, the chart and pipx, on a machine of namespaces whose init is systemd.
 test-install: host-packages node-down
-	$(BIN)/pytest -q --durations=3 integration/install --ignore=$(UPGRADE) $(TESTS)
+	$(BIN)/pytest -q --durations=3 integration/install --ignore=$(UPGRADE) --ignore=$(PLATFORMS) $(TESTS)
+
+# A capture and a restore on each platform's quirks, and the clouds' stores on emulators.
+test-clusters: host-packages node-down
+	$(BIN)/pytest -q integration/test_mesh.py
+	$(BIN)/pytest -q --durations=6 $(PLATFORMS) $(TESTS)
+	$(BIN)/pytest -q integration/clouds
 
 # From the last release to this working tree, on the same kind of machine.
 test-upgrade: host-packages node-down

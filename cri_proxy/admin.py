@@ -49,7 +49,8 @@ class CaptureService(grpc.GenericRpcHandler):
                     f"Snapshot {other.id} already has the name {quoted(asked.name)}",
                     "Give another name, or remove that one.",
                 )
-        return await supervisor.capture_now(asked.name)
+        async with supervisor.awake():
+            return await supervisor.capture_now(asked.name)
 
     async def _running(self, asked: CaptureRequest) -> Supervisor:
         found = {}

@@ -3,13 +3,25 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import containerd, handlers, periodic_gc, started_at, tasks
+from warmpod.cri_proxy import (
+    containerd,
+    early_pods,
+    handlers,
+    periodic_gc,
+    started_at,
+    stats,
+    tasks,
+)
 from warmpod.cri_proxy.admin import CaptureService
 from warmpod.cri_proxy.claims import Claims
+from warmpod.cri_proxy.cluster import retention
+from warmpod.cri_proxy.cluster.reports import Publisher
+from warmpod.cri_proxy.cluster.requests import Requests
 from warmpod.cri_proxy.forward import Forwarder, failing_open
 from warmpod.cri_proxy.gpu_helper import GpuHelper
 from warmpod.cri_proxy.intercept import Interceptor
@@ -25,10 +37,12 @@ from warmpod.cri_proxy.read_ahead import ReadAhead
 from warmpod.cri_proxy.restore_queue import RestoreQueue
 from warmpod.cri_proxy.status.reporter import Reporter
 from warmpod.cri_proxy.supervision.registry import Supervisors
+from warmpod.cri_proxy.supervision.resident import Resident
 from warmpod.cri_proxy.supervision.scores import Scores
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.workers import Processes
 from warmpod.cri_proxy.wrappers import Wrappers
+from warmpod.store.index import Index
 
 # Made as they are needed. One that is stuck on a pod's volume or GPU must not be missed by others.
 _MAX_THREADS = 256
@@ -56,17 +70,24 @@ class Proxy:
             gpu_helper=GpuHelper(settings),
             kubelet=Kubelet(kube),
         )
+        self._resident = Resident(settings)
         slots = asyncio.Semaphore(settings.capture.concurrency)
-        services = Services(planner, runtime, Processes(), Scores(catalog), reporter, slots, kube)
+        services = Services(
+            planner, runtime, Processes(self._resident), Scores(catalog), reporter, slots, kube
+        )
         supervisors = Supervisors(settings, services)
         interceptor = Interceptor(settings, services, supervisors, ReadAhead(catalog.store, pods))
         self._settings, self._kube, self._pushes = settings, kube, pushes
+        self._report_early_pods = partial(early_pods.report, settings, runtime, reporter)
+        self._index, self._starts = Index(catalog.store), reporter.starts
         self._planner, self._supervisors = planner, supervisors
         self._wrappers = Wrappers(settings, install_wrappers, supervisors.by_id)
         rewrites = started_at.rewrites(supervisors.by_id, handlers.REWRITES)
+        hooks = self._wrappers.before(interceptor.hooks())
+        hooks |= stats.hooks(runtime, supervisors.locked_sandboxes)
         self.handlers: list[grpc.GenericRpcHandler] = [
             CaptureService(supervisors, runtime, catalog.store),
-            Forwarder(channel, self._wrappers.before(interceptor.hooks()), rewrites),
+            Forwarder(channel, hooks, rewrites),
         ]
         with failing_open("taking over the node's containers"):
             supervisors.adopt_all()
@@ -77,5 +98,13 @@ class Proxy:
         tasks.spawn("uploading snapshots", self._pushes.resume())
         tasks.spawn("garbage collection", periodic_gc.forever(self._settings))
         tasks.spawn("keeping the runtime wrappers", self._wrappers.forever())
+        tasks.spawn("keeping the resident worker", self._resident.forever())
         self._planner.gpu_helper.ensure()
-        self._kube.warm_up()
+        tasks.spawn("renewing credentials", self._kube.keep_credentials_fresh())
+        tasks.spawn("reporting earlier pods", self._report_early_pods())
+        tasks.spawn("saving the workloads' figures", self._starts.keep_saved())
+        settings, api = self._settings, self._kube.api
+        tasks.spawn("retention", retention.forever(settings, api, self._index, self._starts))
+        publisher = Publisher(api, self._index, self._starts.changed)
+        tasks.spawn("reporting to the API server", publisher.forever())
+        Requests(settings, api, publisher).begin()

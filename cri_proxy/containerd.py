@@ -32,11 +32,17 @@ def connect(path: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(f"unix:{path}", options)
 
 
+def is_down(error: grpc.aio.AioRpcError) -> bool:
+    """Whether containerd would have refused any call, because it is stopped or starting."""
+    is_starting = "server is not initialized yet" in (error.details() or "")
+    return is_starting or error.code() is grpc.StatusCode.UNAVAILABLE
+
+
 class Containerd:
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._channel = channel
 
-    async def _ask(self, method: str, request: Any, *, patient: bool = False) -> bytes:
+    async def ask(self, method: str, request: Any, *, patient: bool = False) -> bytes:
         stub: Any = self._channel.unary_unary(RUNTIME + method)
         timeout = None if patient else _TIMEOUT
         reply: bytes = await stub(
@@ -45,17 +51,21 @@ class Containerd:
         return reply
 
     async def status(self) -> cri.StatusResponse:
-        reply = await self._ask("Status", cri.StatusRequest(verbose=True))
+        reply = await self.ask("Status", cri.StatusRequest(verbose=True))
         return cri.StatusResponse.FromString(reply)
 
     async def sandbox(self, sandbox_id: str) -> cri.PodSandboxStatus:
         request = cri.PodSandboxStatusRequest(pod_sandbox_id=sandbox_id)
-        reply = await self._ask("PodSandboxStatus", request)
+        reply = await self.ask("PodSandboxStatus", request)
         return cri.PodSandboxStatusResponse.FromString(reply).status
+
+    async def containers(self) -> list[cri.Container]:
+        reply = await self.ask("ListContainers", cri.ListContainersRequest())
+        return list(cri.ListContainersResponse.FromString(reply).containers)
 
     async def container(self, container_id: str) -> Inspected:
         request = cri.ContainerStatusRequest(container_id=container_id, verbose=True)
-        reply = cri.ContainerStatusResponse.FromString(await self._ask("ContainerStatus", request))
+        reply = cri.ContainerStatusResponse.FromString(await self.ask("ContainerStatus", request))
         info = msgspec.json.decode(reply.info["info"])
         return Inspected(reply.status, info["runtimeSpec"], info["pid"])
 
@@ -80,7 +90,7 @@ class Containerd:
         """Waits for containerd to be up."""
         request = cri.ContainerStatusRequest(container_id=container_id)
         try:
-            await self._ask("ContainerStatus", request, patient=True)
+            await self.ask("ContainerStatus", request, patient=True)
         except grpc.aio.AioRpcError as error:
             return error.code() is not grpc.StatusCode.NOT_FOUND
         return True

@@ -134,6 +134,7 @@ class Forwarder(grpc.GenericRpcHandler):
                 async for reply in call:
                     await context.write(self._rewritten(method, reply))
                 context.set_trailing_metadata(tuple(await call.trailing_metadata()))
+                COUNTERS.listings += method == f"{RUNTIME}StreamPodSandboxes"
             except grpc.aio.AioRpcError as error:
                 await _fail(context, error)
             finally:

@@ -3,15 +3,17 @@
 import asyncio
 import functools
 import os
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+
+import grpc
 
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Reason
 from warmpod.api.probes import Protocol
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import checkpoints, handlers, tasks
+from warmpod.cri_proxy import checkpoints, containerd, handlers, tasks
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
 from warmpod.cri_proxy.planning import blockers, create_record
@@ -29,6 +31,7 @@ from warmpod.lifecycle.plan import Pod
 _USUAL_DEADLINE = 120
 _DISK_WAIT = 5
 _MAX_ANNOTATIONS = 4
+_STREAMS = tuple(RUNTIME + name for name in ("Exec", "Attach", "PortForward"))
 
 
 @dataclass
@@ -47,14 +50,35 @@ class Interceptor:
             f"{RUNTIME}StopContainer": self._stop,
             f"{RUNTIME}RemoveContainer": self._remove,
             f"{RUNTIME}ExecSync": self._exec_sync,
-            f"{RUNTIME}CheckpointContainer": self._checkpoint,
+            f"{RUNTIME}CheckpointContainer": self._waking(self._checkpoint),
+            **dict.fromkeys(_STREAMS, self._waking(Call.send)),
         }
 
+    def _waking(self, hook: Hook) -> Hook:
+        """For a call that begins with the id of a container, or of its sandbox."""
+
+        async def run(call: Call) -> bytes:
+            async with AsyncExitStack() as stack:
+                with failing_open("waking a container"):
+                    for supervisor in self.supervisors.sleeping_in(_container_id(call)):
+                        await stack.enter_async_context(supervisor.awake())
+                return await hook(call)
+
+        return run
+
     async def _run_sandbox(self, call: Call) -> bytes:
-        request = call.request
+        request, outage = call.request, None
         if _may_be_annotated(request):
             with failing_open("routing a pod"):
-                request = await self._routed(request)
+                try:
+                    request = await self._routed(request)
+                except grpc.aio.AioRpcError as error:
+                    if not containerd.is_down(error):
+                        raise
+                    outage = error
+        if outage:
+            # The kubelet tries again. Sent on, the pod could just get through, without our handler.
+            raise outage
         return await call.send(request)
 
     async def _routed(self, data: bytes) -> bytes:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from warmpod.api import address
 from warmpod.api.annotations import PREFIX, Annotations, Mode
@@ -23,7 +24,14 @@ from warmpod.snapshot.host import misfits
 from warmpod.snapshot.manifest import Manifest
 from warmpod.store.local import Store
 from warmpod.transfer import progress, refs
-from warmpod.transfer.client import Operation, RemoteSnapshot, TransferClient, TransferRequest
+from warmpod.transfer.client import (
+    Moved,
+    Operation,
+    RemoteSnapshot,
+    TransferClient,
+    TransferRequest,
+    Usable,
+)
 from warmpod.transfer.progress import Throughput
 
 log = logging.getLogger(__name__)
@@ -39,8 +47,28 @@ _REFUSAL_LIFE = 600
 @dataclass
 class _Fetch:
     offer: RemoteSnapshot
+    # The warmpod.io/from that led to it, if any.
+    source: str
     throughput: Throughput
     ended: "asyncio.Future[SnapshotError | None]"
+    usable: Usable | None = None
+
+    def note(self, message: Moved | Usable) -> None:
+        if isinstance(message, Usable):
+            self.usable = message
+        else:
+            self.throughput.note(message.done, time.monotonic())
+
+
+class Pulled(NamedTuple):
+    # The bytes that the fetch moves.
+    size: int = 0
+    # While it goes on: where the snapshot will be, and where it is.
+    path: str = ""
+    staged: str = ""
+    seconds_left: float = 0
+    # When a cold start would have been quicker.
+    until: float | None = None
 
 
 # None if the store has nothing, or why its snapshot is of no use here.
@@ -69,9 +97,9 @@ class Pulls:
                 await self._guess(pod, name, spec, request)
 
     async def bring(
-        self, request: Annotations, plan: KeyedPlan, until: float
-    ) -> int | Outcome | None:
-        """The bytes that were moved, once the snapshot is here. Raises SnapshotError."""
+        self, request: Annotations, plan: KeyedPlan, until: float, may_detach: bool
+    ) -> Pulled | Outcome | None:
+        """Returns once it is time to begin the restore. Raises SnapshotError."""
         container, known, began = plan.container, plan.fingerprint, time.monotonic()
         ref = second = None
         if not request.source:
@@ -87,14 +115,22 @@ class Pulls:
             return found
         # A pod that names a snapshot wants that state, and not only a quick start.
         cold_start = math.inf if request.source else found.offer.manifest.cold_start_seconds
+        load, pace = choice.restore_time(found.offer.manifest), found.throughput
         while not (await asyncio.wait([found.ended], timeout=_POLL))[0]:
-            now = time.monotonic()
-            progress.require_worth_waiting(
-                found.offer.id, found.throughput, now, now - began, cold_start, until - began
-            )
+            now, is_usable = time.monotonic(), bool(found.usable)
+            # A detached restore is not bound by the kubelet's call.
+            most = math.inf if may_detach and (is_usable or now < until) else until - began
+            progress.require_worth_waiting(found.offer.id, pace, now, now - began, cold_start, most)
+            left = pace.seconds_left(now)
+            # Begun now, the restore ends with the fetch. Any sooner, and it would only hold memory
+            # and risk a restart for longer.
+            if found.usable and ((left is not None and left <= load) or now >= until):
+                give_up = None if request.source else began + cold_start + load
+                place = found.usable.path, found.usable.staged
+                return Pulled(pace.in_all, *place, seconds_left=left or 0, until=give_up)
         if failure := found.ended.result():
             raise SnapshotError(failure.reason, failure.detail)
-        return found.throughput.moved
+        return Pulled(pace.moved)
 
     async def _guess(self, pod: Pod, name: str, spec: PodSpec, request: Annotations) -> None:
         owner = spec.require_owner()
@@ -129,10 +165,15 @@ class Pulls:
             raise SnapshotError(Reason.STORE_UNAVAILABLE, detail)
         with ExitStack() as stack:
             client = stack.enter_context(TransferClient(self._settings))
-            offer = (await client.ask(order)).offer
-            # Another namespace's snapshot is not even said to exist.
-            wanted = order.namespace, order.container
-            if offer is None or (offer.manifest.namespace, offer.manifest.container) != wanted:
+            try:
+                offer = (await client.ask(order)).offer
+            except SnapshotError as failure:
+                # On a slow link, a fetch can crowd out the lookups of the pods that want it.
+                is_silent = failure.reason is Reason.STORE_UNAVAILABLE
+                if is_silent and (fetch := await self._under_way(order, objection)):
+                    return fetch
+                raise
+            if offer is None or not _may_see(order, offer):
                 return None
             if miss := await asyncio.to_thread(objection, offer):
                 return miss
@@ -140,18 +181,24 @@ class Pulls:
             if name not in self._fetches:
                 self._require_may_fetch(offer)
                 throughput = Throughput(offer.size, time.monotonic(), self._settings.store.timeout)
-                self._fetches[name] = _Fetch(offer, throughput, asyncio.Future())
+                self._fetches[name] = _Fetch(offer, order.source, throughput, asyncio.Future())
                 stack.pop_all()
                 tasks.spawn("a fetch", self._fetch(name, client))
             return self._fetches[name]
 
+    async def _under_way(self, order: TransferRequest, objection: _Objection) -> _Fetch | None:
+        for fetch in list(self._fetches.values()):
+            is_wanted = fetch.source == order.source and _may_see(order, fetch.offer)
+            if is_wanted and not await asyncio.to_thread(objection, fetch.offer):
+                return fetch
+        return None
+
     def _require_allowed(self, source: str) -> None:
-        """Or a pod could have the node call any host, with the node's credentials."""
         if not address.is_image(source):
             return
-        host, settings = address.image(source).address.place, self._settings
-        allowed = {entry.removeprefix("http://") for entry in settings.store.registries}
-        if host not in allowed and not settings.store.shared.startswith(f"oci://{host}/"):
+        image, store = address.image(source), self._settings.store
+        if not address.is_allowed(image, store.registries, store.shared):
+            host = image.address.place
             raise SnapshotError(
                 Reason.NODE_NOT_SET_UP,
                 f"{PREFIX}from names the registry {quoted(host)}; list it under store.registries"
@@ -174,10 +221,7 @@ class Pulls:
         result: SnapshotError | None = SnapshotError(Reason.INTERNAL_ERROR, "the fetch broke off")
         try:
             with client:
-                await client.run(
-                    TransferRequest(Operation.FETCH),
-                    lambda n, _: fetch.throughput.note(n, time.monotonic()),
-                )
+                await client.run(TransferRequest(Operation.FETCH), fetch.note)
             result = None
             if moved := fetch.throughput.moved:
                 took = format_duration(time.monotonic() - began)
@@ -190,3 +234,11 @@ class Pulls:
         finally:
             del self._fetches[name]
             fetch.ended.set_result(result)
+
+
+def _may_see(order: TransferRequest, offer: RemoteSnapshot) -> bool:
+    """Another namespace's snapshot is not even said to exist."""
+    return (offer.manifest.namespace, offer.manifest.container) == (
+        order.namespace,
+        order.container,
+    )

@@ -74,7 +74,7 @@ def _read_packs(layout: Layout, room: float) -> None:
             closing(os.open(path, os.O_RDONLY)) as fd,
             closing(os.open(os.devnull, os.O_WRONLY)) as sink,
         ):
-            if not page_cache.is_mostly_cached(fd):
+            if page_cache.cached_share(fd) <= 0.5:
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
                 os.sendfile(sink, fd, 0, os.fstat(fd).st_size)
 

@@ -20,6 +20,7 @@ from warmpod.cri_proxy.assembly import Proxy
 from warmpod.cri_proxy.forward import LIMITS, failing_open
 from warmpod.cri_proxy.status import about
 from warmpod.cri_proxy.status.counters import COUNTERS
+from warmpod.linux import tools
 from warmpod.store.secret import of_node
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ def serve(
             ) from None
         if inherited is None:
             _require_free(settings.listen)
+        tools.put_first(settings.tools_dir)
         # A full or read-only disk costs snapshots. It must not cost the node its runtime.
         secret = os.urandom(32)
         with failing_open(f"setting up {settings.state_dir}"):

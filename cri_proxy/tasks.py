@@ -55,6 +55,15 @@ async def within(seconds: float, event: asyncio.Event) -> bool:
     return event.is_set()
 
 
+async def readable(fd: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
 def backoff(first: float, longest: float) -> Iterator[float]:
     while True:
         yield first

@@ -2,11 +2,11 @@
 
 import ctypes
 import functools
-import uuid
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
+from warmpod.gpu.device_memory import raw_uuid
 from warmpod.gpu.messages import DriverCall, DriverRequest, Result
 
 
@@ -51,6 +51,6 @@ def _arguments(request: DriverRequest) -> Any:
 def _pair(old: str, new: str) -> Any:
     pair = cuda.CUcheckpointGpuPair()
     # CUuuid.bytes is read-only.
-    raw = b"".join(uuid.UUID(name.removeprefix("GPU-")).bytes for name in (old, new))
+    raw = b"".join(raw_uuid(name) for name in (old, new))
     ctypes.memmove(pair.getPtr(), raw, len(raw))
     return pair

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import msgspec
 
-from warmpod.gpu import devices, job_file, passes, sharing, users
+from warmpod.gpu import devices, job_file, passes, sharing, support, users
 from warmpod.gpu.client import Driver
+from warmpod.gpu.messages import Storage
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle.plan import Plan
 from warmpod.linux import oci, processes, procfs
@@ -44,17 +45,48 @@ def survey(
     return GpuState(gpus, inner, sum(memory), memory, paths), cuda
 
 
+def may_use_files(plan: Plan) -> bool:
+    is_new_enough = support.release(plan.driver) >= support.CUSTOM_STORAGE
+    return plan.settings.gpu.custom_storage and is_new_enough
+
+
 @contextmanager
-def parked(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> Iterator[GpuState]:
-    """Yields the state with the size that the copy really has. `state` has NVML's estimate."""
+def parked(
+    plan: Plan, init: int, state: GpuState, pids: tuple[int, ...], files: str = ""
+) -> Iterator[GpuState]:
+    """Yields the state with the size that the copy really has. `state` has NVML's estimate.
+
+    With `files`, the copy goes to the snapshot in that directory, and not into the processes.
+    """
     before = sum(map(procfs.resident_bytes, pids))
+    storage = Storage(tuple(gpu.uuid for gpu in state.gpus), files, state.pids) if files else None
     with (
         job_file.opened(plan.container, init) as job,
         Driver(plan.settings, job, state.memory) as driver,
-        passes.parked(driver, pids),
+        passes.parked(driver, pids, storage),
     ):
         grown = sum(map(procfs.resident_bytes, pids)) - before
-        yield msgspec.structs.replace(state, memory=grown) if grown > 0 else state
+        if storage:
+            yield msgspec.structs.replace(state, memory=max(0, grown), has_map=True)
+        else:
+            yield msgspec.structs.replace(state, memory=grown) if grown > 0 else state
+
+
+def leave_gpus(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> None:
+    """For a sleep, during which no helper keeps the driver open."""
+    with (
+        job_file.opened(plan.container, init) as job,
+        Driver(plan.settings, job, state.memory) as driver,
+    ):
+        passes.park(driver, pids)
+
+
+def return_to_gpus(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> None:
+    with (
+        job_file.opened(plan.container, init) as job,
+        Driver(plan.settings, job, state.memory) as driver,
+    ):
+        passes.resume(driver, pids)
 
 
 def unwind(plan: Plan, init: int) -> None:

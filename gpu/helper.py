@@ -16,8 +16,17 @@ from contextlib import suppress
 import msgspec
 
 from warmpod.api.errors import SnapshotError
-from warmpod.gpu import inventory, libraries
-from warmpod.gpu.messages import JOB_VARIABLE, DriverCall, DriverReply, DriverRequest, Result, Setup
+from warmpod.gpu import custom_storage, inventory, libraries
+from warmpod.gpu.device_memory import Gpus
+from warmpod.gpu.messages import (
+    JOB_VARIABLE,
+    DriverCall,
+    DriverReply,
+    DriverRequest,
+    Result,
+    Setup,
+    Storage,
+)
 from warmpod.lifecycle.channel import Channel
 from warmpod.linux import atomicfile, parallel, procfs, syscalls
 from warmpod.linux.parallel import Background
@@ -32,6 +41,7 @@ class Session:
         self._setup = setup
         self._deferred: list[Background[DriverReply]] = []
         self._initialising: Background[None] | None = None
+        self._gpus: Background[Gpus] | None = None
         os.environ.pop(JOB_VARIABLE, None)
         if setup.job:
             os.environ[JOB_VARIABLE] = syscalls.through(os.open(setup.job, os.O_RDWR))
@@ -48,11 +58,31 @@ class Session:
             while self._deferred:
                 results |= self._deferred.pop().result().results
             return DriverReply(results)
+        if request.storage:
+            return self._with_storage(request, request.storage)
         if request.call in (DriverCall.INIT, DriverCall.RESTORE):
             self._initialising = self._initialising or Background(self._initialise)
         if not request.is_deferred:
             return self._call(request)
-        self._deferred.append(Background(lambda: self._call(request)))
+        # The processes of a job are taken in the order in which they were asked for.
+        earlier = self._deferred[-1:] if self._setup.job else []
+
+        def in_turn() -> DriverReply:
+            for call in earlier:
+                call.result()
+            return self._call(request)
+
+        self._deferred.append(Background(in_turn))
+        return DriverReply()
+
+    def _with_storage(self, request: DriverRequest, storage: Storage) -> DriverReply:
+        self._gpus = self._gpus or Background(lambda: Gpus(self._libraries.cuda, storage.gpus))
+        if request.call is DriverCall.CHECKPOINT:
+            custom_storage.checkpoint(self._gpus.result(), request.pids, storage)
+        elif request.call is DriverCall.RESTORE:
+            custom_storage.restore(self._gpus.result(), request.pids, request.pairs, storage)
+        elif not request.is_deferred:
+            self._gpus.result()
         return DriverReply()
 
     def _initialise(self) -> None:

@@ -62,6 +62,21 @@ class Setup(msgspec.Struct, frozen=True):
     job: str = ""
 
 
+class Storage(msgspec.Struct, frozen=True):
+    """The packs that hold GPU memory, in place of the processes' own RAM."""
+
+    # The UUID of the GPU that stands for each of the snapshot's.
+    gpus: tuple[str, ...]
+    # The snapshot's directory.
+    path: str = ""
+    # The container's number for each of the request's processes.
+    inner_pids: tuple[int, ...] = ()
+    # For a snapshot that is being fetched: where it is meanwhile, and how long to wait for a pack.
+    incoming: str = ""
+    stall: float = 0
+    fetch_until: float | None = None
+
+
 class DriverRequest(msgspec.Struct, frozen=True):
     call: DriverCall
     pids: tuple[int, ...] = ()
@@ -69,6 +84,7 @@ class DriverRequest(msgspec.Struct, frozen=True):
     # Old and new UUID.
     pairs: tuple[tuple[str, str], ...] = ()
     is_deferred: bool = False
+    storage: Storage | None = None
     # The client fills it in.
     timeout: float = 0
 

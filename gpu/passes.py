@@ -1,4 +1,4 @@
-"""Move GPU state into the processes' own memory and back. Each pass covers all of them at once."""
+"""Move GPU state off the GPUs and back. Each pass covers all of them at once."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.gpu.client import Driver
-from warmpod.gpu.messages import DriverCall, DriverRequest, ProcessState, Result
+from warmpod.gpu.messages import DriverCall, DriverRequest, ProcessState, Result, Storage
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import procfs
@@ -54,15 +54,14 @@ def try_lock(driver: Driver, pids: tuple[int, ...]) -> None:
         unwind(driver, pids)
 
 
-@contextmanager
-def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
-    """Inside, the processes hold nothing on a GPU. They must not be frozen on the way in or out.
+def park(driver: Driver, pids: tuple[int, ...], storage: Storage | None = None) -> None:
+    """Afterwards the processes hold nothing on a GPU. They must not be frozen meanwhile.
 
-    Whatever fails, they end up running and unlocked, or the reason raised is GPU_STUCK.
+    If it fails, they are running and unlocked, or the reason raised is GPU_STUCK.
     """
     if pids:
         # First, because without it they could not be brought back.
-        driver.ask(DriverRequest(DriverCall.INIT))
+        driver.ask(DriverRequest(DriverCall.INIT, storage=storage))
     try:
         _lock(driver, pids)
     except BaseException:
@@ -70,35 +69,51 @@ def parked(driver: Driver, pids: tuple[int, ...]) -> Iterator[None]:
         raise
     try:
         steps.begin(Step.GPU_CHECKPOINT)
-        _pass(driver, DriverRequest(DriverCall.CHECKPOINT, pids))
-    except _Exited:
-        unwind(driver, pids)
-        raise
+        _pass(driver, DriverRequest(DriverCall.CHECKPOINT, pids, storage=storage))
     except SnapshotError as failure:
+        if isinstance(failure, _Exited) and not storage:
+            unwind(driver, pids)
+            raise
         # NVIDIA does not promise that a process is sound after a failed checkpoint.
         raise SnapshotError(
             Reason.GPU_STUCK, f"{failure.detail}, so its GPU state may be lost"
         ) from None
+
+
+@contextmanager
+def parked(driver: Driver, pids: tuple[int, ...], storage: Storage | None = None) -> Iterator[None]:
+    """Whatever fails, the processes end up running, or the reason raised is GPU_STUCK."""
+    park(driver, pids, storage)
     try:
         yield
     finally:
         steps.begin(Step.GPU_RESUME)
+        try:
+            # A plain restore would not bring these bytes back.
+            _pass(
+                driver, DriverRequest(DriverCall.RESTORE, pids if storage else (), storage=storage)
+            )
+        except SnapshotError as failure:
+            detail = f"GPU state could not be put back: {failure.detail}"
+            raise SnapshotError(Reason.GPU_STUCK, detail) from None
         unwind(driver, pids)
 
 
-def resume(driver: Driver, arriving: Iterable[int], pairs: Pairs = ()) -> None:
+def resume(
+    driver: Driver, arriving: Iterable[int], pairs: Pairs = (), storage: Storage | None = None
+) -> None:
     """Bring checkpointed processes back onto their GPUs, or onto others by `pairs`.
 
-    Each starts as soon as it arrives, unless it is in a job and may need the others to answer.
-    None is unlocked until all are restored.
+    Each starts as soon as it arrives, or with `storage` once all have. In a job, they must arrive
+    in the order of their checkpoint. None is unlocked until all are restored.
     """
     pids: tuple[int, ...] = ()
     for pid in arriving:
         pids += (pid,)
-        if not driver.is_in_job:
+        if not storage:
             driver.ask(DriverRequest(DriverCall.RESTORE, (pid,), pairs=pairs, is_deferred=True))
-    if driver.is_in_job:
-        _pass(driver, DriverRequest(DriverCall.RESTORE, pids[::-1], pairs=pairs))
+    if storage:
+        _pass(driver, DriverRequest(DriverCall.RESTORE, pids, pairs=pairs, storage=storage))
     else:
         _pass(driver, DriverRequest(DriverCall.COLLECT, pids))
     _pass(driver, DriverRequest(DriverCall.UNLOCK, pids))

@@ -11,6 +11,8 @@ from warmpod.gpu.messages import Device
 CHECKPOINTS = {"x86_64": 580, "aarch64": 595}
 # The first driver that saves CUDA IPC.
 JOBS = 610
+# The first that lets another process copy the GPU memory.
+CUSTOM_STORAGE = 615
 
 
 def release(driver: str) -> int:

@@ -12,6 +12,9 @@ from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 
+import tomlkit
+import yaml
+
 from integration.node import images, paths, pki
 from integration.node.enter import read_record
 from integration.node.lifecycle import NODE_EXEC, PATIENCE, load_image
@@ -20,6 +23,7 @@ from warmpod.linux import syscalls
 WORKLOADS = f"{paths.INSIDE_REPO}/integration/workloads"
 PORT = 8000
 CONFIGS = {"kubelet": "/etc/kubernetes/kubelet.yaml", "warmpod": "/etc/warmpod/config.toml"}
+_SYNTAX = {"kubelet": (yaml.safe_load, yaml.safe_dump), "warmpod": (tomlkit.parse, tomlkit.dumps)}
 AUTO = {"warmpod.io/snapshot": "auto"}
 
 
@@ -79,16 +83,25 @@ def get(address, url, port=PORT, timeout=40, headers=None, document=None):
     return json.loads(body) if "json" in reply.headers.get("Content-Type", "") else body.decode()
 
 
-def api(url):
-    """Read from the API server. Starting kubectl for each poll would take the pods' CPU."""
+@contextmanager
+def _api_reply(url, document=None, method=None):
     keys = path(pki.FOLDER)
-    context = ssl.create_default_context(cafile=keys / "ca.crt")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(keys / "ca.crt")
     context.load_cert_chain(keys / "admin.crt", keys / "admin.key")
     client = http.client.HTTPConnection("node")
     client.sock = context.wrap_socket(connect(pki.ADDRESS, 6443, 60), server_hostname="node")
     with closing(client):
-        client.request("GET", f"/api/v1/{url}")
-        return json.load(client.getresponse())
+        usual, body = ("POST", json.dumps(document)) if document else ("GET", None)
+        url = url if url.startswith("/") else f"/api/v1/{url}"
+        client.request(method or usual, url, body, {"Content-Type": "application/json"})
+        yield client.getresponse()
+
+
+def api(url, document=None, method=None):
+    """Call the API server. Starting kubectl for each poll would take the pods' CPU."""
+    with _api_reply(url, document, method) as reply:
+        return json.load(reply)
 
 
 def wait_for(condition, what, timeout=40, pause=0.1):
@@ -113,6 +126,33 @@ def service_pid(name):
 
 def shim_pid(command, container_id):
     return int(run("pgrep", "-f", f"shim {command} .*/{container_id}").stdout)
+
+
+def resident():
+    """The pid of the resident worker, once it takes requests. Otherwise 0."""
+    found = run("pgrep", "-f", "[s]him resident", check=False).stdout.split()
+    ignored = path(f"/proc/{found[0]}/status").read_text() if len(found) == 1 else "SigIgn: 0"
+    is_ready = int(ignored.partition("SigIgn:")[2].split()[0], 16) >> (signal.SIGCHLD - 1) & 1
+    return int(found[0]) if is_ready else 0
+
+
+def restart_resident():
+    run("kill", "-9", before := wait_for(resident, "the resident worker"))
+    wait_for(lambda: resident() not in (0, before), "a new resident worker")
+
+
+@contextmanager
+def relayed():
+    """The proxy gets its socket as it does from systemd, so calls pass through its relay."""
+    path("/run/services/warmpod.activated").touch()
+    restart("warmpod")
+    wait_for(resident, "the resident worker")
+    assert path("/run/warmpod/grpc.sock").exists()
+    try:
+        yield
+    finally:
+        path("/run/services/warmpod.activated").unlink()
+        restart("warmpod")
 
 
 def proxy_listens():
@@ -167,10 +207,13 @@ def delayed(verb, seconds):
 
 
 @contextmanager
-def configured(service, addition):
-    config = path(CONFIGS[service])
-    usual = config.read_text()
-    config.write_text(f"{usual}\n{addition}\n")
+def configured(service, **settings):
+    """The service runs with these settings. A dict sets keys of the table of that name."""
+    config, (load, dump) = path(CONFIGS[service]), _SYNTAX[service]
+    changed = load(usual := config.read_text())
+    for name, value in settings.items():
+        changed[name] = {**changed.get(name, {}), **value} if isinstance(value, dict) else value
+    config.write_text(dump(changed))
     restart(service)
     try:
         yield
@@ -179,21 +222,11 @@ def configured(service, addition):
         restart(service)
 
 
-@contextmanager
 def with_store(**keys):
     """warmpod with these keys under [store], and a cluster key."""
-    config = path(CONFIGS["warmpod"])
-    usual = config.read_text()
-    lines = "".join(f"\n{name} = {json.dumps(value)}" for name, value in keys.items())
-    config.write_text(usual.replace("[store]", f"[store]{lines}"))
     if not path("/etc/warmpod/cluster.key").exists():
         run("warmpod", "key", "new")
-    restart("warmpod")
-    try:
-        yield
-    finally:
-        config.write_text(usual)
-        restart("warmpod")
+    return configured("warmpod", store=keys)
 
 
 class Pod:
@@ -250,6 +283,16 @@ class Pod:
         wait_for(is_ready, lambda: f"{self} to be ready\n{self.story()}", timeout)
         return self
 
+    def watch_until_ready(self):
+        """For timing. Polling would add its own delay."""
+        url = f"namespaces/{self.namespace}/pods?watch=1&fieldSelector=metadata.name={self.name}"
+        with _api_reply(url) as changes:
+            for line in changes:
+                conditions = json.loads(line)["object"]["status"].get("conditions", [])
+                if any((c["type"], c["status"]) == ("Ready", "True") for c in conditions):
+                    return self
+        raise TimeoutError(f"{self} did not get ready")
+
     def events(self, source="warmpod"):
         selector = f"fieldSelector=involvedObject.name={self.name}"
         items = api(f"namespaces/{self.namespace}/events?{selector}")
@@ -286,30 +329,24 @@ class Namespace:
     def __init__(self, name=None):
         self.name = name or f"test-{os.urandom(4).hex()}"
         self._count = 0
-        self.apply(
-            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name}},
-            # The controller manager would make it too, but not at once.
-            {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}},
-            retry=True,
-        )
+        api("namespaces", {"metadata": {"name": self.name}})
+        # The controller manager would make it too, but not at once.
+        made = api(f"namespaces/{self.name}/serviceaccounts", {"metadata": {"name": "default"}})
+        assert made["kind"] == "ServiceAccount" or made["reason"] == "AlreadyExists", made
 
-    def apply(self, *objects, retry=False):
+    def apply(self, *objects):
         document = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        command = [
-            "kubectl",
-            "-n",
-            self.name,
-            "apply",
-            "--server-side",
-            "--validate=false",
-            "-f",
-            "-",
-        ]
-        if run(*command, stdin=document, check=not retry).returncode:
-            run(*command, stdin=document)
+        flags = "--server-side", "--validate=false", "-f", "-"
+        kubectl("-n", self.name, "apply", *flags, stdin=document)
 
     def start(self, template):
         return self.start_many(template, 1)[0]
+
+    def create(self, template):
+        """With one call to the API server, and no kubectl."""
+        metadata = {**template["metadata"], "generateName": "pod-"}
+        made = api(f"namespaces/{self.name}/pods", {**template, "metadata": metadata})
+        return Pod(self.name, made["metadata"]["name"])
 
     def start_many(self, template, count):
         return self.start_all([template] * count)
@@ -347,9 +384,9 @@ class Namespace:
         return warmpod_json("ls", "--namespace", self.name)
 
     def delete(self):
-        kubectl("-n", self.name, "delete", "deployments,pods", "--all", "--wait=false")
-        if ids := [snapshot["id"] for snapshot in self.snapshots()]:
-            run("warmpod", "rm", *ids)
+        api(f"/apis/apps/v1/namespaces/{self.name}/deployments", method="DELETE")
+        api(f"namespaces/{self.name}/pods", method="DELETE")
+        run("warmpod", "rm", "--namespace", self.name)
 
 
 def template(program, *arguments, annotations=AUTO, env=(), volumes=(), pod=None, **container):

@@ -24,8 +24,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def fetched(request):
-    """The tests in engines/ fetch gigabytes of their own, and only those that are run."""
-    if any(item.path.parent.name == "engines" for item in request.session.items):
+    """The tests in these folders fetch much of their own, and only those that are run."""
+    if any(item.path.parent.name in ("engines", "clouds") for item in request.session.items):
         yield
         return
     downloads.fetch()
@@ -115,12 +115,12 @@ def slow_dumps():
 
 @pytest.fixture
 def impatient_kubelet():
-    with cluster.configured("kubelet", "runtimeRequestTimeout: 10s"):
+    with cluster.configured("kubelet", runtimeRequestTimeout="10s"):
         yield
 
 
 @pytest.fixture
 def no_api_server():
     """As far as warmpod knows."""
-    with cluster.configured("warmpod", '[kubernetes]\nkubeconfig = ""'):
+    with cluster.configured("warmpod", kubernetes={"kubeconfig": ""}):
         yield

@@ -1,16 +1,18 @@
-"""make demo: scale a language model server up, and show its second replica restored."""
+"""make demo: scale a language model server up, restore its second replica, and wake that one."""
 
 import sys
+import time
 from urllib.parse import urlencode
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from integration import cluster, model, timing
+from integration import cluster, model, sleeping, timing
 from integration.node import images
 
 PROMPT = "What is the capital of France?"
+SLEEPY = sleeping.annotations("10s", "disk", "auto")
 
 
 def main():
@@ -26,7 +28,7 @@ def main():
         cluster.kubectl("-n", namespace.name, "delete", "pods", "--all")
 
     print("Applying a Deployment with warmpod.io/snapshot: auto", flush=True)
-    spec = {"selector": {"matchLabels": {"app": "llm"}}, "template": model.template(cluster.AUTO)}
+    spec = {"selector": {"matchLabels": {"app": "llm"}}, "template": model.template(SLEEPY)}
     deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "llm"}}
     first_time, first_address = timing.timed(lambda: namespace.apply({**deployment, "spec": spec}))
     first = _replica(namespace, first_address, "SnapshotCaptured", "SnapshotNotCaptured")
@@ -48,8 +50,20 @@ def main():
     if second["event"] != "SnapshotRestored" or first["text"] != second["text"]:
         sys.exit("The second replica was not restored, or gave another answer.")
     print(f"The restored replica was healthy {cold / second_time:.1f} times as fast as a cold one.")
+    _sleep_and_wake(cluster.Pod(namespace.name, second["pod"]), second["text"])
     print("Look around with: integration/node-exec warmpod ls")
     print("Remove the node with: make node-down")
+
+
+def _sleep_and_wake(pod, expected):
+    print("Leaving it alone until it falls asleep", flush=True)
+    print(f"  {pod.name}: {pod.event('Asleep')['message']}", flush=True)
+    address, began = pod.addresses[0], time.monotonic()
+    answer = cluster.get(address, f"/generate?{urlencode({'prompt': PROMPT})}")["text"]
+    print(f"Asked again, it woke and answered within {time.monotonic() - began:.2f} s: {answer}")
+    print(f"  {pod.name}: {pod.event('Awake')['message']}")
+    if answer != expected:
+        sys.exit("It gave another answer after its sleep.")
 
 
 def _replica(namespace, address, *events):

@@ -27,7 +27,7 @@ AWS = {
 
 
 def program(name):
-    return software.from_conda("stores", ["seaweedfs", "rclone", "skopeo"]) / "bin" / name
+    return software.from_conda("stores", ["seaweedfs", "rclone", "skopeo", "nginx"]) / "bin" / name
 
 
 def free_ports(count):
@@ -42,7 +42,7 @@ def docker_config(host):
 
 
 @contextmanager
-def _running(command, folder, host, port, **options):
+def running(command, folder, host, port, **options):
     with (
         open(folder / "log", "w") as log,
         subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, **options) as server,
@@ -85,8 +85,8 @@ def s3(folder, host="127.0.0.1"):
     command += [f"-s3.config={folder}/users.json", f"-s3.ip.bind={host}", "-s3.port.iceberg=0"]
     command += [f"-s3.localSocket={folder}/s3.sock", f"-filer.localSocket={folder}/filer.sock"]
     command += ["-master.telemetry=false", "-master.electionTimeout=1s", "-volume.max=100"]
-    with _running(command, folder, host, ports[0]) as server:
-        client = boto3.Session(USER, PASSWORD, region_name="us-east-1").client(
+    with running(command, folder, host, ports[0]) as server:
+        client = server.client = boto3.Session(USER, PASSWORD, region_name="us-east-1").client(
             "s3", endpoint_url=f"http://{server.address}"
         )
         client.create_bucket(Bucket=BUCKET)
@@ -112,5 +112,34 @@ def registry(folder, host="127.0.0.1", can_delete=True):
     }
     (folder / "config.yml").write_text(json.dumps(config))
     command = software.on_host("docker-registry")
-    with _running([*command, "serve", "config.yml"], folder, host, port) as server:
+    with running([*command, "serve", "config.yml"], folder, host, port) as server:
         yield server
+
+
+@contextmanager
+def nginx(folder, above, rules):
+    """`rules` are for every request, and `above` is for the whole of HTTP."""
+    (port,) = free_ports(1)
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    (folder / "nginx.conf").write_text(f"""
+        user root; daemon off; master_process off; pid {folder}/pid;
+        events {{}}
+        http {{
+            access_log off;
+            {" ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}
+            {above}
+            server {{ listen 127.0.0.1:{port}; location / {{ {rules} }} }}
+        }}
+    """)
+    command = [program("nginx"), "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
+    with running(command, folder, "127.0.0.1", port) as server:
+        yield server
+
+
+def pull_through_cache(folder, origin):
+    """In front of a registry. It has a login of its own, and fetches each blob once."""
+    login = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+    rules = f"""proxy_pass http://{origin}; proxy_set_header Authorization "Basic {login}";
+        proxy_cache blobs; proxy_cache_valid 200 1h;
+        proxy_cache_lock on; proxy_cache_lock_timeout 60s; proxy_cache_lock_age 60s;"""
+    return nginx(folder, f"proxy_cache_path {folder}/cache keys_zone=blobs:1m;", rules)

@@ -1,9 +1,11 @@
 """Shared stores for the node: servers in its network, and the credentials where root keeps them."""
 
+import math
 import shutil
+import socket
 from contextlib import ExitStack, contextmanager
 
-from integration import cluster, servers
+from integration import cluster, link, servers
 from integration.node import pki
 
 
@@ -13,7 +15,7 @@ def slow_starter(seconds, **more):
 
 
 @contextmanager
-def _in_node(server, folder):
+def in_node(server, folder):
     with ExitStack() as stack:
         with cluster.in_network():
             running = stack.enter_context(server(folder, pki.ADDRESS))
@@ -42,16 +44,40 @@ aws_secret_access_key = {password}
 @contextmanager
 def s3(folder):
     with (
-        _in_node(servers.s3, folder) as server,
+        in_node(servers.s3, folder) as server,
         _root_has(".aws", "config", aws_config(server.address)),
     ):
         yield server
 
 
 @contextmanager
+def reached_through(address, password=servers.PASSWORD):
+    config = cluster.path("/root/.aws/config")
+    usual = config.read_text()
+    config.write_text(aws_config(address, password))
+    try:
+        yield
+    finally:
+        config.write_text(usual)
+
+
+@contextmanager
+def linked(server, rate=math.inf):
+    """The node reaches the S3 server over a link."""
+    host, port = server.address.split(":")
+    with cluster.in_network():
+        listener = socket.create_server((pki.ADDRESS, 0), backlog=256)
+    with (
+        link.running(listener, lambda: cluster.connect(host, int(port)), rate) as made,
+        reached_through(made.address),
+    ):
+        yield made
+
+
+@contextmanager
 def registry(folder):
     with (
-        _in_node(servers.registry, folder) as server,
+        in_node(servers.registry, folder) as server,
         _root_has(".docker", "config.json", servers.docker_config(server.address)),
     ):
         yield server

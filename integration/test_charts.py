@@ -52,6 +52,7 @@ def test_accepted_post_start_hook_runs_again(namespace):
     assert replica.get("/read?path=/models/member") == f"{replica.name}\n"
 
 
+@pytest.mark.slow
 def test_host_ipc_pod_restores_into_the_nodes_namespace_and_leaves_its_objects(namespace):
     segment = cluster.run("ipcmk", "-M", "4096").stdout.split()[-1]
     try:
@@ -77,6 +78,7 @@ def test_host_ipc_pod_that_keeps_shared_memory_starts_cold(namespace):
     cluster.run("rm", name)
 
 
+@pytest.mark.slow
 def test_two_chosen_containers_are_captured_in_one_pod(namespace):
     both = {**cluster.AUTO, "warmpod.io/containers": "main, second"}
     tight = {"periodSeconds": 1, "failureThreshold": 2}
@@ -102,6 +104,7 @@ def test_all_blockers_are_in_one_event(namespace):
     expect.missed(namespace.start(pod), "shareProcessNamespace", "stdin", "$(IP)")
 
 
+@pytest.mark.slow
 def test_rollout_waits_for_the_snapshot_and_blames_no_other_deployment(namespace):
     namespace.deploy("other", engine(env={"MODEL": "other"}, **READY))
     expect.captured(namespace.new_pod("other"))
@@ -132,6 +135,7 @@ def test_snapshot_outlives_other_requests_and_a_higher_limit(namespace, reads_li
     expect.missed(larger, "memory limit") if reads_limit else expect.restored(larger)
 
 
+@pytest.mark.slow
 def test_new_key_in_a_secret_keeps_the_snapshot_unless_it_was_sought(namespace):
     def with_keys(*keys):
         name = "-".join(keys)

@@ -1,17 +1,14 @@
 """Snapshots between nodes, through S3."""
 
 import json
+import math
 import os
-import select
 import signal
-import socket
-import threading
-from contextlib import contextmanager, suppress
 
 import pytest
 
 from integration import cluster, expect, servers, sharing
-from integration.node import pki, second
+from integration.node import second
 from integration.sharing import slow_starter
 
 LIKE_A_MODEL = slow_starter(4)
@@ -53,41 +50,6 @@ def shared_donor(namespace, template=LIKE_A_MODEL):
     return donor
 
 
-@contextmanager
-def reached_through(address, password=servers.PASSWORD):
-    config = cluster.path("/root/.aws/config")
-    usual = config.read_text()
-    config.write_text(sharing.aws_config(address, password))
-    try:
-        yield
-    finally:
-        config.write_text(usual)
-
-
-@contextmanager
-def throttled(server, is_fast):
-    """A way to the server that passes about 100 kB a second until the event is set."""
-    host, port = server.address.split(":")
-
-    def relay(near):
-        with suppress(OSError), near, cluster.connect(host, int(port)) as far:
-            while data := (source := select.select([near, far], [], [])[0][0]).recv(1 << 16):
-                is_fast.wait(len(data) / 100_000)
-                (far if source is near else near).sendall(data)
-
-    def accept():
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=relay, args=listener.accept()[:1], daemon=True).start()
-
-    with cluster.in_network():
-        listener = socket.create_server((pki.ADDRESS, 0))
-    threading.Thread(target=accept, daemon=True).start()
-    with listener, reached_through(f"{pki.ADDRESS}:{listener.getsockname()[1]}"):
-        yield
-        listener.shutdown(socket.SHUT_RDWR)
-
-
 def test_one_capture_serves_both_nodes(namespace, two_nodes):
     donor = expect.captured(namespace.start(on("node", LIKE_A_MODEL)))
     donor.event("SnapshotShared")
@@ -122,6 +84,7 @@ def test_pod_waits_for_the_snapshot_that_another_node_is_about_to_share(namespac
     assert waiter.get("/birth") == source.ready().get("/birth")
 
 
+@pytest.mark.slow
 def test_pod_with_a_higher_memory_limit_finds_the_shared_snapshot(s3, namespace):
     small, large = (slow_starter(4, resources={"limits": {"memory": m}}) for m in ("200Mi", "1Gi"))
     source = shared_donor(namespace, small)
@@ -156,15 +119,18 @@ def test_slow_fetch_gives_a_cold_start_and_goes_on_for_the_next_pod(s3, namespac
     donor = shared_donor(namespace)
     sharing.forget_locally(namespace)
 
-    with throttled(s3, is_fast := threading.Event()):
+    with sharing.linked(s3, 100_000) as link:
         impatient = expect.missed(namespace.start(LIKE_A_MODEL), "FetchTooSlow")
-        is_fast.set()
+        # The fetch now fills the link, so this pod's lookup gets no answer.
+        expect.missed(namespace.start(LIKE_A_MODEL), "FetchTooSlow")
+        link.rate = math.inf
         cluster.wait_for(namespace.snapshots, "the fetch")
 
     assert [event["reason"] for event in impatient.events()] == ["SnapshotMiss"]
     assert expect.restored(namespace.start(LIKE_A_MODEL)).get("/birth") == donor.get("/birth")
 
 
+@pytest.mark.slow
 def test_store_that_hangs_or_denies_gives_a_cold_start_and_gets_the_snapshot_later(s3, namespace):
     os.kill(s3.pid, signal.SIGSTOP)
     try:
@@ -173,7 +139,7 @@ def test_store_that_hangs_or_denies_gives_a_cold_start_and_gets_the_snapshot_lat
     finally:
         os.kill(s3.pid, signal.SIGCONT)
 
-    with reached_through(s3.address, "wrong"):
+    with sharing.reached_through(s3.address, "wrong"):
         pod = expect.missed(
             namespace.start(cluster.template("plain")), "StoreUnavailable", "Signature"
         )

@@ -21,6 +21,7 @@ def started(pod):
     return pod
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("victim", ["capture", "proxy"])
 def test_kill_while_the_donor_starts_opens_the_gate(namespace, victim):
     pod = started(namespace.start(template("recorder", "600")))
@@ -54,6 +55,7 @@ def test_kill_during_the_dump_leaves_the_donor_running(
     assert nothing_is_left(namespace)
 
 
+@pytest.mark.slow
 def test_pod_deleted_during_the_dump_goes_away(namespace, slow_dumps):
     pod = started(namespace.start(template("plain")))
     folder = cluster.path(f"/run/warmpod/containers/{pod.container_id}")
@@ -74,7 +76,7 @@ def test_shim_killed_in_the_middle_of_a_restore_gives_a_cold_start(namespace, dr
         lambda: list(containers.glob("*/guest/agent.sock")), "the restore"
     )
 
-    cluster.run("kill", "-9", cluster.shim_pid("create", answers.parents[1].name))
+    cluster.run("kill", "-9", cluster.shim_pid("restore", answers.parents[1].name))
 
     (driver_faults / "restore-is-slow").unlink()
     assert expect.fell_back(pod, "Interrupted").get("/birth") != donor.get("/birth")
@@ -90,6 +92,7 @@ def test_full_disk_skips_the_capture(namespace):
         cluster.run("umount", "--lazy", STORE)
 
 
+@pytest.mark.slow
 def test_pods_restore_after_the_proxy_and_containerd_have_restarted(namespace):
     donor, replica = expect.cloned(namespace, template("plain"))
 
@@ -117,6 +120,7 @@ def test_container_is_thawed_once_the_runtime_works_again(namespace):
         assert pod.ready().restarts == 0
 
 
+@pytest.mark.slow
 def test_recovery_that_must_kill_the_container_says_so(namespace, driver_faults, slow_dumps):
     pod = started(namespace.start(on_gpus()))
     cluster.wait_for(slow_dumps.exists, "the dump")

@@ -57,10 +57,11 @@ def require_drained(pods, shared):
 
 @pytest.fixture
 def many_at_once():
-    with cluster.configured("warmpod", "[capture]\nconcurrency = 4"):
+    with cluster.configured("warmpod", capture={"concurrency": 4}):
         yield
 
 
+@pytest.mark.slow
 def test_deleted_behind_the_gate(namespace, shared):
     pods = start_all(namespace, shared, "600")
     for pod in pods.values():

@@ -51,6 +51,7 @@ def unexplained(pod, rules):
     }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("seed", range(COMBINATIONS))
 def test_restored_program_observes_what_a_cold_one_does(namespace, seed):
     print(chosen := combination(seed))

@@ -21,6 +21,7 @@ def test_all_reduce_is_right_after_a_restore(namespace):
     assert answer == donor.get("/all_reduce?factor=3")
 
 
+@pytest.mark.slow
 def test_llama_cpp_answers_as_its_donor_does(namespace):
     volumes = [
         (place, host_path(f"{paths.INSIDE_SOFTWARE}/{folder.name}"))
@@ -41,4 +42,4 @@ def test_api_server_accepts_every_example():
 
     accepted = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", folder)
 
-    assert len(accepted.splitlines()) == len(list(cluster.path(folder).iterdir())) == 8
+    assert len(accepted.splitlines()) == len(list(cluster.path(folder).iterdir())) == 9

@@ -114,6 +114,7 @@ def test_cold_start_after_a_criu_failure_sees_none_of_the_donors_files(namespace
     assert "started" in cold.logs()
 
 
+@pytest.mark.slow
 def test_workload_that_cannot_be_dumped_serves_on_and_stops_paying(namespace):
     pod = template("uncapturable", "descriptor")
 
@@ -153,6 +154,7 @@ def test_snapshot_whose_replica_never_gets_ready_is_set_aside(namespace):
     expect.missed(namespace.start(template("mortal", "unready")), "SnapshotUnusable")
 
 
+@pytest.mark.slow
 def test_snapshot_whose_replica_fails_its_liveness_probe_is_set_aside(namespace):
     probe = {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1}
     pod = template("mortal", "unready", livenessProbe={**probe, "initialDelaySeconds": 2})

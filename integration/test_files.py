@@ -22,6 +22,7 @@ def test_root_filesystem_and_empty_dir_are_just_the_donors(namespace):
     assert not {"/etc/issue", "/etc/skel", "/scratch/husk"} & tree.keys()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("volumes", [[], [("/dev/shm", {"emptyDir": {"medium": "Memory"}})]])
 def test_multiprocessing_works_and_is_not_shared_with_the_donor(namespace, volumes):
     donor, replica = expect.cloned(namespace, template("shared_memory", volumes=volumes))
@@ -30,6 +31,7 @@ def test_multiprocessing_works_and_is_not_shared_with_the_donor(namespace, volum
     assert donor.get("/add?amount=1") == [6, 6, 6]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("propagation", ["None", "HostToContainer"])
 def test_mounts_below_a_volume_stay_on_the_node_and_reach_the_restored_pod(
     namespace, shared, mount_below, propagation
@@ -62,6 +64,7 @@ def test_mounts_below_a_volume_stay_on_the_node_and_reach_the_restored_pod(
     expect.missed(namespace.start(pod), "'/model/ram/weights' has changed")
 
 
+@pytest.mark.slow
 def test_exec_and_deletion_work_after_the_state_folder_is_moved_away(namespace):
     _, replica = expect.cloned(namespace, template("plain"))
     cluster.run("mv", "/var/lib/warmpod", "/var/lib/moved")

@@ -94,6 +94,7 @@ def test_liveness_probe_that_really_fails_kills_a_donor_whose_next_run_is_not_ga
     assert "Restarted" in donor.event("SnapshotNotCaptured", nth=1)["message"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("kind", "port"), [(socket.SOCK_STREAM, 9000), (socket.SOCK_DGRAM, 9001)])
 def test_peer_reaches_a_starting_pod_and_no_snapshot_holds_what_it_sent(namespace, kind, port):
     donor = namespace.start(template("recorder", "600", ports=[{"containerPort": port}]))
@@ -127,6 +128,7 @@ def test_idle_pod_that_another_pod_waits_for_gets_its_serving_port_back(namespac
     assert "waiting for port 8000" in donor.event("SnapshotNotCaptured")["message"]
 
 
+@pytest.mark.slow
 def test_pause_does_not_fail_a_sidecars_probe_of_the_server(namespace, slow_dumps):
     pod = template("recorder", "3")
     ask = "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/alive')"
@@ -139,6 +141,7 @@ def test_pause_does_not_fail_a_sidecars_probe_of_the_server(namespace, slow_dump
     assert not [e for e in donor.events("kubelet") if "Liveness" in e["message"]]
 
 
+@pytest.mark.slow
 def test_dump_that_makes_no_progress_is_given_up(namespace):
     with cluster.delayed("checkpoint", 600):
         donor = expect.not_captured(namespace.start(template("plain")), "no progress")

@@ -77,6 +77,7 @@ def test_replica_gets_this_nodes_number_for_the_uvm_device(namespace):
     assert column(replica, "bytes") == column(donor, "bytes")
 
 
+@pytest.mark.slow
 def test_empty_job_variable_asks_for_no_job_and_never_reaches_the_driver(namespace):
     gpus.install_driver(build.WITH_JOBS)
     pod = on_gpus(1, 2, env={"CUDA_CHECKPOINT_JOB_FILE": ""}, sharing="")

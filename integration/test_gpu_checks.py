@@ -47,7 +47,7 @@ def test_process_that_cannot_be_saved_is_named_with_the_fix(namespace, no_checkp
     assert pod.get("/devices")
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(("helper", "result"), [("no-context", 0), ("bad-job", 304)])
 def test_helper_process_without_a_context_is_restored_and_counts_for_nothing(
     namespace, helper, result
@@ -65,6 +65,7 @@ def test_helper_process_without_a_context_is_restored_and_counts_for_nothing(
     assert column(replica, "bytes") == column(donor, "bytes")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("version", "uses", "sharing", "words"),
     [
@@ -83,6 +84,7 @@ def test_sharing_that_is_not_known_to_be_saved_skips_the_capture(
     assert expect.not_captured(pod, "GpuUnsupported", "'unlucky'", words).get("/devices")
 
 
+@pytest.mark.slow
 def test_engine_on_several_gpus_is_captured_only_if_its_adapter_vouches_for_it(namespace, shared):
     gpus.install_driver(build.WITH_JOBS)
     inside, folder = shared
@@ -104,6 +106,7 @@ def test_engine_on_several_gpus_is_captured_only_if_its_adapter_vouches_for_it(n
     expect.not_captured(unknown, "GpuUnsupported", "cannot tell")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["libcuda.so.595.45.04", f"libcuda.so.{build.VERSION}"])
 def test_images_own_libcuda_of_another_version_skips_the_capture(namespace, shared, name):
     inside, folder = shared
@@ -133,6 +136,7 @@ def test_work_that_never_ends_on_the_gpu_skips_the_capture(namespace):
     assert expect.not_captured(pod, "GpuFailed", "'worker'", "did not finish").get("/devices")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("function", "words"),
     [("cuMemcpyDtoH_v2", "has run into a uprobe"), ("cuMemCreate", "has a uprobe set in")],
@@ -171,6 +175,7 @@ def test_one_full_gpu_starts_cold_and_keeps_the_snapshot(namespace, driver_fault
     assert [snapshot["state"] for snapshot in namespace.snapshots()] == ["ready"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("whose", ["container", "pod"])
 def test_capture_that_would_pass_a_memory_limit_is_skipped(namespace, whose):
     limit = {"memory": "200Mi"}

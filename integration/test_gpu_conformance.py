@@ -50,7 +50,7 @@ def differences(recorded, replayed):
     ]
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "other_release"), [("575", "595"), ("595", "575")])
 def test_fake_and_real_library_agree_without_a_gpu(release, other_release):
     (root, version), (other, other_version) = map(gpus.real_image, (release, other_release))
@@ -65,10 +65,11 @@ def test_fake_and_real_library_agree_without_a_gpu(release, other_release):
 
 @pytest.mark.slow
 def test_fake_passes_every_case_that_needs_a_gpu_but_not_pytorch():
-    old, new = gpus.image(), gpus.image(build.WITH_JOBS)
+    old, new = gpus.image(), gpus.image(build.WITH_CUSTOM_STORAGE)
 
     lines = conform(old, new, "--fake", has_gpus=True)
     in_jobs = conform(new, old, "--fake", "--matching=job", has_gpus=True)
+    in_jobs |= conform(new, old, "--fake", "--matching=custom", has_gpus=True)
 
     assert verdicts(lines) == verdicts(in_jobs) == {"passed"}
     wanted = {case.name for case in table.CASES if case.needs != table.NO_GPU}

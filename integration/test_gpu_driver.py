@@ -63,7 +63,7 @@ def test_driver_is_let_go_at_once_and_its_upgrade_is_noticed(namespace, driver_f
     assert [snapshot["state"] for snapshot in namespace.snapshots()] == ["ready", "ready"]
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [build.VERSION, build.WITH_JOBS])
 @pytest.mark.parametrize("is_persistent", [True, False])
 def test_cuinit_is_called_only_without_persistence_mode_and_before_criu(
@@ -87,7 +87,7 @@ def test_cuinit_is_called_only_without_persistence_mode_and_before_criu(
         expect.restored(pod)
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "setting"),
     [(f"{GKE_ROOT}/lib64", ""), ("/usr/lib64/nvidia", "ldconfig"), ("/srv/driver", "config")],
@@ -102,8 +102,7 @@ def test_driver_is_found_in_other_places(namespace, place, setting):
             cluster.run("ldconfig", "-X", place)
         if setting == "config":
             assert doctors_line()["verdict"] == "fail"
-            # The node's config ends in its [gpu] section.
-            stack.enter_context(cluster.configured("warmpod", f'driver_root = "{place}"'))
+            stack.enter_context(cluster.configured("warmpod", gpu={"driver_root": place}))
         pod = cluster.template(
             "gpu_user",
             "1",

@@ -67,6 +67,7 @@ def test_python_callbacks_run_around_a_capture_and_after_each_restore(namespace)
         assert clone.get("/history") == [f"prepared in {donor.name}", f"renewed in {clone.name}"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("hook", "words"),
     [

@@ -69,6 +69,19 @@ def test_replicas_draw_different_random_numbers(pods, url):
         assert len({draw[source] for draw in draws}) == 3, source
 
 
+def test_pods_from_a_capture_of_a_replica_have_their_own_names_and_numbers(namespace):
+    serving = expect.cloned(namespace, template("identity"))[1]
+    cluster.run("warmpod", "capture", serving, "--name", "again")
+
+    named = template("identity", annotations={"warmpod.io/from": "again"})
+    copies = [serving, *map(expect.restored, namespace.start_many(named, 2))]
+
+    assert [pod.get("/variables")["HOSTNAME"] for pod in copies] == [pod.name for pod in copies]
+    draws = [pod.get("/draw") for pod in copies]
+    for source in draws[0]:
+        assert len({draw[source] for draw in draws}) == 3, source
+
+
 def test_seed_that_the_program_chose_is_kept(pods):
     assert pods.replica.get("/draw_chosen") == pods.donor.get("/draw_chosen")
 
@@ -87,6 +100,7 @@ def test_audit_names_the_token_that_was_read(pods):
     assert finding["advice"] in cluster.run("warmpod", "inspect", snapshot["id"]).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [[], ["7"]])
 def test_numpy_and_pytorch_differ_unless_the_program_chose_their_seed(namespace, seed):
     model.load()

@@ -67,6 +67,7 @@ def test_pod_names_an_image(namespace, tmp_path):
     expect.missed(namespace.start(changed), "env NEW differs")
 
 
+@pytest.mark.slow
 def test_altered_snapshot_is_refused_and_a_full_store_is_reported(share, namespace):
     donor = expect.captured(namespace.start(sharing.slow_starter(3)))
     donor.event("SnapshotShared")
@@ -86,7 +87,7 @@ def test_altered_snapshot_is_refused_and_a_full_store_is_reported(share, namespa
     assert list(share.glob("*/*/draft-*")) == []
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["replica", "cold"])
 def test_capture_on_demand_is_used_only_where_it_is_named(namespace, shared, slow_dumps, origin):
     (shared[1] / "weights").write_text("v1")

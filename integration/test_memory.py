@@ -35,7 +35,7 @@ def test_every_kind_of_memory_behaves_as_after_a_stock_restore(namespace):
         donor, replica = expect.cloned(namespace, pod)
         return observed(donor), observed(replica), newest(namespace)[0]["memory"]
 
-    with cluster.configured("warmpod", "[memory]\nloader = false"):
+    with cluster.configured("warmpod", memory={"loader": False}):
         _, stock, unpacked = restored("stock")
     donor, ours, packed = restored("ours")
 
@@ -57,7 +57,7 @@ def test_every_kind_of_memory_behaves_as_after_a_stock_restore(namespace):
 
 @pytest.mark.slow
 def test_compressed_snapshot_is_restored_from_the_disk(namespace):
-    with cluster.configured("warmpod", '[memory]\ncompress = "always"\nread_ahead = false'):
+    with cluster.configured("warmpod", memory={"compress": "always", "read_ahead": False}):
         donor = expect.captured(namespace.start(template("memory")))
         found, layout = newest(namespace)
         cluster.evict(layout.memory)
@@ -71,7 +71,7 @@ def test_compressed_snapshot_is_restored_from_the_disk(namespace):
 
 def is_cached(pack):
     with pack.open("rb") as file:
-        return page_cache.is_mostly_cached(file.fileno())
+        return page_cache.cached_share(file.fileno()) > 0.5
 
 
 def test_snapshot_is_read_ahead_while_an_init_container_runs(namespace):
@@ -109,7 +109,7 @@ def test_equal_weights_are_stored_once_in_a_namespace_and_outlive_the_lender(nam
     assert expect.restored(namespace.start(second)).get("/digests") == donor.get("/digests")
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [False, True], ids=["private", "shared"])
 def test_flipped_bit_in_a_pack_gives_a_cold_start_and_is_not_lent_on(namespace, is_shared):
     donor = expect.captured(namespace.start(template("memory")))

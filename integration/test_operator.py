@@ -59,9 +59,10 @@ def test_a_restore_shows_in_status_metrics_and_the_forecast(namespace):
     assert [after[name] - before[name] for name in ("starts", "restored", "captured")] == [2, 1, 1]
     assert total("warmpod_outcomes_total", event="SnapshotRestored") == after["restored"]
     assert total("warmpod_phase_seconds_count", action="restore", phase="criu") >= 1
+    cluster.wait_for(lambda: "warmpod_workload_ready_seconds{" in scrape(), "a time to Ready")
     (snapshot,) = namespace.snapshots()
     assert total("warmpod_snapshot_bytes_total", action="restore") >= snapshot["bytes"]
-    assert namespace.name not in scrape()
+    assert "pod-0" not in scrape()
     tool(software.promtool(), "check", "metrics", stdin=scrape())
     asked = [expression for _, expression in panels()] + [(MONITORING / "alerts.yaml").read_text()]
     assert set(re.findall(r"warmpod_\w+", " ".join(asked))) <= set(re.findall(r"\w+", scrape()))
@@ -117,14 +118,23 @@ def test_each_alert_fires_on_its_trouble_and_not_before(tmp_path):
     assert "SUCCESS" in tool(software.promtool(), "test", "rules", tmp_path / "suite.yaml")
 
 
-@pytest.mark.parametrize("values", [[], ["--set=keySecret=key,state=absent,maxUnavailable=10%"]])
-def test_api_server_accepts_the_chart_which_asks_for_no_rights(values):
+@pytest.mark.parametrize(
+    "values",
+    [
+        [],
+        ["--set=keySecret=key,state=absent,maxUnavailable=10%,startupTaint="],
+        [
+            "--set=store.url=s3://b/p,store.secret=s,store.tokenAudience=sts,store.env.AWS_ROLE_ARN=b"
+        ],
+    ],
+)
+def test_api_server_accepts_the_chart_whose_pod_gets_no_usual_token(values):
     tool(software.helm(), "lint", "--strict", CHART, IMAGE, *values)
 
     rendered = tool(software.helm(), "template", "warmpod", CHART, IMAGE, *values)
 
     cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=rendered)
-    (only,) = yaml.safe_load_all(rendered)
+    (only,) = (each for each in yaml.safe_load_all(rendered) if each["kind"] == "DaemonSet")
     assert only["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
 
 

@@ -34,6 +34,7 @@ def test_restored_pod_skips_the_delay_of_every_kind_of_probe(namespace):
     assert "readinessProbe.periodSeconds" not in message
 
 
+@pytest.mark.slow
 def test_delay_stays_after_a_fallback_and_while_the_liveness_probe_fails(namespace):
     pod = engine(readinessProbe=probe(1, DELAY))
     snapshot_of(namespace, pod)
@@ -60,6 +61,7 @@ def test_delay_that_guards_a_load_behind_an_open_port_is_part_of_the_snapshot(na
     assert "to skip initialDelaySeconds" in replica.event("SnapshotRestored")["message"]
 
 
+@pytest.mark.slow
 def test_each_kind_of_ready_signal_is_found_and_named(namespace):
     signals = {
         "its liveness probe": engine(load=2, livenessProbe=probe(1, 30)),
@@ -79,6 +81,7 @@ def test_each_kind_of_ready_signal_is_found_and_named(namespace):
         assert cluster.warmpod_json("inspect", found["id"])["cold_start_seconds"] > 2
 
 
+@pytest.mark.slow
 def test_first_pod_without_a_probe_refuses_connections_while_it_loads(namespace):
     pod = namespace.start(engine(load=5)).ready()
 

@@ -1,5 +1,7 @@
 """A replica has the rights, limits and life of an ordinary container."""
 
+import pytest
+
 from integration import cluster, expect
 from integration.cluster import template
 
@@ -56,6 +58,7 @@ def test_replica_sees_its_own_cgroup_and_is_held_to_its_limit(namespace):
     assert ended(replica)["exitCode"] == 137
 
 
+@pytest.mark.slow
 def test_shell_script_restores_and_passes_on_signals_and_its_exit_code(namespace):
     script = "trap 'echo terminated; exit 42' TERM; python3 -B /app/plain.py & wait"
     more = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 10}

@@ -40,6 +40,7 @@ def ask(release, pod, *questions):
     return json.loads(cluster.run("python3", "-IB", script, root, pid_of(pod), *questions).stdout)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("release", ["575", "595"])
 def test_calls_are_understood_by_the_same_version(namespace, release):
     pod = namespace.start(with_library(release, annotations={})).ready()
@@ -56,6 +57,7 @@ def test_calls_are_understood_by_the_same_version(namespace, release):
     assert answers["unwind"] == "running"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("nodes", "pods"), [("575", "595"), ("595", "575")])
 def test_no_call_is_made_to_another_version(namespace, nodes, pods):
     pod = namespace.start(with_library(pods, annotations={})).ready()
@@ -84,6 +86,7 @@ def test_process_is_captured_and_restored_and_its_thread_still_answers(namespace
         assert ("error 801" in answers["park"], answers["unwind"]) == (True, "running")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("release", "words"),
     [("575", "has loaded libcuda 575.57.08 from '/usr/local/cuda/compat/"), ("595", "error 801")],

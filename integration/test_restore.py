@@ -33,6 +33,7 @@ def test_replicas_that_start_together_cause_one_capture(namespace):
         expect.restored(pod)
 
 
+@pytest.mark.slow
 def test_modes_say_whether_to_restore_and_whether_to_capture(namespace):
     def start(mode, **more):
         annotations = {f"warmpod.io/{name}": value for name, value in more.items()}
@@ -82,6 +83,7 @@ print(owner.uid, owner.created)
     assert cluster.run("python3", "-c", script).stdout.split() == [account["metadata"]["uid"], "0"]
 
 
+@pytest.mark.slow
 def test_init_container_and_sidecars_start_as_usual(namespace):
     pod = template("plain", volumes=[("/scratch", {"emptyDir": {}})])
     main = pod["spec"]["containers"][0]
@@ -163,7 +165,8 @@ def test_commands_list_inspect_and_remove_a_snapshot(namespace):
 def test_restore_that_would_outlast_the_kubelets_call_gives_way_to_a_cold_start(
     namespace, impatient_kubelet
 ):
-    slow = template("plain", env={"LIKE": "a large model"})
+    """Without a restart to fall back on, a restore must end within the call."""
+    slow = template("plain", env={"LIKE": "a large model"}, pod={"restartPolicy": "Never"})
     expect.captured(namespace.start(template("plain")))
     with cluster.delayed("checkpoint", 9):
         expect.captured(namespace.start(slow))

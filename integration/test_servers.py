@@ -2,7 +2,7 @@
 
 import pytest
 
-from integration import cluster, expect, model
+from integration import cluster, expect, model, sleeping
 from integration.cluster import template
 from integration.node import images
 
@@ -19,6 +19,11 @@ server = grpc.server(concurrent.futures.ThreadPoolExecutor(), [health])
 server.add_insecure_port("[::]:8000")
 server.start()
 server.wait_for_termination()
+"""
+GRPC_CLIENT = """
+import grpc, sys
+channel = grpc.insecure_channel(f"{sys.argv[1]}:8000")
+print(channel.unary_unary("/grpc.health.v1.Health/Check")(b"", 10).hex())
 """
 TOMCAT = (
     "CATALINA_BASE=/var/lib/tomcat10 CATALINA_TMPDIR=/tmp /usr/share/tomcat10/bin/catalina.sh run"
@@ -59,6 +64,7 @@ def replica_of(namespace, command, probe, **more):
     return expect.restored(namespace.start(pod))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HTTP_SERVERS)
 def test_http_server_answers(namespace, name):
     command, port, url, words = HTTP_SERVERS[name]
@@ -96,6 +102,7 @@ def test_redis_stores_and_forks_to_save(namespace):
     cluster.wait_for(lambda: "saving terminated with success" in replica.logs(), "the save")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [["python3", "-c", GRPC_SERVER], ETCD.split()], ids=["python", "etcd"]
 )
@@ -106,6 +113,20 @@ def test_grpc_server_passes_its_probes_through_a_slow_capture(namespace, command
     replica = replica_of(namespace, command, probe, livenessProbe=tight)
 
     assert replica.restarts == cluster.Pod(namespace.name, "pod-0").restarts == 0
+
+
+@pytest.mark.slow
+def test_grpc_server_sleeps_through_its_probes_and_a_call_wakes_it(namespace):
+    probe = {"grpc": {"port": 8000}, "periodSeconds": 1}
+    probes = {"readinessProbe": probe, "livenessProbe": probe | {"initialDelaySeconds": 3}}
+    more = {"command": ETCD.split(), "annotations": sleeping.annotations("2s"), **probes}
+    pod = sleeping.asleep(namespace.start(template("", image=images.SERVERS, **more)).ready())
+
+    sleeping.stays(pod, "Asleep", 5)
+
+    assert (pod.restarts, pod.container()["ready"]) == (0, True)
+    assert cluster.run("python3", "-c", GRPC_CLIENT, pod.addresses[0]).stdout == "0801\n"
+    pod.event("Awake")
 
 
 def test_language_model_answers_as_its_donor_does(namespace):

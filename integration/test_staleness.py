@@ -54,7 +54,7 @@ def test_each_change_to_the_spec_is_a_miss_that_names_its_field(namespace):
     assert "-value" not in told + cluster.path("/var/log/warmpod.log").read_text()
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "mount", "source"),
     [
@@ -78,6 +78,7 @@ def test_changed_config_map_or_secret_is_a_miss_then_a_new_snapshot(namespace, k
     assert expect.restored(namespace.start(pod)).get("/weights") == "new"
 
 
+@pytest.mark.slow
 def test_same_tag_with_a_new_digest_is_a_miss_then_a_new_snapshot(namespace, tmp_path):
     tag = f"warmpod.test/{namespace.name}:latest"
 
@@ -112,6 +113,7 @@ def test_changed_model_file_is_a_miss_even_with_its_size_and_time_kept(namespace
     assert expect.restored(namespace.start(pod)).get("/weights") == "new"
 
 
+@pytest.mark.slow
 def test_link_turned_to_another_model_or_a_new_shard_is_a_miss(namespace, shared):
     inside, folder = shared
     for version in ("v1", "v2"):
@@ -129,6 +131,7 @@ def test_link_turned_to_another_model_or_a_new_shard_is_a_miss(namespace, shared
     expect.missed(namespace.start(only_restoring(pod)), "'/model/current' has changed")
 
 
+@pytest.mark.slow
 def test_flag_alias_and_folder_that_start_up_relied_on_are_each_a_miss(namespace, shared):
     inside, folder = shared
     (folder / "flag").touch()
@@ -152,6 +155,7 @@ def test_flag_alias_and_folder_that_start_up_relied_on_are_each_a_miss(namespace
     expect.missed(namespace.start(same), "'/data/flag' is missing")
 
 
+@pytest.mark.slow
 def test_file_that_python_looked_for_in_vain_is_a_miss_and_another_is_not(namespace, shared):
     inside, folder = shared
     script = "import pathlib; pathlib.Path('/data/override').exists(); import plain"
@@ -204,6 +208,7 @@ def test_logs_of_other_replicas_and_an_equal_copy_are_no_miss(namespace, shared)
     assert [item["kind"] for item in audit] == ["shared-file"]
 
 
+@pytest.mark.slow
 def test_model_that_an_init_container_fetches_is_compared_by_content(namespace):
     def fetching(text):
         pod = template("loader", "/scratch/weights", volumes=[("/scratch", {"emptyDir": {}})])

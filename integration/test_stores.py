@@ -2,23 +2,26 @@
 
 import json
 import os
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from tenacity import wait_none
 
-from integration import servers
+from integration import link, servers
 from tests.cluster_of_two import MIB, SECRET, capture, content, nodes, ref_of, unwatched
 from warmpod.api import address
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.store.local import Store
 from warmpod.transfer import artifact, crypto, images, pull, push, refs, resumable, selftest
-from warmpod.transfer.backends import connect, interface
+from warmpod.transfer.backends import connect, interface, mirrors
 from warmpod.transfer.backends.interface import Blob
 from warmpod.transfer.lease import Holder, Lease
 from warmpod.transfer.shared import SharedStore
@@ -91,10 +94,17 @@ class Spy:
         self._note(blob)
         return self._remote.open_blob(blob)
 
+    def open_range(self, blob, offset, size):
+        if not hasattr(self._remote, "open_range"):
+            return self.open_blob(blob)
+        self._note(blob)
+        return self._remote.open_range(blob, offset, size)
+
 
 @pytest.fixture
 def one_at_a_time(monkeypatch):
     monkeypatch.setattr(resumable, "THREADS", 1)
+    monkeypatch.setattr(pull, "FETCH_THREADS", 1)
 
 
 def fetched(settings, ref, remote=None):
@@ -179,7 +189,7 @@ def test_interrupted_fetch_is_invisible_and_is_resumed(pair, one_at_a_time):
 
     copy = fetched(pair[1], ref_of(original), spy := Spy(pair[1]))
 
-    assert (spy.moved, content(copy)) == ([1, 2], content(original))
+    assert (sorted(spy.moved), content(copy)) == ([1, 2], content(original))
     assert os.listdir(f"{pair[1].store_dir}/incoming") == []
 
 
@@ -318,3 +328,62 @@ def test_skopeo_copies_a_pushed_image(registry, tmp_path):
     for version in (":v2", f"@{digest}"):
         source, found = images.look_up(second, address.image(f"{registry.address}/copied{version}"))
         assert content(pull.run(second, source, found, unwatched)) == content(original)
+
+
+@contextmanager
+def counted(server):
+    host, port = server.address.split(":")
+    listener = socket.create_server(("127.0.0.1", 0))
+    with link.running(listener, lambda: socket.create_connection((host, port))) as made:
+        yield made
+
+
+@pytest.fixture
+def mirrored(registry, tmp_path, monkeypatch):
+    """A snapshot in a registry, and the hosts.toml that containerd would read for that registry."""
+    config = tmp_path / "containerd.toml"
+    config.write_text(f"plugins.'io.containerd.cri.v1.images'.registry.config_path = '{tmp_path}'")
+    monkeypatch.setattr(mirrors, "_USUAL_CONFIG", str(config))
+    with counted(registry) as origin:
+        (tmp_path / "config.json").write_text(servers.docker_config(origin.address))
+        (tmp_path / origin.address).mkdir()
+        first, second = nodes(tmp_path, f"oci://{origin.address}/{os.urandom(4).hex()}")
+        SharedStore(first).publish(original := capture(first, 16 * MIB), unwatched)
+        hosts, origin.carried = tmp_path / origin.address / "hosts.toml", 0
+        yield SimpleNamespace(origin=origin, hosts=hosts, original=original, node=second)
+
+
+def test_eight_nodes_behind_a_pull_through_cache_cost_the_origin_one_copy(mirrored, tmp_path):
+    (tmp_path / "nginx").mkdir()
+    eight = [mirrored.node.changed(state_dir=f"{tmp_path}/node-{n}") for n in range(8)]
+
+    with servers.pull_through_cache(tmp_path / "nginx", mirrored.origin.address) as cache:
+        mirrored.hosts.write_text(f'[host."http://{cache.address}"]\ncapabilities = ["pull"]')
+        with ThreadPoolExecutor(8) as pool:
+            copies = list(pool.map(lambda node: fetched(node, ref_of(mirrored.original)), eight))
+
+    assert all(content(copy) == content(mirrored.original) for copy in copies)
+    assert 16 * MIB < mirrored.origin.carried < 1.5 * 16 * MIB
+
+
+def test_mirror_that_is_down_or_lies_costs_nothing_but_time(mirrored):
+    seen = []
+
+    class Liar(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.headers["Authorization"])
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(bytes(1000))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Liar) as liar:
+        threading.Thread(target=liar.serve_forever, args=(0.01,)).start()
+        ports = *servers.free_ports(1), liar.server_port
+        mirrored.hosts.write_text("".join(f'[host."http://127.0.0.1:{p}"]\n' for p in ports))
+        try:
+            copy = fetched(mirrored.node, ref_of(mirrored.original))
+        finally:
+            liar.shutdown()
+
+    assert content(copy) == content(mirrored.original)
+    assert set(seen) == {None}

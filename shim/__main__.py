@@ -9,24 +9,31 @@ from contextlib import suppress
 from typing import Any
 
 # Each is a module, imported alone so that a restore pays for no other.
-FOR_WRAPPER = ("create", "rollback", "ctr")
-FOR_SUPERVISOR = ("capture", "checkpoint", "recover", "release", "health")
+UNSUPERVISED = ("create", "rollback", "ctr", "restore", "sleep")
+FOR_SUPERVISOR = ("capture", "checkpoint", "recover", "release", "health", "turn")
+_MODULES = {"restore": "restorer", "sleep": "sleep.worker", "turn": "sleep.turns"}
 # msgspec and tarfile load these if they can, and work without. They would add 25 ms to a restore.
 _OPTIONAL = ("typing_extensions", "bz2", "lzma", "compression.zstd")
 
 
 def main() -> None:
-    if len(sys.argv) < 3 or sys.argv[1] not in FOR_WRAPPER + FOR_SUPERVISOR:
+    if len(sys.argv) < 3 or sys.argv[1] not in (*UNSUPERVISED, *FOR_SUPERVISOR, "resident"):
         sys.exit(f"usage: {__doc__}")
     name, directory, *arguments = sys.argv[1:]
+    if name == "resident":
+        from warmpod.shim import resident
+
+        name, directory = resident.serve()
     hidden = [module for module in _OPTIONAL if name == "create" and module not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     from warmpod.lifecycle import steps
     from warmpod.lifecycle.state_dir import StateDir
 
     folder = StateDir(directory)
-    steps.listeners.append(lambda step, _: _log(folder.log, f"{name}: {step.value}"))
-    if name in FOR_WRAPPER:
+    # A container can sleep any number of times, and its log is in RAM.
+    if name != "sleep":
+        steps.listeners.append(lambda step, _: _log(folder.log, f"{name}: {step.value}"))
+    if name in UNSUPERVISED:
         run = _main_of(name)
         for module in hidden:
             del sys.modules[module]
@@ -45,7 +52,8 @@ def main() -> None:
 
 
 def _main_of(name: str) -> Callable[..., Any]:
-    run: Callable[..., Any] = importlib.import_module(f"warmpod.shim.{name}").main
+    module = _MODULES.get(name, name)
+    run: Callable[..., Any] = importlib.import_module(f"warmpod.shim.{module}").main
     return run
 
 

@@ -2,6 +2,7 @@
 
 import marshal
 import os
+import re
 import socket
 import struct
 import time
@@ -30,6 +31,8 @@ _OLDEST_MARSHAL = 2
 # One whose main thread never returns to Python cannot answer.
 _CAPTURE_WAIT = 10
 _RESTORE_WAIT = 30
+# A task that has timed out goes on, and can answer at any time.
+_TASK_ANSWER = re.compile("[0-9a-f]{8} (begun|done|failed|absent)")
 
 
 class TaskError(Exception):
@@ -73,7 +76,8 @@ def telling_values(plan: CapturePlan) -> dict[str, str]:
 def _write_orders(folder: StateDir, plan: Plan, **more: object) -> None:
     orders = {**_identity(plan), "has_gpus": bool(plan.container.gpus), **more}
     if isinstance(plan, CapturePlan):
-        orders["watched"] = plan.capture.downward_env + plan.capture.recurring_env
+        capture = plan.capture
+        orders["watched"] = capture.downward_env + capture.recurring_env + capture.service_env
         orders["telling"] = telling_values(plan)
     data = marshal.dumps(orders, _OLDEST_MARSHAL)
     atomicfile.write_bytes(os.path.join(folder.guest, ORDERS), data, 0o444)
@@ -85,6 +89,8 @@ class Agents:
     def __init__(self, folder: StateDir, plan: Plan, init: int) -> None:
         self._folder, self._plan, self._init = folder, plan, init
         self._silent: set[int] = set()
+        # Found by the rehearsal: agents that run hooks, but will not take another identity.
+        self.spent: set[int] = set()
 
     def rehearse(self) -> dict[int, dict[str, str]]:
         """The processes whose agent will answer in a restored pod.
@@ -92,14 +98,18 @@ class Agents:
         With each, the variables that it took the pod's identity from, and where it did so.
         """
         candidates = self._candidates()
-        with self._listening() as line:
+        with self._listening() as line, self._ordered(rehearsal=os.urandom(4).hex()):
             _signal_main_threads(candidates)
-            answers = _identity_answers(line, candidates, _CAPTURE_WAIT)
+            # A restore repeats its signal, so an answer to that can still be on its way.
+            answers = _identity_answers(line, candidates, _CAPTURE_WAIT, late="renewed")
         lines = {pid: answer.split("\n") for pid, answer in answers.items()}
+        # An earlier release's agent says "ok" to everything. It takes one new identity only.
+        if self._folder.read_state().restored_at:
+            self.spent = {pid for pid, (state, *_) in lines.items() if state == "ok"}
         return {
             pid: dict(read.partition("=")[::2] for read in reads)
             for pid, (state, *reads) in lines.items()
-            if state == "ok"
+            if state in ("ready", "ok")
         }
 
     @contextmanager
@@ -114,7 +124,7 @@ class Agents:
             # A helper that has since exited, or become another program, needs no identity of ours.
             if pid not in answers and not has_agent(pid):
                 continue
-            if (answer := answers.get(pid, "it did not answer")) != "ok":
+            if (answer := answers.get(pid, "it did not answer")) not in ("renewed", "ok"):
                 detail = f"a Python process did not take its new identity: {printable(answer)}"
                 raise (SnapshotError if pid in answers else Overdue)(Reason.RESTORE_FAILED, detail)
 
@@ -125,10 +135,13 @@ class Agents:
         """
         task, started = os.urandom(4).hex(), time.monotonic()
         unheard = set(self._candidates() if only is None else only)
+        # A container that started cold has no agent, and no folder to listen in.
+        if not unheard:
+            return {}
         working: set[int] = set()
         results: dict[int, str] = {}
         failures = []
-        with self._listening() as line, self._ordered(task, *words):
+        with self._listening() as line, self._ordered(task=(task, *words)):
             _signal_main_threads(unheard)
             for pid, answer in _answers(line, unheard):
                 heard, state, text = (*answer.split(" ", 2), "", "")[:3]
@@ -176,8 +189,8 @@ class Agents:
         return [pid for pid in pids if pid not in self._silent and has_agent(pid)]
 
     @contextmanager
-    def _ordered(self, *task: str) -> Iterator[None]:
-        _write_orders(self._folder, self._plan, task=task)
+    def _ordered(self, **more: object) -> Iterator[None]:
+        _write_orders(self._folder, self._plan, **more)
         try:
             yield
         finally:
@@ -217,10 +230,12 @@ def _signal_main_threads(pids: Iterable[int]) -> None:
             syscalls.call("tgkill", pid, pid, SIGNAL)
 
 
-def _identity_answers(line: socket.socket, pids: list[int], seconds: float) -> dict[int, str]:
+def _identity_answers(
+    line: socket.socket, pids: list[int], seconds: float, late: str | None = None
+) -> dict[int, str]:
     answers, unheard, deadline = {}, set(pids), time.monotonic() + seconds
     for pid, answer in _answers(line, unheard):
-        if pid in unheard:
+        if pid in unheard and answer != late and not _TASK_ANSWER.match(answer):
             unheard.remove(pid)
             answers[pid] = answer
         if not unheard or time.monotonic() > deadline:

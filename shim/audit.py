@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+import msgspec
+
 from warmpod.api.errors import first_few, quoted
 from warmpod.lifecycle.plan import CaptureOptions
 from warmpod.shim.fs.usage import Usage
 from warmpod.shim.oci.images import Summary
+from warmpod.snapshot.fingerprint import FILE
 from warmpod.snapshot.hazards import finding
-from warmpod.snapshot.manifest import Finding
+from warmpod.snapshot.manifest import Finding, Ties
 from warmpod.snapshot.volumes import VolumeKind
 
 _MAX_LISTED = 8
@@ -42,13 +45,32 @@ def _network(dump: Summary) -> Iterator[Finding]:
         )
 
 
-def _files(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
+def ties(capture: CaptureOptions, usages: list[Usage] | None, variables: set[str]) -> Ties | None:
+    """`variables` are those that start-up read. Without `usages`, any file may have been read."""
+    if capture.ties is None:
+        return None
+    files = (*capture.namespace_files, *capture.cluster_files)
+    opened = {*capture.tokens, *files} if usages is None else _opened(usages)
+    naming = [*capture.namespace_files, *capture.service_env]
+    return msgspec.structs.replace(
+        capture.ties,
+        tokens=tuple(path for path in capture.tokens if path in opened),
+        namespace=(*capture.ties.namespace, *(n for n in naming if n in opened | variables)),
+        unread=tuple(FILE + path for path in files if path not in opened),
+    )
+
+
+def _opened(usages: list[Usage]) -> set[str]:
     # The kubelet's files are links into a dated folder.
-    opened = {
+    return {
         used.volume.inside(path.partition("/")[2] if path.startswith("..") else path)
         for used in usages
         for path in used.touched
     }
+
+
+def _files(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
+    opened = _opened(usages)
     if tokens := [quoted(path) for path in capture.tokens if path in opened]:
         yield finding(
             "token-read",

@@ -1,4 +1,4 @@
-"""What the wrapper runs in place of `runc create`, for a container that has a plan.
+"""What takes the place of `runc create`, for a container that has a plan.
 
 If this fails in any way, the wrapper runs `rollback` and then the runtime itself.
 """
@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from warmpod.api.errors import Overdue, SnapshotError, as_snapshot_error
@@ -23,9 +23,11 @@ from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile, cgroups, syscalls
 from warmpod.linux.oci import Spec
 from warmpod.shim import agents, restore, rollback
+from warmpod.shim.detachment import Detachment
 from warmpod.shim.fs import journal
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Launch, Runc
+from warmpod.shim.wrapper_link import WrapperLink
 
 _CAPTURE_SET_UP = 60
 
@@ -33,44 +35,57 @@ _CAPTURE_SET_UP = 60
 def main(folder: StateDir, runtime: str, *arguments: str) -> int:
     parent = os.getppid()
     # When containerd gives up on a call, it kills the wrapper alone.
-    signal.signal(signal.SIGTERM, _cancelled)
     syscalls.signal_when_parent_dies(signal.SIGTERM)
-    launch = Launch(runtime, arguments)
-    atomicfile.write(folder.launch, launch)
+    if by_plan(folder, Runc(folder, Launch(runtime, arguments)), None):
+        return 0
+    if os.getppid() != parent:
+        rollback.main(folder)
+    return 1
+
+
+def by_plan(folder: StateDir, runc: Runc, link: WrapperLink | None) -> bool:
+    """False if the container is yet to be rolled back. Only with a link can a restore detach."""
+    signal.signal(signal.SIGTERM, _cancelled)
+    atomicfile.write(folder.launch, launch := runc.launch)
     steps.begin(Step.CREATE)
-    plan, runc = folder.read_plan(), Runc(folder, launch)
-    original = spec.original(folder, launch.bundle)
+    plan, original = folder.read_plan(), spec.original(folder, launch.bundle)
     criu.configure_dump(folder)
     # The supervisor gives up on a start that takes too long, and may have done so already.
     if isinstance(plan, ColdPlan) or folder.read_state().phase is not Phase.PLANNED:
+        if link:
+            return False
         spec.write(launch.bundle, spec.for_cold_start(original, folder, plan))
         runc.create()
-        return 0
+        return True
     try:
         agents.prepare(folder, plan)
         if isinstance(plan, RestorePlan):
-            _restore(folder, plan, runc, original)
+            _restore(folder, plan, runc, original, link)
         else:
             _create_for_capture(folder, plan, runc, original)
-        return 0
+        return True
     except Exception as error:  # noqa: BLE001 - any failure ends in a cold start
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not isinstance(error, SnapshotError):
             # Not the traceback module, whose import would add 20 ms to every restore.
             sys.excepthook(type(error), error, error.__traceback__)
         rollback.record(folder, plan, as_snapshot_error(error))
-        if os.getppid() != parent:
-            rollback.main(folder)
-        return 1
+        return False
 
 
-def _restore(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> None:
+def _restore(
+    folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec, link: WrapperLink | None
+) -> None:
     folder.update(lambda now: replace(now.moved(Phase.RESTORING), worker=os.getpid()))
     whole = spec.injected(folder, original)
     edited = spec.for_snapshot(whole, folder, plan)
     spec.write(runc.launch.bundle, cgroups.with_own_mounts(edited))
-    with _until(plan.deadline):
-        done = restore.run(folder, plan, runc, whole)
+    with _until(plan.deadline) as give_up_at:
+        detachment = Detachment(folder, plan, link, give_up_at)
+        try:
+            done = restore.run(folder, plan, runc, whole, detachment)
+        finally:
+            detachment.end()
     # Until this one write the restore can be taken back, and after it nothing takes it back.
     facts = {"head_start": done.head_start, "post_start": done.post_start}
     folder.update(lambda now: replace(now, **facts).committed(*done.outcomes))
@@ -93,21 +108,26 @@ def _create_for_capture(folder: StateDir, plan: CapturePlan, runc: Runc, origina
 
 
 @contextmanager
-def _until(deadline: float) -> Iterator[None]:
-    """One limit on every step, so that the cold start still fits in the kubelet's call."""
-    seconds = max(deadline - time.monotonic(), 0.001)
+def _until(deadline: float) -> Iterator[Callable[[float], None]]:
+    """One limit on every step, so that the cold start still fits in the kubelet's call.
+
+    Yields what sets the later limit of a detached restore.
+    """
+    began, fix = time.monotonic(), "for a large snapshot, raise the kubelet's runtimeRequestTimeout"
 
     def give_up(*_: object) -> None:
-        raise Overdue(
-            Reason.RESTORE_FAILED,
-            f"it did not finish within {format_duration(seconds)};"
-            " for a large snapshot, raise the kubelet's runtimeRequestTimeout",
-        )
+        spent = format_duration(time.monotonic() - began)
+        raise Overdue(Reason.RESTORE_FAILED, f"it did not finish within {spent}; {fix}")
+
+    def postpone(limit: float) -> None:
+        nonlocal fix
+        fix = "on slow storage, raise restore.timeout"
+        signal.setitimer(signal.ITIMER_REAL, max(limit - time.monotonic(), 0.001))
 
     signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.setitimer(signal.ITIMER_REAL, max(deadline - began, 0.001))
     try:
-        yield
+        yield postpone
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
 

@@ -65,17 +65,28 @@ class Hooks:
                 return EngineReport(objection=f"in {procfs.named(pid)}, {said}")
         return EngineReport(frozenset(answers if "safe" in answers.values() else ()))
 
+    @property
+    def may_release(self) -> bool:
+        """A workload that uses the control directory sees to its engine itself."""
+        return bool(self.engine and self.engine.is_adapted and not self._container.control_dir)
+
+    def release_engine(self) -> None:
+        assert self.engine
+        answers, pids = self._ask_engine("release"), processes.by_inner_pid(self._init)
+        released = tuple(inner for inner, pid in pids.items() if answers.get(pid))
+        self.engine = msgspec.structs.replace(self.engine, released=released)
+
+    def bring_back(self) -> None:
+        self._ask_engine("bring-back")
+
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """A container leaves its capture by the same steps as it would leave a restore."""
         self._folder.owe(Undo.HOOKS)
         try:
             self.run("before-capture", self._container.before_capture)
-            # A workload that uses the control directory has seen to its engine itself.
-            if self.engine and self.engine.is_adapted and not self._container.control_dir:
-                answers, pids = self._ask_engine("release"), processes.by_inner_pid(self._init)
-                released = tuple(inner for inner, pid in pids.items() if answers.get(pid))
-                self.engine = msgspec.structs.replace(self.engine, released=released)
+            if self.may_release:
+                self.release_engine()
             yield
         finally:
             self.resume_source(bool(self.engine and self.engine.is_adapted))
@@ -116,7 +127,7 @@ class Hooks:
 
     def _bring_back_or_kill(self) -> None:
         try:
-            self._ask_engine("bring-back")
+            self.bring_back()
         except SnapshotError as failure:
             # It would pass its probes, and never serve.
             self._runc.kill()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 from warmpod.api.errors import first_few, printable, quoted
@@ -26,10 +26,12 @@ _LISTENING_OPTION = r"(?:--host|--bind|--listen|-b)[\0= ]?"
 _MAX_LISTED = 8
 
 
-def findings(plan: CapturePlan, init: int, reached: Reached) -> tuple[Finding, ...]:
-    """The container may be running. `reached` is the result of the agents' rehearsal."""
+def findings(
+    plan: CapturePlan, init: int, reached: Reached, spent: Collection[int]
+) -> tuple[Finding, ...]:
+    """The container may be running. `reached` and `spent` come from the agents' rehearsal."""
     commands = {pid: found for pid in processes.tree(init) if (found := _command(pid))}
-    unreached = {pid: command for pid, command in commands.items() if pid not in reached}
+    unreached = {pid: text for pid, text in commands.items() if pid not in reached or pid in spent}
     return (*_taken(plan, commands, reached), *_pools(unreached), *_stale(plan, unreached))
 
 
@@ -55,7 +57,7 @@ def _taken(plan: CapturePlan, commands: dict[int, str], reached: Reached) -> Ite
         f"{procfs.named(pid)} read {printable(name, 60)} at {printable(place, 60)}"
         for pid, reads in reached.items()
         for name, place in reads.items()
-        if name not in plan.capture.recurring_env
+        if name not in plan.capture.recurring_env + plan.capture.service_env
     ]
     watched = plan.capture.downward_env + plan.capture.recurring_env
     ignored = [value for name, value in plan.container.identity.items() if name not in watched]

@@ -47,6 +47,17 @@ def report_kill(folder: StateDir, failure: SnapshotError) -> None:
         folder.update(lambda now: now.reporting(failure.outcome(Event.NOT_CAPTURED)))
 
 
+@contextmanager
+def room_for(plan: Plan, init: int, gpu_memory: int) -> Iterator[None]:
+    """One copy at a time on the node, or two would count on the same free RAM."""
+    with ExitStack() as stack:
+        if gpu_memory:
+            stack.enter_context(locked(plan.settings.gpu_copy_lock))
+        headroom.require_in_cgroup(gpu_memory, init)
+        headroom.require_on_node(gpu_memory)
+        yield
+
+
 class Pause:
     """The caller holds the container's lock."""
 
@@ -72,11 +83,13 @@ class Pause:
         check: Callable[[], None] = lambda: None,
         *,
         uses_store: bool = True,
+        staged: str = "",
     ) -> Iterator[GpuState]:
         """GPU state is in the processes' memory, and they are frozen. The store has room.
 
         A capture gives `engine`, and a `check` to run after the GPU's own.
-        checkpoint gives neither, and is refused less often.
+        checkpoint gives neither, and is refused less often. If the driver and the settings allow,
+        GPU memory goes straight to the snapshot in `staged`.
         """
         uprobes.require_none(processes.tree(self._init))
         # The survey may lock a process for a moment, which a recovery must know to undo.
@@ -88,9 +101,13 @@ class Pause:
             if uses_store:
                 gc.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
             with ExitStack() as stack:
-                with self._room_for(gpu.memory):
+                files = staged if cuda and gpu_state.may_use_files(self._plan) else ""
+                with room_for(self._plan, self._init, 0 if files else gpu.memory):
                     self.begin(Step.GPU_LOCK, gpu.memory)
-                    gpu = stack.enter_context(gpu_state.parked(self._plan, self._init, gpu, cuda))
+                    if files:
+                        self._folder.owe(Undo.GPU_IN_FILES)
+                    parked = gpu_state.parked(self._plan, self._init, gpu, cuda, files)
+                    gpu = stack.enter_context(parked)
                 self.begin(Step.FREEZE)
                 self._require_none_stopped()
                 stack.callback(self._thaw)
@@ -103,6 +120,8 @@ class Pause:
                 self._runc.kill()
             raise
         finally:
+            if staged:
+                self._folder.undone(Undo.GPU_IN_FILES)
             if not self._runc.may_be_frozen:
                 self._folder.undone(Undo.THAW)
 
@@ -134,16 +153,6 @@ class Pause:
                 Reason.DISK_FULL if is_full else Reason.DUMP_FAILED, detail
             ) from None
         self._sleepers = sleeps.rewind_in_images(images, processes.tree(self._init))
-
-    @contextmanager
-    def _room_for(self, gpu_memory: int) -> Iterator[None]:
-        """One copy at a time on the node, or two would count on the same free RAM."""
-        with ExitStack() as stack:
-            if gpu_memory:
-                stack.enter_context(locked(self._plan.settings.gpu_copy_lock))
-            headroom.require_in_cgroup(gpu_memory, self._init)
-            headroom.require_on_node(gpu_memory)
-            yield
 
     def _image_folders(self) -> tuple[str, ...]:
         """overlayfs cannot open a file by handle, so CRIU must search for what inotify watches."""

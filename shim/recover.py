@@ -11,18 +11,23 @@ from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
-from warmpod.shim import pause
+from warmpod.shim import pause, rollback
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.oci.runc import Runc
+from warmpod.shim.sleep import turns
 from warmpod.shim.supervision import Supervision
 
 
 def main(folder: StateDir, supervision: Supervision) -> None:
     plan, runc = folder.read_plan(), Runc(folder)
+    if Undo.DISCARD in folder.read_state().undo:
+        rollback.discard(folder)
     init = runc.pid()
     # A dump that has outlived its worker holds the lock until it ends.
     steps.begin(Step.RECOVER, pause.time_limit(plan, init))
     with locked(folder.lock):
+        if Undo.WAKE in folder.read_state().undo:
+            _wake(folder, plan, runc, init)
         try:
             if init:
                 _undo(folder, plan, runc, init)
@@ -33,10 +38,30 @@ def main(folder: StateDir, supervision: Supervision) -> None:
     supervision.say(messages.Done())
 
 
+def _wake(folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
+    """Its sleep worker has died, and so its threads run again."""
+    outcomes = []
+    try:
+        if not init or Undo.PAGES in folder.read_state().undo:
+            raise SnapshotError(Reason.INTERRUPTED, "its sleep worker died, and took it along")
+        patience = plan.settings.sleep.wake_timeout
+        with turns.taken(plan, dict.fromkeys(plan.container.gpus), lambda: patience):
+            gpu_state.unwind(plan, init)
+            if plan.container.gpus:
+                Hooks(folder, plan, runc, init).bring_back()
+    except SnapshotError as failure:
+        runc.kill()
+        outcomes.append(failure.outcome(Event.WAKE_FAILED))
+    folder.update(lambda now: now.woken(*outcomes))
+
+
 def _undo(folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
     owed = folder.read_state().undo
     if Undo.THAW in owed:
         runc.thaw()
+        if Undo.GPU_IN_FILES in owed:
+            runc.kill()
+            raise SnapshotError(Reason.GPU_STUCK, "the worker that held its GPU memory has died")
         try:
             gpu_state.unwind(plan, init)
         except SnapshotError as failure:

@@ -29,6 +29,7 @@ from warmpod.linux import atomicfile, binds, oci, processes
 from warmpod.linux.oci import Spec
 from warmpod.linux.parallel import Background
 from warmpod.shim import oom_score, repairs
+from warmpod.shim.detachment import Detachment
 from warmpod.shim.fs import journal, submounts
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory import load
@@ -38,7 +39,7 @@ from warmpod.shim.oci.runc import Runc, RuncError
 from warmpod.snapshot import inputs, leeway, ondisk
 from warmpod.snapshot.manifest import Manifest, Network
 from warmpod.snapshot.ondisk import Layout, SnapshotState
-from warmpod.store import local
+from warmpod.store import incoming, local
 
 # Seconds for which a restored container is probed, and that must be left of the deadline then.
 _PROBING, _SPARE = 3, 2
@@ -50,11 +51,13 @@ class Restored(NamedTuple):
     post_start: PostStart
 
 
-def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Restored:
-    layout, clock = Layout(plan.snapshot), Clock(plan.asked)
+def run(
+    folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec, detachment: Detachment
+) -> Restored:
+    clock = Clock(plan.asked)
     clock("plan", plan.planned)
     clock("launch")
-    with local.reading(layout), ExitStack() as stack:
+    with incoming.reading(plan.snapshot, plan.incoming) as (layout, log), ExitStack() as stack:
         manifest = _manifest(layout, plan)
         ondisk.verify_metadata(layout, manifest)
         pages = Background(lambda: ondisk.verify_pages(layout, manifest))
@@ -66,7 +69,9 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Rest
         stack.enter_context(_killed_on_failure(runc))
         bundle = runc.launch.bundle
         known = inputs.load(layout.inputs)
-        before, unfilled = journal.change_files(folder, plan, known, manifest, original, bundle)
+        before, unfilled = journal.change_files(
+            folder, plan, layout, known, manifest, original, bundle
+        )
         clock("files")
         steps.begin(Step.RESTORE_PROCESSES)
         try:
@@ -83,16 +88,29 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Rest
         clock("criu")
         steps.begin(Step.RESTORE_MEMORY)
         pids = processes.by_inner_pid(init)
+        stall, until = plan.settings.store.timeout, plan.fetch_until or math.inf
+        await_pack = incoming.pack_waiter(log, manifest, stall, until)
+        cuda = manifest.gpu.pids if gpus.takes_parents_first else manifest.gpu.pids[::-1]
+        reverse = len(cuda) if gpus.takes_parents_first else 0
         wait = stack.enter_context(
-            load.started(layout, manifest.memory, unfilled, pids, plan.settings.memory.huge_pages)
+            load.started(
+                layout,
+                manifest.memory,
+                unfilled,
+                pids,
+                plan.settings.memory.huge_pages,
+                await_pack,
+                reverse,
+            )
         )
         before.pod.put_back_names()
         repairs.apply(manifest.repairs, pids)
         oom_score.follow(pids.values(), leeway.oom_score(manifest), original)
         runc.give_stdio_to(original["process"]["user"]["uid"])
+        detachment.allow()
         hooks = Hooks(folder, plan, runc, init)
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
-            continued = _continued(wait, pids, manifest.gpu.pids, clock)
+            continued = _continued(wait, pids, cuda, manifest.gpu.has_map, clock)
             if manifest.gpu.gpus:
                 files = device_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
                 gpus.finish(files, continued)
@@ -101,26 +119,38 @@ def run(folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec) -> Rest
                 list(continued)
         steps.begin(Step.RESTORE_HOOKS)
         hooks.resume_restored(manifest.engine, pids)
-        head_start, notes = _head_start(plan, hooks)
-    clock("hooks")
+        head_start, notes = _head_start(plan, hooks, detachment)
+        clock("hooks")
+        # For `warmpod inspect`. The disk may be full.
+        with suppress(OSError):
+            atomicfile.write(layout.last_restore, clock.phases)
     restored = _restored(layout, manifest, clock.phases, plan.fetched, notes)
     post_start = PostStart.RESTORED if manifest.has_post_start else PostStart.DUE
     return Restored([restored, *_caveats(layout, manifest, plan.accept)], head_start, post_start)
 
 
-def _head_start(plan: RestorePlan, hooks: Hooks) -> tuple[float, list[str]]:
+def _head_start(plan: RestorePlan, hooks: Hooks, detachment: Detachment) -> tuple[float, list[str]]:
     """It brings the liveness probe forward too, so every probe must pass already."""
     notes = [*plan.notes, *probes.period_costs(plan.container.schedules).values()]
     if not plan.head_start:
         return 0, notes
-    if failing := hooks.failing_probe(min(time.monotonic() + _PROBING, plan.deadline - _SPARE)):
+    until = min(time.monotonic() + _PROBING, plan.deadline - _SPARE)
+    failing = "" if detachment.is_released else hooks.failing_probe(until)
+    detachment.end()
+    if detachment.is_released:
+        return 0, ["It was reported as started earlier, so initialDelaySeconds applies.", *notes]
+    if failing:
         return 0, [f"{failing} does not pass yet, so initialDelaySeconds applies.", *notes]
     moved = f"startedAt is {format_duration(plan.head_start)} early, to skip initialDelaySeconds."
     return plan.head_start, [moved, *notes]
 
 
 def _continued(
-    wait: Callable[[float], None], pids: dict[int, int], cuda: tuple[int, ...], clock: Clock
+    wait: Callable[[float], None],
+    pids: dict[int, int],
+    cuda: tuple[int, ...],
+    all_at_once: bool,
+    clock: Clock,
 ) -> Iterator[int]:
     """Let the processes run. Yields each one that uses CUDA as soon as its own memory is in."""
     stopped = list(pids.values())
@@ -131,9 +161,14 @@ def _continued(
             os.kill(pid, signal.SIGCONT)
             stopped.remove(pid)
 
-    for stage, inner in enumerate(reversed(cuda), start=1):
-        wait(stage)
-        go_on(processes.tree(pids[inner]))
+    for stage, inner in enumerate(cuda, start=1):
+        loaded = len(cuda) if all_at_once else stage
+        wait(loaded)
+        # In a job, a parent comes before its children. It runs while they are still stopped.
+        own = processes.tree(pids[inner])
+        children = (pids[other] for other in cuda[loaded:] if pids[other] in own)
+        later = {pid for child in children for pid in processes.tree(child)}
+        go_on([pid for pid in own if pid not in later])
         yield pids[inner]
     wait(math.inf)
     go_on(stopped.copy())
@@ -143,9 +178,6 @@ def _continued(
 def _restored(
     layout: Layout, manifest: Manifest, phases: Phases, fetched: int, notes: list[str]
 ) -> Outcome:
-    # For `warmpod inspect`. The disk may be full, or the snapshot removed by now.
-    with suppress(OSError):
-        atomicfile.write(layout.last_restore, phases)
     name = os.path.basename(layout.path)
     detail = f"Restored from snapshot {name} in {format_duration(sum(phases.values()))}"
     if manifest.cold_start_seconds:

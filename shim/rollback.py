@@ -7,8 +7,8 @@ from warmpod.api.errors import Overdue, SnapshotError
 from warmpod.api.events import Reason
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan, failure_outcome
-from warmpod.lifecycle.state import STARTING, Phase
-from warmpod.lifecycle.state_dir import StateDir
+from warmpod.lifecycle.state import STARTING, Phase, Undo
+from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile, cgroups
 from warmpod.shim.fs import journal
@@ -23,6 +23,22 @@ def record(folder: StateDir, plan: Plan, failure: SnapshotError) -> None:
         folder.update(lambda now: now.ended(phases, outcome, isinstance(failure, Overdue)))
 
 
+def discard(folder: StateDir) -> None:
+    """End a container whose detached restore has failed. The next has its own root filesystem."""
+    with locked(folder.lock):
+        if Undo.DISCARD not in folder.read_state().undo:
+            return
+        runc = Runc(folder)
+        runc.kill()
+        cgroups.empty(spec.original(folder, runc.launch.bundle), folder.container_id)
+        if os.path.exists(folder.journal):
+            # The pod may have gone, with its namespaces and volumes.
+            with suppress(FileNotFoundError):
+                journal.take_back(folder, with_rootfs=False)
+            journal.close(folder)
+        folder.undone(Undo.DISCARD)
+
+
 def main(folder: StateDir) -> int:
     steps.begin(Step.ROLLBACK)
     if folder.read_state().restored_at:
@@ -32,6 +48,9 @@ def main(folder: StateDir) -> int:
         return 0
     plan, runc = folder.read_plan(), Runc(folder)
     record(folder, plan, SnapshotError(Reason.INTERRUPTED, "the runtime wrapper's worker died"))
+    if os.path.exists(folder.detached):
+        discard(folder)
+        return 0
     runc.end_orphans()
     bundle = runc.launch.bundle
     original = spec.original(folder, bundle)
@@ -46,5 +65,5 @@ def main(folder: StateDir) -> int:
     if os.path.exists(folder.journal):
         journal.take_back(folder)
     spec.write(bundle, spec.for_cold_start(original, folder, plan))
-    folder.set(is_released=False, is_killed=False)
+    folder.set(is_released=False, is_killed=False, undo=frozenset())
     return 0

@@ -27,7 +27,15 @@ from warmpod.shim.post_start import PostStartWatch
 from warmpod.shim.supervision import Supervision
 from warmpod.shim.survey.container import Survey
 from warmpod.snapshot import hazards, inputs, ondisk
-from warmpod.snapshot.manifest import Finding, GpuState, Leeway, Manifest, Repairs
+from warmpod.snapshot.manifest import (
+    FORMAT,
+    WITHOUT_GPU_MAP,
+    Finding,
+    GpuState,
+    Leeway,
+    Manifest,
+    Repairs,
+)
 from warmpod.snapshot.ondisk import Layout, Snapshot
 
 
@@ -106,7 +114,7 @@ class SourceContainer:
             with self.hooks.prepared():
                 steps.begin(Step.REHEARSE)
                 reached = self.hooks.agents.rehearse()
-                own = identity.findings(plan, self._init, reached)
+                own = identity.findings(plan, self._init, reached, self.hooks.agents.spent)
                 hazards.require_safe(own, plan.accept)
                 if not self._is_on_demand:
                     others = identity.busy(self._init, reached)
@@ -123,10 +131,14 @@ class SourceContainer:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
         findings = hazards.merged((*peers, *surveyed, *self._hook_findings, *findings))
         hazards.require_safe(findings, plan.accept)
+        variables = {name for reads in reached.values() for name in reads}
         return Manifest(
+            format=FORMAT if gpu.has_map else WITHOUT_GPU_MAP,
             created=time.time(),
             donor=container.pod.name,
             controller=container.controller,
+            labels=capture.labels,
+            ties=audit.ties(capture, None if self._is_on_demand else self.files.usages, variables),
             image=capture.image,
             key=fingerprint.key,
             portable_key=fingerprint.portable_key,
@@ -177,7 +189,8 @@ class SourceContainer:
     def _dump(
         self, staged: Layout, sink: PageSink | None, lock: int, engine: EngineReport
     ) -> tuple[GpuState, dict[int, int], list[Finding], Repairs]:
-        with self._slot(), self.pause.held(engine, self._before_pause) as gpu:
+        files = staged.path if sink else ""
+        with self._slot(), self.pause.held(engine, self._before_pause, staged=files) as gpu:
             self._supervision.check()
             pids = processes.by_inner_pid(self._init)
             randomness.expire_openssl(pids.values())

@@ -1,7 +1,7 @@
 """The script that containerd runs in place of its runtime.
 
-It is a shell script so that the many calls which need no work reach the runtime without starting
-Python, and so that a container still starts if Python cannot.
+It is a shell script so that neither a restore nor the many calls which need no work wait for Python
+to start, and so that a container still starts if Python cannot.
 """
 
 import os
@@ -10,7 +10,7 @@ import sys
 
 from warmpod.api.settings import Settings
 from warmpod.lifecycle import state_dir
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, tools
 
 _SCRIPT = """\
 #!/bin/sh
@@ -29,11 +29,35 @@ for id; do
 done
 folder={containers}/$id
 log() {{ echo "step wrapper: $1" >>"$folder/{log}"; }} 2>/dev/null
+roll_back() {{ {python} -I -m warmpod.shim rollback "$folder" </dev/null >>"$folder/{log}" 2>&1; }}
+# Follow a restore worker's orders. A pipe is opened both ways first, so that no open can block.
+obey() {{
+    printf '%s\\0' {runtime} "$@" >"$folder/{call}" && echo $$ >&6 || return
+    while read -r order <&5; do
+        heard=$order
+        case $order in
+        run) {{ setsid sh "$folder/{call}" 6>&- 7<&-; echo $? >&6; }} <&7 5<&- & ;;
+        done) return ;;
+        detached)
+            true >"$folder/{detached}"
+            {{ read -r order <&5; [ "$order" = done ] || roll_back; }} >/dev/null 2>&1 6>&- 7<&- &
+            return
+            ;;
+        esac
+    done
+}} 4<>"$folder/{orders}" 5<"$folder/{orders}" 4>&- 6<>"$folder/{replies}" 7<&0
 if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
     log "create, by the plan"
-    {python} -I -m warmpod.shim create "$folder" {runtime} "$@" 3>&2 2>>"$folder/{log}" && exit 0
+    PATH={tools}:$PATH
+    heard=
+    [ -p "$folder/{orders}" ] && obey "$@"
+    case $heard in
+    done | detached) exit 0 ;;
+    ?*) false ;;
+    *) {python} -I -m warmpod.shim create "$folder" {runtime} "$@" 3>&2 2>>"$folder/{log}" ;;
+    esac && exit 0
     log "create ended with status $?"
-    {python} -I -m warmpod.shim rollback "$folder" </dev/null >>"$folder/{log}" 2>&1
+    roll_back
     [ -e "$folder/{restored}" ] && exit 0
     if [ -e "$folder/{journal}" ]; then
         log "the rollback failed"
@@ -44,7 +68,14 @@ if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
 elif [ "$verb" = start ] && [ -e "$folder/{restored}" ]; then
     log "start, which the restore has done"
     exit 0
+elif [ "$verb" = start ] && [ -e "$folder/{detached}" ]; then
+    log "start, which waits for the restore"
+    {{ read -r order <&5; }} 4<>"$folder/{hold}" 5<"$folder/{hold}" 4>&- && exit 0
+    [ -e "$folder/{restored}" ] && exit 0
+    echo "warmpod: the restore failed; the kubelet will start the container cold" >&2
+    exit 1
 elif [ "$verb" = checkpoint -o "$verb" = restore ] && [ -x {python} -a -f {settings} ]; then
+    PATH={tools}:$PATH
     # Not exec: containerd kills a call that it gives up on, and the GPU state must be put back.
     {python} -I -m warmpod.shim ctr "$folder" {settings} "$verb" {runtime} "$@"
     exit
@@ -56,6 +87,7 @@ exec {runtime} "$@"
 def script(settings: Settings, runtime: str, python: str = sys.executable) -> str:
     return _SCRIPT.format(
         containers=shlex.quote(settings.containers_dir),
+        tools=shlex.quote(settings.tools_dir),
         python=shlex.quote(python),
         runtime=shlex.quote(runtime),
         settings=shlex.quote(settings.copy_for_wrappers),
@@ -63,6 +95,11 @@ def script(settings: Settings, runtime: str, python: str = sys.executable) -> st
         log=state_dir.LOG,
         journal=state_dir.JOURNAL,
         restored=state_dir.RESTORED,
+        orders=state_dir.ORDERS,
+        replies=state_dir.REPLIES,
+        call=state_dir.CALL,
+        hold=state_dir.HOLD,
+        detached=state_dir.DETACHED,
     )
 
 
@@ -71,4 +108,5 @@ def install(settings: Settings) -> None:
         path = settings.wrapper_for(runtime)
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         atomicfile.write_bytes(path, script(settings, runtime).encode(), 0o700, durable=True)
+    tools.link(settings.tools_dir)
     atomicfile.write(settings.copy_for_wrappers, settings)

@@ -23,6 +23,7 @@ def nodes(top, shared=""):
         Settings().changed(
             state_dir=str(top / name),
             run_dir=str(top / name / "run"),
+            containerd=str(top / "no.sock"),
             store_min_free=Floor(),
             store_shared=shared,
             security_key_file=key_file,

@@ -15,7 +15,8 @@ settings.load_profile("seeded")
 @pytest.fixture
 def node(tmp_path):
     """Settings whose folders are all under the test's own."""
-    return Settings(state_dir=str(tmp_path / "state"), run_dir=str(tmp_path / "run"))
+    folders = {"state_dir": str(tmp_path / "state"), "run_dir": str(tmp_path / "run")}
+    return Settings(**folders, containerd=str(tmp_path / "no.sock"))
 
 
 @pytest.fixture

@@ -27,10 +27,12 @@ from warmpod.cri_proxy.supervision.registry import Supervisors
 from warmpod.cri_proxy.supervision.scores import Scores
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.lifecycle import plan as plans
+from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.shim import rollback
 
 PRE_STOP, LIVENESS, NEARBY = ("drain", "now"), ("alive",), ("ask-the-server",)
+_DETACHED = ("restore", "sleep")
 _FINGERPRINT = plans.Fingerprint(key={}, workload="w", portable_key={}, host=HOST)
 
 
@@ -52,10 +54,11 @@ class Container:
             health_check=Probe(Protocol.TCP, 80),
         )
         self.status, self.exit_code, self.dump_seconds = "created", None, 2
-        self.hook_seconds, self.workload = 1, "w"
-        self.is_alive = self.is_released = False
+        self.hook_seconds, self.workload, self.lock_lag = 1, "w", 0
+        self.is_alive = self.is_released = self.is_called = False
         self.held, self.workers, self.lock = set(), [], asyncio.Lock()
         self.created, self.exited = asyncio.Event(), asyncio.Event()
+        self.may_start = asyncio.Event()
         self.reached = defaultdict(asyncio.Event)
         self.captures_planned = 0
 
@@ -68,24 +71,39 @@ class Container:
     async def start(self):
         """What containerd and the wrapper script do."""
         if os.path.exists(self.folder.plan):
-            worker = Worker(self, "create")
+            waiting = [w for w in self.workers if w.command == "restore" and not w.task.done()]
+            worker = waiting[0] if waiting else Worker(self, "create")
+            self.is_called = True
+            worker.task.add_done_callback(self._after_worker)
             try:
-                await asyncio.wait([worker.task])
+                await self.may_start.wait()
             except asyncio.CancelledError:
                 worker.kill()
                 self.exit(128)
                 raise
-            finally:
-                is_made = (
-                    worker.task.done() and not worker.task.cancelled() and worker.task.result()
-                )
-                if not is_made and not self.folder.read_state().restored_at:
-                    died = SnapshotError(Reason.INTERRUPTED, "the worker died")
-                    rollback.record(self.folder, self.folder.read_plan(), died)
-                    self.folder.set(is_released=False)
-                    self.is_released = False
         if self.status == "created":
             self.status, self.is_alive = "running", True
+
+    def _after_worker(self, task):
+        is_made = not task.cancelled() and task.result()
+        if not is_made and os.path.exists(self.folder.plan):
+            self._roll_back()
+        self.may_start.set()
+
+    def _roll_back(self):
+        if self.folder.read_state().restored_at:
+            return
+        died = SnapshotError(Reason.INTERRUPTED, "the worker died")
+        rollback.record(self.folder, self.folder.read_plan(), died)
+        if os.path.exists(self.folder.detached):
+            self.discard()
+        else:
+            self.folder.set(is_released=False)
+            self.is_released = False
+
+    def discard(self):
+        self.exit(137)
+        self.folder.undone(Undo.DISCARD)
 
 
 class Node:
@@ -225,9 +243,13 @@ class Proxy:
         container, start = self.node.containers[folder.container_id], Start(0, tasks.now() + 105)
         await asyncio.sleep(0.2)
         fields = self._fields(container)
-        if container.kind == "restore":
+        if container.kind in ("restore", "long restore"):
             start.end_turn = await self.queue.turn(10**6, 10)
-            start.plan = plans.RestorePlan(**fields, snapshot="/s", deadline=start.deadline)
+            now, is_long = tasks.now(), container.kind == "long restore"
+            detach = plans.Detach(now + 1, now + 3, now + 600) if is_long else None
+            start.plan = plans.RestorePlan(
+                **fields, snapshot="/s", deadline=start.deadline, detach=detach
+            )
         else:
             start.plan = plans.ColdPlan(**fields)
             start.outcomes = [Outcome(Event.MISS, "nothing", Reason.NO_SNAPSHOT)]
@@ -273,7 +295,7 @@ class Proxy:
 
     async def find(self, folder, commands):
         workers = self.node.containers[folder.container_id].workers
-        others = (worker for worker in workers if worker not in self.children)
+        others = (w for w in workers if w not in self.children or w.command in _DETACHED)
         return [w.pid for w in others if w.command in commands and not w.task.done()]
 
     def kill(self, pid):

@@ -2,14 +2,17 @@
 
 import asyncio
 import itertools
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
 
 from tests.virtual_time import as_owner
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Outcome, Reason
+from warmpod.cri_proxy import tasks
 from warmpod.lifecycle import messages
 from warmpod.lifecycle.plan import CapturePlan, RestorePlan
 from warmpod.lifecycle.state import CAPTURING, BadTransition, Phase, Undo
+from warmpod.lifecycle.state_dir import locked
 from warmpod.lifecycle.steps import Step
 from warmpod.shim import rollback
 
@@ -19,6 +22,7 @@ STEPS = (
     *(Step.WAIT_READY, Step.HOOKS, Step.DUMP, Step.RESUME, Step.PACK, Step.PUBLISH),
     *(Step.RECOVER, Step.RELEASE),
 )
+LONG_RESTORE = 180
 _pids = itertools.count(100)
 
 
@@ -42,6 +46,9 @@ class Worker:
     def hang_up(self):
         self.is_cancelled = True
         self._inbox.put_nowait(None)
+
+    def close(self):
+        pass
 
     async def receive(self, seconds):
         if (message := await asyncio.wait_for(self._outbox.get(), seconds)) is None:
@@ -84,6 +91,22 @@ class Worker:
             self._check()
         return answer
 
+    async def _restore(self):
+        plan = self.folder.read_plan()
+        self._outbox.put_nowait(messages.Listening())
+        while not self.container.is_called:
+            await asyncio.sleep(0.05)
+            if tasks.now() > plan.deadline or self.folder.read_state().phase is not Phase.PLANNED:
+                return False
+        return await self._create()
+
+    async def _detach(self, times):
+        await asyncio.sleep(times.create - tasks.now())
+        self.folder.owe(Undo.DISCARD)
+        Path(self.folder.detached).touch()
+        await asyncio.sleep(times.start - tasks.now())
+        self.container.may_start.set()
+
     async def _create(self):
         """True if the container was made by its plan."""
         plan, container = self.folder.read_plan(), self.container
@@ -93,7 +116,11 @@ class Worker:
         try:
             if isinstance(plan, RestorePlan):
                 self.folder.move(Phase.RESTORING)
-                await self._step(Step.RESTORE_MEMORY)
+                if plan.detach and self.command == "restore":
+                    await self._detach(plan.detach)
+                await self._step(Step.RESTORE_MEMORY, LONG_RESTORE if plan.detach else 1)
+                if container.status in ("exited", "removed"):
+                    raise SnapshotError(Reason.INTERRUPTED, "its processes are gone")
                 self.folder.set(is_released=True)
                 container.is_released = True
                 self.folder.update(lambda now: now.committed(Outcome(Event.RESTORED, "Restored")))
@@ -182,9 +209,23 @@ class Worker:
     async def _recover(self):
         async with self.container.lock:
             await self._step(Step.RECOVER)
+            if Undo.DISCARD in self.folder.read_state().undo:
+                self.container.discard()
+            if Undo.WAKE in self.folder.read_state().undo:
+                self.container.held.discard(Undo.WAKE)
+                self.folder.update(lambda now: now.woken())
             for undo in self.folder.read_state().undo:
                 self._undo(undo)
         self._outbox.put_nowait(messages.Done())
+
+    async def _sleep(self):
+        """A process that dies is out of sight a moment before the kernel drops its locks."""
+        (lock := ExitStack()).enter_context(locked(self.folder.sleep_lock))
+        self._outbox.put_nowait(messages.Listening())
+        try:
+            await self.container.exited.wait()
+        finally:
+            asyncio.get_running_loop().call_later(self.container.lock_lag, lock.close)
 
     async def _release(self):
         if self.container.faults.get(Step.RELEASE, [None])[-1:] == ["hang"]:

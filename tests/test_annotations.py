@@ -87,3 +87,16 @@ def test_any_text_is_taken_or_refused_in_one_printable_line(given):
         annotations.parse({f"warmpod.io/{name}": value for name, value in given.items()})
     except SnapshotError as refusal:
         assert refusal.detail.isprintable()
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), (" 5 M ", 300), ("1h30m", 5400)])
+def test_idle_time_is_read_as_people_write_it(text, seconds):
+    given = {"warmpod.io/snapshot": "auto", "warmpod.io/sleep-after": text}
+
+    assert annotations.parse(given).sleep_after == seconds
+
+
+@pytest.mark.parametrize("text", ["5", "0s", "-5m", "", "soon", "5m30", "1e9s", "31d", "1,5m"])
+def test_bad_idle_time_is_named(text):
+    with pytest.raises(SnapshotError, match=f"sleep-after cannot be '{text}'"):
+        annotations.parse({"warmpod.io/snapshot": "auto", "warmpod.io/sleep-after": text})

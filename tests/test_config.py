@@ -100,3 +100,31 @@ def test_any_value_is_taken_or_refused_by_name(key, value):
         config.parse(f"{key} = {value}".encode(), "f")
     except WarmpodError as error:
         assert key in str(error)
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("min_free = 20", '"20%" or "20Gi"'),
+        ("min_free = 0.2", '"20%"'),
+        ('min_free = "200"', '"200Gi"'),
+        ("expire_after = 30", '"30d"'),
+    ],
+)
+def test_likely_slip_still_loads_and_is_named_with_its_likely_meaning(tmp_path, line, meant):
+    (file := tmp_path / "config.toml").write_text(f"[store]\n{line}\n")
+
+    config.load(str(file))
+
+    (doubt,) = config.doubts(str(file))
+    assert doubt.startswith(f"store.{line.split()[0]} = ")
+    assert doubt.endswith(f"you may mean {meant}.")
+
+
+def test_share_needs_no_quotes_and_sound_values_raise_no_doubt(tmp_path):
+    (file := tmp_path / "config.toml").write_text(
+        "[store]\r\nmin_free = 15% # a\r\ntimeout = 3\r\n"
+    )
+
+    assert config.load(str(file)).store.min_free.share == 0.15
+    assert config.doubts(str(file)) == []

@@ -1,5 +1,6 @@
 """Exports: what they hold, and what `warmpod import` makes of ones that it did not write."""
 
+import gzip
 import io
 import json
 import os
@@ -232,7 +233,7 @@ def test_any_bytes_in_a_descriptor_are_refused(plain, data):
             artifact.decode(plain.keys, descriptor, "it", manual=True)
 
 
-@pytest.mark.parametrize("name", ["store-1", "store-2", "store-3"])
+@pytest.mark.parametrize("name", ["store-1", "store-2", "store-3", "store-4"])
 def test_snapshot_of_each_format_is_exported_and_imported(tmp_path, name):
     first, second = nodes(tmp_path)
     shutil.copytree(SAMPLES / name, first.store_dir)
@@ -258,3 +259,29 @@ def test_export_and_shared_store_of_format_1_open(tmp_path):
 
     verify(fetched)
     assert content(imported) == content(fetched) == content(sample)
+
+
+def tar_of(*names):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w") as tar:
+        for name in names:
+            tar.addfile(entry(name))
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("data", "kind"),
+    [
+        (tar_of("checkpoint/pstree.img", "config.dump", "warmpod.json"), "a checkpoint from the"),
+        (tar_of("config.dump", "spec.dump", "checkpoint/a.img"), "a checkpoint from the kubelet"),
+        (tar_of("blobs/sha256/ab", "oci-layout"), "a container image"),
+        (tar_of("a/b/c"), "some other tar file"),
+        (gzip.compress(tar_of("a")), "compressed with gzip"),
+        (b"kind: Pod\n", "not a tar file"),
+        (b"", "empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_file_that_is_no_export_is_called_what_it_is(plain, data, kind):
+    message = str(plain.failure(data))
+
+    assert f"is {kind}" in message and "damaged" not in message

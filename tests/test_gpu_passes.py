@@ -8,7 +8,7 @@ import pytest
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.gpu import passes
-from warmpod.gpu.messages import DriverCall, DriverReply, ProcessState, Result
+from warmpod.gpu.messages import DriverCall, DriverReply, ProcessState, Result, Storage
 
 PIDS = (os.getpid(), os.getppid())
 RUNNING, LOCKED, CHECKPOINTED, _ = ProcessState
@@ -23,9 +23,9 @@ MOVES = {
 class Driver:
     timeout = 1
 
-    def __init__(self, state=RUNNING, fails=None, stale=(), is_in_job=False):
+    def __init__(self, state=RUNNING, fails=None, stale=()):
         self.states, self.asked = dict.fromkeys(PIDS, state), []
-        self.is_in_job, self._fails = is_in_job, fails
+        self._fails = fails
         self._answers = {pid: deque(stale) for pid in PIDS}
 
     def ask(self, request):
@@ -98,16 +98,16 @@ def test_process_that_exits_during_the_checkpoint_does_not_cost_the_others(monke
     assert (raised.value.reason, driver.states[PIDS[0]]) == (Reason.GPU_FAILED, RUNNING)
 
 
-@pytest.mark.parametrize(("is_in_job", "early"), [(False, [PIDS[:1]]), (True, [])])
-def test_restore_starts_as_each_process_arrives_unless_in_a_job(is_in_job, early):
-    driver, seen = Driver(CHECKPOINTED, is_in_job=is_in_job), []
+@pytest.mark.parametrize(("storage", "early"), [(None, [PIDS[:1]]), (Storage(()), [])])
+def test_restore_starts_as_each_process_arrives_unless_from_custom_storage(storage, early):
+    driver, seen = Driver(CHECKPOINTED), []
 
     def arriving():
         yield PIDS[0]
         seen.extend(request.pids for request in driver.asked if request.call is DriverCall.RESTORE)
         yield PIDS[1]
 
-    passes.resume(driver, arriving())
+    passes.resume(driver, arriving(), storage=storage)
 
     assert seen == early
     assert [request.pids for request in driver.asked if request.call is DriverCall.UNLOCK] == [PIDS]

@@ -5,9 +5,11 @@ A restore is played by giving the running agent another pod's orders.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -27,6 +29,7 @@ from warmpod.snapshot import guest_files
 
 FIRST = {"HOSTNAME": "web-5d8-first", "POD_IP": "127.0.0.7", "NODE": "node-1"}
 SECOND = {"HOSTNAME": "web-5d8-second", "POD_IP": "127.0.0.8", "NODE": "node-2"}
+THIRD = {"HOSTNAME": "web-5d8-third", "POD_IP": "127.0.0.9", "NODE": "node-3"}
 HEAD = "import http.server, json, logging, os, platform, socket, subprocess, sys\n"
 TAIL = """
 print("ready", flush=True)
@@ -66,21 +69,41 @@ def start(node, tmp_path, monkeypatch):
         )
         children.append(child)
         assert "ready\n" in iter(child.stdout.readline, "")
-        reached = agents.Agents(folder, plan, child.pid).rehearse()
 
-        def ask(expression):
+        def capture(plan):
+            container = agents.Agents(folder, plan, child.pid)
+            reached = container.rehearse()
+            found = identity.findings(plan, child.pid, reached, container.spent)
+            return reached, {finding.kind: finding for finding in found}
+
+        reached, found = capture(plan)
+
+        def ask(expression, meanwhile=lambda: None):
             print(expression, file=child.stdin, flush=True)
+            meanwhile()
             return json.loads(child.stdout.readline())
 
-        def restore():
-            restored = RestorePlan(**fields(SECOND), snapshot="")
-            agents.prepare(folder, restored)
+        def restore(values=SECOND):
+            restored = RestorePlan(**fields(values), snapshot="")
+            # CRIU maps the new pod's mark. Here the process keeps the one that it has.
+            with mock.patch.object(agents, "MARK", "unused.mark"):
+                agents.prepare(folder, restored)
             with agents.Agents(folder, restored, child.pid).told(list(reached)):
-                pass
+                child.send_signal(signal.SIGCONT)
+            folder.set(restored_at=1.0)
 
-        found = {f.kind: f for f in identity.findings(plan, child.pid, reached)}
-        kept = identity.kept_env(plan, reached)
-        return SimpleNamespace(pid=child.pid, found=found, kept=kept, ask=ask, restore=restore)
+        def capture_again():
+            return capture(CapturePlan(**fields(SECOND), capture=options, on_demand=""))
+
+        return SimpleNamespace(
+            pid=child.pid,
+            found=found,
+            kept=identity.kept_env(plan, reached),
+            ask=ask,
+            restore=restore,
+            capture_again=capture_again,
+            agents=agents.Agents(folder, plan, child.pid),
+        )
 
     yield start
     for child in children:
@@ -172,6 +195,117 @@ def test_copies_of_the_environment_and_variables_that_a_script_made_get_the_new_
         SECOND["HOSTNAME"],
         "http://127.0.0.8:80",
     ]
+
+
+def test_snapshot_of_a_restored_process_gives_the_next_pod_its_own_values(start):
+    program = start("config = dict(os.environ)", shell='URL=http://$POD_IP:80 exec "$@"')
+    program.restore()
+
+    assert program.capture_again() == ({program.pid: {}}, {})
+    program.restore(THIRD)
+
+    assert program.ask("config['HOSTNAME'], os.environ['URL']") == [
+        THIRD["HOSTNAME"],
+        "http://127.0.0.9:80",
+    ]
+
+
+STOPS_IN_THE_HANDLER = f"""
+import marshal, signal
+def stop_at_the_orders(frame, event, function):
+    if event == "c_return" and function is marshal.load:
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGSTOP)
+def take_a_repeated_signal():
+    sys.setprofile(stop_at_the_orders)
+    signal.raise_signal({agents.SIGNAL})
+"""
+
+
+def test_process_that_was_dumped_in_the_agents_handler_has_its_name_at_its_next_step(start):
+    program = start(STOPS_IN_THE_HANDLER)
+
+    def restore_once_stopped():
+        os.waitpid(program.pid, os.WUNTRACED)
+        program.restore()
+
+    name = program.ask("take_a_repeated_signal() or os.environ['HOSTNAME']", restore_once_stopped)
+
+    assert name == SECOND["HOSTNAME"]
+
+
+def test_late_answer_to_a_restore_does_not_count_for_the_next_capture(start, monkeypatch):
+    program, send = start(STOPS_IN_THE_HANDLER), agents._signal_main_threads
+    program.restore()
+    captures = []
+
+    def send_and_continue(pids):
+        send(pids)
+        os.kill(program.pid, signal.SIGCONT)
+
+    def capture_once_stopped():
+        os.waitpid(program.pid, os.WUNTRACED)
+        monkeypatch.setattr(agents, "_signal_main_threads", send_and_continue)
+        captures.append(program.capture_again())
+
+    program.ask("take_a_repeated_signal()", capture_once_stopped)
+    program.restore(THIRD)
+
+    assert captures == [({program.pid: {}}, {})]
+    assert program.ask("os.environ['HOSTNAME']") == THIRD["HOSTNAME"]
+
+
+SLOW_HOOK = """
+import _thread, threading, time
+may_end = threading.Event()
+hook = may_end.wait
+def end_the_hook():
+    may_end.set()
+    while _thread._count():
+        time.sleep(0.01)
+"""
+
+
+def test_late_answer_of_a_hook_that_timed_out_does_not_count_for_the_next_capture(
+    start, monkeypatch
+):
+    program, send = start(SLOW_HOOK), agents._signal_main_threads
+    with pytest.raises(agents.TaskTimeout):
+        program.agents.ask("call", "__main__", "hook", timeout=0.3, only=[program.pid])
+
+    def end_the_hook_and_send(pids):
+        program.ask("end_the_hook()")
+        send(pids)
+
+    monkeypatch.setattr(agents, "_signal_main_threads", end_the_hook_and_send)
+
+    assert program.capture_again() == ({program.pid: {}}, {})
+
+
+# It answers every signal alike, and takes a new identity only once in its life.
+EARLIER_AGENT = f"""
+import signal
+def answer(*_):
+    folder = os.path.dirname(os.path.dirname(sys.modules["warmpod_agent"].__file__))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+        line.setblocking(False)
+        try:
+            line.sendto(b"ok", os.path.join(folder, {agents.ANSWERS!r}))
+        except OSError:
+            pass
+# The real handler keeps the mark mapped.
+real = signal.signal({agents.SIGNAL}, answer)
+"""
+
+
+def test_earlier_releases_agent_is_a_caveat_once_it_has_been_restored(start):
+    program = start(EARLIER_AGENT)
+    assert program.found == {}
+
+    program.restore()
+
+    reached, found = program.capture_again()
+    assert (list(reached), found.keys()) == ([program.pid], {"stale-environment", "random-state"})
 
 
 @pytest.mark.parametrize(
@@ -269,16 +403,20 @@ CHOSEN = [
 ]
 
 
-def reseeded(start, expressions):
+def reseeded(start, expressions, was_restored=False):
     program = start(SEEDING + "".join(f"made[{text!r}] = {text}\n" for text in expressions))
+    if was_restored:
+        program.restore()
+        program.capture_again()
     states = "{text: state(generator) for text, generator in made.items()}"
     before = program.ask(states)
     program.restore()
     return [text for text, state in program.ask(states).items() if state != before[text]]
 
 
-def test_generators_that_the_system_seeded_are_reseeded_and_no_others(start):
-    assert reseeded(start, CHOSEN + DRAWN) == DRAWN
+@pytest.mark.parametrize("was_restored", [False, True])
+def test_generators_that_the_system_seeded_are_reseeded_and_no_others(start, was_restored):
+    assert reseeded(start, CHOSEN + DRAWN, was_restored) == DRAWN
 
 
 @pytest.mark.parametrize(

@@ -24,12 +24,13 @@ from warmpod.installer import (
     systemd,
 )
 from warmpod.installer import units as unit_files
-from warmpod.installer.command_line import CommandLine
 from warmpod.installer.doctor import storage
 from warmpod.installer.edits import Edit, Role
+from warmpod.linux.command_line import CommandLine
 
 OLD, NEW = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
 DIRECT, PROXY = "unix:///run/containerd/containerd.sock", "unix:///run/warmpod/cri.sock"
+OWN = "containerd/conf.d/zz-warmpod.toml"
 KUBELET = "# Ours.\nkind: KubeletConfiguration\nmaxPods: 50  # Fifty.\n"
 
 
@@ -106,6 +107,7 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setattr(record, "PATH", f"{tmp_path}/installed.json")
     monkeypatch.setattr(proposal, "LAST_GOOD", f"{tmp_path}/last-good.toml")
     monkeypatch.setattr(proposal, "LAUNCHER", f"{tmp_path}/serve.sh")
+    monkeypatch.setattr(proposal, "RECONCILER", f"{tmp_path}/reconcile.sh")
     monkeypatch.setattr(layout, "_RANCHER_CONFIG", f"{tmp_path}/{{}}/config.yaml")
     return Node(tmp_path)
 
@@ -121,8 +123,8 @@ def test_each_handler_gets_a_twin_and_every_line_stays(host, version, plugin, en
 
     installed = host.round_trip()
 
-    assert installed["containerd/config.toml"].startswith(text)
-    found = runtimes(installed["containerd/config.toml"], plugin)
+    assert installed["containerd/config.toml"].partition(ending)[2] == text
+    found = runtimes(installed[OWN], plugin)
     assert {name: table["options"] for name, table in found.items() if "warmpod" in name} == {
         name: {"BinaryName": f"/var/lib/warmpod/bin/{binary}", "SystemdCgroup": True}
         for name, binary in [
@@ -135,14 +137,14 @@ def test_each_handler_gets_a_twin_and_every_line_stays(host, version, plugin, en
     assert set(own.runtimes) == {"runc", "/usr/bin/nvidia-container-runtime"}
 
 
-@pytest.mark.parametrize(("is_modern", "target"), [(False, "d/b.toml"), (True, "config.toml")])
-def test_handlers_go_where_that_containerd_will_see_them(host, is_modern, target):
+@pytest.mark.parametrize("is_modern", [False, True])
+def test_handlers_are_those_that_that_containerd_sees(host, is_modern):
     host.write("containerd/config.toml", 'version = 2\nimports = ["d/*.toml", "config.toml"]\n')
     host.write("containerd/d/a.toml", f"version = 2\n{handler(OLD, 'crun', 'crun')}")
     host.write("containerd/d/b.toml", f"version = 2\n{handler(OLD, 'runc')}")
     host.write("containerd/d/c.toml", "version = 2\n")
 
-    found = runtimes(host.round_trip(is_modern=is_modern)[f"containerd/{target}"])
+    found = runtimes(host.round_trip(is_modern=is_modern)[OWN])
 
     assert found["warmpod"]["options"]["SystemdCgroup"]
     assert ("warmpod-crun" in found) == is_modern
@@ -152,7 +154,7 @@ def test_handlers_go_where_that_containerd_will_see_them(host, is_modern, target
 def test_containerd_without_a_config_gets_one(host, is_modern, plugin):
     (host.top / "containerd/config.toml").unlink()
 
-    found = runtimes(host.round_trip(is_modern=is_modern)["containerd/config.toml"], plugin)
+    found = runtimes(host.round_trip(is_modern=is_modern)[OWN], plugin)
 
     assert set(found) == {"warmpod", "warmpod-runc"} | (set() if is_modern else {"runc"})
 
@@ -162,7 +164,6 @@ def test_containerd_without_a_config_gets_one(host, is_modern, plugin):
     [
         ("[plugins.cri]\nsandbox_image = 'x'", "containerd config migrate"),
         ("version = ", "containerd would not start"),
-        (f'version = 2\n[plugins."{OLD}".containerd]\nruntimes = {{}}', "not inline"),
         (f"version = 2\n{handler(OLD, 'runc', 'runsc')}", "no handler that runs runc or crun"),
     ],
 )
@@ -177,10 +178,9 @@ def test_config_that_cannot_take_handlers_is_refused_with_the_fix(host, text, wo
     "edit",
     [
         lambda text: f"{text}[debug]\nlevel = 'info'\n",
-        lambda text: text.replace("# END warmpod", "[debug]\nlevel = 'info'\n# END warmpod"),
         lambda text: tomlkit.dumps(tomli.loads(text) | {"debug": {"level": "info"}}),
     ],
-    ids=["after", "between-the-marks", "rewritten-by-a-tool"],
+    ids=["after", "rewritten-by-a-tool"],
 )
 @pytest.mark.parametrize("again", [False, True])
 def test_uninstall_keeps_what_the_operator_changed_since(host, edit, again):
@@ -194,9 +194,9 @@ def test_uninstall_keeps_what_the_operator_changed_since(host, edit, again):
 
     host.uninstall()
 
-    assert tomli.loads(host.read("containerd/config.toml")) == original | {
-        "debug": {"level": "info"}
-    }
+    usual = {"imports": [f"{host.top}/containerd/conf.d/*.toml"], "debug": {"level": "info"}}
+    assert tomli.loads(host.read("containerd/config.toml")) == original | usual
+    assert not (host.top / OWN).exists()
     endpoint = f"containerRuntimeEndpoint: {DIRECT}\n"
     assert host.read("kubelet/config.yaml") == KUBELET.replace("50", "60") + endpoint
     assert host.read("warmpod.toml") == 'log_level = "debug"\n'
@@ -274,6 +274,61 @@ def test_node_that_was_set_up_by_hand_is_taken_over(host):
 
     assert host.read("containerd/config.toml") == original
     assert host.read("kubelet/config.yaml") == f"containerRuntimeEndpoint: {DIRECT}\n"
+
+
+@pytest.mark.parametrize("is_modern", [False, True])
+def test_handlers_outlast_a_toolkit_that_comes_and_goes(host, is_modern):
+    nvidia = handler(OLD, "nvidia", "/usr/local/nvidia/toolkit/nvidia-container-runtime")
+    host.install(is_modern)
+    # It copies whatever containerd has, and so our handlers too.
+    stale = handler(OLD, "runc") + handler(OLD, "warmpod", "/stale")
+    host.write("containerd/conf.d/99-nvidia.toml", f"version = 2\n{stale}{nvidia}")
+
+    host.install(is_modern)
+    while_there = runtimes(host.read(OWN))
+    (host.top / "containerd/conf.d/99-nvidia.toml").unlink()
+    host.install(is_modern)
+
+    assert while_there["warmpod"]["options"]["BinaryName"] == "/var/lib/warmpod/bin/runc"
+    assert ("nvidia" in while_there) != is_modern
+    afterwards = runtimes(host.read(OWN))
+    assert ("warmpod-nvidia" in afterwards, "nvidia" in afterwards) == (True, False)
+
+
+def test_own_file_comes_last_and_brings_in_no_file_that_was_not_read(host):
+    host.write("containerd/config.toml", 'version = 2\nimports = ["d/*.toml"]\n')
+    host.write("containerd/d/a.toml", 'version = 2\nimports = ["../later.toml"]\n')
+    host.write("containerd/later.toml", "version = 2\n")
+    host.write("containerd/conf.d/unused.toml", "not TOML")
+
+    installed = host.round_trip()
+
+    assert "conf.d/*.toml" not in installed["containerd/config.toml"]
+
+
+def test_handlers_of_an_earlier_release_move_into_the_own_file(host):
+    original = host.read("containerd/config.toml")
+    block = f"\n# BEGIN warmpod.\n{handler(OLD, 'warmpod', '/old')}# END warmpod\n"
+    host.write("containerd/config.toml", original + block)
+
+    host.install()
+
+    assert host.read("containerd/config.toml").partition("\n")[2] == original
+
+
+def test_rancher_that_imports_a_folder_gets_a_file_there_and_no_template(host, monkeypatch):
+    folder = "data/agent/etc/containerd"
+    generated = f'version = 3\nimports = ["{host.top}/{folder}/config-v3.toml.d/*.toml"]\n'
+    host.write("k3s/config.yaml", f"data-dir: {host.top}/data\n")
+    host.write(f"{folder}/config.toml", generated)
+    systemd_with(monkeypatch, "k3s.service")
+    host.layout = layout.find()
+
+    installed = host.round_trip()
+
+    assert installed[f"{folder}/config.toml"] == generated
+    assert "warmpod" in runtimes(installed[f"{folder}/config-v3.toml.d/zz-warmpod.toml"], NEW)
+    assert not any(name.endswith(".tmpl") for name in installed)
 
 
 def systemd_with(monkeypatch, name, kill_mode="process", files=()):

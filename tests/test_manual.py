@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from warmpod.cli import main
+from warmpod.cli.kubectl import main as plugin
 
 TOP = Path(__file__).parents[1]
 PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted((TOP / "docs").glob("*.md"))]
@@ -17,12 +18,15 @@ NOT_A_COMMAND = "warmpod guest"
 
 def in_shell_blocks(page):
     script = "".join(code for language, code in FENCED.findall(page) if language == "sh")
-    return re.findall(r"^ *(?:\S*node-exec )?(warmpod .*)", script.replace("\\\n", ""), re.M)
+    return re.findall(
+        r"^ *(?:\S*node-exec )?((?:kubectl )?warmpod .*)", script.replace("\\\n", ""), re.M
+    )
 
 
 def in_prose(page):
     spans = (" ".join(span.split()) for span in re.findall(r"`([^`]+)`", FENCED.sub("", page)))
-    commands = (span for span in spans if span.startswith("warmpod ") and span != NOT_A_COMMAND)
+    starts = "warmpod ", "kubectl warmpod "
+    commands = (span for span in spans if span.startswith(starts) and span != NOT_A_COMMAND)
     return [line for command in commands for line in expanded(command)]
 
 
@@ -37,7 +41,8 @@ def expanded(synopsis):
 
 def parses(line):
     try:
-        main.parser().parse_args(shlex.split(line.partition(" >")[0], comments=True)[1:])
+        words = shlex.split(line.partition(" >")[0].removeprefix("kubectl "), comments=True)
+        (plugin if line.startswith("kubectl") else main).parser().parse_args(words[1:])
     except SystemExit as stop:
         return not stop.code
     return True

@@ -18,8 +18,9 @@ from warmpod.api.settings import Compress
 from warmpod.linux import cgroups, page_cache
 from warmpod.shim.memory import compression, load, pack, segments, spans
 from warmpod.shim.memory.dedup import Dedup
+from warmpod.shim.memory.reader import Reader
 from warmpod.shim.memory.spans import Area, PageImage, Pages, Span
-from warmpod.snapshot import ondisk
+from warmpod.snapshot import memory_map, ondisk
 from warmpod.snapshot.ondisk import Layout
 from warmpod.store.local import Store
 
@@ -54,8 +55,8 @@ def packed(folder, parts, compress=Compress.NEVER, others=(), shared=""):
         return layout, pack.write(layout, iter(pieces), lending, compress, lambda: None)
 
 
-def loading(layout, memory, huge_pages=True):
-    return load.started(layout, memory, [], {1: os.getpid()}, huge_pages)
+def loading(layout, memory, huge_pages=True, await_pack=lambda _: None, reverse=0):
+    return load.started(layout, memory, [], {1: os.getpid()}, huge_pages, await_pack, reverse)
 
 
 def room(size):
@@ -119,6 +120,49 @@ def test_a_stage_can_be_awaited_while_a_later_one_is_stuck_on_the_disk(tmp_path)
         second.write_bytes(b"")
         with pytest.raises(SnapshotError, match="is damaged"):
             wait(2)
+
+
+@pytest.mark.parametrize("reverse", [2, 3, 4])
+def test_stages_can_be_loaded_last_first_and_none_is_left_out(tmp_path, reverse):
+    view, base = room(4 * PAGE)
+    parts = [(stage, base + stage * PAGE, bytes([stage + 1]) * PAGE) for stage in range(4)]
+    layout, memory = packed(tmp_path, parts)
+    order = []
+
+    def note(number):
+        order.append(Path(layout.pack(number)).read_bytes()[0] - 1)
+
+    with loading(layout, memory, await_pack=note, reverse=reverse) as wait:
+        wait(math.inf)
+
+    assert bytes(view) == b"".join(data for *_, data in parts)
+    assert (order[0], order[-2:]) == (0, [2, 1])
+
+
+def test_cached_pack_cannot_change_between_its_check_and_its_use(tmp_path):
+    layout, _ = packed(tmp_path, [(0, 0, b"a" * PAGE)])
+    ((batch,), (file,)) = memory_map.batches(layout.memory_map), Path(layout.memory).iterdir()
+    file.read_bytes()
+    steps = Reader(layout, lambda _: None, lambda: None).verified(batch.steps)
+
+    address, _ = next(steps)
+
+    with pytest.raises(BlockingIOError):
+        os.open(file, os.O_WRONLY | os.O_NONBLOCK)
+    assert page_cache.view_at(address, PAGE) == b"a" * PAGE
+
+
+def test_pack_that_a_writer_has_open_is_copied_before_its_check(tmp_path):
+    layout, _ = packed(tmp_path, [(0, 0, b"a" * PAGE)])
+    ((batch,), (file,)) = memory_map.batches(layout.memory_map), Path(layout.memory).iterdir()
+    file.read_bytes()
+
+    with file.open("r+b", buffering=0) as writer:
+        address, _ = next(steps := Reader(layout, lambda _: None, print).verified(batch.steps))
+        writer.write(b"b")
+
+    assert page_cache.view_at(address, PAGE) == b"a" * PAGE
+    steps.close()
 
 
 @pytest.mark.parametrize("huge_pages", [True, False])

@@ -83,3 +83,14 @@ def test_every_import_is_declared(files):
 
     assert "grpc" in outside
     assert [name for name in outside if not declared & set(map(plain, owners[name]))] == []
+
+
+def test_every_module_loads_in_this_python():
+    """The test node's Python is newer, and evaluates no annotation."""
+    script = """import importlib, pkgutil, sys, unittest.mock, warmpod
+sys.modules["pycriu"] = sys.modules["pycriu.images"] = unittest.mock.MagicMock()
+for module in pkgutil.walk_packages(warmpod.__path__, "warmpod."):
+    if not module.name.endswith("__main__") and ".guest." not in module.name:
+        importlib.import_module(module.name)"""
+
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import queue
+import re
 import select
 import socket
 import subprocess
@@ -29,6 +30,7 @@ UNKNOWN = b"\xfa\x3f\x02\xff\xfe\x98\x06\x01"
 class Recorder(grpc.GenericRpcHandler):
     def __init__(self):
         self.calls, self.cancelled = queue.Queue(), threading.Event()
+        self.refusals = {}
 
     def service(self, details):
         def handle(requests, context):
@@ -37,6 +39,8 @@ class Recorder(grpc.GenericRpcHandler):
             context.set_trailing_metadata([("last-bin", b"\xff")])
             for request in requests:
                 self.calls.put((details.method, request, metadata, context.time_remaining()))
+                if refusal := self.refusals.pop(details.method, None):
+                    context.abort(*refusal)
                 if request == b"fail":
                     context.abort(grpc.StatusCode.NOT_FOUND, "no such thing: é")
                 if request == b"hang":
@@ -131,6 +135,8 @@ class Bench:
 def proxy(request):
     with tempfile.TemporaryDirectory() as top, closing(Bench(top, request.param)) as bench:
         process = bench.start()
+        # It looks for pods that came before it, and no test should take that for its own call.
+        assert bench.recorder.calls.get(timeout=60)[0] == f"{RUNTIME}ListPodSandbox"
         yield bench
         bench.channel.close()
         process.terminate()
@@ -199,6 +205,27 @@ def test_annotated_pod_on_a_node_without_the_handler_is_forwarded_and_explained(
     assert "containerd has no runtime handler 'warmpod'" in explain.communicate()[0]
 
 
+@pytest.mark.parametrize(
+    ("code", "words", "is_forwarded"),
+    [
+        (grpc.StatusCode.UNAVAILABLE, "connection refused", False),
+        (grpc.StatusCode.UNKNOWN, "server is not initialized yet", False),
+        (grpc.StatusCode.INTERNAL, "only this call is broken", True),
+    ],
+)
+def test_annotated_pod_does_not_slip_past_while_containerd_starts(
+    proxy, calls, code, words, is_forwarded
+):
+    request = cri.RunPodSandboxRequest(config=sandbox(**{"warmpod.io/snapshot": "auto"}))
+    proxy.recorder.refusals[f"{RUNTIME}Status"] = code, words
+
+    run = proxy.channel.unary_unary(f"{RUNTIME}RunPodSandbox")
+    call = run.future(request.SerializeToString(), 20)
+
+    assert call.code() is (grpc.StatusCode.OK if is_forwarded else code)
+    assert (f"{RUNTIME}RunPodSandbox" in [each[0] for each in calls.queue]) == is_forwarded
+
+
 @pytest.mark.parametrize("method", [f"{RUNTIME}Status", f"{RUNTIME}Unheard"])
 class TestBothPaths:
     def test_metadata_and_deadline_pass(self, proxy, calls, method):
@@ -262,7 +289,12 @@ def version(channel):
 
 def miss(bench):
     request = cri.RunPodSandboxRequest(config=sandbox(**{"warmpod.io/snapshot": "typo\n"}))
+    before, deadline = bench.log.read_text().count("Correct the"), time.monotonic() + 20
     bench.channel.unary_unary(f"{RUNTIME}RunPodSandbox")(request.SerializeToString(), 20)
+    while bench.log.read_text().count("Correct the") == before:
+        assert time.monotonic() < deadline
+    # The count is saved in the same turn of the event loop.
+    bench.channel.unary_unary(f"{RUNTIME}Version")(b"x", 20)
 
 
 @pytest.mark.parametrize("how", ["kill", "terminate"])
@@ -305,6 +337,15 @@ def test_wrong_config_gives_way_to_the_fallback_and_says_so(bench):
     assert version(bench.channel) == b"x"
     assert bench.metric("config_ok") == 0
     assert "unknown key 'lisen'" in bench.log.read_text()
+
+
+def test_mistyped_containerd_socket_gives_way_to_the_fallback(bench):
+    good = bench.config.rename(bench.top / "good.toml")
+    bench.config.write_text(re.sub(r'(?m)^(containerd = ".*)"', r'\1x"', good.read_text()))
+
+    bench.start("--fallback-config", good)
+
+    assert (version(bench.channel), bench.metric("config_ok")) == (b"x", 0)
 
 
 def test_outcomes_are_counted_and_logged_as_json_and_outlive_the_proxy(bench):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tests import virtual_time
 from tests.fake_node import LIVENESS, NEARBY, PRE_STOP, Node
-from tests.fake_workers import FAULTS, STEPS
+from tests.fake_workers import FAULTS, LONG_RESTORE, STEPS
 from warmpod.api.errors import Overdue, SnapshotError
 from warmpod.api.events import Event, Reason
 from warmpod.api.settings import Settings
@@ -107,7 +107,7 @@ PAUSES = (0, 0.1, 0.25, 0.5, 1, 2, 3, 5, 20, 100)
 
 @settings(max_examples=int(os.environ.get("WARMPOD_EXAMPLES", "400")))
 @given(
-    kind=st.sampled_from(["capture", "restore", "cold"]),
+    kind=st.sampled_from(["capture", "restore", "long restore", "cold"]),
     control_dir=st.sampled_from(["", "/control"]),
     faults=st.dictionaries(
         st.sampled_from(STEPS), st.lists(st.sampled_from(FAULTS), max_size=2), max_size=3
@@ -356,3 +356,51 @@ async def test_restarted_proxy_answers_probes_of_a_container_that_is_still_froze
 
     assert cri.ExecSyncResponse.FromString(await node.exec_sync(container, LIVENESS, 1)).stdout
     assert await settled(node, container, False) == [MISS, ("SnapshotNotCaptured", "Interrupted")]
+
+
+@on_a_node
+async def test_long_restore_outlasts_the_kubelets_call_and_a_restart_of_the_proxy(node):
+    container = node.create("long restore")
+
+    await asyncio.wait_for(node.start(container), 10)
+    await asyncio.sleep(60)
+    node.restart_proxy()
+
+    assert container.folder.read_state().phase is Phase.RESTORING
+    assert await settled(node, container, False) == [RESTORED]
+    assert (container.status, node.scored) == ("running", ["healthy"])
+
+
+@on_a_node
+async def test_container_is_not_ready_until_its_long_restore_has_ended(node):
+    container = node.create("long restore")
+    await node.start(container)
+
+    during = await node.exec_sync(container, ("ready",), 1)
+    await asyncio.sleep(LONG_RESTORE + 5)
+    after = await node.exec_sync(container, ("ready",), 1)
+
+    assert [cri.ExecSyncResponse.FromString(r).exit_code for r in (during, after)] == [1, 0]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@on_a_node
+async def test_long_restore_that_fails_late_ends_its_container(node, fault):
+    container = node.create("long restore", {Step.RESTORE_MEMORY: [fault]})
+
+    await settled(node, container)
+
+    (outcome,) = node.events_of(container)
+    assert (outcome.event, outcome.has_restarted) == (Event.FALLBACK, True)
+    assert container.status == "exited"
+
+
+@on_a_node
+async def test_deletion_does_not_wait_for_a_long_restore(node):
+    container = node.create("long restore")
+    await node.start(container)
+
+    await asyncio.wait_for(node.stop(container), 5)
+
+    assert await settled(node, container, False) == [("SnapshotFallback", "Interrupted")]
+    assert node.scored == []

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -166,12 +167,16 @@ def test_each_step_is_announced_before_its_result_is_visible(pair, monkeypatch):
     monkeypatch.setattr(steps, "listeners", [listener])
     reader.fetch(SharedStore(pair[0]).publish(original, unwatched), unwatched)
 
-    assert seen == [
+    assert seen[:5] == [
         *[(Step.PUSH_BLOB, False, False)] * 3,
         (Step.PUSH_REF, False, False),
-        *[(Step.PULL_BLOB, True, False)] * 3,
-        (Step.PULL_MANIFEST, True, False),
+        (Step.PULL_BLOB, True, False),
     ]
+    # The manifest waits only for the small files, so a pack's download can begin after it.
+    assert Counter(seen[5:]) == {
+        (Step.PULL_BLOB, True, False): 2,
+        (Step.PULL_MANIFEST, True, False): 1,
+    }
 
 
 def test_snapshot_that_is_removed_during_a_fetch_is_not_called_damaged(pair):

@@ -1,7 +1,10 @@
 """What the S3 and registry backends send, checked against fakes."""
 
 import io
+import os
+import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -12,7 +15,7 @@ from warmpod.api import address
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.transfer import resumable
-from warmpod.transfer.backends import connect, registry_client
+from warmpod.transfer.backends import connect, mirrors, registry_client
 from warmpod.transfer.backends.interface import Blob
 from warmpod.transfer.backends.s3 import S3
 
@@ -56,7 +59,7 @@ def registry(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         where = address.store(f"oci://127.0.0.1:{server.server_port}/a")
-        yield registry_client.Client(where, has_tls=False), statuses, bodies
+        yield registry_client.Client(where, is_secure=False), statuses, bodies
         server.shutdown()
 
 
@@ -97,3 +100,29 @@ def test_blob_is_retried_only_while_the_store_is_unavailable(monkeypatch, reason
         resumable.run(move, [Blob("u", 0, 9)], 0, 9, lambda done, _: seen.append(done))
 
     assert (len(moves), max(seen), seen[-1]) == (attempts, 5, 0)
+
+
+def test_registry_is_reached_through_containerds_proxy(monkeypatch):
+    asked = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with HTTPServer(("127.0.0.1", 0), Proxy) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        variables = {"HTTP_PROXY": f"http://127.0.0.1:{server.server_port}"}
+        deadline = time.monotonic() + 10
+        with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=variables) as containerd:
+            # A process has no environment for a moment during its exec.
+            while not (proxies := mirrors.proxies(containerd.pid)):
+                assert time.monotonic() < deadline
+        assert proxies == {"http_proxy": variables["HTTP_PROXY"]}
+        where = address.store("oci://registry.invalid/a")
+        registry_client.Client(where, False, proxies).request("GET", "tags/list").close()
+
+    assert asked == ["http://registry.invalid/v2/a/tags/list"]

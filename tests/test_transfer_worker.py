@@ -75,13 +75,16 @@ def test_snapshot_is_uploaded_found_and_fetched_by_workers(pair, workers, run):
         await TransferClient(pair[0]).run(upload_of(original))
         second = TransferClient(pair[1])
         found = await second.ask(TransferRequest(Operation.FIND, ref_of(original)))
-        await second.run(TransferRequest(Operation.FETCH), lambda *counts: seen.append(counts))
+        await second.run(TransferRequest(Operation.FETCH), seen.append)
         return found.offer
 
     offer = run(scenario())
 
     assert (offer.id, offer.manifest.files, len(workers)) == (original.id, {}, 2)
-    assert (seen[0], seen[-1]) == ((0, offer.size), (offer.size, offer.size))
+    moves = [message for message in seen if isinstance(message, Moved)]
+    assert (moves[0], moves[-1]) == (Moved(0, offer.size), Moved(offer.size, offer.size))
+    (usable,) = (message for message in seen if message not in moves)
+    assert usable.path == Store(pair[1].store_dir).get(original.id).layout.path
     assert content(Store(pair[1].store_dir).get(original.id)) == content(original)
 
 
@@ -173,10 +176,10 @@ def test_upload_states_its_size_before_the_slow_check_of_its_files(pair, run):
     original, seen = capture(pair[0], size=10), []
     Path(original.layout.pack(1)).write_bytes(b"")
 
-    upload = TransferClient(pair[0]).run(upload_of(original), lambda *counts: seen.append(counts))
+    upload = TransferClient(pair[0]).run(upload_of(original), seen.append)
 
     assert run(failure_of(upload)).reason is Reason.SNAPSHOT_DAMAGED
-    assert seen == [(0, original.manifest.size)]
+    assert seen == [Moved(0, original.manifest.size)]
 
 
 PARENT = """

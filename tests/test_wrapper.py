@@ -95,3 +95,49 @@ def test_container_never_starts_on_files_that_could_not_be_put_back(run, folder)
     Path(folder.journal).touch()
 
     assert run("create", ID, python="exit 1") == (1, ["python create", "python rollback"], "")
+
+
+@pytest.fixture
+def worker(folder):
+    """Starts a restore worker that runs these lines with the pipes as descriptors 3, 4 and 5."""
+    started = []
+
+    def start(lines):
+        for path in (folder.replies, folder.hold, folder.orders):
+            os.mkfifo(path)
+        pipes = f"3<>{folder.orders} 4<>{folder.replies} 5<>{folder.hold}"
+        script = f"exec {pipes}; echo; read -r wrapper <&4; {lines}"
+        started.append(subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE))
+        started[0].stdout.readline()
+        return started[0]
+
+    yield start
+    started[0].kill()
+    started[0].communicate()
+
+
+def test_wrapper_runs_the_runtime_for_a_waiting_worker_and_starts_no_python(run, folder, worker):
+    order = f"echo 'echo restored; exit 5' >{folder.call}; echo run >&3"
+    process = worker(f'{order}; read -r status <&4; echo "$status"; echo done >&3')
+
+    assert run("create", ID) == (0, [], "restored\n")
+    assert process.stdout.readline() == b"5\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "status", "calls"),
+    [("exit", 0, ["python create"]), ("echo begun >&3", 7, ["python rollback"])],
+)
+def test_worker_that_dies_is_replaced_or_rolled_back(run, worker, lines, status, calls):
+    worker(lines)
+
+    assert run("create", ID)[:2] == (status, calls)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("echo go >&5; exec sleep 9", 0), ("exit", 1)])
+def test_start_of_a_detached_restore_has_its_outcome(run, folder, worker, ending, status):
+    has_started = f"until grep -q 'start, which waits' {folder.log}; do sleep 0.01; done"
+    worker(f"echo detached >&3; {has_started}; {ending}")
+
+    assert run("create", ID)[0] == 0
+    assert run("start", ID)[0] == status

@@ -21,6 +21,8 @@ mkdir -p "$top/bin" "$top/bundled" "$top/libs" "$packages"
 
 cp "$python" "$top/libs/python3"
 cp "$criu" "$top/libs/criu"
+# CRIU runs these, and needs GNU's.
+cp /usr/bin/tar /usr/bin/gzip "$top/libs/"
 cp -a "/usr/lib/$name" "$top/lib/"
 find "$top/lib/$name" -type l -delete
 cp -a "$venv/lib/$name/site-packages/." /usr/lib/python3/dist-packages/pycriu "$packages"
@@ -31,7 +33,7 @@ rm -rf "$packages/pip" "$packages"/pip-*
 for library in libnftables.so.1 libdl.so.2 libm.so.6 libpthread.so.0 librt.so.1 libgcc_s.so.1; do
     cp -L /usr/lib/*-linux-gnu/"$library" "$top/libs/"
 done
-needed=$(find "$top" -type f \( -name '*.so*' -o -name python3 -o -name criu \) \
+needed=$(find "$top" -type f \( -name '*.so*' -o -name python3 -o -name criu -o -name tar \) \
     -exec ldd {} + 2>/dev/null | awk '$3 ~ "^/(usr|lib)" { print $3 }' | sort -u)
 loader=$(ldd "$python" | awk '$1 ~ "^/" { print $1 }')
 # shellcheck disable=SC2086
@@ -40,7 +42,7 @@ cp -L "$loader" "$top/libs/ld.so"
 
 # Unlike LD_LIBRARY_PATH, the loader's flag does not pass to the node's programs that these start.
 # With --argv0, Python takes the script for itself, and so starts its children through it.
-for script in "$top/bin/python3" "$top/bundled/criu"; do
+for script in "$top/bin/python3" "$top/bundled/criu" "$top/bundled/tar" "$top/bundled/gzip"; do
     printf '#!/bin/sh\nexec %s --library-path %s --argv0 %s %s "$@"\n' \
         "$top/libs/ld.so" "$top/libs" "$script" "$top/libs/$(basename "$script")" >"$script"
     chmod 755 "$script"

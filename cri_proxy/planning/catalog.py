@@ -9,10 +9,10 @@ from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
 from warmpod.lifecycle.plan import KeyedPlan, RestorePlan
-from warmpod.snapshot import fingerprint, ondisk
+from warmpod.snapshot import fingerprint, leeway, ondisk
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot
-from warmpod.store import backoff, freshness, gc, local
+from warmpod.store import backoff, freshness, gc, incoming, local
 from warmpod.store.local import Store
 
 
@@ -28,6 +28,7 @@ class Catalog:
         folders = [
             plan.fingerprint.workload,
             fingerprint.portable_digest(plan.fingerprint.portable_key, self._secret),
+            fingerprint.portable_digest(leeway.rigid(plan.fingerprint.portable_key), self._secret),
         ]
         fields = plan.fingerprint.former_fields
         # The devices' fields changed in an earlier release than the others.
@@ -48,6 +49,15 @@ class Catalog:
         others = [s for s in self.store.recent(*names) if s.manifest and s.id not in seen]
         nearest = choice.choose(request, plan, others, changed)
         return nearest if isinstance(nearest, Snapshot) or not chosen.snapshot else chosen
+
+    def choose_incoming(
+        self, request: Annotations, plan: KeyedPlan, path: str, staged: str
+    ) -> Snapshot | Outcome:
+        """For a snapshot of which all but the packs has been fetched."""
+        with incoming.reading(path, staged) as (layout, _):
+            found = ondisk.load(layout.path, plan.container.pod.namespace, plan.container.name)
+            changed = functools.partial(self._changed_file, plan)
+            return choice.choose(request, plan, [found], changed)
 
     def earlier(self, plan: KeyedPlan) -> Manifest | None:
         """The latest snapshot of the container's workload, whether or not it fits."""
@@ -74,7 +84,10 @@ class Catalog:
 
     def set_aside(self, plan: RestorePlan, why: str, reason: Reason | None = None) -> None:
         """Many restored pods may fail on one snapshot. It counts once."""
-        if local.set_aside(Layout(plan.snapshot), why):
+        # In this order, because a fetch may be moving it.
+        if any(
+            local.set_aside(Layout(path), why) for path in (plan.incoming, plan.snapshot) if path
+        ):
             self.record_failure(plan, why, reason)
 
     def _folder(self, plan: KeyedPlan) -> str:

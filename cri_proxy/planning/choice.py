@@ -106,14 +106,14 @@ def objection_to_offer(
     return NOTHING if miss and not request.source and not is_own(manifest, plan) else miss
 
 
-def restore_time(snapshot: Snapshot) -> float:
+def restore_time(manifest: Manifest) -> float:
     """A restore moves the same bytes as the capture's pause did once they had left the GPU."""
-    assert snapshot.manifest
-    return snapshot.manifest.pause_seconds - snapshot.manifest.phases.get("pause", 0)
+    return manifest.pause_seconds - manifest.phases.get("pause", 0)
 
 
 def require_time(snapshot: Snapshot, seconds_left: float, share_of_call: float) -> None:
-    if (needed := restore_time(snapshot)) > seconds_left:
+    assert snapshot.manifest
+    if (needed := restore_time(snapshot.manifest)) > seconds_left:
         minutes = max(2, math.ceil(2 * needed / share_of_call / 60))
         raise SnapshotError(
             Reason.DEADLINE_TOO_SHORT,
@@ -151,6 +151,8 @@ def _objection(
         return _miss(
             Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot
         )
+    if manifest.gpu.has_map and not plan.settings.gpu.custom_storage:
+        return _miss(Reason.HOST_DIFFERS, f"{name} needs gpu.custom_storage", snapshot)
     if problems := misfits(manifest.host, plan.fingerprint.host):
         return _miss(Reason.HOST_DIFFERS, f"{name} does not fit: {'; '.join(problems)}", snapshot)
     if unsafe := hazards.refusal(manifest.audit, plan.accept):

@@ -119,7 +119,12 @@ def with_gpus(info: ContainerInfo, settings: Settings) -> tuple[ColdPlan, Host]:
         plan.container.gpu_sharing is not GpuSharing.NONE
     )
     has_job = wants_job and job.is_possible(found.driver, plan.settings.gpu.driver_root)
-    container = msgspec.structs.replace(plan.container, gpus=gpus, has_cuda_job=has_job)
+    # Only now, because a container whose GPUs are not known could not leave them. Nor could its
+    # probes be answered without the pod's spec.
+    may_sleep = info.request.sleep_after and info.addresses
+    sleep = info.pod.sleep(info.record.name, info.request) if info.pod and may_sleep else None
+    fields = {"gpus": gpus, "has_cuda_job": has_job, "sleep": sleep}
+    container = msgspec.structs.replace(plan.container, **fields)
     host = node.host(gpus, found.driver)
     return msgspec.structs.replace(plan, container=container, driver=host.driver), host
 

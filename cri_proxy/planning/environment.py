@@ -95,6 +95,12 @@ def naming(
     return own, tuple(name for name in names if name not in own)
 
 
+def service_addresses(variables: Mapping[str, str]) -> tuple[str, ...]:
+    """The variables that give the address of one of the namespace's Services."""
+    names = (name for name in _service_links(variables) if not name.startswith("KUBERNETES_"))
+    return tuple(sorted(name for name in names if set(variables[name]) & set(".:")))
+
+
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 

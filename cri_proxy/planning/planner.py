@@ -18,13 +18,21 @@ from warmpod.api.units import format_duration
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.claims import Claim, Claims
 from warmpod.cri_proxy.gpu_helper import GpuHelper
-from warmpod.cri_proxy.planning import blockers, choice, describe, head_start, node, waiting
+from warmpod.cri_proxy.planning import (
+    blockers,
+    choice,
+    describe,
+    detaching,
+    head_start,
+    node,
+    waiting,
+)
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.describe import ContainerInfo
 from warmpod.cri_proxy.planning.inspector import Inspector
 from warmpod.cri_proxy.planning.waiting import CaptureInProgress
-from warmpod.cri_proxy.pulls import Pulls
+from warmpod.cri_proxy.pulls import Pulled, Pulls
 from warmpod.cri_proxy.restore_queue import RestoreQueue
 from warmpod.lifecycle import history, policy
 from warmpod.lifecycle.plan import CapturePlan, ColdPlan, Container, Plan, RestorePlan
@@ -140,6 +148,7 @@ class Planner:
             raise SnapshotError(Reason.RESTARTED, detail)
         options = replace(now.capture, warmup=None, packs_memory=self.settings.memory.loader)
         plan = CapturePlan(**started.fields("fingerprint"), capture=options, on_demand=name)
+        plan = await self.inspector.pods.with_ties(plan, info.pod)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=False))
 
     async def is_current(self, capture: PlannedCapture) -> bool:
@@ -178,23 +187,12 @@ class Planner:
         notes, start.outcomes = notes if start.waited else [], []
         # Asked before the search too: a capture that ends during it has published its snapshot.
         conflict = self.claims.conflict(plan)
-        chosen, fetched = await asyncio.to_thread(self.catalog.choose, info.request, plan), 0
+        chosen, pulled = await asyncio.to_thread(self._choose, info.request, plan), Pulled()
         if isinstance(chosen, Outcome) and not conflict and self.pulls.can_serve(info.request):
-            chosen, fetched = await self._pull(info, plan, chosen, until)
+            chosen, pulled = await self._pull(info, plan, chosen, until)
         if isinstance(chosen, Snapshot):
-            await self._take_turn(folder, chosen, start, until)
-            cold_start = chosen.manifest.cold_start_seconds if chosen.manifest else 0
-            seconds, kept = await self._head_start(info, plan.container, cold_start)
-            start.plan = RestorePlan(
-                **plan.fields("fingerprint"),
-                snapshot=chosen.layout.path,
-                cold_start_seconds=cold_start,
-                fetched=fetched,
-                deadline=start.deadline,
-                asked=start.asked,
-                planned=time.monotonic(),
-                head_start=seconds,
-                notes=(*notes, *kept),
+            start.plan = await self._restore(
+                folder, info, plan, chosen, pulled, start, until, notes
             )
             return None
         after, request, refusal = policy.of(chosen.reason).miss, info.request, None
@@ -217,6 +215,56 @@ class Planner:
             return None
         # A lease outlasts its upload.
         return None if cause.rival.is_remote and chosen.reason not in _AWAITABLE else cause.rival
+
+    def _choose(self, request: Annotations, plan: CapturePlan) -> Snapshot | Outcome:
+        """Raises SnapshotError if the pod would otherwise be restarted again and again."""
+        if any(outcome.has_restarted for outcome in self._earlier_outcomes(plan.container)):
+            raise SnapshotError(
+                Reason.SNAPSHOT_UNUSABLE, "an earlier restore in this pod failed late"
+            )
+        return self.catalog.choose(request, plan)
+
+    async def _restore(
+        self,
+        folder: StateDir,
+        info: ContainerInfo,
+        plan: CapturePlan,
+        chosen: Snapshot,
+        pulled: Pulled,
+        start: Start,
+        until: float,
+        notes: list[str],
+    ) -> RestorePlan:
+        manifest = chosen.manifest
+        assert manifest
+        expected, pod = max(choice.restore_time(manifest), pulled.seconds_left), info.pod
+        # Only the loader's part, and what follows it, can go on after the kubelet's call.
+        may_detach = bool(manifest.memory.loaded) and detaching.is_possible(pod, info.record.name)
+        if not may_detach:
+            choice.require_time(chosen, start.deadline - time.monotonic(), 1 - _COLD_SHARE)
+            until = min(until, start.deadline - expected)
+        # Garbage collection goes by the state records, and the wait may be long.
+        folder.set(snapshot=(path := pulled.path or chosen.layout.path))
+        start.end_turn = await self.queue.turn(expected, max(0, until - time.monotonic()))
+        seconds, kept = await self._head_start(info, plan.container, manifest.cold_start_seconds)
+        now, detach = time.monotonic(), None
+        if pod and may_detach:
+            about = plan.container, pod.has_company, manifest.size, expected, seconds
+            detach = detaching.times(self.settings, *about, now, start.deadline)
+        return RestorePlan(
+            **plan.fields("fingerprint"),
+            snapshot=path,
+            incoming=pulled.staged,
+            fetch_until=pulled.until,
+            cold_start_seconds=manifest.cold_start_seconds,
+            fetched=pulled.size,
+            deadline=start.deadline,
+            detach=detach,
+            asked=start.asked,
+            planned=now,
+            head_start=seconds,
+            notes=(*notes, *kept),
+        )
 
     async def _wait(
         self, plan: CapturePlan, rival: waiting.Rival, start: Start, most: float
@@ -255,27 +303,21 @@ class Planner:
 
     async def _pull(
         self, info: ContainerInfo, plan: CapturePlan, miss: Outcome, until: float
-    ) -> tuple[Snapshot | Outcome, int]:
+    ) -> tuple[Snapshot | Outcome, Pulled]:
         try:
-            pulled = await self.pulls.bring(info.request, plan, until)
+            may_detach = detaching.is_possible(info.pod, info.record.name)
+            pulled = await self.pulls.bring(info.request, plan, until, may_detach)
+            if isinstance(pulled, Pulled) and pulled.staged:
+                arriving = info.request, plan, pulled.path, pulled.staged
+                return await asyncio.to_thread(self.catalog.choose_incoming, *arriving), pulled
         except SnapshotError as failure:
             # The snapshot that the pod names is here, and why it does not fit says more.
             has_no_store = policy.of(failure.reason).miss is AfterMiss.CAPTURE_WITHOUT_LEASE
             is_explained = info.request.source and miss.snapshot and has_no_store
-            return miss if is_explained else failure.outcome(Event.MISS), 0
-        if not isinstance(pulled, int):
-            return pulled or miss, 0
+            return miss if is_explained else failure.outcome(Event.MISS), Pulled()
+        if not isinstance(pulled, Pulled):
+            return pulled or miss, Pulled()
         return await asyncio.to_thread(self.catalog.choose, info.request, plan), pulled
-
-    async def _take_turn(
-        self, folder: StateDir, chosen: Snapshot, start: Start, until: float
-    ) -> None:
-        choice.require_time(chosen, start.deadline - time.monotonic(), 1 - _COLD_SHARE)
-        # Garbage collection goes by the state records, and the wait may be long.
-        folder.set(snapshot=chosen.layout.path)
-        expected = choice.restore_time(chosen)
-        patience = max(0, min(until, start.deadline - expected) - time.monotonic())
-        start.end_turn = await self.queue.turn(expected, patience)
 
     async def _capture(
         self, info: ContainerInfo, plan: CapturePlan, with_lease: bool
@@ -284,6 +326,7 @@ class Planner:
         await asyncio.to_thread(self.catalog.require_capture_due, plan)
         packs = await asyncio.to_thread(self.catalog.may_pack_memory, plan)
         plan = replace(plan, capture=replace(plan.capture, packs_memory=packs))
+        plan = await self.inspector.pods.with_ties(plan, info.pod)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=with_lease))
 
     def _require_clean_start(self, info: ContainerInfo, container: Container) -> None:
@@ -295,13 +338,15 @@ class Planner:
         if shares or any(volume.kind is VolumeKind.EMPTY_DIR for volume in container.volumes):
             detail = "after a restart, the pod's emptyDir or its other containers may hold requests"
             raise SnapshotError(Reason.RESTARTED, detail)
-        past = history.read(self.settings, str(container.pod))
-        entries = past.entries if past and past.uid == container.pod.uid else ()
-        events = (entry.outcome.event for entry in entries if entry.container == container.name)
-        if Event.NOT_CAPTURED in events:
+        if Event.NOT_CAPTURED in (outcome.event for outcome in self._earlier_outcomes(container)):
             # The gate itself may be why it restarted, and must not do that again.
             detail = "its last run in this pod was not captured either"
             raise SnapshotError(Reason.RESTARTED, detail)
+
+    def _earlier_outcomes(self, container: Container) -> list[Outcome]:
+        past = history.read(self.settings, str(container.pod)) if container.attempt else None
+        entries = past.entries if past and past.uid == container.pod.uid else ()
+        return [entry.outcome for entry in entries if entry.container == container.name]
 
 
 def _logged(error: Exception) -> SnapshotError:

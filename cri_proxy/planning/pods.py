@@ -3,14 +3,18 @@
 import asyncio
 import logging
 from collections import OrderedDict
+from contextlib import suppress
+
+import msgspec
 
 from warmpod.api.annotations import Annotations
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.planning import ties
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.lifecycle.plan import Owner, Pod
+from warmpod.lifecycle.plan import CapturePlan, Owner, Pod
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +54,15 @@ class Pods:
         if self._kube.is_configured and not record.is_static:
             raise SnapshotError(Reason.POD_UNKNOWN, "the API server did not say whose pod this is")
         return Owner()
+
+    async def with_ties(self, plan: CapturePlan, spec: PodSpec | None) -> CapturePlan:
+        """A snapshot without them cannot be promoted, and is otherwise as good."""
+        if spec:
+            with suppress(SnapshotError):
+                get = self._kube.api.get
+                noted = await self._kube.read("its Secrets", lambda: ties.noted(get, plan, spec))
+                return msgspec.structs.replace(plan, capture=noted)
+        return plan
 
     async def is_chosen(
         self, record: CreateRecord, request: Annotations

@@ -8,7 +8,7 @@ from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol, Schedule
 from warmpod.api.spelling import nearest
-from warmpod.lifecycle.plan import LivenessProbes, Owner
+from warmpod.lifecycle.plan import LivenessProbes, Owner, Sleep
 
 Json = dict[str, Any]
 
@@ -16,6 +16,8 @@ Json = dict[str, Any]
 _VITAL = ("livenessProbe", "startupProbe")
 _PROBES = ("readinessProbe", "startupProbe", "livenessProbe")
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+_MAX_LABELS = 32
+_MESHES = {"istio-proxy", "linkerd-proxy"}
 # Prometheus scrapes a pod that is not ready, too.
 _METRICS = re.compile("metric|prom")
 
@@ -64,7 +66,7 @@ class PodSpec:
         return (
             list(request.containers)
             or with_gpu
-            or [default if default in self.names else self.names[0]]
+            or [default if default in self.names else min(self.names, key=_MESHES.__contains__)]
         )
 
     @property
@@ -79,6 +81,11 @@ class PodSpec:
             return f"Deployment/{name.removesuffix('-' + labels['pod-template-hash'])}"
         # A CronJob names each of its Jobs after the minute that it is due.
         return f"{kind}/{re.sub(r'-[0-9]{8,}$', '', name) if kind == 'Job' else name}"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Those that are kept with its snapshots and figures, for selecting them."""
+        return dict(sorted(self._metadata.get("labels", {}).items())[:_MAX_LABELS])
 
     def others(self, name: str) -> list[Json]:
         """The containers that run beside this one."""
@@ -127,6 +134,23 @@ class PodSpec:
         container = self.container(name)
         return _probe(container, "readinessProbe") or _probe(container, "startupProbe")
 
+    def sleep(self, name: str, request: Annotations) -> Sleep:
+        own = self.container(name)
+        written = [(c, kind) for c in (own, *self.others(name)) for kind in _PROBES]
+        every = [(c, probe, c[kind]) for c, kind in written if (probe := _probe(c, kind))]
+        network = [(probe, how) for _, probe, how in every if probe.port]
+        probed = (probe.port for c, probe, _ in every if c is own and probe.port)
+        return Sleep(
+            after=request.sleep_after,
+            depth=request.sleep_to,
+            probes=tuple(probe for probe, _ in network),
+            periods=tuple(how.get("periodSeconds") or 10 for _, how in network),
+            commands=tuple(probe.command for c, probe, _ in every if c is own and probe.command),
+            nearby=tuple(probe.command for c, probe, _ in every if c is not own and probe.command),
+            ports=tuple({*_tcp_ports(own), *probed}),
+            metrics_path=self._metadata.get("annotations", {}).get("prometheus.io/path", ""),
+        )
+
     def liveness(self, name: str, ready: ReadySignal) -> LivenessProbes:
         own = self.container(name)
         probes = (_probe(container, kind) for container in self._all for kind in _VITAL)
@@ -139,6 +163,13 @@ class PodSpec:
         if is_exposed := bool(ready.source) and not any(k in c for c in running for k in holders):
             ports.update(*map(_tcp_ports, running))
         ports.update(ready.ports)
+        if (
+            scraped := self._metadata.get("annotations", {}).get("prometheus.io/port", "")
+        ).isdecimal():
+            ports.update({int(scraped)} & {*range(1, 65536)})
+        if _MESHES & {container["name"] for container in self._all}:
+            # A mesh points the probes at its own port, and may hide which ports the pod serves.
+            ports.update(*map(_tcp_ports, running))
         hook, vital = _pre_stop(own), tuple(probe for probe in probes if probe and probe.port)
         return LivenessProbes(
             vital,

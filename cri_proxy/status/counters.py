@@ -13,6 +13,7 @@ import msgspec
 from warmpod.api.events import Event, Outcome
 from warmpod.api.settings import Settings
 from warmpod.linux import atomicfile
+from warmpod.store import usage
 
 FORMAT = 1
 # With metrics turned off, nothing ever takes the samples.
@@ -34,6 +35,7 @@ class Totals(msgspec.Struct):
     bytes: dict[str, int] = {}
     saved_seconds: float = 0
     capture_seconds: float = 0
+    gpu_seconds_freed: float = 0
 
     def count(self, event: Event) -> int:
         return sum(self.outcomes.get(event.value, {}).values())
@@ -52,8 +54,8 @@ class Counters:
     """Only the event loop's thread may use the counters."""
 
     def __init__(self) -> None:
-        self.totals = Totals()
-        # Successful ListPodSandbox calls.
+        self.totals, self.usage = Totals(), usage.Usage()
+        # Successful listings of the sandboxes, which the kubelet makes every second.
         self.listings = 0
         self._waiting: deque[tuple[str, tuple[str, ...], float]] = deque(maxlen=_MAX_WAITING)
         self._record: Recorder = lambda *sample: self._waiting.append(sample)
@@ -75,6 +77,9 @@ class Counters:
         reasons = totals.outcomes.setdefault(outcome.event.value, {})
         reasons[reason] = reasons.get(reason, 0) + 1
         totals.bytes["fetch"] = totals.bytes.get("fetch", 0) + outcome.fetched
+        if outcome.event is Event.AWAKE:
+            depth = "disk" if "memory" in outcome.phases else "ram"
+            self._record("wake_seconds", (depth,), sum(outcome.phases.values()))
         if (action := _ACTIONS.get(outcome.event)) is None:
             return
         totals.bytes[action] = totals.bytes.get(action, 0) + outcome.size
@@ -88,7 +93,7 @@ class Counters:
             totals.capture_seconds += took
 
     def load(self, settings: Settings) -> None:
-        self.totals = read_totals(settings)
+        self.totals, self.usage = read_totals(settings), usage.read(settings)
         self.save(settings)
 
     def save(self, settings: Settings) -> None:

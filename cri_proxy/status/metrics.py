@@ -1,7 +1,7 @@
-"""The proxy's Prometheus metrics. No label holds a user's text."""
+"""The proxy's Prometheus metrics. Only those of the latest workloads have users' names."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from prometheus_client import (
     CollectorRegistry,
@@ -15,14 +15,18 @@ from prometheus_client import (
 from warmpod.api.events import Event, Reason
 from warmpod.cri_proxy.status.counters import Totals
 from warmpod.cri_proxy.status.disk_use import DiskUse
+from warmpod.kube.objects import Starts
+from warmpod.store import usage
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
+MAX_WORKLOADS = 50
 _CALL_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1, 5, 30, 120)
 _PHASE_BOUNDS = (0.01, 0.05, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 600)
 _HISTOGRAMS = (
     ("action_seconds", "Whole captures and restores.", ["action"], _PHASE_BOUNDS),
     ("phase_seconds", "Phases of captures and restores.", ["action", "phase"], _PHASE_BOUNDS),
+    ("wake_seconds", "Wakes of sleeping containers.", ["depth"], _PHASE_BOUNDS),
     ("cri_call_seconds", "Whole CRI calls.", ["method"], _CALL_BOUNDS),
     ("cri_proxy_seconds", "CRI calls, less the wait for containerd.", ["method"], _CALL_BOUNDS),
 )
@@ -46,7 +50,11 @@ def _adder(name: str, labels: tuple[str, ...]) -> Callable[[float], None]:
 
 
 def for_scrape(
-    totals: Totals, is_containerd_up: bool, config_problem: str, use: DiskUse | None
+    totals: Totals,
+    is_containerd_up: bool,
+    config_problem: str,
+    use: DiskUse | None,
+    workloads: Sequence[tuple[str, Starts]] = (),
 ) -> CollectorRegistry:
     """The metrics of one scrape. `use` is None while the store's disk does not answer."""
     registry = CollectorRegistry()
@@ -67,8 +75,20 @@ def for_scrape(
     for action in ("capture", "restore", "fetch"):
         moved.labels(action).inc(totals.bytes.get(action, 0))
     gauge("saved_seconds", "Cold starts avoided, less the restores.").set(totals.saved_seconds)
+    counter("gpu_freed_seconds", "Time that sleeps left GPUs.").inc(totals.gpu_seconds_freed)
     gauge("containerd_up", "Whether containerd answers.").set(is_containerd_up)
     gauge("config_ok", "0 while the fallback config is in use.").set(not config_problem)
+    names = ["pod_namespace", "workload", "container"]
+    starts = counter("workload_starts", "Starts of each workload.", [*names, "result"])
+    ready = gauge("workload_ready_seconds", "Median time to Ready.", [*names, "start"])
+    for found in usage.summaries(workloads[-MAX_WORKLOADS:]):
+        labels = found.namespace, found.workload, found.container
+        for result, count in {"Restored": found.restored, **found.misses}.items():
+            starts.labels(*labels, result).inc(count)
+        medians = {"restored": found.median_restored_seconds, "cold": found.median_cold_seconds}
+        for start, seconds in medians.items():
+            if seconds is not None:
+                ready.labels(*labels, start).set(seconds)
     if use:
         snapshots = gauge("snapshots", "Snapshots on this node.", ["state"])
         for state, count in use.snapshots.items():

@@ -65,7 +65,8 @@ class _Pages:
         is_up, use = self.is_healthy(), None
         with failing_open("measuring the store"), suppress(futures.TimeoutError):
             use = measuring.result(_TIMEOUT)
-        return metrics.for_scrape(totals, is_up, self._config_problem, use)
+        workloads = COUNTERS.usage.workloads
+        return metrics.for_scrape(totals, is_up, self._config_problem, use, workloads)
 
     def is_healthy(self) -> bool:
         return self._on_loop(self._is_containerd_up())

@@ -1,4 +1,4 @@
-"""Tells of each outcome in the log, to `warmpod explain`, and as an event on the pod."""
+"""Tells of each outcome in the log, to `warmpod explain`, and on the pod."""
 
 import asyncio
 import logging
@@ -7,11 +7,12 @@ import time
 import tenacity
 
 from warmpod.api.errors import printable
-from warmpod.api.events import Outcome
+from warmpod.api.events import RECURRING, Event, Outcome
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.status import starts
 from warmpod.cri_proxy.status.counters import COUNTERS
 from warmpod.lifecycle import history
 from warmpod.lifecycle.plan import Pod
@@ -20,17 +21,23 @@ log = logging.getLogger(__name__)
 
 _RETRY_AFTER = (1, 5, 30)
 _MAX_UNSENT = 500
+# A pod's sleeps and wakes are posted at most once in this many seconds. All are counted.
+_RECURRING_PAUSE = 60
 
 
 class Reporter:
     def __init__(self, settings: Settings, kube: Kube) -> None:
-        self._settings, self._kube = settings, kube
+        self._settings, self._kube, self.starts = settings, kube, starts.Starts(settings, kube)
         self._unsent = 0
+        self._recent: dict[tuple[str, Event], float] = {}
 
     def report(
-        self, pod: Pod, container: str, outcome: Outcome, time_ns: int = 0
+        self, pod: Pod, container: str, outcome: Outcome, time_ns: int = 0, created: float = 0
     ) -> asyncio.Task[None]:
-        """The result is done once the event is posted. With the same time, it is told only once."""
+        """The result is done once the event is posted. With the same time, it is told only once.
+
+        `created` is when the container was.
+        """
         time_ns = time_ns or time.time_ns()
         is_new = True
         with failing_open("recording an outcome"):
@@ -38,7 +45,12 @@ class Reporter:
             is_new = history.add(self._settings, pod, entry)
         if is_new:
             self._note(pod, container, outcome)
-        return tasks.spawn("posting an event", self._post(pod, container, outcome, time_ns))
+        posts = [tasks.spawn("posting an event", self._post(pod, container, outcome, time_ns))]
+        if outcome.event in starts.EVENTS:
+            began = (created or time_ns / 1e9) if is_new else None
+            noting = self.starts.note(pod, container, outcome, began)
+            posts.append(tasks.spawn("noting a start", noting))
+        return tasks.spawn("reporting an outcome", asyncio.wait(posts))
 
     def _note(self, pod: Pod, container: str, outcome: Outcome) -> None:
         level = logging.WARNING if outcome.is_warning else logging.INFO
@@ -57,8 +69,15 @@ class Reporter:
             COUNTERS.outcome(outcome)
             COUNTERS.save(self._settings)
 
+    def _is_too_soon(self, pod: Pod, event: Event) -> bool:
+        if event not in RECURRING:
+            return False
+        now = tasks.now()
+        self._recent = {key: at for key, at in self._recent.items() if now - at < _RECURRING_PAUSE}
+        return self._recent.setdefault((pod.uid, event), now) != now
+
     async def _post(self, pod: Pod, container: str, outcome: Outcome, time_ns: int) -> None:
-        if self._unsent >= _MAX_UNSENT:
+        if self._unsent >= _MAX_UNSENT or self._is_too_soon(pod, outcome.event):
             return
         self._unsent += 1
         waits = tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_AFTER))

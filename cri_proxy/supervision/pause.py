@@ -1,11 +1,11 @@
-"""Answers the kubelet's calls for a container that a capture may be holding still."""
+"""Answers the kubelet's calls for a container that a capture or a restore holds still."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import tasks
-from warmpod.lifecycle.plan import LivenessProbes
+from warmpod.lifecycle.plan import LivenessProbes, Plan
 
 _DRAIN = 10
 # The kubelet allows a stop its grace period and two minutes more.
@@ -16,7 +16,7 @@ Send = Callable[[], Awaitable[bytes]]
 
 class PauseCover:
     def __init__(self, give_way: Callable[[], None]) -> None:
-        """`give_way` cancels the capture, if there is one."""
+        """`give_way` cancels the capture or the restore, if there is one."""
         self._give_way = give_way
         self._resumed = asyncio.Event()
         self._resumed.set()
@@ -46,11 +46,11 @@ class PauseCover:
         command = tuple(request.cmd)
         # The kubelet gives every probe a timeout, and no hook.
         if not request.timeout:
-            if liveness.any_path or _is_form_of(command, liveness.pre_stop_command):
+            if liveness.any_path or is_form_of(command, liveness.pre_stop_command):
                 self.pre_stop_arrived()
             await self._resumed.wait()
         elif not self._resumed.is_set():
-            return _answer(_is_vital(command, liveness.commands, liveness))
+            return answer(_is_vital(command, liveness.commands, liveness))
         return await self._tracked(send)
 
     async def exec_sync_nearby(
@@ -59,7 +59,7 @@ class PauseCover:
         """A command in another container of the pod, whose probe may ask the paused one."""
         if not request.timeout or not _is_vital(tuple(request.cmd), liveness.nearby, liveness):
             return await send()
-        return await self._tracked(send) if self._resumed.is_set() else _answer(True)
+        return await self._tracked(send) if self._resumed.is_set() else answer(True)
 
     async def _tracked(self, send: Send) -> bytes:
         running = asyncio.ensure_future(send())
@@ -74,18 +74,26 @@ class PauseCover:
         return round(self._hook_waited)
 
 
-def _answer(passes: bool) -> bytes:
-    message = b"warmpod is capturing a container of this pod"
+def restoring_probes(plan: Plan) -> LivenessProbes:
+    """Only a liveness command passes during a restore, whose files may say "ready" too soon."""
+    commands = {s.field: s.probe.command for s in plan.container.schedules if s.probe}
+    alive = commands.pop("livenessProbe", ())
+    passing = (alive,) if alive and alive not in commands.values() else ()
+    return LivenessProbes(commands=passing, pre_stop_command=plan.liveness.pre_stop_command)
+
+
+def answer(passes: bool) -> bytes:
+    message = b"warmpod has paused a container of this pod"
     return cri.ExecSyncResponse(stdout=message, exit_code=int(not passes)).SerializeToString()
 
 
 def _is_vital(
     command: tuple[str, ...], written: tuple[tuple[str, ...], ...], liveness: LivenessProbes
 ) -> bool:
-    return liveness.any_path or any(_is_form_of(command, form) for form in written)
+    return liveness.any_path or any(is_form_of(command, form) for form in written)
 
 
-def _is_form_of(command: tuple[str, ...], written: tuple[str, ...]) -> bool:
+def is_form_of(command: tuple[str, ...], written: tuple[str, ...]) -> bool:
     """The kubelet has filled in any $(VARIABLE), and made $$ into $."""
     return len(command) == len(written) and all(
         word == form or "$" in form for word, form in zip(command, written, strict=True)

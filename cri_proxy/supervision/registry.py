@@ -45,14 +45,25 @@ class Supervisors:
         record = atomicfile.read(folder.create_record, CreateRecord)
         for earlier in list(self.by_id.values()) if record.attempt else ():
             is_same = (earlier.record.pod.uid, earlier.record.name) == (record.pod.uid, record.name)
-            if is_same and earlier.health:
-                await earlier.health.restarted()
+            if is_same:
+                await earlier.restarted()
         return None if container_id in self.by_id else self._add(folder)
 
+    def locked_sandboxes(self) -> set[str]:
+        """Those whose shim a restore may have locked."""
+        return {one.record.pod.sandbox for one in self.by_id.values() if one.may_lock_shim}
+
+    def sleeping_in(self, name: str) -> list[Supervisor]:
+        """Those that may sleep, of the container or the sandbox with this id."""
+        every = (one for one in self.by_id.values() if one.may_sleep)
+        return [one for one in every if name in (one.folder.container_id, one.record.pod.sandbox)]
+
     def for_exec(self, container_id: str) -> list[Supervisor]:
-        """The container's own supervisor, and those of its pod's captures."""
+        """The container's own supervisor, and those of its pod's captures and sleeps."""
         found = [own] if (own := self.by_id.get(container_id)) else []
-        capturing = [other for other in self.by_id.values() if other.is_capturing]
+        capturing = [
+            other for other in self.by_id.values() if other.is_capturing or other.may_sleep
+        ]
         if capturing and (folder := self._folder(container_id)):
             sandbox = atomicfile.read(folder.create_record, CreateRecord).pod.sandbox
             found += [s for s in capturing if s is not own and s.record.pod.sandbox == sandbox]

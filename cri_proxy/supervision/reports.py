@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -67,8 +68,10 @@ class Reports:
         outcome = report.outcome
         with failing_open("weighing an outcome"):
             outcome = await self._weigh(report)
-        record = self._record
-        posting = self._reporter.report(record.pod, record.name, outcome, report.time_ns)
+        record, created = self._record, 0.0
+        with suppress(OSError):
+            created = os.stat(self._folder.create_record).st_mtime
+        posting = self._reporter.report(record.pod, record.name, outcome, report.time_ns, created)
         # It stays in the record until it is posted, for the next proxy to post if this one dies.
         posting.add_done_callback(lambda _: self._strike_off(report))
         self._posting = [*(task for task in self._posting if not task.done()), posting]

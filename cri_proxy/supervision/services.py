@@ -11,6 +11,8 @@ from warmpod.cri_proxy.supervision.scores import Scores
 from warmpod.cri_proxy.supervision.workers import Processes, Worker
 from warmpod.lifecycle.state_dir import StateDir
 
+_LISTEN_WAIT = 20
+
 
 @dataclass
 class Services:
@@ -28,3 +30,13 @@ class Services:
         if job is not None:
             worker.send(job)
         return worker
+
+    async def detached_worker(self, command: str, folder: StateDir) -> None:
+        """Start one that outlives the proxy, and wait until it listens."""
+        worker = await self.worker(command, folder)
+        try:
+            await asyncio.wait_for(worker.next(), _LISTEN_WAIT)
+        except BaseException:
+            worker.kill()
+            raise
+        worker.leave()

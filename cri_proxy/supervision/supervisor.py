@@ -5,11 +5,12 @@ they leave undone, the supervisor finishes: it recovers the container, and repor
 """
 
 import asyncio
+import functools
 import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 from warmpod.api.errors import SnapshotError, as_snapshot_error
@@ -21,13 +22,22 @@ from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.planner import PlannedCapture, Start
 from warmpod.cri_proxy.supervision import health, post_start, savings
 from warmpod.cri_proxy.supervision.capture import Capture
-from warmpod.cri_proxy.supervision.pause import PauseCover, Send
+from warmpod.cri_proxy.supervision.pause import PauseCover, Send, restoring_probes
 from warmpod.cri_proxy.supervision.reports import Reports
 from warmpod.cri_proxy.supervision.services import Services
+from warmpod.cri_proxy.supervision.sleep import SleepKeeper
 from warmpod.cri_proxy.supervision.workers import Worker, WorkerLost
-from warmpod.lifecycle import messages
+from warmpod.lifecycle import messages, sleep_calls
 from warmpod.lifecycle.plan import Plan, RestorePlan, failure_outcome
-from warmpod.lifecycle.state import CAPTURING, STARTING, ContainerState, Phase, Report, replace
+from warmpod.lifecycle.state import (
+    CAPTURING,
+    STARTING,
+    ContainerState,
+    Phase,
+    Report,
+    Undo,
+    replace,
+)
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 from warmpod.snapshot.archive import CheckpointRequest
@@ -43,6 +53,12 @@ _ORPHAN_WAIT = 30
 # How long a finished capture may go on relaying the connections that its gate held.
 _LINGER = 660
 _POLL, _LONGEST_PAUSE = 0.2, 10
+# The workers that carry out a plan's `create`.
+_CREATORS = ("create", "restore")
+# How long a container's next start waits for the files of a failed restore to be taken back.
+_DISCARD_WAIT = 30
+# Of the time that a start has left: how long it may wait for room on its GPUs.
+_TURN_SHARE = 0.5
 
 Work = Coroutine[Any, Any, object]
 
@@ -53,7 +69,8 @@ class Supervisor:
         self.plan: Plan | None = None
         self.health: health.HealthWatch | None = None
         self._capture: Capture | None = None
-        self._cover = PauseCover(self._cancel_capture)
+        self._sleep: SleepKeeper | None = None
+        self._cover = PauseCover(self._give_way)
         self._reports = Reports(services.reporter, folder, record, self._weigh)
         self._task: asyncio.Task[None] | None = None
         # An operation is waited for when the container ends. A watcher is cancelled.
@@ -62,7 +79,8 @@ class Supervisor:
         self._recovering, self._releasing = asyncio.Lock(), asyncio.Lock()
         self._planned, self._answered = asyncio.Event(), asyncio.Event()
         self._followed_up, self._exited = asyncio.Event(), asyncio.Event()
-        self._is_started = self._is_stopping = False
+        self._start_ended = asyncio.Event()
+        self._is_started = self._is_stopping = self._is_detached = self._is_unwanted = False
 
     # What the kubelet and the operator ask for.
 
@@ -84,6 +102,8 @@ class Supervisor:
         """Take over from an earlier proxy."""
         with failing_open("reading a plan"):
             self.plan = self.folder.read_plan() if os.path.exists(self.folder.plan) else None
+        self._note_sleep()
+        self._answered.set()
         self._task = tasks.spawn("supervising a container", self._live(self._adopt))
 
     @property
@@ -91,8 +111,28 @@ class Supervisor:
         return self._capture is not None
 
     @property
+    def may_sleep(self) -> bool:
+        return self._sleep is not None
+
+    def awake(self) -> AbstractAsyncContextManager[None]:
+        """Inside, the container does not sleep."""
+        return self._sleep.awake() if self._sleep else nullcontext()
+
+    @property
     def may_have_head_start(self) -> bool:
         return isinstance(self.plan, RestorePlan) and self.plan.head_start > 0
+
+    @property
+    def may_lock_shim(self) -> bool:
+        is_starting = isinstance(self.plan, RestorePlan) and not self._answered.is_set()
+        return is_starting and not os.path.exists(self.folder.detached)
+
+    async def restarted(self) -> None:
+        """The kubelet is about to start the container that takes this one's place."""
+        if os.path.exists(self.folder.detached):
+            await tasks.within(_DISCARD_WAIT, self._start_ended)
+        if self.health:
+            await self.health.restarted()
 
     async def exec_sync(self, send: Send, request: cri.ExecSyncRequest) -> bytes:
         """For a command in any container of the pod."""
@@ -100,13 +140,21 @@ class Supervisor:
             return await send()
         is_own = request.container_id == self.folder.container_id
         if is_own and not self._is_stopping and post_start.is_call(request, self.plan, self.folder):
+            if self._is_detached:
+                await self._start_ended.wait()
             return await post_start.answer(send, self.folder)
+        if self._sleep:
+            send = functools.partial(self._sleep.exec_sync, send, request)
+        if self._is_detached and is_own:
+            return await self._cover.exec_sync(send, request, restoring_probes(self.plan))
         answer = self._cover.exec_sync if is_own else self._cover.exec_sync_nearby
         return await answer(send, request, self.plan.liveness)
 
     async def before_stop(self) -> int:
         """Returns the seconds to add to the grace period."""
         self._note_stop()
+        if self._sleep:
+            await self._sleep.leave()
         return await self._cover.before_stop()
 
     def remove(self) -> asyncio.Future[None]:
@@ -145,7 +193,7 @@ class Supervisor:
             finally:
                 await self._settle()
 
-        if not self._exited.is_set():
+        if not self._exited.is_set() and self._phase() is not Phase.RESTORING:
             # A dump is not stopped half-way for a caller that has left.
             await asyncio.shield(self._own(self._operations, write()))
         return done
@@ -157,6 +205,7 @@ class Supervisor:
             with failing_open("starting a container"):
                 await opening()
             self._followed_up.set()
+            self._start_ended.set()
             if self.plan:
                 await self._run()
         finally:
@@ -178,6 +227,9 @@ class Supervisor:
             capture = await self._write_plan(start)
             if capture:
                 await tasks.within(_LISTEN_WAIT, capture.listening)
+            await self._take_turn(held, start)
+            if isinstance(self.plan, RestorePlan):
+                await self._begin_restore()
             self._planned.set()
             if self.plan is None:
                 return
@@ -203,6 +255,7 @@ class Supervisor:
             if start.plan and self._phase() is Phase.PLANNED:
                 atomicfile.write(self.folder.plan, start.plan)
                 self.plan = start.plan
+                self._note_sleep()
         finally:
             await self._reports.flush()
             if start.capture and self.plan:
@@ -211,9 +264,38 @@ class Supervisor:
                 start.capture.claim.end(None)
         return capture
 
-    async def _end_create(self, deadline: float) -> None:
+    def _note_sleep(self) -> None:
+        if self.plan and (sleep := self.plan.container.sleep):
+            self._sleep = SleepKeeper(self._services, self.folder, sleep)
+
+    async def _take_turn(self, held: ExitStack, start: Start) -> None:
+        """Have idle containers make room on its GPUs. Nobody else takes it during the start."""
+        if not (self.plan and self.plan.container.gpus):
+            return
+        if any(map(sleep_calls.has_worker, StateDir.all(self.plan.settings))):
+            seconds = (start.deadline - tasks.now()) * _TURN_SHARE
+            with suppress(WorkerLost, OSError, asyncio.TimeoutError):
+                worker = await self._services.worker("turn", self.folder, seconds)
+                await asyncio.wait_for(held.enter_context(worker).next(), seconds)
+
+    async def _begin_restore(self) -> None:
+        """Without this worker, the wrapper starts a Python of its own."""
+        try:
+            await self._services.detached_worker("restore", self.folder)
+        except (WorkerLost, OSError, asyncio.TimeoutError) as error:
+            log.warning("%s: no restore worker: %s", self.folder.container_id[:12], error)
+
+    async def _end_create(self, deadline: float, is_detached: bool = False) -> None:
         """If it is killed, the wrapper rolls back, and there is still time for a cold start."""
-        was_killed = await self._outwait(("create",), lambda: self._phase() in STARTING, deadline)
+
+        def is_busy() -> bool:
+            state = self.folder.read_state()
+            if is_detached:
+                return state.is_detached and not self._is_unwanted
+            # Once the kubelet's call has run out, a detached restore must have ended it.
+            return state.phase in STARTING and not (deadline and state.is_detached)
+
+        was_killed = await self._outwait(_CREATORS, is_busy, deadline)
         if was_killed and isinstance(self.plan, RestorePlan):
             late = SnapshotError(Reason.RESTORE_FAILED, "its process hung, and was killed")
             self._end(STARTING, failure_outcome(self.plan, late), is_timeout=True)
@@ -222,14 +304,41 @@ class Supervisor:
         """A cancelled call returns before the wrapper's worker has taken the restore back."""
         if self._phase() is Phase.RESTORING:
             await self._end_create(deadline)
+        if Undo.DISCARD in self.folder.read_state().undo:
+            await self._follow_detached()
         if self._capture is None:
             given_up = SnapshotError(Reason.INTERRUPTED, "the start was cancelled")
             self._end(STARTING, failure_outcome(self.plan, given_up))
         await self._reports.flush()
+        if isinstance(self.plan, RestorePlan):
+            self._own(self._operations, self._reap())
+
+    async def _reap(self) -> None:
+        """A restore's worker that is stuck after its last step would keep the container's stdio."""
+        await tasks.within(_ORPHAN_WAIT, self._exited)
+        await self._outwait(("restore",), lambda: True, tasks.now() + _ORPHAN_WAIT)
+
+    async def _follow_detached(self) -> None:
+        """The container counts as running, and its restore goes on. Or it has just failed."""
+        assert isinstance(self.plan, RestorePlan) and self.plan.detach
+        self._is_detached = True
+        await self._cover.pause()
+        self._followed_up.set()
+        try:
+            await self._end_create(self.plan.detach.limit + _CREATE_SLACK, is_detached=True)
+            if self.folder.read_state().is_detached:
+                await self._outwait(_CREATORS, lambda: True, 0)
+                why = "the container was stopped" if self._is_unwanted else "its worker died"
+                self._end(
+                    STARTING, failure_outcome(self.plan, SnapshotError(Reason.INTERRUPTED, why))
+                )
+        finally:
+            await self._settle()
+            self._is_detached = False
 
     async def _adopt(self) -> None:
         """The earlier proxy's workers were cancelled when it ended."""
-        if self.folder.read_state().undo:
+        if self._owes_recovery():
             await self._cover.pause()
         deadline = tasks.now() + _ORPHAN_WAIT
         await self._outwait(("health", "release"), lambda: True, 0)
@@ -252,6 +361,9 @@ class Supervisor:
                 self.health.is_stopping = self._is_stopping or not (init or self._is_started)
                 checked = lambda: self._end((Phase.VERIFYING,), None)  # noqa: E731
                 self._own(self._operations, self.health.run(init, self._exited, checked))
+        if init and self._sleep:
+            keeping = self._sleep.keep(self._exited, self._settle, self._reports.flush)
+            self._own(self._operations, keeping)
         if init:
             self._own(self._watchers, self._release())
             exit_of = self._own(self._watchers, self._services.processes.exit_of(init))
@@ -303,7 +415,9 @@ class Supervisor:
             if self._followed_up.is_set() and not self._exited.is_set():
                 self._own(self._watchers, self._release())
 
-    def _cancel_capture(self) -> None:
+    def _give_way(self) -> None:
+        """The pod is being deleted. A restore that is still going on has served nobody."""
+        self._is_unwanted = True
         if self._capture:
             self._capture.cancel()
 
@@ -320,11 +434,15 @@ class Supervisor:
         """Carry out the undo records, for as long as that takes, and report what there is."""
         with failing_open("recovering a container"):
             async with self._recovering:
-                await self._insist("recover", lambda: bool(self.folder.read_state().undo))
+                await self._insist("recover", self._owes_recovery)
             if self._capture is None:
                 self._cover.resume()
         with failing_open("reporting on a container"):
             await self._reports.flush()
+
+    def _owes_recovery(self) -> bool:
+        undo = self.folder.read_state().undo
+        return bool(undo) and not (Undo.WAKE in undo and sleep_calls.has_worker(self.folder))
 
     async def _release(self) -> None:
         """A workload that uses the control directory waits for us even if it starts cold."""
@@ -385,7 +503,7 @@ class Supervisor:
 
     def _note_stop(self) -> None:
         self._is_stopping = True
-        self._cancel_capture()
+        self._give_way()
         if self.health:
             self.health.is_stopping = True
 

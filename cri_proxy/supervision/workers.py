@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from warmpod.api.units import format_duration
 from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.supervision.resident import Resident
 from warmpod.lifecycle import child, messages
 from warmpod.lifecycle.child import Child
 from warmpod.lifecycle.state_dir import StateDir
@@ -18,6 +19,10 @@ from warmpod.linux.syscalls import closing
 SILENCE = 15
 # A step has timeouts of its own, which explain more. They get this long to act first.
 SLACK = 60
+# These run while a pod is waited for, so they are forks of the resident worker.
+_FORKED = ("restore", "health", "sleep", "turn")
+# These have no channel to the proxy, even if they are its children.
+_DETACHED = ("restore", "sleep")
 
 
 class WorkerLost(Exception):
@@ -40,6 +45,10 @@ class Worker:
 
     def kill(self) -> None:
         self._process.kill()
+
+    def leave(self) -> None:
+        """Close the channel, and let the worker run on."""
+        self._process.close()
 
     @property
     def pid(self) -> int:
@@ -91,7 +100,7 @@ class Worker:
             status = None
             with suppress(asyncio.TimeoutError):
                 status = await asyncio.wait_for(self._process.wait(), SILENCE)
-            raise self._lost(f"ended with status {status}") from None
+            raise self._lost("ended" if status is None else f"ended with status {status}") from None
 
     def _lost(self, how: str) -> WorkerLost:
         self._process.kill()
@@ -101,16 +110,19 @@ class Worker:
 class Processes:
     """All that a supervisor does to processes. Tests put a fake in its place."""
 
-    def __init__(self) -> None:
+    def __init__(self, resident: Resident) -> None:
+        self._resident = resident
         # When the proxy starts, every supervisor searches at once.
         self._searches: tasks.Once[list[tuple[int, str, str]]] = tasks.Once()
 
     async def spawn(self, command: str, folder: StateDir) -> Child[messages.FromWorker]:
+        if command in _FORKED and (forked := await self._resident.fork(command, folder)):
+            return forked
         return await child.spawn(messages.FromWorker, "warmpod.shim", command, folder.path)
 
     async def find(self, folder: StateDir, commands: tuple[str, ...]) -> list[int]:
-        """Workers that are not the proxy's children: the wrapper's, and an earlier proxy's."""
-        found = await self._searches.run("all", lambda: asyncio.to_thread(_all_workers))
+        """Workers that are not on a channel: those of a start, and an earlier proxy's."""
+        found = await self._searches.run("all", lambda: asyncio.to_thread(running))
         return [pid for pid, command, path in found if command in commands and path == folder.path]
 
     def kill(self, pid: int) -> None:
@@ -122,16 +134,11 @@ class Processes:
             os.setpriority(os.PRIO_PROCESS, pid, niceness)
 
     async def exit_of(self, pid: int) -> None:
-        loop, exited = asyncio.get_running_loop(), asyncio.Event()
         with suppress(ProcessLookupError), closing(os.pidfd_open(pid)) as handle:
-            loop.add_reader(handle, exited.set)
-            try:
-                await exited.wait()
-            finally:
-                loop.remove_reader(handle)
+            await tasks.readable(handle)
 
 
-def _all_workers() -> list[tuple[int, str, str]]:
+def running() -> list[tuple[int, str, str]]:
     """The pid, command and directory of each, whichever release started it."""
     found, ours = [], os.readlink("/proc/self/ns/pid")
     for name in filter(str.isdigit, os.listdir("/proc")):
@@ -141,5 +148,9 @@ def _all_workers() -> list[tuple[int, str, str]]:
                 words = atomicfile.read_text(f"/proc/{name}/cmdline").split("\0")
                 if words[2:4] in (["-m", "warmpod.shim"], ["-m", "shim"]) and len(words) > 5:
                     is_child = procfs.status(int(name)).get("PPid") == str(os.getpid())
-                    found += [] if is_child else [(int(name), words[4], words[5])]
+                    found += (
+                        []
+                        if is_child and words[4] not in _DETACHED
+                        else [(int(name), words[4], words[5])]
+                    )
     return found

@@ -7,13 +7,14 @@ import sys
 from functools import partial
 
 from integration import cluster, timing
-from integration.bench import bulk, load, plot, shapes, starts, stores
+from integration.bench import bulk, kubectl, load, plot, shapes, sleep, starts, stores, stream
 from integration.node import enter, paths
 
 CASES = {
     case.__name__.replace("_", "-"): case
     for case in (
         starts.model_server,
+        starts.scale_up,
         starts.model_throughput,
         starts.model_files,
         starts.many_gpus,
@@ -29,8 +30,15 @@ CASES = {
         bulk.capture_pause,
         bulk.four_restores,
         bulk.designs,
+        sleep.wake,
+        sleep.sleep_requests,
+        sleep.sleep_turns,
+        sleep.awake_throughput,
+        stream.stream,
         stores.fetch,
         stores.lookup,
+        kubectl.kubectl_ls,
+        kubectl.reporting,
         load.full_node,
         load.cycles,
         # It reads the proxy's peak over all cases before it, which a crash would forget.
@@ -48,7 +56,8 @@ def main():
     was_running = enter.is_running(enter.read_record())
     subprocess.run([*node, "up"], check=True)
     try:
-        rows, targets, phases = _measure(names)
+        with cluster.relayed():
+            rows, targets, phases = _measure(names)
     finally:
         if not was_running:
             subprocess.run([*node, "down"], check=True)

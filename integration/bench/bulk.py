@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from integration import cluster, expect, timing
@@ -39,47 +39,64 @@ def _evict(*folders):
     warm_memory(5 << 30)
 
 
-def _against_stock(namespace, record, least, *arguments, **options):
-    variants = {
-        "warmpod": restores(namespace, _template(*arguments), url=TOUCH),
+def _memory_phase(namespace):
+    """Of the restore that has just been timed."""
+    (found,) = namespace.snapshots()
+    return cluster.warmpod_json("inspect", found["id"])["phases"]["last_restore"]["memory"]
+
+
+def _both(namespace, *arguments):
+    return {
         "stock": _stock(namespace, *arguments),
+        "warmpod": restores(namespace, _template(*arguments), url=TOUCH),
+        "memory": lambda: _memory_phase(namespace),
     }
-    median = record(by_turns(variants, **options))
+
+
+def _against_stock(median):
     ratio = median["stock"] / median["warmpod"]
-    if least:
-        yield f"{ratio:.2f} times as fast as stock (at least {least})", ratio >= least
+    return f"{ratio:.2f} times as fast as stock (at least 3)", ratio >= 3
 
 
 def bulk_cached(namespace, record):
-    yield from _against_stock(namespace, record, 3, MEBIBYTES)
+    variants, packs = _both(namespace, MEBIBYTES), _packs(namespace)
+    median = record(by_turns(variants | {"floor": lambda: float(inside("floor.py", packs))}))
+    yield _against_stock(median)
+    ratio = median["memory"] / median["floor"]
+    yield f"the memory phase takes {ratio:.2f} times as long as floor (at most 1.5)", ratio <= 1.5
 
 
 def bulk_idle(namespace, record):
-    yield from _against_stock(namespace, record, 0, MEBIBYTES, before=lambda: time.sleep(_IDLE))
+    variants = _both(namespace, MEBIBYTES)
+    del variants["memory"]
+    record(by_turns(variants, before=lambda: time.sleep(_IDLE)))
+    yield from ()
 
 
 def bulk_shared(namespace, record):
-    yield from _against_stock(namespace, record, 2, MEBIBYTES, "8")
+    yield _against_stock(record(by_turns(_both(namespace, MEBIBYTES, "8"))))
 
 
-def _against_read(namespace, record, disk, **others):
-    # From the sandbox, because reading starts there.
-    restore = restores(namespace, _template(), url=TOUCH, since=timing.SANDBOX)
-    packs = _packs(namespace)
-    variants = {"read": lambda: float(inside("plain_read.py", packs)), "warmpod": restore, **others}
-    with disk:
-        stocks = ["/var/lib/stock/images"] if others else []
-        median = record(by_turns(variants, before=lambda: _evict(packs, *stocks)))
-    share = median["read"] / median["warmpod"]
-    yield f"{share:.0%} of the rate of a plain read (at least 85%)", share >= 0.85
+def _against_read(median, variant):
+    share = median["read"] / median[variant]
+    return f"{variant} has {share:.0%} of the rate of a plain read (at least 85%)", share >= 0.85
 
 
 def bulk_disk(namespace, record):
-    yield from _against_read(namespace, record, nullcontext(), stock=_stock(namespace, MEBIBYTES))
+    variants, packs = _both(namespace, MEBIBYTES), _packs(namespace)
+    variants["read"] = lambda: float(inside("plain_read.py", packs))
+    median = record(by_turns(variants, before=lambda: _evict(packs, "/var/lib/stock/images")))
+    yield _against_read(median, "memory")
 
 
 def bulk_slow_disk(namespace, record):
-    yield from _against_read(namespace, record, _throttled(SLOW_DISK))
+    # From the sandbox, because reading starts there.
+    restore = restores(namespace, _template(), url=TOUCH, since=timing.SANDBOX)
+    packs = _packs(namespace)
+    variants = {"read": lambda: float(inside("plain_read.py", packs)), "warmpod": restore}
+    with _throttled(SLOW_DISK):
+        median = record(by_turns(variants, before=lambda: _evict(packs)))
+    yield _against_read(median, "warmpod")
 
 
 @contextmanager
@@ -137,11 +154,14 @@ def bulk_sizes(namespace, record):
     yield f"10.2 times the size takes {growth:.1f} times as long", growth <= 2048 / 200
     for command, size in peak.items():
         yield f"the shim's {command} peaked at {size:.0f} MiB (under 256)", size < 256
+    status = cluster.path(f"/proc/{cluster.resident()}/status").read_text()
+    idle = int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
+    yield f"the resident worker idles at {idle:.0f} MiB (under 100)", idle < 100
 
 
 @contextmanager
 def _peak_of_shims():
-    peak, is_done = {"capture": 0, "create": 0}, threading.Event()
+    peak, is_done = {"capture": 0, "restore": 0}, threading.Event()
 
     def watch():
         while not is_done.wait(0.02):

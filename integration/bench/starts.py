@@ -7,6 +7,7 @@ import time
 
 from integration import cluster, expect, gpus, model, timing
 from integration.bench.running import RUNS, by_turns, inside, restores, start
+from integration.standin import build
 
 FILE_COUNT = 10_000
 GPU_COPY_MS = 1000
@@ -35,6 +36,30 @@ def model_server(namespace, record):
     surveys = (cluster.warmpod_json("inspect", s["id"])["phases"] for s in namespace.snapshots())
     survey = 1000 * max(phases["capture"]["survey"] for phases in surveys)
     yield f"the survey adds {survey:.0f} ms to a capture (at most 100)", survey <= 100
+
+
+def scale_up(namespace, record):
+    model.load()
+    plain, annotated = model.template({}), model.template(cluster.AUTO)
+    start(namespace, annotated, "SnapshotCaptured")
+
+    def created(template, event=None, url=FIRST_TOKEN):
+        began, pod = time.monotonic(), namespace.create(template)
+        pod.watch_until_ready().get(url)
+        seconds = time.monotonic() - began
+        if event:
+            pod.event(event)
+        pod.delete()
+        return seconds
+
+    variants = {
+        "cold": lambda: created(plain),
+        "warmpod": lambda: created(annotated, "SnapshotRestored"),
+        "trivial": lambda: created(cluster.template("plain", annotations={}), url="/health"),
+    }
+    median = record(by_turns(variants, before=None))
+    ratio = median["cold"] / median["warmpod"]
+    yield f"{ratio:.1f} times as fast as cold (at least 5)", ratio >= 5
 
 
 def _capture(template):
@@ -89,11 +114,24 @@ def many_gpus(namespace, record):
     gpus.offer()
     delay = cluster.path(f"{gpus.SETTINGS}/copy-milliseconds")
     delay.write_text(str(GPU_COPY_MS))
-    variants = {str(count): restores(namespace, gpus.on_gpus(count, count)) for count in (1, 8)}
-    median = record(by_turns(variants, before=None))
+
+    def compared(kind, is_direct=False, **options):
+        # A job's processes are copied in turn, which takes longer than the test node allows.
+        with cluster.configured("warmpod", gpu={"timeout": "1m", "custom_storage": is_direct}):
+            variants = {
+                f"{kind}{count}": restores(namespace, gpus.on_gpus(count, count, **options))
+                for count in (1, 8)
+            }
+            median = record(by_turns(variants, before=None))
+        ratio = median[f"{kind}8"] / median[f"{kind}1"]
+        return f"{kind}8 takes {ratio:.2f} times as long as {kind}1 (at most 1.3)", ratio <= 1.3
+
+    yield compared("")
+    gpus.install_driver(build.WITH_JOBS)
+    yield compared("job-", sharing="ipc")
+    gpus.install_driver(build.WITH_CUSTOM_STORAGE)
+    yield compared("job-direct-", is_direct=True, sharing="ipc")
     delay.unlink()
-    ratio = median["8"] / median["1"]
-    yield f"8 GPUs take {ratio:.2f} times as long as one (at most 1.3)", ratio <= 1.3
 
 
 def gpu_zeros(namespace, record):

@@ -16,7 +16,7 @@ from pathlib import Path
 from warmpod.linux import syscalls
 
 WORK = Path("/var/lib/stock")
-NETWORK = "/run/netns/stock"
+NETWORK = "/run/stock-network"
 OPTIONS = ["--image-path", WORK / "images", "--work-path", WORK / "work", "--tcp-established"]
 OPTIONS += ["--file-locks", "--ext-unix-sk", "--manage-cgroups-mode", "ignore"]
 
@@ -41,7 +41,9 @@ def dump(container):
     next(ns for ns in spec["linux"]["namespaces"] if ns["type"] == "network")["path"] = NETWORK
     (WORK / "config.json").write_text(json.dumps(spec))
     if not os.path.exists(NETWORK):
-        subprocess.run("ip netns add stock && ip -n stock link set lo up", shell=True, check=True)
+        # `ip netns add` would mount over /run/netns, and the running pods could never be deleted.
+        Path(NETWORK).touch()
+        subprocess.run(["unshare", f"--net={NETWORK}", "ip", "link", "set", "lo", "up"], check=True)
     os.sync()
 
 

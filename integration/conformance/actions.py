@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from warmpod.api.settings import Settings
 from warmpod.gpu import devices, job, passes, users
 from warmpod.gpu.client import Driver
 from warmpod.gpu.libraries import Libraries
-from warmpod.gpu.messages import JOB_VARIABLE, ProcessState
+from warmpod.gpu.messages import JOB_VARIABLE, ProcessState, Storage
 from warmpod.linux import procfs
 
 CALLS = {
@@ -218,9 +220,22 @@ class Actions(ExitStack):
     def _unwind(self):
         return self._product(lambda driver: passes.unwind(driver, self.pids) or "ok")
 
-    def _park_and_unwind(self):
+    def _save_and_load(self):
+        machine = self._machine
+        command = [sys.executable, "-m", "integration.conformance.copies", machine.libraries.cuda]
+        command += [machine.gpus[0].uuid, "72" if machine.is_fake else "4096"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
+        self.details = json.loads(done.stdout or "{}") or {"error": done.stderr[-1000:]}
+        return self.details.get("is_same", False)
+
+    def _park_in_files_and_unwind(self):
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        gpus = tuple(gpu.uuid for gpu in self._machine.gpus)
+        return self._park_and_unwind(Storage(gpus, folder, self.pids))
+
+    def _park_and_unwind(self, storage=None):
         def there_and_back(driver):
-            with passes.parked(driver, self.pids):
+            with passes.parked(driver, self.pids, storage):
                 return "ok"
 
         return self._product(there_and_back)

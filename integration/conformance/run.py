@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -46,7 +47,7 @@ def outcome(machine, case, other_libcuda):
                 line["steps"].append(done := _take(actions, step))
                 if done["result"] == table.HANGS != step.result:
                     break
-    except (OSError, SnapshotError) as error:
+    except (OSError, SnapshotError, subprocess.TimeoutExpired) as error:
         line["why"] = f"{type(error).__name__}: {error}"
     wrong = [step for step in line["steps"] if "expected" in step]
     if not wrong and "why" not in line:

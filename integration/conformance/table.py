@@ -178,6 +178,21 @@ CASES = [
         [Step("park and unwind", "ok"), *SAME],
         releases=(610, 10_000),
     ),
+    Case("copies through pinned buffers", GPU, "plain", [Step("save and load", True)]),
+    Case(
+        "custom storage",
+        GPU,
+        "init context",
+        [Step("park in files and unwind", "ok"), *SAME],
+        releases=(615, 10_000),
+    ),
+    Case(
+        "custom storage in a job",
+        GPU,
+        "job init context ipc",
+        [Step("park in files and unwind", "ok"), *SAME],
+        releases=(615, 10_000),
+    ),
     # The record's seconds for the two restores tell what faulting the zeros in beforehand saves.
     *(
         Case(f"zeros that are {how}", GPU, "init context zeros", [*PARK, step, *UNPARK, *SAME])

@@ -1,6 +1,6 @@
 """vLLM, on the CPU."""
 
-from integration import cluster, expect, gpus, model
+from integration import cluster, expect, gpus, model, sleeping
 from integration.node import engines, images, paths
 
 ARGUMENTS = "serve /model --max-model-len=256 --enforce-eager --dtype=float32 --served-model-name=m"
@@ -39,9 +39,10 @@ def test_unchanged_vllm_serve_is_recognised_and_restored(namespace):
 def test_kv_cache_is_released_and_brought_back_without_an_admin_route(namespace, driver_faults):
     gpus.give_next([0])
     program = ("python3", "-B", "/app/vllm_as_on_a_gpu.py")
+    annotations = sleeping.annotations("1h", "disk", "auto")
 
     donor, replica, message = cloned(
-        namespace, *program, resources={"limits": {"nvidia.com/gpu": 1}}
+        namespace, *program, resources={"limits": {"nvidia.com/gpu": 1}}, annotations=annotations
     )
 
     assert "NCCL_RAS_ENABLE=0" in message
@@ -52,3 +53,7 @@ def test_kv_cache_is_released_and_brought_back_without_an_admin_route(namespace,
     routes = replica.get("/openapi.json")["paths"]
     assert "/v1/completions" in routes
     assert not {"/sleep", "/wake_up", "/collective_rpc"} & routes.keys()
+    sleeping.put_to_sleep(replica)
+    assert "worker: discard ('kv_cache',)" in replica.logs()
+    assert model.complete(replica) == model.complete(donor)
+    assert replica.logs().count("to wake up tags ['kv_cache']") == 2

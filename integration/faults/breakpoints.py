@@ -38,6 +38,8 @@ RESTORE = [
     "restore-hooks",
     "committed",
 ]
+SLEEP = ["sleep-drain", "sleep-gpu", "sleep-hold", "sleep-save"]
+WAKE = ["asleep", "wake-memory", "take-turn", "wake-gpu"]
 STEPS = CAPTURE + PUSH + PULL + RESTORE
 # The proxy's part in a pod's life, which raises while /run/faults/bug names it.
 BUGS = [
@@ -67,10 +69,15 @@ def _read(path):
         return ""
 
 
+def _folder():
+    """A fork of the resident worker has rewritten its command line."""
+    return _read("/proc/self/cmdline").split("\0")[5]
+
+
 def _whose():
     """A transfer is known by its container, and any other worker by its pod."""
     if "warmpod.shim" in sys.orig_argv[:4]:
-        return json.loads(_read(f"{sys.orig_argv[5]}/origin.json"))["pod"]["name"]
+        return json.loads(_read(f"{_folder()}/origin.json"))["pod"]["name"]
     return _transfer.get("container", "")
 
 
@@ -80,7 +87,7 @@ def _pause(arguments):
         return
     if step == "restore-processes":
         # CRIU writes this file last. As a pipe, it keeps CRIU from finishing before it is stopped.
-        os.mkfifo(f"{sys.orig_argv[5]}/criu/stats-restore")
+        os.mkfifo(f"{_folder()}/criu/stats-restore")
         threading.Thread(target=_stop_criu_half_way, args=(order, who), daemon=True).start()
     else:
         _hold(order, who)
@@ -96,7 +103,7 @@ def _hold(order, who):
 
 def _stop_criu_half_way(order, who):
     """Once it has made its first process."""
-    folder = sys.orig_argv[5]
+    folder = _folder()
     while "Forking task" not in _read(f"{folder}/criu/restore.log"):
         time.sleep(0.001)
     (group,) = (int(n.partition(".")[2]) for n in os.listdir(folder) if n.startswith("runc-group."))

@@ -36,6 +36,7 @@ def breakpoints():
     folder = f"{paths.INSIDE_REPO}/integration/faults"
     (site / "faults.pth").write_text(f"{folder}\nimport breakpoints\n")
     cluster.path(FOLDER).mkdir()
+    cluster.restart_resident()
     try:
         yield cluster.path(FOLDER)
     finally:
@@ -52,7 +53,7 @@ def rig(namespace):
         with (
             breakpoints() as folder,
             cluster.with_store(shared=SHARE, timeout="30s", lease="2s"),
-            cluster.configured("warmpod", "[capture]\nconcurrency = 16"),
+            cluster.configured("warmpod", capture={"concurrency": 16}),
         ):
             yield Rig(namespace, folder)
     finally:
@@ -181,7 +182,7 @@ class Rig:
 
     def _leftovers(self):
         script = f"""
-            pgrep -af '[s]him (create|rollback|capture|recover)'
+            pgrep -af '[s]him (create|restore|rollback|capture|recover)'
             pgrep -ax 'criu|runc'
             find {STORE}/staging -mindepth 1 -maxdepth 1
             find /run/warmpod/containers -name 'dirty.*'

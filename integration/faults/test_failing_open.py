@@ -20,6 +20,7 @@ def node_is_ready():
     return ready["status"] == "True" and ready["lastTransitionTime"]
 
 
+@pytest.mark.slow
 def test_bug_in_any_of_our_steps_costs_no_pod_its_start(namespace):
     expect.captured(namespace.start(template("plain")))
     with rig.breakpoints() as folder:
@@ -56,6 +57,7 @@ def test_hung_driver_holds_up_no_other_pod(namespace, driver_faults):
     assert [expect.restored(pod).get("/birth") for pod in stuck] == [donor.get("/birth")] * 5
 
 
+@pytest.mark.slow
 def test_hung_store_holds_up_no_other_pod(namespace):
     expect.captured(namespace.start(template("plain")))
     with cluster.in_network():
@@ -83,7 +85,7 @@ def test_hung_api_server_gives_cold_starts(namespace):
     config = config.replace(f"{pki.ADDRESS}:6443", f"127.0.0.1:{silent.getsockname()[1]}")
     cluster.path("/run/silent.conf").write_text(config)
     told_when = {**cluster.AUTO, "warmpod.io/ready": "tcp://:8000"}
-    with silent, cluster.configured("warmpod", '[kubernetes]\nkubeconfig = "/run/silent.conf"'):
+    with silent, cluster.configured("warmpod", kubernetes={"kubeconfig": "/run/silent.conf"}):
         wishes = [{}, told_when, *[cluster.AUTO] * 5]
 
         pods = namespace.start_all([template("plain", annotations=wish) for wish in wishes])

@@ -19,7 +19,7 @@ from integration.standin import build as standin
 
 MAX_SIZE = 55 << 20
 TARGET_PYTHON = "3.12"
-OTHER_RELEASE, OTHER_FAKE = "595", "595.45.04"
+OTHER_RELEASE, OTHER_FAKE = "595", standin.WITH_CUSTOM_STORAGE
 SOURCES = ("warmpod", "integration")
 # Of warmpod's dependencies, those that a plan, a capture and a restore import.
 DEPENDENCIES = (

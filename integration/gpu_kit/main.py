@@ -31,9 +31,10 @@ def _arguments():
     add("--without", action="append", default=[], choices=STUBS, help="act as if it were missing")
     add("--torch", action="store_true", help="rehearse the transformer too, on the CPU")
     add("--fault", metavar="NAME", help="break the fake driver, as with restore-fails")
+    add("--new-driver", action="store_true", help="rehearse a driver with custom storage")
     options = parser.parse_args()
-    if (options.torch or options.fault) and not options.rehearse:
-        parser.error("--torch and --fault need --rehearse")
+    if (options.torch or options.fault or options.new_driver) and not options.rehearse:
+        parser.error("--torch, --fault and --new-driver need --rehearse")
     if (options.out / layout.RECORD).exists():
         parser.error(f"{options.out} holds the record of an earlier run; name another folder")
     return options
@@ -53,7 +54,9 @@ def main(kit):
     about = json.loads((kit / layout.ABOUT).read_text())
     results = record.Record(out / layout.RECORD, options.rehearse, about, [s.name for s in steps])
     given = {"out": str(out), "cgroups": folders, "obstacles": obstacles, **_python()}
-    given["options"] = {name: getattr(options, name) for name in ("gibibytes", "torch", "fault")}
+    given["options"] = {
+        name: getattr(options, name) for name in ("gibibytes", "torch", "fault", "new_driver")
+    }
     results.update(machine=given, versions={"python": platform.python_version()})
 
     def clear():

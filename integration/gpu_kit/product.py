@@ -1,4 +1,4 @@
-"""Rung 4: a capture and two restores through the wrapper, with the loader on and then off."""
+"""Rung 4: a capture, restores and sleeps through the wrapper, with the loader on and off."""
 
 import os
 import shutil
@@ -10,18 +10,24 @@ import msgspec
 from integration.gpu_kit import containers, observe, proxy, servers, steps, stubs
 from integration.gpu_kit.containers import TO_RESTORE, TO_START, Container
 from integration.gpu_kit.steps import Failure
+from warmpod.api.annotations import Depth
 from warmpod.api.events import Event
+from warmpod.gpu import support
+from warmpod.lifecycle import sleep_calls
+from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.timings import Clock
 
 
 class Node:
     """One store, and the containers that use it."""
 
-    def __init__(self, run, has_loader):
-        self._run, self._has_loader = run, has_loader
+    def __init__(self, run, has_loader, custom_storage=False):
+        self._run, self._has_loader, self._custom_storage = run, has_loader, custom_storage
         self._proxy = proxy.Proxy(
-            proxy.settings_for(run, f"state-{os.urandom(4).hex()}", has_loader)
+            proxy.settings_for(run, f"state-{os.urandom(4).hex()}", has_loader, custom_storage)
         )
+        self._resident = proxy.Resident(self._proxy.settings)
         self._containers, self._answer = [], None
 
     def _container(self, name):
@@ -55,6 +61,8 @@ class Node:
         found["peak_memory"] = observe.peak_memory(donor.cgroup)
         if len(manifest.gpu.pids) != 1:
             raise Failure(f"the snapshot has {len(manifest.gpu.pids)} CUDA processes, not 1")
+        if manifest.gpu.has_map != self._custom_storage:
+            raise Failure(f"the snapshot has {'a' if manifest.gpu.has_map else 'no'} GPU map")
         if bool(manifest.memory.loaded) != self._has_loader:
             raise Failure(f"the snapshot leaves {manifest.memory.loaded} bytes to the loader")
 
@@ -62,10 +70,11 @@ class Node:
         self._answer = found["answer"] = self._containers[-1].ask()
         servers.require_sound(self._answer)
 
-    def restore(self, found):
+    def restore(self, found, depth):
         replica, clock = self._container(f"replica-{len(self._containers)}"), Clock()
         with self._logs(replica, "restore") as folder:
-            self._proxy.plan_restore(replica)
+            self._proxy.plan_restore(replica, depth)
+            self._resident.fork("restore", folder)
             replica.start()
             clock("start")
             _require(proxy.outcome_in(folder), Event.RESTORED, found)
@@ -78,6 +87,33 @@ class Node:
         # If the donor has not answered, a replica still knows its logits from before the capture.
         self._answer = self._answer or answer
         servers.require_same(self._answer, answer)
+
+    def sleep(self, found):
+        folder = self._proxy.folder(self._containers[-1])
+        folder.move(Phase.RUNNING)
+        self._resident.fork("sleep", folder)
+        before = self._gpu_memory()
+        with sleep_calls.asking(folder, Call.SLEEP, None) as status:
+            if status.problem:
+                raise Failure(status.problem)
+        _require(proxy.outcome_in(folder), Event.ASLEEP, found)
+        found["freed"] = before - self._gpu_memory()
+        found["process"] = observe.process(self._containers[-1].pid)
+        if found["freed"] <= 0:
+            raise Failure("it has freed no GPU memory")
+
+    def wake(self, found):
+        replica, clock = self._containers[-1], Clock()
+        found["answer"] = replica.ask()
+        clock("first answer")
+        sleep_calls.ask(folder := self._proxy.folder(replica), Call.LEAVE, None)
+        _require(proxy.outcome_in(folder), Event.AWAKE, found)
+        rest = max(0, clock.phases["first answer"] - sum(found["phases"].values()))
+        found["phases"]["first answer"] = round(rest, 4)
+        servers.require_same(self._answer, found["answer"])
+
+    def _gpu_memory(self):
+        return sum(device.used for device in proxy.inventory(self._run).devices)
 
     def remove_containers(self):
         while self._containers:
@@ -106,8 +142,17 @@ def _require(outcome, event, found):
         raise Failure(f"{outcome.event.value}: {outcome.message()}")
 
 
-def _capture_and_restore(run, has_loader):
-    node, suffix = Node(run, has_loader), "" if has_loader else ", no loader"
+def _sleep_and_wake(run, node, depth):
+    with run.step(name := f"sleep to {depth.value}", 45, TO_RESTORE) as found:
+        node.sleep(found)
+    if run.passed(name):
+        with run.step(f"wake from {depth.value}", 45, TO_RESTORE) as found:
+            node.wake(found)
+
+
+def _capture_and_restore(run, has_loader, custom_storage=False):
+    node = Node(run, has_loader, custom_storage)
+    suffix = ", custom storage" if custom_storage else "" if has_loader else ", no loader"
     with run.step(f"capture{suffix}", 120, TO_RESTORE) as found:
         node.capture(found)
     if run.passed(f"capture{suffix}"):
@@ -116,9 +161,11 @@ def _capture_and_restore(run, has_loader):
         with run.step(f"remove the donor{suffix}", 15, observes=True):
             node.remove_containers()
         # The first replica still runs, on the same GPU, while the second is restored.
-        for number in (1, 2):
+        for number, depth in enumerate(Depth, start=1):
             with run.step(f"restore {number}{suffix}", 45, TO_RESTORE) as found:
-                node.restore(found)
+                node.restore(found, depth)
+            if not suffix and run.passed(f"restore {number}"):
+                _sleep_and_wake(run, node, depth)
     with run.step(f"remove the pods{suffix}", 20, observes=True):
         node.remove()
 
@@ -137,6 +184,8 @@ def rung(run):
         node.start_cold(found)
     with run.step("remove the cold pod", 15, observes=True):
         node.remove()
+    if support.release(proxy.inventory(run).driver) >= support.CUSTOM_STORAGE:
+        _capture_and_restore(run, has_loader=True, custom_storage=True)
     _capture_and_restore(run, has_loader=False)
 
 

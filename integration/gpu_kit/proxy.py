@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import msgspec
 
@@ -19,7 +20,7 @@ from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.gpu.client import resident_command
 from warmpod.lifecycle import messages
 from warmpod.lifecycle.channel import Channel
-from warmpod.lifecycle.plan import Owner, Pod, RestorePlan
+from warmpod.lifecycle.plan import Owner, Pod, RestorePlan, Sleep
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
@@ -30,16 +31,18 @@ _ANNOTATIONS = {"warmpod.io/snapshot": "auto", "warmpod.io/ready": f"http://:{PO
 # What the kubelet's default runtimeRequestTimeout leaves for a restore.
 _RESTORE_LIMIT = 105
 _GPU_TIMEOUT = 30
+_NEVER = 86400
 
 replace = msgspec.structs.replace
 
 
-def settings_for(run, name, has_loader=True):
+def settings_for(run, name, has_loader=True, custom_storage=False):
     return Settings().changed(
         state_dir=str(run.work.scratch / name),
         run_dir=str(run.work.scratch / "run"),
         store_min_free=Floor(),
         memory_loader=has_loader,
+        gpu_custom_storage=custom_storage,
         gpu_timeout=_GPU_TIMEOUT,
         gpu_driver_root=run.machine.get("driver_root", ""),
     )
@@ -68,8 +71,10 @@ class Proxy:
         packs = self.catalog.may_pack_memory(plan)
         self._write(container, replace(plan, capture=replace(plan.capture, packs_memory=packs)))
 
-    def plan_restore(self, container):
+    def plan_restore(self, container, depth):
         asked, plan = time.monotonic(), self._keyed(container)
+        sleep = Sleep(after=_NEVER, depth=depth)
+        plan = replace(plan, container=replace(plan.container, sleep=sleep))
         if isinstance(chosen := self.catalog.choose(self._request, plan), Outcome):
             raise Failure(chosen.message())
         times = {"asked": asked, "planned": time.monotonic(), "deadline": asked + _RESTORE_LIMIT}
@@ -126,6 +131,28 @@ class Capture:
         if outcome := outcome_in(self._folder):
             return outcome
         raise Failure(f"the capture ended with status {self._process.wait()}")
+
+
+class Resident:
+    """The resident worker. It exits with this process."""
+
+    def __init__(self, settings):
+        self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        command = [sys.executable, "-I", "-m", "warmpod.shim", "resident"]
+        with theirs:
+            subprocess.Popen([*command, StateDir.of(settings, "0" * 64).path], stdin=theirs)
+        if not self._requests.recv(16):
+            raise Failure("the resident worker did not start")
+
+    def fork(self, command, folder):
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(
+                self._requests, [f"{command} {folder.path}".encode()], [theirs.fileno()]
+            )
+        with closing(Channel(ours, int | messages.Listening)) as channel:
+            channel.receive()
+            channel.receive()
 
 
 def start_resident_helper(settings):

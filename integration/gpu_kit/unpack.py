@@ -80,9 +80,12 @@ def _use_our_libraries(work):
 
 def _install_fake(kit, run):
     _extract(kit / layout.FAKE, run.work.fake)
-    shutil.copytree(run.work.fake / "driver", layout.FAKE_DRIVER, symlinks=True)
+    own, other = (
+        ("other", "driver") if run.machine["options"]["new_driver"] else ("driver", "other")
+    )
+    shutil.copytree(run.work.fake / own, layout.FAKE_DRIVER, symlinks=True)
     output_of("cp", "-a", f"{run.work.fake}/dev/.", "/dev")
-    run.facts(machine={"other_libcuda": str((run.work.fake / "other/libcuda.so.1").resolve())})
+    run.facts(machine={"other_libcuda": str((run.work.fake / other / "libcuda.so.1").resolve())})
     if fault := run.machine["options"]["fault"]:
         Path("/run/stand-in").mkdir()
         Path("/run/stand-in", fault).touch()

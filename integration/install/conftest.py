@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from integration import cluster, host
-from integration.machine import image, init, lifecycle
+from integration.machine import image, init, lifecycle, packages
 from integration.node import enter, paths
 
 
@@ -50,3 +50,16 @@ def namespace():
     made = cluster.Namespace()
     yield made
     cluster.kubectl("-n", made.name, "delete", "pods", "--all")
+
+
+@pytest.fixture(scope="module")
+def program(node, chart_image):
+    """warmpod from a pipx install of a git URL. The clone is gone afterwards."""
+    packages.prepare(chart_image)
+    # With its links, as a clone has them.
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
+    shutil.copytree(paths.REPO, cluster.path("/srv/clone"), symlinks=True, ignore=ignored)
+    commit = "git -c user.name=test -c user.email=test@node commit -qm all"
+    cluster.run("sh", "-ec", f"cd /srv/clone; git init -q; git add .; {commit}")
+    packages.pipx_install("git+file://localhost/srv/clone")
+    cluster.run("rm", "-r", "/srv/clone")

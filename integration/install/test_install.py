@@ -1,30 +1,18 @@
 """warmpod install and uninstall under systemd, from a pipx install of a git URL."""
 
 import json
-import shutil
 from contextlib import contextmanager
 
 import pytest
 
-from integration import cluster, expect
-from integration.machine import lifecycle, packages, state
+from integration import cluster, expect, sleeping
+from integration.machine import lifecycle, state
 from integration.machine.packages import CONFIG, CRIU
-from integration.node import paths
 
 SERVICES = ("warmpod", "containerd", "kubelet")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def program(node, chart_image):
-    """The clone is gone afterwards."""
-    packages.prepare(chart_image)
-    # With its links, as a clone has them.
-    ignored = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
-    shutil.copytree(paths.REPO, cluster.path("/srv/clone"), symlinks=True, ignore=ignored)
-    commit = "git -c user.name=test -c user.email=test@node commit -qm all"
-    cluster.run("sh", "-ec", f"cd /srv/clone; git init -q; git add .; {commit}")
-    packages.pipx_install("git+file://localhost/srv/clone")
-    cluster.run("rm", "-r", "/srv/clone")
+pytestmark = pytest.mark.usefixtures("program")
 
 
 def warmpod(*arguments, check=True):
@@ -57,7 +45,7 @@ def test_dry_run_shows_the_diff_and_changes_nothing():
 
     diff = warmpod("install", "--dry-run").stdout
 
-    assert "+++ /etc/containerd/conf.d/cri.toml" in diff
+    assert "+++ /etc/containerd/conf.d/zz-warmpod.toml" in diff
     assert '+KUBELET_KUBEADM_ARGS="--container-runtime-endpoint=unix:///run/warmpod/cri' in diff
     assert (state.files(), state.pids(*SERVICES)) == before
 
@@ -117,8 +105,13 @@ def test_install_serves_and_uninstall_gives_the_files_back(namespace):
     donor, replica = expect.cloned(namespace, cluster.template("plain"))
     assert "warmpod_agent.py" in replica.execute("ls", "/.warmpod/python")
 
+    sleeper = namespace.start(sleeping.template(depth="disk")).ready()
+    digests = sleeper.get("/digest")
+    sleeping.asleep(sleeper)
+
     assert f"{donor}, {replica}" in warmpod("uninstall").stdout
 
+    assert (sleeping.phase(sleeper), sleeper.get("/digest")) == ("Running", digests)
     assert (state.files(), state.pids("warmpod")) == (original, ["0"])
     assert replica.execute("echo", "here") == "here\n"
     cluster.run("systemctl", "restart", "containerd")

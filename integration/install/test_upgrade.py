@@ -1,11 +1,12 @@
 """An upgrade from the last release, with pods running and captures under way."""
 
+import json
 import subprocess
 from contextlib import suppress
 
 from integration import cluster, expect
 from integration.machine import packages, state
-from integration.node import paths, software
+from integration.node import paths, pki, software
 
 RELEASE = "cfacc17"
 PLAIN = cluster.template("plain")
@@ -17,7 +18,17 @@ def install_release():
         command = ["git", "-C", paths.REPO, "bundle", "create", "-q", "-", "HEAD"]
         subprocess.run(command, stdout=bundle, check=True)
     cluster.run("git", "clone", "-q", "/srv/history", "/srv/git")
-    packages.pipx_install(f"git+file://localhost/srv/git@{RELEASE}")
+    packages.pipx_install(f"git+file://localhost/srv/git@{RELEASE}", release=RELEASE)
+
+
+def let_the_release_reach_the_api_server():
+    """It refuses this cluster's old CA, so its operator has turned the check off."""
+    kubeconfig = json.loads(cluster.path(f"{pki.FOLDER}/kubelet.conf").read_text())
+    entry = kubeconfig["clusters"][0]
+    entry["cluster"] = {"server": entry["cluster"]["server"], "insecure-skip-tls-verify": True}
+    cluster.path("/srv/kubeconfig").write_text(json.dumps(kubeconfig))
+    with cluster.path(packages.CONFIG).open("a") as config:
+        config.write('[kubernetes]\nkubeconfig = "/srv/kubeconfig"\n')
 
 
 def upgrade_package(folder):
@@ -63,6 +74,7 @@ def restart_services():
 def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace, tmp_path):
     packages.prepare(chart_image)
     install_release()
+    let_the_release_reach_the_api_server()
     assert "shim" in top_level_names()
     original = state.files()
     cluster.run("warmpod", "install")

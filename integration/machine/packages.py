@@ -12,7 +12,6 @@ CONFIG = "/etc/warmpod/config.toml"
 
 def prepare(chart_image):
     """The distribution's CRIU is too old, so the chart's image lends its own."""
-    software.wheels()
     (bundle,) = chart_image.parent.glob("layer/opt/warmpod-image/*")
     inside = f"/opt/warmpod-image/{bundle.name}"
     for part in ("bundled", "libs"):
@@ -24,7 +23,8 @@ def prepare(chart_image):
     cluster.path(CONFIG).write_text('# Mine.\n[store]\nmin_free = "1Gi"\n')
 
 
-def pipx_install(source, *options):
-    offline = ["PIP_NO_INDEX=1", f"PIP_FIND_LINKS={paths.INSIDE_SOFTWARE}/trixie-wheels"]
+def pipx_install(source, *options, release=None):
+    wheels = f"{paths.INSIDE_SOFTWARE}/{software.wheels(release).name}"
+    offline = ["PIP_NO_INDEX=1", f"PIP_FIND_LINKS={wheels}"]
     command = ["pipx", "install", "--global", "--system-site-packages", *options, source]
     cluster.run("env", "-C", "/", *offline, *command)

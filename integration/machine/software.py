@@ -1,5 +1,7 @@
 """The programs of the machines that warmpod is installed on."""
 
+import subprocess
+
 import tomli
 
 from integration.node import debian, software
@@ -19,9 +21,10 @@ COMMON = [
     "systemd-sysv",
 ]
 # Its CRIU is too old, so it has none: the chart's image must bring one.
-TRIXIE = [*COMMON, "etcd-server", "git", "nftables", "openssl", "pipx"]
+TRIXIE = [*COMMON, "busybox-static", "etcd-server", "git", "nftables", "openssl", "pipx"]
 GUEST = [
     *COMMON,
+    "apparmor",
     "criu",
     "linux-image-cloud-amd64",
     "nftables",
@@ -47,13 +50,16 @@ def guest():
     return _debian("guest", "forky", GUEST)
 
 
-def wheels():
+def wheels(release=None):
     """What pip would download on the trixie machine, which has no network."""
-    project = tomli.loads((REPO / "pyproject.toml").read_text())
+    if release:
+        command = ["git", "-C", REPO, "show", f"{release}:pyproject.toml"]
+        project = tomli.loads(subprocess.check_output(command, text=True))
+    else:
+        project = tomli.loads((REPO / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"], "pip"]
-    return cached(
-        "trixie-wheels", wanted, lambda to: debian.pip("download", "3.13", "--dest", to, *wanted)
-    )
+    name = f"trixie-wheels-{release}" if release else "trixie-wheels"
+    return cached(name, wanted, lambda to: debian.pip("download", "3.13", "--dest", to, *wanted))
 
 
 def helm():

@@ -1,11 +1,13 @@
 """PID 1 of the node: set it up, keep its services running, and reap orphans.
 
 A service that exits is started again, unless /run/services/NAME.hold exists. Its pid is in
-/run/services/NAME.pid and its output in /var/log/NAME.log.
+/run/services/NAME.pid and its output in /var/log/NAME.log. If /run/services/warmpod.activated
+exists when the proxy starts, this process holds its socket, as systemd does on a real node.
 """
 
 import os
 import shutil
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -22,7 +24,7 @@ SERVICES = {
     "kube-apiserver": f"""kube-apiserver --etcd-servers=http://127.0.0.1:2379
         --advertise-address={pki.ADDRESS} --service-cluster-ip-range=10.96.0.0/16
         --tls-cert-file={K}/server.crt --tls-private-key-file={K}/server.key
-        --client-ca-file={K}/ca.crt --authorization-mode=Node,RBAC
+        --client-ca-file={K}/ca.crt --authorization-mode=Node,RBAC --token-auth-file={K}/tokens.csv
         --enable-admission-plugins=NodeRestriction --allow-privileged
         --service-account-issuer=https://node --service-account-key-file={K}/server.crt
         --service-account-signing-key-file={K}/server.key
@@ -40,6 +42,8 @@ SERVICES = {
 AFTER_API = {"kube-controller-manager", "kube-scheduler", "kubelet"}
 # The last one that `warmpod serve` writes. containerd asks it what it can do when it starts.
 WRAPPER = Path("/var/lib/warmpod/bin/nvidia-container-runtime")
+SOCKET = Path("/run/warmpod/cri.sock")
+_held = []
 
 
 def install():
@@ -69,10 +73,24 @@ def set_up():
     RUN.mkdir()
 
 
+def activation_socket():
+    if not (RUN / "warmpod.activated").exists():
+        while _held:
+            _held.pop().close()
+    elif not _held:
+        SOCKET.unlink(missing_ok=True)
+        _held.append(socket.create_server(str(SOCKET), family=socket.AF_UNIX, backlog=4096))
+        SOCKET.chmod(0o600)
+    return _held[0] if _held else None
+
+
 def start(name, command):
     argv = command.split()
     log = (os.POSIX_SPAWN_OPEN, 1, f"/var/log/{name}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     actions = [(*log, 0o600), (os.POSIX_SPAWN_DUP2, 1, 2)]
+    if name == "warmpod" and (listener := activation_socket()):
+        actions.append((os.POSIX_SPAWN_DUP2, listener.fileno(), 3))
+        argv = ["sh", "-c", f"LISTEN_PID=$$ LISTEN_FDS=1 exec {command}"]
     pid = os.posix_spawnp(argv[0], argv, os.environ, file_actions=actions, setsid=True)
     (RUN / f"{name}.pid").write_text(str(pid))
     return pid

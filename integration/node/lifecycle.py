@@ -19,6 +19,8 @@ NODE_EXEC = paths.REPO / "integration/node-exec"
 # Multiplies every wait of the node and the tests, for slow machines.
 PATIENCE = float(os.environ.get("WARMPOD_TEST_PATIENCE", "1"))
 START_TIMEOUT = 180 * PATIENCE
+_OWN_INIT = "integration.node.init"
+_CLUSTER_OBJECTS = f"{paths.INSIDE_REPO}/configs/chart/files/cluster.yaml"
 
 
 @contextlib.contextmanager
@@ -31,7 +33,7 @@ def exclusive():
         yield
 
 
-def up(system="forky", init="integration.node.init"):
+def up(system="forky", init=_OWN_INIT):
     """`system` names a root filesystem in the cache, and `init` the module that becomes PID 1."""
     record = read_record()
     if is_running(record) and record.get("ready"):
@@ -54,6 +56,8 @@ def start(system, init, archives=()):
         for archive in archives:
             load_image(archive)
         _wait_for("kube-apiserver", "kubectl", "get", "--raw=/readyz")
+        if init == _OWN_INIT:
+            _wait_for("kube-apiserver", "kubectl", "apply", "-f", _CLUSTER_OBJECTS)
         _wait_for("kube-controller-manager", "kubectl", "get", "serviceaccount/default")
         _wait_for(
             "kubelet", "kubectl", "wait", "--for=condition=Ready", "node/node", "--timeout=5s"

@@ -12,18 +12,25 @@ USERS = {
     "kubelet": "/O=system:nodes/CN=system:node:node",
     "second": "/O=system:nodes/CN=system:node:second",
 }
+# As in an old cluster, there are no key identifiers, which Python 3.13 asks for by default.
+_OPENSSL = "[req]\nx509_extensions=e\n[e]\nsubjectKeyIdentifier=none\nauthorityKeyIdentifier=none\n"
+# For a kubelet that logs in as on EKS.
+TOKEN = "token-of-the-node"
 
 
 def _issue(name, subject, *options):
     key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
     files = ["-keyout", FOLDER / f"{name}.key", "-out", FOLDER / f"{name}.crt"]
     command = ["openssl", "req", "-x509", "-days", "365", "-subj", subject, *key, *files, *options]
-    subprocess.run(command, check=True, capture_output=True)
+    command += ["-config", "/dev/stdin"]
+    subprocess.run(command, input=_OPENSSL.encode(), check=True, capture_output=True)
 
 
 def create():
     FOLDER.mkdir(exist_ok=True)
-    _issue("ca", "/CN=warmpod-node", "-addext", "keyUsage=critical,keyCertSign")
+    (FOLDER / "tokens.csv").write_text(f"{TOKEN},system:node:node,1,system:nodes\n")
+    is_ca = ["-addext", "basicConstraints=critical,CA:TRUE"]
+    _issue("ca", "/CN=warmpod-node", "-addext", "keyUsage=critical,keyCertSign", *is_ca)
     signed = ["-CA", FOLDER / "ca.crt", "-CAkey", FOLDER / "ca.key"]
     signed += ["-addext", "basicConstraints=CA:FALSE"]
     names = f"subjectAltName=IP:127.0.0.1,IP:{ADDRESS},DNS:node"

@@ -1,4 +1,4 @@
-"""What most nodes run: cgroup v2, the systemd driver and containerd 2, through a real reboot."""
+"""What most nodes run: cgroup v2, the systemd driver, AppArmor and containerd 2, with a reboot."""
 
 import json
 
@@ -69,7 +69,8 @@ def test_install_restore_reboot_restore_and_uninstall(node):
         start(guest, "bystander", {})
         running = cluster.wait_for(lambda: container(guest, "bystander"), "it", qemu.PATIENCE, 3)
 
-        print(guest.run("warmpod install --timeout 5m"))
+        print(said := guest.run("warmpod install --timeout 5m"))
+        assert "under AppArmor's cri-containerd.apparmor.d" in said
 
         start(guest, "donor")
         assert "SnapshotCaptured" in outcome(guest, "donor", expect.CAPTURE_ENDED)
@@ -80,6 +81,8 @@ def test_install_restore_reboot_restore_and_uninstall(node):
         (restored,) = container(guest, "replica")
         scope = f"cri-containerd-{restored}.scope"
         assert "plain.py" in guest.run(f"systemctl status --full {scope}")
+        label = "cat /proc/$(pgrep -nf '[/]app/plain.py')/attr/apparmor/current"
+        assert guest.run(label) == "cri-containerd.apparmor.d (enforce)\n"
         assert container(guest, "bystander") == running
         guest.run("cd /etc/kubernetes/manifests; rm donor.json bystander.json")
 

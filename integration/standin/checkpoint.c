@@ -88,7 +88,7 @@ static int converse(int pid, struct order order, const char *name, int *state) {
     }
     if (order.step == RESTORE && lacks_room(pid, &order))
         order.fault = FAILS;
-    if (order.step == CHECKPOINT || order.step == RESTORE)
+    if ((order.step == CHECKPOINT || order.step == RESTORE) && !order.is_custom)
         usleep(1000 * setting("copy-milliseconds", 0));
     order.release = RELEASE;
     order.landing = setting("landing", PRIVATE);
@@ -143,8 +143,59 @@ int cuCheckpointProcessLock(int pid, const unsigned *milliseconds) {
     return ask(pid, order, "lock", 0);
 }
 
-int cuCheckpointProcessCheckpoint(int pid, void *arguments) {
-    return ask(pid, (struct order){.step = CHECKPOINT}, "checkpoint", 0);
+/* It begins as the driver's CUcheckpointCustomStorageInfo does. */
+struct operation {
+    struct operation *handle;
+    struct mapping { uint64_t pointer, size; struct stream *stream; } *mappings;
+    unsigned count;
+    int pid;
+};
+
+/* The caller's own context on that GPU, or 0. */
+static intptr_t context_on(int minor) {
+    for (int i = 0; i < MAILBOX->count; i++)
+        if (MAILBOX->gpu[i] == minor && MAILBOX->has_context[i])
+            return i + 1;
+    return 0;
+}
+
+/* With custom storage the caller does the copying. The mappings come in no useful order. */
+static int begin(int pid, struct order order, const char *name, struct operation **out) {
+    struct mailbox seen;
+    if (!out)
+        return ask(pid, order, name, 0);
+    if (RELEASE < 615 || init_result)
+        return RELEASE < 615 ? 1 : 3;
+    order.is_custom = 1;
+    int result = ask(pid, order, name, 0);
+    if (result || !read_mailbox(pid, &seen))
+        return result ? result : 304;
+    struct operation *made = *out = calloc(1, sizeof *made);
+    *made = (struct operation){made, calloc(GPUS, sizeof *made->mappings), 0, pid};
+    for (int turn = 0; turn < seen.count; turn++) {
+        int i = order.step == RESTORE ? seen.count - 1 - turn : turn;
+        if (!seen.held[i])
+            continue;
+        struct stream *stream = malloc(sizeof *stream);
+        uint64_t pointer = (uint64_t)pid << 40 | (uint64_t)i << 32;
+        *stream = (struct stream){context_on(seen.gpu[i]), pointer, seen.held[i]};
+        if (!stream->context)
+            return 201;
+        stream->delay = made->count ? 0 : setting("copy-milliseconds", 0);
+        made->mappings[made->count++] = (struct mapping){pointer, seen.held[i], stream};
+    }
+    return 0;
+}
+
+int cuCheckpointOperationComplete(struct operation *operation) {
+    for (unsigned i = 0; i < operation->count; i++)
+        if (cuStreamSynchronize(operation->mappings[i].stream))
+            return 999;
+    return converse(operation->pid, (struct order){.step = COMPLETE}, "complete", 0);
+}
+
+int cuCheckpointProcessCheckpoint(int pid, struct operation ***arguments) {
+    return begin(pid, (struct order){.step = CHECKPOINT}, "checkpoint", arguments ? *arguments : 0);
 }
 
 int cuCheckpointProcessUnlock(int pid, void *arguments) {
@@ -153,7 +204,8 @@ int cuCheckpointProcessUnlock(int pid, void *arguments) {
 
 struct restore_arguments {
     struct { unsigned char old_uuid[16], new_uuid[16]; } *pairs;
-    unsigned count;
+    unsigned count, padding;
+    struct operation **out;
 };
 
 int cuCheckpointProcessRestore(int pid, const struct restore_arguments *arguments) {
@@ -164,7 +216,7 @@ int cuCheckpointProcessRestore(int pid, const struct restore_arguments *argument
         order.old_gpu[i] = arguments->pairs[i].old_uuid[15];
         order.new_gpu[i] = arguments->pairs[i].new_uuid[15];
     }
-    return ask(pid, order, "restore", 0);
+    return begin(pid, order, "restore", arguments ? arguments->out : 0);
 }
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {

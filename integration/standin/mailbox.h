@@ -19,18 +19,18 @@
 #define GPUS 16
 /* As on real machines, the order on the bus is not that of the minor numbers. */
 #define MINOR_AT(index) (((index) * 5 + 3) % GPUS)
-#define GPU_BYTES (2ull << 30)
+#define GPU_BYTES ((uint64_t)setting("gpu-mebibytes", 2048) << 20)
 /* The restore thread's name holds the numbers of its two pipes. */
 #define THREAD_NAME "cuda%06x%05x"
 
-enum state { RUNNING, LOCKED, CHECKPOINTED };
-enum step { NONE, STATE, LOCK, CHECKPOINT, RESTORE, UNLOCK };
+enum state { RUNNING, LOCKED, CHECKPOINTED, FAILED, CHECKPOINTING, RESTORING };
+enum step { NONE, STATE, LOCK, CHECKPOINT, RESTORE, UNLOCK, COMPLETE };
 enum fault { WORKS, FAILS, HANGS };
 /* Where a checkpoint puts the GPU's bytes. Nobody knows where the real driver does. */
 enum landing { PRIVATE, SHARED, MEMFD, READ_ONLY };
 
 struct order {
-    int release, step, fault, landing, has_job;
+    int release, step, fault, landing, has_job, is_custom;
     unsigned tag, lock_milliseconds, pairs;
     int old_gpu[GPUS], new_gpu[GPUS];
 };
@@ -67,7 +67,7 @@ static inline unsigned list_processes(int minor, struct process *found, unsigned
     for (struct dirent *entry; count < room && (entry = readdir(proc));) {
         struct mailbox seen;
         int pid = atoi(entry->d_name);
-        if (pid && read_mailbox(pid, &seen) && seen.state <= LOCKED)
+        if (pid && read_mailbox(pid, &seen) && seen.state != CHECKPOINTED)
             for (int i = 0; i < seen.count; i++)
                 if (seen.gpu[i] == minor && seen.has_context[i])
                     found[count++] = (struct process){pid, seen.held[i], -1, -1};

@@ -12,7 +12,8 @@ pthread_mutex_t api = PTHREAD_MUTEX_INITIALIZER;
 int init_result = -1, is_in_job, uses_ipc, has_exported, has_managed;
 volatile int64_t busy_until;
 /* For each ordinal, its place in the mailbox. CUDA_VISIBLE_DEVICES can hide some. */
-static int visible, place[GPUS], current;
+static int visible, place[GPUS];
+__thread int current;
 static char *context_mapping[GPUS];
 
 int64_t now(void) {
@@ -146,6 +147,11 @@ static int enter_context(void) { return enter() && MAILBOX->has_context[current]
 int cuDeviceGetCount(int *count) {
     *count = visible;
     return leave(enter());
+}
+
+int cuDeviceGet(int *device, int ordinal) {
+    *device = ordinal;
+    return leave(enter() && ordinal < visible);
 }
 
 int cuDevicePrimaryCtxRetain(intptr_t *context, int ordinal) {

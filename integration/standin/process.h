@@ -2,6 +2,9 @@
 #include "mailbox.h"
 #include <pthread.h>
 
+struct stream;
+int cuStreamSynchronize(struct stream *stream);
+
 #pragma GCC visibility push(hidden)
 
 /* Fixed, so that a process which shares this memory finds it again after a restore. */
@@ -14,6 +17,18 @@ extern int init_result;
 extern int is_in_job, uses_ipc, has_exported, has_managed;
 /* On the monotonic clock, in milliseconds: when the last kernel ends. */
 extern volatile int64_t busy_until;
+
+/* The place in the mailbox of this thread's context. */
+extern __thread int current;
+
+struct stream {
+    intptr_t context;
+    /* The device memory that it may touch, and the milliseconds that its first copy takes. */
+    uint64_t pointer, size;
+    int delay;
+    struct copy *first;
+    pthread_mutex_t running;
+};
 
 int64_t now(void);
 int open_error(const char *path);

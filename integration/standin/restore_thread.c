@@ -49,6 +49,8 @@ static int checkpoint(const struct order *order) {
         hang();
     if (order->fault == FAILS || has_managed)
         return fail_checkpoint();
+    if (order->is_custom)
+        return 0;
     for (int i = 0; i < MAILBOX->count; i++) {
         size_t size = MAILBOX->held[i];
         if (!size)
@@ -93,6 +95,15 @@ static int restore(const struct order *order) {
         size_t size = MAILBOX->held[i];
         if (!size)
             continue;
+        /* New GPU memory holds anything. So does a plain restore of what went to custom storage. */
+        if (order->is_custom || !copy[i]) {
+            if (ftruncate(FIRST_DEVICE_FD + i, size))
+                return 2;
+            for (size_t at = 0; at + 4 <= size; at += 1 << 20)
+                if (pwrite(FIRST_DEVICE_FD + i, "junk", 4, at) != 4)
+                    return 2;
+            continue;
+        }
         /* The real driver pins the pages, which faults in each missing one as if to write it. */
         mprotect(copy[i], size, PROT_READ | PROT_WRITE);
         for (volatile char *page = copy[i]; page < copy[i] + size; page += PAGE)
@@ -100,6 +111,7 @@ static int restore(const struct order *order) {
         if (pwrite(FIRST_DEVICE_FD + i, copy[i], size, 0) != (ssize_t)size)
             return 2;
         munmap(copy[i], size);
+        copy[i] = 0;
     }
     return 0;
 }
@@ -110,7 +122,13 @@ static int carry_out(const struct order *order) {
     int step = order->step, result;
     if (step == STATE)
         return 0;
-    if (MAILBOX->state != from[step])
+    if (step == COMPLETE && MAILBOX->state >= CHECKPOINTING) {
+        if (MAILBOX->state == CHECKPOINTING)
+            release_devices();
+        MAILBOX->state = MAILBOX->state == CHECKPOINTING ? CHECKPOINTED : LOCKED;
+        return 0;
+    }
+    if (step == COMPLETE || MAILBOX->state != from[step])
         return 401;
     if (is_in_job && !order->has_job)
         return 1;
@@ -126,7 +144,7 @@ static int carry_out(const struct order *order) {
     else
         result = step == LOCK ? lock(order->lock_milliseconds) : pthread_mutex_unlock(&api);
     if (!result)
-        MAILBOX->state = to[step];
+        MAILBOX->state = !order->is_custom ? to[step] : step == RESTORE ? RESTORING : CHECKPOINTING;
     return result;
 }
 

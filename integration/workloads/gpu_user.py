@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 from serve import serve
@@ -21,6 +22,7 @@ USES = os.environ.get("USES", "").split()
 # A process beside the workers. Any of: forked, nvml, no-context, stopped, no-gpu, bad-job.
 HELPER = os.environ.get("HELPER", "")
 LIBCUDA = os.environ.get("LIBCUDA", "libcuda.so.1")
+ONE_AT_A_TIME = threading.Lock()
 
 
 class Handle(ctypes.Structure):
@@ -54,10 +56,13 @@ def work(line, name):
         found = []
         for ordinal, pointer in enumerate(pointers):
             data = ctypes.create_string_buffer(SAMPLE.value)
-            assert cuda.cuMemcpyDtoH_v2(data, pointer, SAMPLE) == 0
+            digest = hashlib.sha256(bytes(pinned))
+            for offset in range(0, SIZE.value, SAMPLE.value):
+                place = ctypes.c_uint64(pointer.value + offset)
+                assert cuda.cuMemcpyDtoH_v2(data, place, SAMPLE) == 0
+                digest.update(data)
             cuda.cuDeviceGetUuid_v2(uuid, ordinal)
-            digest = hashlib.sha256(data.raw + bytes(pinned)).hexdigest()
-            found.append({"gpu": uuid.raw[15], "bytes": digest})
+            found.append({"gpu": uuid.raw[15], "bytes": digest.hexdigest()})
             # So that a snapshot can hold the bytes only by way of the driver.
             ctypes.memset(data, 0, len(data))
         line.send(found)
@@ -118,10 +123,11 @@ def uvm_major():
 
 
 def devices():
-    for line in lines:
-        line.send(True)
-    assert all(line.poll(5) for line in lines), "a CUDA call is blocked"
-    return [found for line in lines for found in line.recv()]
+    with ONE_AT_A_TIME:
+        for line in lines:
+            line.send(True)
+        assert all(line.poll(5) for line in lines), "a CUDA call is blocked"
+        return [found for line in lines for found in line.recv()]
 
 
 def gpu_files():

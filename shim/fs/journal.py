@@ -59,13 +59,14 @@ class Before(msgspec.Struct, frozen=True):
 def change_files(
     folder: StateDir,
     plan: RestorePlan,
+    layout: Layout,
     known: Inputs,
     manifest: Manifest,
     original: Spec,
     bundle: str,
 ) -> tuple[Before, list[Unfilled]]:
     """The journal is written before the first change."""
-    layout, overlay = Layout(plan.snapshot), Overlay.at(spec.rootfs(original, bundle))
+    overlay = Overlay.at(spec.rootfs(original, bundle))
     work = [(overlay.rootfs, layout.rootfs_changes, changes.listing(layout.rootfs_changes))]
     edits = []
     volumes = {volume.destination: volume for volume in plan.container.volumes}
@@ -102,11 +103,12 @@ def close(folder: StateDir) -> None:
             os.unlink(path)
 
 
-def take_back(folder: StateDir) -> None:
+def take_back(folder: StateDir, with_rootfs: bool = True) -> None:
     before = msgspec.msgpack.decode(atomicfile.read_bytes(folder.journal), type=Before)
     before.pod.put_back_names()
     before.pod.remove_new_objects()
-    before.overlay.reset(before.upper_entries)
+    if with_rootfs:
+        before.overlay.reset(before.upper_entries)
     for edit in before.volumes:
         with closing(os.open(edit.source, os.O_PATH)) as root:
             for path in map(os.fsdecode, reversed(edit.added)):

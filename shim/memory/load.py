@@ -1,6 +1,6 @@
 """Load a snapshot's packs into restored processes, which are stopped until it is done.
 
-Each step is verified in the buffer that it is written from, so no damaged byte reaches a process.
+Each step is verified in the pages that it is written from, so no damaged byte reaches a process.
 """
 
 import math
@@ -8,26 +8,27 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
-from warmpod.linux import page_cache, parallel
+from warmpod.linux import parallel
 from warmpod.shim.fs.journal import Unfilled
 from warmpod.shim.memory import process_memory
 from warmpod.shim.memory.cgroup_child import CgroupChild
 from warmpod.shim.memory.reader import Reader
 from warmpod.snapshot import memory_map
 from warmpod.snapshot.manifest import Memory
-from warmpod.snapshot.memory_map import Batch
+from warmpod.snapshot.memory_map import Batch, Head
 from warmpod.snapshot.ondisk import Layout
 from warmpod.store import local
 
 # One thread for each core copies. These join them to keep a disk's queue full, and only then:
-# more threads than cores would wait for each other's locks. Each has a 2 MiB buffer.
+# more threads than cores would wait for each other's locks. Each holds up to 8 MiB of a pack.
 _DISK_THREADS = 4
-_MOST_THREADS = 36
+_MOST_COPYING = 20
 _BYTES_PER_THREAD = 16 << 20
-_HUGE_AT_ONCE = 2
+_HUGE_AT_ONCE = 4
 
 
 @contextmanager
@@ -37,16 +38,19 @@ def started(
     files: Sequence[Unfilled],
     pids: dict[int, int],
     huge_pages: bool,
+    await_pack: Callable[[int], None],
+    reversed_stages: int = 0,
 ) -> Iterator[Callable[[float], None]]:
     """`pids` maps the container's numbers to the node's. This process must have no other thread.
 
-    Yields a function that waits until all stages up to a given one are in memory.
+    Yields a function that waits until all stages up to a given one are in memory. With
+    `reversed_stages`, that many stages after 0 are loaded, and numbered, in the opposite order.
     """
     huge = huge_pages and process_memory.huge_page_size() > 0
-    shared = _Load(layout, memory.shared, pids, huge, is_shared=True)
+    shared = _Load(layout, memory.shared, pids, huge, await_pack, _shared(layout))
     # Zeros count, because those of a CUDA process are faulted in.
     private_size = memory.loaded - memory.shared + memory.zero
-    private = _Load(layout, private_size, pids, huge, is_shared=False)
+    private = _Load(layout, private_size, pids, huge, await_pack, _private(layout, reversed_stages))
 
     def load_shared() -> None:
         shared.start()
@@ -71,16 +75,49 @@ def started(
         yield wait
 
 
+def fill(layout: Layout, batches: list[Batch], pids: dict[int, int], huge_pages: bool) -> None:
+    """Load these batches of private memory, and wait for that."""
+    size = sum(step.size for batch in batches for step in batch.steps)
+    huge = huge_pages and process_memory.huge_page_size() > 0
+    (loading := _Load(layout, size, pids, huge, lambda _: None, iter(batches))).start()
+    loading.wait(math.inf)
+
+
+def _shared(layout: Layout) -> Iterator[Batch]:
+    return memory_map.batches(layout.memory_map, lambda head: bool(head.shared))
+
+
+def _private(layout: Layout, reversed_stages: int) -> Iterator[Batch]:
+    if not reversed_stages:
+        yield from memory_map.batches(layout.memory_map, lambda head: not head.shared)
+        return
+
+    def is_due(turn: int, head: Head) -> bool:
+        return not head.shared and turn == (head.stage and max(0, reversed_stages + 1 - head.stage))
+
+    for turn in range(reversed_stages + 1):
+        for batch in memory_map.batches(layout.memory_map, partial(is_due, turn)):
+            batch.stage = turn
+            yield batch
+
+
 class _Load:
     def __init__(
-        self, layout: Layout, size: int, pids: dict[int, int], huge: bool, is_shared: bool
+        self,
+        layout: Layout,
+        size: int,
+        pids: dict[int, int],
+        huge: bool,
+        await_pack: Callable[[int], None],
+        batches: Iterator[Batch],
     ) -> None:
         self._pids, self._huge = pids, huge
-        self._cores = parallel.cores()
-        threads = min(self._cores + _DISK_THREADS, _MOST_THREADS, -(-size // _BYTES_PER_THREAD))
-        self._readers = [Reader(layout, lambda: self.start(_DISK_THREADS)) for _ in range(threads)]
-        every = memory_map.batches(layout.memory_map)
-        self._batches = (batch for batch in every if bool(batch.shared) == is_shared)
+        self._cores = min(parallel.cores(), _MOST_COPYING)
+        threads = min(self._cores + _DISK_THREADS, -(-size // _BYTES_PER_THREAD))
+        self._readers = [
+            Reader(layout, await_pack, lambda: self.start(_DISK_THREADS)) for _ in range(threads)
+        ]
+        self._batches = batches
         self._changed = threading.Condition()
         self._in_flight: Counter[int] = Counter()
         # No batch of an earlier stage is still to be taken.
@@ -124,7 +161,6 @@ class _Load:
         try:
             while batch := self._take():
                 self._load(batch, reader)
-                reader.close()
                 with self._changed:
                     self._in_flight[batch.stage] -= 1
         except Exception as error:  # noqa: BLE001 - raised again by wait()
@@ -151,8 +187,8 @@ class _Load:
                         target.fault_in(blocks[:_HUGE_AT_ONCE])
                     del blocks[:_HUGE_AT_ONCE]
 
-            for step in batch.steps:
+            for source, ranges in reader.verified(batch.steps):
                 # Just ahead of the writes, which then find the zeroed pages in the CPU's cache.
-                allocate_up_to(sum(step.ranges[-1]))
-                target.write(page_cache.address_of(reader.read(step)), step.ranges)
+                allocate_up_to(sum(ranges[-1]))
+                target.write(source, ranges)
             allocate_up_to(math.inf)

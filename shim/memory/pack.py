@@ -47,7 +47,7 @@ def write(
     compress: Compress,
     meanwhile: Callable[[], None],
 ) -> Memory:
-    os.mkdir(staged.memory, 0o700)
+    os.makedirs(staged.memory, mode=0o700, exist_ok=True)
     threads, totals = min(parallel.cores(), _MAX_THREADS), Counter[str]()
     packer, used = _Packer(staged, dedup, compress), set()
     with open(staged.memory_map, "xb") as plan, open(staged.memory_chunks, "xb") as index:
@@ -103,23 +103,23 @@ class _Packer:
         known = self._dedup.candidates(digests)
         pack, chunks, checksums = int.from_bytes(os.urandom(7), "big"), [], []
         compress, decompress = compression.Compressor(self._ratio or 0), compression.Decompressor()
-        with open(self._staged.pack(pack), "xb") as file:
-            for part, digest in zip(parts, digests, strict=True):
-                chunk = known.get(digest)
-                stored = self._if_equal(chunk, part, decompress) if chunk else None
-                if chunk and stored:
-                    counts["reused"] += chunk.size
-                else:
-                    stored = compress(part)
-                    chunk = Chunk(digest, pack, file.tell(), len(stored), len(part))
-                    file.write(stored)
-                    counts["compressed"] += chunk.size - chunk.stored
-                chunks.append(chunk)
-                checksums.append(
-                    digest if chunk.stored == chunk.size else memory_map.checksum(stored)
-                )
-            if not file.tell():
-                os.unlink(file.name)
+        new: list[bytes | memoryview] = []
+        size = 0
+        for part, digest in zip(parts, digests, strict=True):
+            chunk = known.get(digest)
+            stored = self._if_equal(chunk, part, decompress) if chunk else None
+            if chunk and stored:
+                counts["reused"] += chunk.size
+            else:
+                stored = compress(part)
+                chunk = Chunk(digest, pack, size, len(stored), len(part))
+                new.append(stored)
+                size += len(stored)
+                counts["compressed"] += chunk.size - chunk.stored
+            chunks.append(chunk)
+            checksums.append(digest if chunk.stored == chunk.size else memory_map.checksum(stored))
+        if new:
+            _write_pack(self._staged.pack(pack), new)
         self._dedup.add([chunk for chunk in chunks if chunk.pack == pack])
         return chunks, checksums
 
@@ -136,6 +136,15 @@ class _Packer:
             if len(stored) == chunk.stored and whole == bytes(part):
                 return stored
         return None
+
+
+def _write_pack(path: str, parts: list[bytes | memoryview]) -> None:
+    """In one call, so that the page cache takes huge pages, which the loader maps far quicker."""
+    with open(path, "xb") as file:
+        written = os.writev(file.fileno(), parts)
+        for part in parts:
+            file.write(part[written:])
+            written = max(0, written - len(part))
 
 
 def _steps(

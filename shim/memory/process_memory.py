@@ -1,4 +1,4 @@
-"""Write to the memory of a stopped process."""
+"""Read and write the memory of a stopped process."""
 
 import errno
 import mmap
@@ -40,13 +40,20 @@ class Target:
 
     def write(self, source: int, ranges: Sequence[Range]) -> None:
         """`source` is the address of as many bytes as the ranges hold."""
+        self._copy("process_vm_writev", source, ranges)
+
+    def read(self, into: int, ranges: Sequence[Range]) -> int:
+        return self._copy("process_vm_readv", into, ranges)
+
+    def _copy(self, call: str, own: int, ranges: Sequence[Range]) -> int:
         # The call takes a number, which another process could have by now.
         if self._exits.poll(0):
             raise ProcessLookupError(errno.ESRCH, "the process has exited")
         size = sum(length for _, length in ranges)
-        here, there = _vectors([(source, size)], 0), _vectors(ranges, self._base)
-        if syscalls.call("process_vm_writev", self._pid, *here, *there, c_size_t(0)) != size:
-            raise OSError(errno.EFAULT, "process_vm_writev wrote only a part")
+        here, there = _vectors([(own, size)], 0), _vectors(ranges, self._base)
+        if syscalls.call(call, self._pid, *here, *there, c_size_t(0)) != size:
+            raise OSError(errno.EFAULT, f"{call} copied only a part")
+        return size
 
     def make_huge(self, blocks: Sequence[Range]) -> bool:
         """Unlike MADV_HUGEPAGE, a collapse leaves no mark on the mapping, and does not split it.

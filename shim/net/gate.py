@@ -1,7 +1,8 @@
 """Keeps outside requests from a source container until it has been captured.
 
 While the container starts, only the ports that it serves are closed. Peers reach all its other
-ports, and the gate notes whether any did. From when it is ready, every port is closed.
+ports, and the gate notes whether any has sent more than a scrape. From when it is ready, every
+port is closed.
 """
 
 import re
@@ -32,6 +33,24 @@ _REDIRECT = (
 )
 
 
+# What a scrape begins with, after a TCP header without options or with timestamps.
+_SCRAPES = "\n".join(
+    f"tcp doff {n} @th,{32 * n},96 0x{b'GET /metrics'.hex()} accept" for n in (5, 8)
+)
+
+
+def node_addresses(addresses: tuple[str, ...]) -> list[str]:
+    """Those from which the node reaches a pod's. Call it in the node's namespace."""
+    found = []
+    for address in addresses:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        # Connecting a datagram socket chooses the source address, and sends nothing.
+        with socket.socket(family, socket.SOCK_DGRAM) as line:
+            if not line.connect_ex((address, 1)):
+                found.append(line.getsockname()[0])
+    return found
+
+
 class Gate:
     """Packets are dropped, not refused, so that a client's retry gets through once it opens."""
 
@@ -43,12 +62,13 @@ class Gate:
         on_hook: Callable[[], None],
     ) -> None:
         """`on_hook` is called when a lifecycle hook of the kubelet's starts to wait at the gate."""
-        self._pod, self._liveness, self._addresses = pod, liveness, addresses
+        self._pod, self._liveness, self._node = pod, liveness, node_addresses(addresses)
         self._responder = Responder(liveness, addresses[0], on_hook)
         calls = (*liveness.probes, *liveness.pre_stop)
         self._served = {call.port for call in calls} | set(liveness.served_ports)
         self._table = nft.Table(pod.namespace)
         self._redirected: set[int] = set()
+        self._suspected: set[int] = set()
         self._next_look = 0.0
         # When the container was last seen to be busy, and its CPU time by then.
         self._busy = time.monotonic(), 0.0
@@ -75,9 +95,11 @@ class Gate:
         ports = "type inet_service; flags dynamic; size 65535;"
         self._table.create(f"""
             map probed {{ type inet_service : inet_service; }}
+            set opened {{ {ports} }}
             set entered {{ {ports} }}
             set received {{ {ports} }}
             set knocked {{ {ports} timeout 10s; }}
+            map suspected {{ type inet_service : inet_service; }}
             chain callers {{
                 type filter hook prerouting priority -120
                 meta iiftype loopback accept
@@ -88,20 +110,26 @@ class Gate:
                 type nat hook prerouting priority -110
                 tcp flags & (syn | ack) != syn accept
                 {_REDIRECT}
+                {self._from_kubelet()}
+                {_REDIRECT.replace("@probed", "@suspected")}
             }}
             chain covered {{
                 type nat hook prerouting priority -115
             }}
             chain peers {{
                 meta l4proto {_UDP} add @received {{ th dport }} accept
-                tcp dport != {served} accept
+                tcp dport != {served} ct original proto-dst != {served} accept
                 {refusal}
             }}
-            chain answers {{
-                type filter hook output priority -10
-                meta oiftype loopback accept
-                tcp sport {ours} accept
-                tcp flags & (syn | ack) == syn | ack add @entered {{ tcp sport }}
+            chain arrivals {{
+                type filter hook input priority -5
+                meta iiftype loopback accept
+                ct direction reply accept
+                tcp dport {ours} accept
+                tcp flags & (syn | ack) == syn add @opened {{ tcp dport }}
+                tcp dport != @opened accept
+                {_SCRAPES}
+                tcp flags & psh == psh add @entered {{ ct original proto-dst }}
             }}
             chain input {{
                 type filter hook input priority -10
@@ -120,8 +148,10 @@ class Gate:
             yield
         finally:
             name = self._table.name
-            chains = (f"flush chain {name} {chain}" for chain in ("input", "callers", "answers"))
-            self._table.run("\n".join((f"flush map {name} probed", *chains)))
+            chains = (f"flush chain {name} {chain}" for chain in ("input", "callers", "arrivals"))
+            self._table.run(
+                "\n".join((f"flush map {name} probed", f"flush map {name} suspected", *chains))
+            )
             self._pod.run(self._responder.open())
 
     def cover(self) -> None:
@@ -148,15 +178,7 @@ class Gate:
         return [finding("inbound-traffic", what.format(port)) for port in sorted(ports)]
 
     def _from_kubelet(self) -> str:
-        """Rules that pass over the node's own address. This thread is in the node's namespace."""
-        rules = []
-        for address in self._addresses:
-            family, header = (socket.AF_INET6, "ip6") if ":" in address else (socket.AF_INET, "ip")
-            # Connecting a datagram socket chooses the source address, and sends nothing.
-            with socket.socket(family, socket.SOCK_DGRAM) as line:
-                if not line.connect_ex((address, 1)):
-                    rules.append(f"{header} saddr {line.getsockname()[0]} accept")
-        return "\n".join(rules)
+        return "\n".join(f"{nft.family(address)} saddr {address} accept" for address in self._node)
 
     def _redirect_probes(self) -> None:
         """Only once a port listens: until then a TCP probe must fail."""
@@ -175,9 +197,17 @@ class Gate:
         closed = (self._served | self._redirected) & self._pod.tcp_listeners()
         if not closed or abs(used - before) > _IDLE * max(now - since, _IDLE_SECONDS):
             self._busy = now, used
-        elif now - since > _IDLE_SECONDS and (ports := closed & self._ports("knocked")):
-            detail = f"a peer is waiting for port {min(ports)}, and the unready container is idle"
-            raise SnapshotError(Reason.START_NEEDS_TRAFFIC, detail)
+        elif now - since > _IDLE_SECONDS:
+            # Only the responder can tell a peer from a scrape or a scan.
+            for port in (closed & self._ports("knocked")) - self._redirected - self._suspected:
+                ours = self._pod.run(self._responder.answer_for(port))
+                self._table.run(f"add element {self._table.name} suspected {{ {port} : {ours} }}")
+                self._suspected.add(port)
+            if ports := closed & self._pod.run(self._responder.awaited(self._node)):
+                detail = (
+                    f"a peer is waiting for port {min(ports)}, and the unready container is idle"
+                )
+                raise SnapshotError(Reason.START_NEEDS_TRAFFIC, detail)
 
     def _ports(self, name: str) -> set[int]:
         listing = self._table.run(f"list set {self._table.name} {name}").partition("elements")[2]

@@ -43,6 +43,10 @@ class Table:
         self._library.nft_ctx_free(self._context)
 
 
+def family(address: str) -> str:
+    return "ip6" if ":" in address else "ip"
+
+
 def ports(numbers: Iterable[int]) -> str:
     """Port 0 stands in for an empty set, which nftables does not allow."""
     return "{ " + (", ".join(str(int(number)) for number in numbers) or "0") + " }"
@@ -55,11 +59,14 @@ def refusing(network: str, saved: Network) -> Iterator[None]:
         yield
         return
     table = Table(network)
+    # A service mesh would pass these on over loopback.
+    redirected = f"ct status dnat meta l4proto 6 ct original proto-dst {ports(saved.tcp_ports)}"
     try:
         table.create(f"""chain input {{
             type filter hook input priority -10
             meta iiftype loopback accept
             tcp dport {ports(saved.tcp_ports)} reject with tcp reset
+            {redirected} reject with tcp reset
             udp dport {ports(saved.udp_ports)} drop
         }}""")
         yield

@@ -10,7 +10,9 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import Callable
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -26,25 +28,34 @@ PORTS = range(61900, 62000)
 RELAYED = 0x77700000
 _MAX_HEAD = 8192
 _MAX_HELD = 512
-_PROBE_AGENT, _HOOK_AGENT = "kube-probe/", "kube-lifecycle/"
+PROBE_AGENT, _HOOK_AGENT = "kube-probe/", "kube-lifecycle/"
 _LINGER = 600
+# A scanner that has said nothing hangs up within this many seconds.
+_GREETING_WAIT = 6
+_RETRIES, _RETRY_SPAN = 3, 10
+_METRICS = re.compile(r"/metrics/?$")
 _SERVING, _NOT_SERVING = 1, 2
 
 Reader = asyncio.StreamReader
 Writer = asyncio.StreamWriter
 
 
-class _Get(NamedTuple):
+class Get(NamedTuple):
     path: str
     # In lower case.
     agent: str
 
     @classmethod
-    def parse(cls, head: bytes) -> "_Get | None":
+    def parse(cls, head: bytes) -> "Get | None":
         text = head.decode("latin-1")
         words, agent = text.split(" ", 2), re.search(r"\r\nuser-agent: (.*?)\r\n", text.lower())
         is_get = len(words) == 3 and words[0] == "GET"
         return cls(words[1], agent[1] if agent else "") if is_get else None
+
+    def is_scrape(self, own_path: str = "") -> bool:
+        path = unquote(self.path.partition("?")[0])
+        is_named = path == own_path or bool(_METRICS.search(path))
+        return is_named or self.agent.startswith("prometheus/")
 
     def is_call(self, call: Probe, port: int, usual_agent: str) -> bool:
         own = [value.lower() for name, value in call.headers if name.lower() == "user-agent"]
@@ -60,6 +71,9 @@ class Responder:
         self._callers: set[asyncio.Task[Any]] = set()
         self._grpc_servers: list[Any] = []
         self._failing: set[Probe] = set()
+        # By port and address: the connections that wait, and when the last empty ones were made.
+        self._waiting: dict[Reader, tuple[float, tuple[int, str]]] = {}
+        self._empty: deque[tuple[float, tuple[int, str]]] = deque(maxlen=_MAX_HELD)
 
     async def answer_for(self, port: int) -> int:
         """Start answering for `port`. Returns the port to redirect it to."""
@@ -86,6 +100,15 @@ class Responder:
         results = await asyncio.gather(*(prober.send(probe, self._address) for probe in others))
         self._failing = {probe for probe, failure in zip(others, results, strict=True) if failure}
         self._covering.set()
+
+    async def awaited(self, node: Collection[str]) -> set[int]:
+        """The ports that another pod waits for. One that tries again and again is no scanner."""
+        recent = Counter(who for at, who in self._empty if time.monotonic() - at < _RETRY_SPAN)
+        callers = [who for who, count in recent.items() if count >= _RETRIES]
+        for reader, (since, who) in self._waiting.items():
+            if since <= time.monotonic() and not reader.at_eof() and not reader.exception():
+                callers.append(who)
+        return {port for port, address in callers if address not in node}
 
     async def open(self) -> None:
         self._opened.set()
@@ -127,6 +150,7 @@ class Responder:
                     self._on_hook()
                     return await self._hold(port, head, reader, writer, is_tls)
                 verdict = await self._verdict(port, head)
+                who = port, writer.get_extra_info("peername")[0].removeprefix("::ffff:")
                 if verdict is not None or is_tls:
                     status = b"200 OK" if verdict else b"503 Service Unavailable"
                     writer.write(b"HTTP/1.1 %s\r\nContent-Length: 0\r\n" % status)
@@ -135,7 +159,13 @@ class Responder:
                 elif self._liveness.is_exposed and not self._is_held:
                     writer.transport.abort()
                 elif (head or not reader.at_eof()) and len(self._callers) <= _MAX_HELD:
-                    await self._hold(port, head, reader, writer, is_tls)
+                    self._waiting[reader] = time.monotonic() + _GREETING_WAIT * (not head), who
+                    try:
+                        await self._hold(port, head, reader, writer, is_tls)
+                    finally:
+                        del self._waiting[reader]
+                else:
+                    self._empty.append((time.monotonic(), who))
         finally:
             self._callers.discard(task)
             writer.close()
@@ -151,24 +181,24 @@ class Responder:
         return head
 
     def _is_hook(self, port: int, head: bytes) -> bool:
-        if (request := _Get.parse(head)) is None:
+        if (request := Get.parse(head)) is None:
             return False
         if self._liveness.any_path:
             return request.agent.startswith(_HOOK_AGENT)
         return any(request.is_call(hook, port, _HOOK_AGENT) for hook in self._liveness.pre_stop)
 
     async def _verdict(self, port: int, head: bytes) -> bool | None:
-        """None if the caller is not the kubelet."""
-        if (request := _Get.parse(head)) is None:
+        """None if the caller is neither the kubelet nor a scraper."""
+        if (request := Get.parse(head)) is None:
             return None
         for probe in self._liveness.probes:
-            if request.is_call(probe, port, _PROBE_AGENT):
+            if request.is_call(probe, port, PROBE_AGENT):
                 return await self._passes(probe)
-        is_kubelet = request.agent.startswith(_PROBE_AGENT)
+        is_kubelet = request.agent.startswith(PROBE_AGENT)
         if is_kubelet and self._liveness.any_path:
             return await self._passes(Probe(Protocol.HTTP, port, request.path))
         # What is left is a readiness probe, and behind a closed gate the pod is not ready.
-        return False if is_kubelet and not self._opened.is_set() else None
+        return False if (is_kubelet or request.is_scrape()) and not self._opened.is_set() else None
 
     async def _hold(
         self, port: int, head: bytes, reader: Reader, writer: Writer, is_tls: bool

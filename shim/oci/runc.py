@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -74,7 +74,10 @@ class Runc:
         folder: StateDir,
         launch: Launch | None = None,
         stdio: tuple[int, int, int] = _WRAPPERS_STDIO,
+        run_restore: Callable[[list[str]], int] | None = None,
     ) -> None:
+        """`run_restore` has another process run that one call, and returns its exit status."""
+        self._run_restore = run_restore
         self.launch = launch or atomicfile.read(folder.launch, Launch)
         self._folder, self._stdio = folder, stdio
         self.may_be_frozen = False
@@ -97,7 +100,16 @@ class Runc:
         arguments = ["restore", "--detach", "--bundle", self.launch.bundle]
         arguments += ["--pid-file", self.launch.option("--pid-file")]
         arguments += [*self.launch.switches("--no-pivot"), *self._criu(images, cgroups_mode)]
-        self._run([*arguments, self._id], _CALLER_DECIDES, stdio=self._stdio)
+        if self._run_restore is None:
+            self._run([*arguments, self._id], _CALLER_DECIDES, stdio=self._stdio)
+            return self.written_pid()
+        with self._logged([*arguments, self._id]) as (command, require_success):
+            try:
+                status = self._run_restore(command)
+            except BaseException:
+                self.end_orphans()
+                raise
+            require_success(status)
         return self.written_pid()
 
     def give_stdio_to(self, uid: int) -> None:
@@ -152,12 +164,11 @@ class Runc:
 
     def end_orphans(self) -> None:
         """The calls of a worker that has just been killed would go on making the container."""
-        for note in (entry.path for entry in list(os.scandir(self._folder.path))):
-            if (leader := note.removeprefix(self._folder.runc_group)).isdigit():
-                with suppress(ProcessLookupError):
-                    os.killpg(int(leader), signal.SIGKILL)
-                    processes.exits_within(int(leader), _QUICK)
-                atomicfile.remove(note)
+        for note, leader in self._folder.runc_groups().items():
+            with suppress(ProcessLookupError):
+                os.killpg(leader, signal.SIGKILL)
+                processes.exits_within(leader, _QUICK)
+            atomicfile.remove(note)
 
     def delete(self) -> None:
         self._run(["delete", "--force", self._id])
@@ -202,17 +213,26 @@ class Runc:
         keep: tuple[int, ...] = (),
         may_stall: bool = False,
     ) -> bytes:
+        with self._logged(arguments) as (command, require_success):
+            with self._child(command, stdio, keep) as child:
+                output = _wait(child, timeout, _STALL if may_stall else timeout)
+            require_success(child.returncode)
+            return output
+
+    @contextmanager
+    def _logged(self, arguments: list[str]) -> Iterator[tuple[list[str], Callable[[int], None]]]:
+        """The command line, and what raises the runtime's own error for an exit status."""
         # Not containerd's log: it would report a failure that the cold start has made good.
         log = f"{self._folder.runc_log}.{os.getpid()}"
         command = [self.launch.binary, "--root", self.launch.option("--root")]
         command += ["--log", log, "--log-format", "json"]
-        command += [*self.launch.switches("--systemd-cgroup"), *arguments]
+
+        def require_success(status: int) -> None:
+            if status:
+                raise RuncError(_last_error(log) or f"exit status {status}")
+
         try:
-            with self._child(command, stdio, keep) as child:
-                output = _wait(child, timeout, _STALL if may_stall else timeout)
-            if child.returncode:
-                raise RuncError(_last_error(log) or f"exit status {child.returncode}")
-            return output
+            yield [*command, *self.launch.switches("--systemd-cgroup"), *arguments], require_success
         finally:
             atomicfile.remove(log)
 

@@ -1,4 +1,4 @@
-"""How a shared store or an image is named."""
+"""How a shared store, an image or a cluster's public key is written."""
 
 import ipaddress
 import os
@@ -17,11 +17,14 @@ _IMAGE = re.compile(
 )
 _BUCKET = re.compile(r"([A-Za-z0-9][\w.-]{1,254})((?:/[\w.=+-]+)*)/?", re.ASCII)
 _MAX_LENGTH = 512
+KEY_PREFIX = "warmpod1-"
 
 
 class StoreKind(Enum):
     FOLDER = "folder"
     S3 = "s3"
+    GCS = "gs"
+    AZURE = "az"
     REGISTRY = "oci"
 
 
@@ -55,12 +58,26 @@ def store(text: str) -> Address:
     if len(rest) <= _MAX_LENGTH and rest.isprintable():
         if scheme == "file" and rest.startswith("/") and os.path.normpath(rest).strip("/"):
             return Address(StoreKind.FOLDER, "", os.path.normpath(rest))
-        if scheme == "s3" and (match := _BUCKET.fullmatch(rest)):
-            return Address(StoreKind.S3, match[1], match[2].strip("/"))
+        if scheme in ("s3", "gs", "az") and (match := _BUCKET.fullmatch(rest)):
+            return Address(StoreKind(scheme), match[1], match[2].strip("/"))
         match = _IMAGE.fullmatch(rest.rstrip("/"))
         if scheme == "oci" and match and not match["tag"] and not match["digest"]:
             return Address(StoreKind.REGISTRY, match["host"].lower(), match["repository"])
     raise ValueError(text)
+
+
+def public_key(text: str) -> str:
+    """Raises ValueError."""
+    if not re.fullmatch(rf"{KEY_PREFIX}[\w-]{{85}}[AQgw]", key := text.strip(), re.ASCII):
+        raise ValueError(text)
+    return key
+
+
+def is_allowed(image_ref: ImageRef, registries: tuple[str, ...], shared: str) -> bool:
+    """Whether a namespace may have the node call that registry, with the node's credentials."""
+    host = image_ref.address.place
+    listed = {entry.removeprefix("http://") for entry in registries}
+    return host in listed or shared.startswith(f"oci://{host}/")
 
 
 def is_image(text: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
@@ -18,6 +19,8 @@ from warmpod.snapshot import hazards
 from warmpod.snapshot.host import GpuSharing
 
 PREFIX = "warmpod.io/"
+# The type of the condition that warmpod sets on a pod.
+CONDITION = f"{PREFIX}Restored"
 NAMES = (
     "snapshot",
     "containers",
@@ -31,10 +34,13 @@ NAMES = (
     "ignore-paths",
     "gpu-sharing",
     "accept",
+    "sleep-after",
+    "sleep-to",
 )
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
 _MAX_PROBLEMS = 4
+_LONGEST_IDLE = 30 * 86400
 # Seconds by default and at most. The kubelet is waiting while after-restore runs.
 _CALL_TIMEOUTS = {"warmup": (600, 3600), "before-capture": (600, 3600), "after-restore": (30, 60)}
 
@@ -54,6 +60,13 @@ class Mode(Enum):
     RESTORE = "restore"
     CAPTURE = "capture"
     OFF = "off"
+
+
+class Depth(Enum):
+    """Where a sleeping container's memory waits."""
+
+    RAM = "ram"
+    DISK = "disk"
 
 
 _MODES = (
@@ -76,6 +89,8 @@ class Annotations(msgspec.Struct, frozen=True):
     ignore_paths: tuple[str, ...] = ()
     gpu_sharing: GpuSharing | None = None
     accept: tuple[str, ...] = ()
+    sleep_after: float = 0
+    sleep_to: Depth = Depth.RAM
 
 
 def are_present(annotations: Mapping[str, str]) -> bool:
@@ -145,6 +160,28 @@ def _sharing(word: str) -> GpuSharing:
         return GpuSharing(word.lower())
     except ValueError:
         raise _bad(f"{PREFIX}gpu-sharing cannot be {quoted(word)}; it takes none or ipc") from None
+
+
+def _idle_time(text: str) -> float:
+    """A bare number is refused, because 5 could mean seconds or minutes."""
+    with suppress(ValueError):
+        parts = re.findall(r"[0-9.]+\s*[^0-9.]*", text)
+        seconds = sum(map(parse_duration, parts))
+        if "".join(parts) == text and text[-1:].isalpha() and 1 <= seconds <= _LONGEST_IDLE:
+            return seconds
+    raise _bad(
+        f"{PREFIX}sleep-after cannot be {quoted(text)}; it takes a duration from 1s to 30d with"
+        " its unit, such as 90s, 5m or 1h30m"
+    )
+
+
+def _depth(given: Mapping[str, str]) -> Depth:
+    if "sleep-after" not in given:
+        raise _bad(f"{PREFIX}sleep-to has no effect without {PREFIX}sleep-after")
+    try:
+        return Depth((word := given["sleep-to"]).lower())
+    except ValueError:
+        raise _bad(f"{PREFIX}sleep-to cannot be {quoted(word)}; it takes ram or disk") from None
 
 
 def _kinds(items: tuple[str, ...]) -> tuple[str, ...]:
@@ -250,4 +287,6 @@ _READERS: dict[str, Callable[[Mapping[str, str], str], object]] = {
     "ignore-paths": lambda given, name: _paths(_items(given, name, separators=r"[,\n]")),
     "gpu-sharing": lambda given, name: _sharing(given[name]),
     "accept": lambda given, name: _kinds(_items(given, name)),
+    "sleep-after": lambda given, name: _idle_time(given[name]),
+    "sleep-to": lambda given, _: _depth(given),
 }

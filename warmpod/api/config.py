@@ -3,7 +3,9 @@
 import codecs
 import ipaddress
 import os
+import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, get_args
 
 import msgspec
@@ -16,6 +18,7 @@ from warmpod.api.spelling import nearest
 
 DEFAULT_PATH = "/etc/warmpod/config.toml"
 MAX_BYTES = 1 << 20
+_BARE_SHARE = re.compile(r"(?m)^([ \t]*(?:store\.)?min_free[ \t]*=[ \t]*)([0-9.]+ ?%)")
 
 
 def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, tuple[Any, Rule]]]:
@@ -62,6 +65,11 @@ def _runtimes(programs: tuple[str, ...]) -> tuple[str, ...]:
     return programs
 
 
+def _url(text: str) -> str:
+    _require(re.fullmatch(r"https?://[!-~]+", url := text.strip().rstrip("/")))
+    return url
+
+
 def _host_and_port(text: str) -> str:
     host, _, port = text.strip().rpartition(":")
     if not host and not port:
@@ -83,7 +91,9 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "socket": lambda text: _path(text.removeprefix("unix://").removeprefix("unix:")),
     "address": _host_and_port,
     "store": lambda text: str(address.store(text)),
+    "url": _url,
     "registries": lambda hosts: tuple(map(address.registry, hosts)),
+    "keys": lambda keys: tuple(map(address.public_key, keys)),
     "runtimes": _runtimes,
 }
 
@@ -115,6 +125,31 @@ def load(path: str | None = None) -> Settings:
     return parse(data, printable(path))
 
 
+def doubts(path: str | None) -> list[str]:
+    """A sentence on each value that loads, but probably does not mean what its writer meant."""
+    found = []
+    with suppress(OSError, WarmpodError), open(path or DEFAULT_PATH, "rb") as file:
+        for key, value in _flatten(_document(file.read(MAX_BYTES + 1), "")):
+            with suppress(ValueError):
+                number, unit = units.split_quantity(str(value))
+                if number and not unit and (meant := _likely_meaning(key, number)):
+                    found.append(f"{key} = {number:g} is read as {meant}.")
+    return found
+
+
+def _likely_meaning(key: str, number: float) -> str:
+    if key == "store.min_free" and number < 1 << 20:
+        size = f'"{number:g}Gi"'
+        likely = f'"{100 * number:g}%"' if number < 1 else f'"{number:g}%" or {size}'
+        return f"{int(number)} bytes; you may mean {likely if number < 100 else size}"
+    if key == "store.expire_after" and number < 3600:
+        return f'{number:g} seconds, so `gc` removes nearly all; you may mean "{number:g}d"'
+    is_long = key in ("capture.ready_timeout", "capture.dump_timeout", "restore.timeout")
+    if (is_long or key in ("gpu.timeout", "sleep.wake_timeout")) and number < 60:
+        return f'{number:g} seconds; you may mean "{number:g}m"'
+    return ""
+
+
 def parse(data: bytes, path: str) -> Settings:
     values: dict[str, Any] = {}
     for key, value in _flatten(_document(data, path)):
@@ -140,12 +175,17 @@ def parse(data: bytes, path: str) -> Settings:
     return settings
 
 
+def text_of(data: bytes) -> str:
+    """As valid TOML, in which a bare 20% has its quotes."""
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return _BARE_SHARE.sub(r'\1"\2"', data.decode("utf-16" if utf16 else "utf-8-sig"))
+
+
 def _document(data: bytes, path: str) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise WarmpodError(f"{path}: larger than 1 MiB", "Check that this is warmpod's config.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomli.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
+        return tomli.loads(text_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise WarmpodError(f"{path}: line {line} is not UTF-8", "Save the file as UTF-8.") from None

@@ -15,6 +15,10 @@ class Event(Enum):
     SET_ASIDE = "SnapshotSetAside"
     SHARED = "SnapshotShared"
     NOT_SHARED = "SnapshotNotShared"
+    ASLEEP = "Asleep"
+    NOT_ASLEEP = "NotAsleep"
+    AWAKE = "Awake"
+    WAKE_FAILED = "WakeFailed"
 
 
 class Reason(Enum):
@@ -109,7 +113,13 @@ _OPENING = {
     Event.NOT_CAPTURED: "No snapshot was captured",
     Event.SET_ASIDE: "Set a snapshot aside",
     Event.NOT_SHARED: "The snapshot is on this node alone",
+    Event.NOT_ASLEEP: "It could not fall asleep",
+    Event.WAKE_FAILED: "It could not wake, and is restarted",
 }
+# A container can have any number of these.
+RECURRING = (Event.ASLEEP, Event.AWAKE)
+# For a sleep, the advice on other reasons would speak of snapshots.
+_SLEEP_REASONS = (Reason.DISK_FULL, Reason.MEMORY_LIMIT, Reason.GPU_FULL, Reason.INTERNAL_ERROR)
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -128,6 +138,8 @@ class Outcome(msgspec.Struct, frozen=True):
     fetched: int = 0
     # It is a warning even if its reason is one that every workload meets.
     is_unwanted: bool = False
+    # For a fallback: the restore was detached, so the cold start is that of a new container.
+    has_restarted: bool = False
 
     @property
     def is_warning(self) -> bool:
@@ -139,4 +151,7 @@ class Outcome(msgspec.Struct, frozen=True):
         if self.reason is None:
             return " ".join(filter(None, (f"{self.detail}.", self.sequel)))
         cause = f"{_OPENING[self.event]} ({self.reason.value}): {self.detail}."
-        return " ".join(filter(None, (cause, ADVICE[self.reason], self.sequel)))
+        restart = "The restore failed late, so the container is restarted." * self.has_restarted
+        is_sleep = self.event in (Event.NOT_ASLEEP, Event.WAKE_FAILED)
+        advice = "" if is_sleep and self.reason not in _SLEEP_REASONS else ADVICE[self.reason]
+        return " ".join(filter(None, (cause, restart, advice, self.sequel)))

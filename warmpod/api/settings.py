@@ -96,20 +96,27 @@ class StoreSettings(msgspec.Struct, frozen=True):
         str,
         Rule(
             "store",
-            'a folder\'s absolute path, s3://BUCKET/PREFIX, oci://REGISTRY/REPOSITORY, or ""',
+            "a folder's absolute path, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX,"
+            ' az://CONTAINER/PREFIX, oci://REGISTRY/REPOSITORY, or ""',
             off="",
         ),
     ] = ""
+    endpoint: Annotated[str, Rule("url", 'an http:// or https:// URL, or ""', off="")] = ""
+    region: Annotated[str, Rule("word", 'a region such as "eu-west-1", or ""', most=64)] = ""
     registries: Annotated[
         tuple[str, ...], Rule("registries", 'a list of hosts, such as ["registry.example:5000"]')
     ] = ()
     timeout: Duration = 3
     lease: Duration = 60
+    retention_check: Duration = 120
 
 
 class Security(msgspec.Struct, frozen=True):
     key_file: Annotated[str, _path("an absolute path")] = "/etc/warmpod/cluster.key"
     encrypt: Flag = True
+    trusted_keys: Annotated[
+        tuple[str, ...], Rule("keys", "a list of keys, each as `warmpod key public` prints it")
+    ] = ()
 
 
 class CaptureSettings(msgspec.Struct, frozen=True):
@@ -123,6 +130,12 @@ class RestoreSettings(msgspec.Struct, frozen=True):
     concurrency: Annotated[int, _count(1, 64)] = 4
     queue: Annotated[int, _count(0, 1000)] = 64
     skip_initial_delays: Flag = True
+    timeout: Duration = 600
+
+
+class SleepSettings(msgspec.Struct, frozen=True):
+    turn: Duration = 5
+    wake_timeout: Duration = 300
 
 
 class MemorySettings(msgspec.Struct, frozen=True):
@@ -135,6 +148,7 @@ class MemorySettings(msgspec.Struct, frozen=True):
 class GpuSettings(msgspec.Struct, frozen=True):
     timeout: Duration = 300
     resident_helper: Flag = True
+    custom_storage: Flag = False
     driver_root: Annotated[str, _path('an absolute path, or "" to search the usual places', "")] = (
         ""
     )
@@ -160,6 +174,7 @@ class Settings(msgspec.Struct, frozen=True):
     security: Security = Security()
     capture: CaptureSettings = CaptureSettings()
     restore: RestoreSettings = RestoreSettings()
+    sleep: SleepSettings = SleepSettings()
     memory: MemorySettings = MemorySettings()
     gpu: GpuSettings = GpuSettings()
 
@@ -189,7 +204,7 @@ class Settings(msgspec.Struct, frozen=True):
     @property
     def gpu_socket(self) -> str:
         # The number is that of the helper's protocol: two releases can run during an upgrade.
-        return os.path.join(self.run_dir, "gpu-2.sock")
+        return os.path.join(self.run_dir, "gpu-3.sock")
 
     @property
     def gpu_copy_lock(self) -> str:
@@ -199,6 +214,10 @@ class Settings(msgspec.Struct, frozen=True):
     def copy_for_wrappers(self) -> str:
         """The file from which a runtime wrapper reads these settings when it has no plan."""
         return os.path.join(self.state_dir, "settings.json")
+
+    @property
+    def tools_dir(self) -> str:
+        return os.path.join(self.state_dir, "tools")
 
     def wrapper_for(self, runtime: str) -> str:
         return os.path.join(self.state_dir, "bin", os.path.basename(runtime))

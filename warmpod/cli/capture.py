@@ -12,8 +12,9 @@ from warmpod.api.errors import WarmpodError, quoted
 from warmpod.api.events import Event, Outcome
 from warmpod.api.settings import Settings
 from warmpod.cli import output
-from warmpod.cli.commands import Commands
+from warmpod.cli.commands import Commands, add_scope, pod_of
 from warmpod.cli.snapshots import summary
+from warmpod.snapshot.ondisk import Snapshot
 from warmpod.store.local import Store
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,62}")
@@ -28,29 +29,36 @@ def register(commands: Commands) -> None:
     about = "take a snapshot of a running pod; it may hold request data"
     command = commands.add("capture", run, about, "prod/llm-7d4b --name tuned")
     command.add_argument("pod", metavar="NAMESPACE/POD")
+    add_scope(command, "n")
     command.add_argument("-c", "--container", default="", help="needed if it has several")
     command.add_argument("--name", default="", help="what warmpod.io/from can call it")
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> None:
-    name, pod = arguments.name.strip().lower(), arguments.pod.strip()
-    if name and (not _NAME.fullmatch(name) or _LIKE_AN_ID.fullmatch(name)):
-        raise WarmpodError(
-            f"{quoted(arguments.name)} cannot be a name",
-            "Use up to 63 letters, digits, dots and hyphens, and not only hexadecimal digits.",
-        )
-    asked = admin.CaptureRequest(pod if "/" in pod else f"default/{pod}", arguments.container, name)
     with output.progress("Capturing"):
-        outcome = _ask(settings, asked)
-    if outcome.event is not Event.CAPTURED or not outcome.snapshot:
-        raise WarmpodError(outcome.message().rstrip("."))
-    found = Store(settings.store_dir).get(outcome.snapshot)
+        outcome, found = take(settings, pod_of(arguments), arguments.container, arguments.name)
     if arguments.json:
         output.json(summary(found))
     else:
         print(outcome.message())
-    advice = f"{_WARNING}\n  warmpod.io/from: {name or found.id}"
-    print(advice, file=sys.stderr if arguments.json else sys.stdout)
+    print(advice(found), file=sys.stderr if arguments.json else sys.stdout)
+
+
+def advice(found: Snapshot) -> str:
+    return f"{_WARNING}\n  warmpod.io/from: {(found.manifest and found.manifest.name) or found.id}"
+
+
+def take(settings: Settings, pod: str, container: str, given: str) -> tuple[Outcome, Snapshot]:
+    name = given.strip().lower()
+    if name and (not _NAME.fullmatch(name) or _LIKE_AN_ID.fullmatch(name)):
+        raise WarmpodError(
+            f"{quoted(given)} cannot be a name",
+            "Use up to 63 letters, digits, dots and hyphens, and not only hexadecimal digits.",
+        )
+    outcome = _ask(settings, admin.CaptureRequest(pod, container, name))
+    if outcome.event is not Event.CAPTURED or not outcome.snapshot:
+        raise WarmpodError(outcome.message().rstrip("."))
+    return outcome, Store(settings.store_dir).get(outcome.snapshot)
 
 
 def _ask(settings: Settings, asked: admin.CaptureRequest) -> Outcome:

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -24,10 +26,14 @@ def register(commands: Commands) -> None:
 
 
 def show(_: Settings, arguments: argparse.Namespace) -> None:
+    report([partial(in_file, file) for file in arguments.files], arguments.json)
+
+
+def report(sources: list[Callable[[], list[Review]]], as_json: bool) -> None:
     reviews, status = [], 0
-    for file in arguments.files:
+    for source in sources:
         try:
-            reviews += _reviews(file)
+            reviews += source()
         except WarmpodError as error:
             print(f"warmpod: {error}", file=sys.stderr)
             status = _UNREADABLE
@@ -37,7 +43,7 @@ def show(_: Settings, arguments: argparse.Namespace) -> None:
         is_trial = False
     else:
         is_trial = True
-    if arguments.json:
+    if as_json:
         output.json(reviews)
     else:
         for found in reviews:
@@ -52,7 +58,7 @@ def show(_: Settings, arguments: argparse.Namespace) -> None:
         sys.exit(status or _BLOCKED)
 
 
-def _reviews(file: str) -> list[Review]:
+def in_file(file: str) -> list[Review]:
     shown = "<stdin>" if file == "-" else printable(file)
     if file == "-" and sys.stdin.isatty():
         raise WarmpodError("No manifest was given", "Name a file, or pipe `helm template` in.")
@@ -61,6 +67,10 @@ def _reviews(file: str) -> list[Review]:
             data = source.read(manifests.MAX_BYTES + 1)
     except OSError as error:
         raise WarmpodError(f"{shown}: {error.strerror}", "Give a YAML or JSON file.") from None
+    return in_text(data, shown)
+
+
+def in_text(data: bytes, shown: str) -> list[Review]:
     templates = manifests.templates(data, shown)
     for template in templates:
         if problem := pod_schema.problem(template.pod):

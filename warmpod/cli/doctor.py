@@ -10,8 +10,10 @@ from warmpod.api.errors import WarmpodError
 from warmpod.api.events import Event
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_duration, format_size
-from warmpod.cli import output
-from warmpod.cli.commands import Commands
+from warmpod.cli import output, workloads
+from warmpod.cli.commands import Commands, add_scope
+from warmpod.kube import selectors
+from warmpod.store import usage
 
 if TYPE_CHECKING:
     from warmpod.installer.doctor.findings import Check, CheckResult
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 
 def register(commands: Commands) -> None:
     commands.add("doctor", doctor, "check this node, with a real capture and restore", "--json")
-    commands.add("status", status, "show health, hit rate, time saved and disk use", "--json")
+    about = "show health, hit rate, time saved and disk use, and how each workload starts"
+    add_scope(commands.add("status", status, about, "--json"), "nAl")
 
 
 def require_root() -> None:
@@ -57,7 +60,7 @@ def doctor(settings: Settings, arguments: argparse.Namespace) -> None:
     from warmpod.installer.doctor import checklist
 
     require_root()
-    findings = examine(checklist.everything(settings))
+    findings = examine(checklist.everything(settings, arguments.config))
     if arguments.json:
         output.json(findings)
     else:
@@ -70,6 +73,12 @@ def status(settings: Settings, arguments: argparse.Namespace) -> None:
     from warmpod.installer.doctor import checklist
 
     totals, use = counters.read_totals(settings), disk_use.measure(settings)
+    matches = selectors.parse(arguments.selector)
+    by_workload = usage.summaries(
+        (namespace, starts)
+        for namespace, starts in usage.read(settings).workloads
+        if arguments.namespace in ("", namespace) and matches(starts.labels)
+    )
     findings = examine(checklist.of_install(settings))
     restored, captured = totals.count(Event.RESTORED), totals.count(Event.CAPTURED)
     starts = restored + totals.count(Event.MISS) + totals.count(Event.FALLBACK)
@@ -91,6 +100,7 @@ def status(settings: Settings, arguments: argparse.Namespace) -> None:
                     for reason, count in reasons.items()
                 ],
                 "disk": use,
+                "workloads": by_workload,
             }
         )
         return _conclude(findings)
@@ -117,4 +127,7 @@ def status(settings: Settings, arguments: argparse.Namespace) -> None:
             ("Disk", f"{format_size(use.bytes)} used; {room}"),
         ]
     )
+    if by_workload:
+        print()
+        workloads.show(by_workload, arguments.wide)
     return _conclude(findings)

@@ -7,7 +7,7 @@ from typing import Any
 from warmpod.api.errors import WarmpodError, quoted
 from warmpod.api.settings import Settings
 from warmpod.cli import output
-from warmpod.cli.commands import Commands
+from warmpod.cli.commands import Commands, add_scope, pod_of
 from warmpod.lifecycle import history
 from warmpod.lifecycle.state import MEANING, Phase
 from warmpod.lifecycle.state_dir import StateDir
@@ -16,11 +16,11 @@ from warmpod.lifecycle.state_dir import StateDir
 def register(commands: Commands) -> None:
     why = commands.add("explain", show, "say why a pod was or was not restored", "prod/llm-7d4b")
     why.add_argument("pod", metavar="NAMESPACE/POD")
+    add_scope(why, "n")
 
 
 def show(settings: Settings, arguments: argparse.Namespace) -> None:
-    name = arguments.pod.strip()
-    pod = name if "/" in name else f"default/{name}"
+    pod = pod_of(arguments)
     if (found := history.read(settings, pod)) is None:
         raise WarmpodError(
             f"warmpod has done nothing for pod {quoted(pod)} on this node",

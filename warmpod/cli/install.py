@@ -1,4 +1,4 @@
-"""warmpod install and uninstall. The installer is imported late: it loads gRPC."""
+"""warmpod install, uninstall, reconcile and untaint. The installer loads gRPC, so it comes late."""
 
 import argparse
 import os
@@ -16,6 +16,7 @@ from warmpod.linux import atomicfile
 
 if TYPE_CHECKING:
     from warmpod.installer.edits import Edit
+    from warmpod.installer.proposal import InstallOptions
 
 
 def register(commands: Commands) -> None:
@@ -24,11 +25,26 @@ def register(commands: Commands) -> None:
     on.add_argument("--with-config", metavar="FILE", help="make this the node's config")
     on.add_argument("--with-key", metavar="FILE", help="make this the node's cluster key")
     on.add_argument("--skip-checks", action="store_true", help="even if nothing could be captured")
+    about = "make this folder's files the credentials for the shared store"
+    on.add_argument("--with-credentials", metavar="DIR", help=about)
+    about = "set one config key; may be repeated"
+    on.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help=about)
+    about = "for a node image: start and check nothing, and set the node up when it boots"
+    on.add_argument("--offline", action="store_true", help=about)
     on.set_defaults(load=lambda arguments: config.load(arguments.with_config or arguments.config))
+    summary = "put warmpod's settings back into configs that were rewritten"
+    again = commands.add("reconcile", reconcile, summary, "--dry-run", reports=False)
+    again.add_argument("--files-only", action="store_true", help="restart no service")
+    again.set_defaults(load=lambda _: Settings())
+    summary = "remove a startup taint from this node"
+    taint = commands.add("untaint", untaint, summary, "KEY --token-file FILE", reports=False)
+    taint.add_argument("key", metavar="KEY")
+    about = "the token of a service account that may patch the node"
+    taint.add_argument("--token-file", metavar="FILE", required=True, help=about)
     summary = "give the node its own files back; pods run on"
     off = commands.add("uninstall", uninstall, summary, "--dry-run", reports=False)
     off.set_defaults(load=lambda _: Settings())
-    for command in (on, off):
+    for command in (on, off, again):
         command.add_argument("--dry-run", action="store_true", help="only show the changes")
         about = "how long each service may take to be healthy again (default: 2m)"
         command.add_argument("--timeout", metavar="TIME", type=duration, default=120, help=about)
@@ -51,9 +67,12 @@ def install(settings: Settings, arguments: argparse.Namespace) -> None:
         if arguments.with_key:
             crypto.require(arguments.with_key)
             key = atomicfile.read_bytes(arguments.with_key)
-        request = proposal.InstallOptions(
-            path, edits.read(arguments.with_config or path), settings, key
-        )
+        text = _with_values(edits.read(arguments.with_config or path), arguments.set)
+        settings = config.parse(text or b"", printable(arguments.with_config or path))
+        secrets = _files_in(arguments.with_credentials) if arguments.with_credentials else None
+        request = proposal.InstallOptions(path, text, settings, key, secrets, arguments.offline)
+        if arguments.offline:
+            return _install_offline(request, arguments.dry_run)
         node, earlier = layout.find(), record.load()
         version = cri.version(proposal.containerd_socket(node, settings, earlier))
         wanted = proposal.to_install(request, node, cri.numbers(version) >= (2, 0), earlier)
@@ -72,6 +91,63 @@ def install(settings: Settings, arguments: argparse.Namespace) -> None:
                 )
         rollout.Install(wanted, earlier, _step, arguments.timeout).run()
     return _say(*_summary(wanted.edits), "warmpod is installed, and the node is healthy.")
+
+
+def _with_values(text: bytes | None, assignments: list[str]) -> bytes | None:
+    if not assignments:
+        return text
+    import tomlkit
+
+    document = tomlkit.parse(config.text_of(text or b""))
+    for key, _, value in (assignment.partition("=") for assignment in assignments):
+        section, _, name = key.strip().rpartition(".")
+        (document.setdefault(section, {}) if section else document)[name] = value
+    return tomlkit.dumps(document).encode()
+
+
+def _files_in(folder: str) -> dict[str, bytes]:
+    """A mounted Secret also has entries that begin with two dots."""
+    found = (entry for entry in os.scandir(folder) if entry.is_file())
+    return {entry.name: atomicfile.read_bytes(entry.path) for entry in found}
+
+
+def _install_offline(request: "InstallOptions", is_dry_run: bool) -> None:
+    from warmpod.installer import layout, proposal, record, rollout
+
+    if (earlier := record.load()) and any(
+        file.role in (file.role.CONTAINERD, file.role.KUBELET) for file in earlier.files.values()
+    ):
+        raise WarmpodError("This node is set up already", "Leave out --offline.")
+    wanted = proposal.to_install(request, layout.UNKNOWN, True, earlier)
+    if is_dry_run:
+        return _preview(wanted.edits)
+    rollout.install_offline(wanted)
+    return _say(*_summary(wanted.edits), "warmpod will set this node up when it next boots.")
+
+
+def reconcile(_: Settings, arguments: argparse.Namespace) -> None:
+    from warmpod.installer import reconcile, record, rollout
+
+    doctor.require_root()
+    if (earlier := record.load()) is None:
+        raise WarmpodError("warmpod is not installed on this node", "Run `warmpod install`.")
+    if arguments.dry_run:
+        return _preview(reconcile.drift(earlier).wanted.edits)
+    # An install's own restarts and edits start this command too.
+    with suppress(rollout.Busy), rollout.exclusive():
+        if arguments.files_only:
+            mended = list(filter(None, [reconcile.write_files(earlier)]))
+        else:
+            mended = reconcile.run(_step, arguments.timeout)
+        _say(*(f"Mended drift in {what}." for what in mended))
+    return None
+
+
+def untaint(settings: Settings, arguments: argparse.Namespace) -> None:
+    from warmpod.installer import taint
+
+    if taint.remove(settings, arguments.key, atomicfile.read_text(arguments.token_file).strip()):
+        _say(f"Removed the taint {printable(arguments.key)}.")
 
 
 def uninstall(_: Settings, arguments: argparse.Namespace) -> None:

@@ -6,15 +6,16 @@ from warmpod.api.errors import WarmpodError, printable, quoted
 from warmpod.api.settings import Settings
 from warmpod.cli import output
 from warmpod.cli.commands import Commands
-from warmpod.transfer import crypto
+from warmpod.transfer import crypto, signing
 from warmpod.transfer.crypto import EncryptionKey
 
 
 def register(commands: Commands) -> None:
     command = commands.add("key", run, "list, add or retire the cluster's keys", "new")
     about = "new: encrypt and authenticate with a new key from now on; retire: stop trusting a key"
+    about += "; public: print what another cluster needs to exchange promotions with this one"
     command.add_argument(
-        "action", choices=("ls", "new", "retire"), nargs="?", default="ls", help=about
+        "action", choices=("ls", "new", "retire", "public"), nargs="?", default="ls", help=about
     )
     command.add_argument("id", metavar="KEY", nargs="?", help="the key to retire")
 
@@ -24,6 +25,10 @@ def run(settings: Settings, arguments: argparse.Namespace) -> None:
     keys = crypto.load(path)
     if (arguments.id is None) == (arguments.action == "retire"):
         raise WarmpodError("Only retire takes a key, and it needs one", "See: warmpod key --help")
+    if arguments.action == "public":
+        public = signing.public_key(key := crypto.require(path)[0])
+        output.json({"id": key.id, "public": public}) if arguments.json else print(public)
+        return
     if arguments.action != "ls":
         keys = _with_new(keys) if arguments.action == "new" else _without(keys, arguments.id)
         crypto.save(path, keys)

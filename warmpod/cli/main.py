@@ -2,14 +2,10 @@
 
 import argparse
 import importlib
-import io
-import os
-import signal
 import sys
 
 from warmpod.api import config
-from warmpod.api.errors import WarmpodError, printable
-from warmpod.cli.commands import ABOUT_CONFIG, Commands
+from warmpod.cli.commands import ABOUT_CONFIG, Commands, reporting_errors
 
 # Each has register(commands). This is the order of --help.
 _MODULES = (
@@ -20,7 +16,9 @@ _MODULES = (
     "snapshots",
     "explain",
     "capture",
+    "sleep",
     "transfer",
+    "promote",
     "maintenance",
     "keys",
     "forecast",
@@ -53,20 +51,11 @@ class _Version(argparse.Action):
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     # The kubelet waits for a restarted proxy, which should not load what other commands need.
     arguments = parser(("serve",) if sys.argv[1:2] == ["serve"] else _MODULES).parse_args()
-    try:
-        arguments.run(arguments.load(arguments), arguments)
-        sys.stdout.flush()
-    except WarmpodError as error:
-        sys.exit(f"warmpod: {error}")
-    except BrokenPipeError:
-        os._exit(128 + signal.SIGPIPE)
-    except PermissionError as error:
-        sys.exit(f"warmpod: {printable(str(error))}. Run it as root.")
-    except OSError as error:
-        sys.exit(f"warmpod: {printable(str(error))}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    with reporting_errors("warmpod"):
+        settings = arguments.load(arguments)
+        path = getattr(arguments, "with_config", None) or arguments.config
+        for doubt in config.doubts(path):
+            print(f"warmpod: warning: {path or config.DEFAULT_PATH}: {doubt}", file=sys.stderr)
+        arguments.run(settings, arguments)

@@ -1,26 +1,28 @@
 """warmpod gc, verify, pin and unpin."""
 
 import argparse
+import sys
 import time
 from typing import Any
 
-from warmpod.api.errors import SnapshotError, WarmpodError
+from warmpod.api.errors import SnapshotError, WarmpodError, printable
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
 from warmpod.cli import output
-from warmpod.cli.commands import ABOUT_ID, Commands
-from warmpod.linux import atomicfile
+from warmpod.cli.commands import ABOUT_ID, ABOUT_IDS, Commands, add_scope
+from warmpod.cli.snapshots import chosen
+from warmpod.kube.api import Api, ApiError
 from warmpod.snapshot.ondisk import Snapshot, SnapshotState
-from warmpod.store import gc, local
+from warmpod.store import gc, local, retention
 from warmpod.store.local import Store
-from warmpod.transfer import resumable
+from warmpod.transfer import resumable, shared_retention
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.shared import SharedStore
 
 
 def register(commands: Commands) -> None:
-    about = "remove the snapshots that have expired or do not fit on the disk"
+    about = "remove the snapshots that have expired, do not fit, or belong to deleted namespaces"
     command = commands.add("gc", collect, about, "--dry-run")
     command.add_argument("--dry-run", action="store_true", help="only list them")
     command.add_argument("--shared", action="store_true", help="in the shared store instead")
@@ -34,11 +36,15 @@ def register(commands: Commands) -> None:
         ("unpin", unpin, "let pinned snapshots be removed like any other"),
     ):
         command = commands.add(name, run, about, "3f9a1c", reports=False)
-        command.add_argument("ids", metavar="ID", nargs="+", help=ABOUT_ID)
+        command.add_argument("ids", metavar="ID", nargs="*", help=ABOUT_IDS)
+        add_scope(command, "nl")
 
 
 def collect(settings: Settings, arguments: argparse.Namespace) -> None:
-    rows = (_collect_shared if arguments.shared else _collect_own)(settings, arguments.dry_run)
+    rows = _unwanted(settings, arguments.shared, arguments.dry_run)
+    others = (_collect_shared if arguments.shared else _collect_own)(settings, arguments.dry_run)
+    listed = {row["id"] for row in rows}
+    rows += [row for row in others if row["id"] not in listed]
     if arguments.json:
         output.json(rows)
         return
@@ -52,6 +58,26 @@ def collect(settings: Settings, arguments: argparse.Namespace) -> None:
     print(
         f"{verb} {format_size(sum(row['bytes'] for row in rows))}" if rows else "Nothing to remove"
     )
+
+
+def _unwanted(settings: Settings, only_shared: bool, dry_run: bool) -> list[dict[str, Any]]:
+    """Those of deleted namespaces and changed Secrets leave the shared store in either case."""
+    rows: dict[str, dict[str, Any]] = {}
+    if (api := Api(settings)).kubeconfig is None:
+        return []
+    try:
+        judge = retention.Judge(api, reads_secrets=True)
+        for gone in () if only_shared else retention.collect(settings, judge, dry_run):
+            found = gone.snapshot
+            rows[found.id] = _row(found.id, found.namespace, gone.why.value, gone.freed)
+        if settings.store.shared:
+            shared = SharedStore(settings)
+            for held, why in shared_retention.enforce(settings, shared, judge, dry_run):
+                rows.setdefault(held.id, _row(held.id, held.namespace, why.value, 0))
+    except (ApiError, SnapshotError) as error:
+        problem = f"the search for deleted namespaces did not finish: {printable(str(error))}"
+        print(f"warmpod: warning: {problem}", file=sys.stderr)
+    return list(rows.values())
 
 
 def _collect_own(settings: Settings, dry_run: bool) -> list[dict[str, Any]]:
@@ -116,12 +142,12 @@ def _problem(found: Snapshot) -> str:
 
 
 def pin(settings: Settings, arguments: argparse.Namespace) -> None:
-    for found in list(map(Store(settings.store_dir).get, arguments.ids)):
-        atomicfile.write_bytes(found.layout.pinned, b"", durable=True)
+    for found in chosen(settings, arguments):
+        local.pin(found, True)
         print(f"Pinned {found.id}")
 
 
 def unpin(settings: Settings, arguments: argparse.Namespace) -> None:
-    for found in list(map(Store(settings.store_dir).get, arguments.ids)):
-        atomicfile.remove(found.layout.pinned)
+    for found in chosen(settings, arguments):
+        local.pin(found, False)
         print(f"Unpinned {found.id}")

@@ -2,9 +2,10 @@
 
 import argparse
 import os
+import socket
 
 from warmpod.api import config
-from warmpod.api.errors import WarmpodError
+from warmpod.api.errors import WarmpodError, quoted
 from warmpod.api.settings import Settings
 from warmpod.cli.commands import Commands
 
@@ -21,12 +22,23 @@ def register(commands: Commands) -> None:
 def _load(arguments: argparse.Namespace) -> Settings:
     """A mistake in the config must not leave the kubelet without a runtime at the next reboot."""
     try:
-        return config.load(arguments.config)
+        settings = config.load(arguments.config)
+        if os.path.exists(arguments.fallback_config or ""):
+            _require_containerd(settings, config.load(arguments.fallback_config))
+        return settings
     except WarmpodError as error:
         if not os.path.exists(arguments.fallback_config or ""):
             raise
         arguments.config_problem = f"{error} {arguments.fallback_config} is used in its place."
         return config.load(arguments.fallback_config)
+
+
+def _require_containerd(settings: Settings, good: Settings) -> None:
+    """At boot neither socket may exist yet, so the one that has worked is the better guess."""
+    if settings.containerd != good.containerd:
+        with socket.socket(socket.AF_UNIX) as line:
+            if line.connect_ex(settings.containerd):
+                raise WarmpodError(f"Nothing listens on containerd = {quoted(settings.containerd)}")
 
 
 def serve(settings: Settings, arguments: argparse.Namespace) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -11,25 +10,27 @@ from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_duration, format_size
 from warmpod.cli import output
-from warmpod.cli.commands import ABOUT_ID, Commands
+from warmpod.cli.commands import ABOUT_ID, ABOUT_IDS, Commands, add_scope
+from warmpod.kube import selectors
 from warmpod.lifecycle.timings import Phases, described
 from warmpod.linux import atomicfile
 from warmpod.snapshot.manifest import Manifest, Memory
 from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
-from warmpod.store import backoff
+from warmpod.store import backoff, index, usage
 from warmpod.store.local import Store, newest_first
 from warmpod.transfer.shared import SharedStore
 
 
 def register(commands: Commands) -> None:
     listing = commands.add("ls", show_all, "list this node's snapshots", "-n prod --json")
-    listing.add_argument("-n", "--namespace", default="", help="only this namespace's")
+    add_scope(listing, "nAl")
     listing.add_argument("--shared", action="store_true", help="those in the shared store instead")
     about = "show a snapshot, and what its restored pods share"
     commands.add("inspect", show, about, "3f9a1c").add_argument("id", metavar="ID", help=ABOUT_ID)
     about = "remove snapshots; running pods are not affected"
     removal = commands.add("rm", remove, about, "3f9a1c", reports=False)
-    removal.add_argument("ids", metavar="ID", nargs="+", help=ABOUT_ID)
+    removal.add_argument("ids", metavar="ID", nargs="*", help=ABOUT_IDS)
+    add_scope(removal, "nl")
     removal.add_argument("--shared", action="store_true", help="from the shared store instead")
 
 
@@ -38,18 +39,51 @@ def show_all(settings: Settings, arguments: argparse.Namespace) -> None:
         found = _in_shared_store(settings, arguments.namespace)
     else:
         found = Store(settings.store_dir).find(arguments.namespace)
+    found, restores = _labelled(found, arguments.selector), usage.read(settings).restores
     if arguments.json:
         elsewhere = {"path": None} if arguments.shared else {}
-        output.json([summary(snapshot) | elsewhere for snapshot in found])
+        output.json([summary(s) | {"restores": restores.get(s.id, 0)} | elsewhere for s in found])
     elif not found:
         print("No snapshots. One is captured when a pod with warmpod.io/snapshot: auto gets ready.")
     else:
-        heading = ("ID", "NAMESPACE", "CONTAINER", "STATE", "SIZE", "AGE", "NOTE")
-        output.table(map(_row, found), heading)
+        wide = ("IMAGE", "LAST USE", "RESTORES") * arguments.wide
+        heading = (
+            "ID",
+            "NAMESPACE",
+            "CONTAINER",
+            "STATE",
+            "SIZE",
+            "AGE",
+            "WORKLOAD",
+            *wide,
+            "NOTE",
+        )
+        output.table((_row(s, restores.get(s.id, 0), arguments.wide) for s in found), heading)
 
 
-def _row(s: Snapshot) -> tuple[str, ...]:
-    return s.id, s.namespace, s.container, s.state.value, format_size(_size(s)), _age(s), _note(s)
+def _row(s: Snapshot, restores: int, is_wide: bool) -> tuple[str, ...]:
+    brief = index.listed(s)
+    more = (brief.image, output.age(brief.last_used, "never"), str(restores)) * is_wide
+    size, age = format_size(_size(s)), output.age(brief.created, "?")
+    return s.id, s.namespace, s.container, s.state.value, size, age, brief.workload, *more, _note(s)
+
+
+def _labelled(found: list[Snapshot], selector: str) -> list[Snapshot]:
+    matches = selectors.parse(selector)
+    return [s for s in found if matches(s.manifest.labels if s.manifest else {})]
+
+
+def chosen(settings: Settings, arguments: argparse.Namespace) -> list[Snapshot]:
+    """All are looked up first, so that a mistyped id changes nothing."""
+    store, namespace = Store(settings.store_dir), arguments.namespace
+    _require_choice(arguments)
+    found = [store.get(word, namespace) for word in arguments.ids] or store.find(namespace)
+    return list({s.id: s for s in _labelled(found, arguments.selector)}.values())
+
+
+def _require_choice(arguments: argparse.Namespace) -> None:
+    if not (arguments.ids or arguments.namespace or arguments.selector.strip()):
+        arguments.top.error("give an ID, or -n or -l for all the snapshots that match")
 
 
 def _in_shared_store(settings: Settings, namespace: str) -> list[Snapshot]:
@@ -95,38 +129,52 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
 
 def remove(settings: Settings, arguments: argparse.Namespace) -> None:
     if arguments.shared:
-        _remove_shared(SharedStore(settings), arguments.ids)
-        return
-    store = Store(settings.store_dir)
-    # All are looked up first, so that a mistyped id removes nothing.
-    for snapshot in {found.id: found for found in map(store.get, arguments.ids)}.values():
-        store.remove(snapshot)
-        # Whoever removes a snapshot wants the next pod to be captured afresh.
-        backoff.clear(os.path.dirname(snapshot.layout.path))
-        print(f"Removed {snapshot.id}")
+        shared, ids = SharedStore(settings), _chosen_shared(settings, arguments)
+        for name in ids:
+            shared.remove(name)
+            print(f"Removed {name} from {shared.remote}; the nodes keep their own copies")
+    else:
+        ids = []
+        for snapshot in chosen(settings, arguments):
+            discard(settings, snapshot)
+            ids.append(snapshot.id)
+            print(f"Removed {snapshot.id}")
+    if not ids:
+        print("No snapshot matches")
 
 
-def _remove_shared(shared: SharedStore, words: list[str]) -> None:
+def discard(settings: Settings, snapshot: Snapshot) -> None:
+    Store(settings.store_dir).remove(snapshot)
+    # Whoever removes a snapshot wants the next pod to be captured afresh.
+    backoff.clear(os.path.dirname(snapshot.layout.path))
+
+
+def _chosen_shared(settings: Settings, arguments: argparse.Namespace) -> list[str]:
     """Matches only ids, so that a snapshot with an unreadable descriptor can be removed."""
-    matches = {word: shared.ids(word.strip().lower()) if word.strip() else [] for word in words}
-    for word, ids in matches.items():
-        if len(ids) != 1:
+    _require_choice(arguments)
+    shared, named = SharedStore(settings), []
+    for word in arguments.ids:
+        if len(ids := shared.ids(word.strip().lower()) if word.strip() else []) != 1:
             raise WarmpodError(
                 f"{shared.remote} has no one snapshot whose id starts with {quoted(word)}",
                 "`warmpod ls --shared` lists them.",
             )
-    for name in dict.fromkeys(ids[0] for ids in matches.values()):
-        shared.remove(name)
-        print(f"Removed {name} from {shared.remote}; the nodes keep their own copies")
+        named += ids
+    if not (arguments.namespace or arguments.selector):
+        return list(dict.fromkeys(named))
+    found = _labelled(_in_shared_store(settings, arguments.namespace), arguments.selector)
+    return [s.id for s in found if s.id in named or not named]
 
 
 def _note(snapshot: Snapshot) -> str:
     manifest = snapshot.manifest
     label = manifest and manifest.is_on_demand and (manifest.name or "on demand")
-    return ", ".join(filter(None, (label or "", "pinned" if snapshot.is_pinned else "")))
+    source = manifest and manifest.promoted_from and f"from {printable(manifest.promoted_from)}"
+    return ", ".join(filter(None, (label or "", source or "", "pinned" * snapshot.is_pinned)))
 
 
 def summary(snapshot: Snapshot) -> dict[str, Any]:
+    brief = index.listed(snapshot)
     return {
         "id": snapshot.id,
         "namespace": snapshot.namespace,
@@ -140,6 +188,10 @@ def summary(snapshot: Snapshot) -> dict[str, Any]:
         "name": (snapshot.manifest and snapshot.manifest.name) or None,
         "on_demand": bool(snapshot.manifest and snapshot.manifest.is_on_demand),
         "pinned": snapshot.is_pinned,
+        "workload": brief.workload or None,
+        "labels": brief.labels,
+        "last_used": output.timestamp(brief.last_used) if brief.last_used else None,
+        "promoted_from": (snapshot.manifest and snapshot.manifest.promoted_from) or None,
     }
 
 
@@ -197,10 +249,3 @@ def _size(snapshot: Snapshot) -> int:
         with suppress(FileNotFoundError):
             total += sum(os.lstat(os.path.join(folder, name)).st_size for name in names)
     return total
-
-
-def _age(snapshot: Snapshot) -> str:
-    if not snapshot.manifest:
-        return "?"
-    seconds = max(0, time.time() - snapshot.manifest.created)
-    return f"{seconds:.0f} s" if seconds < 10 else format_duration(seconds)

@@ -76,7 +76,7 @@ def push(settings: Settings, arguments: argparse.Namespace) -> None:
     if arguments.image is None:
         shared = SharedStore(settings)
         target, key, publish = str(shared.remote), shared.keys[0], partial(shared.publish, found)
-    elif ":" in (image := _image(arguments.image)).version:
+    elif ":" in (image := image_of(arguments.image)).version:
         raise WarmpodError("A digest is not known before a push", "Give the image a tag.")
     else:
         target, key = str(image), _key(settings)
@@ -90,13 +90,13 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
     if arguments.source is None and not arguments.namespace:
         raise WarmpodError("There is nothing to pull", "Give an image, an id, or --namespace.")
     if arguments.source and address.is_image(arguments.source):
-        image = _image(arguments.source)
+        image = image_of(arguments.source)
         source, artifact = images.look_up(settings, image, manual=True)
         found = [_fetched(artifact, partial(pull.run, settings, source, image=str(image)))]
     else:
         shared = SharedStore(settings)
         if arguments.source is None:
-            artifacts = _all_of(shared, arguments.namespace)
+            artifacts = all_of(shared, arguments.namespace)
         else:
             artifacts = [shared.get(arguments.source, arguments.namespace or "default")]
         found = [_fetched(artifact, shared.fetch) for artifact in artifacts]
@@ -107,7 +107,7 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
         _report_here(snapshot)
 
 
-def _all_of(shared: SharedStore, namespace: str) -> list[Artifact]:
+def all_of(shared: SharedStore, namespace: str) -> list[Artifact]:
     valid = (found for _, found in shared.descriptors() if isinstance(found, Artifact))
     machine = os.uname()
     artifacts = [
@@ -144,7 +144,7 @@ def _key(settings: Settings) -> crypto.EncryptionKey:
     return crypto.require(path)[0]
 
 
-def _image(text: str) -> ImageRef:
+def image_of(text: str) -> ImageRef:
     try:
         return address.image(text)
     except ValueError:

@@ -49,10 +49,10 @@ _start_thread = _thread.start_new_thread
 class Agent:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._is_busy = self._is_renewed = False
+        self._is_busy = self._is_signalled = self._is_renewed = False
         orders = self._orders()
         self._given: dict[str, str] = orders["environment"]
-        self._last_task = ""
+        self._last_task = self._last_rehearsal = ""
         imports = Imports()
         self._engines = Engines(orders["has_gpus"], imports)
         self._names, self._seeds = Names(), Seeds(imports)
@@ -73,41 +73,48 @@ class Agent:
         return orders
 
     def _on_signal(self, *_: object) -> None:
-        # warmpod repeats the signal until it has an answer.
-        if self._is_busy:
-            return
-        self._is_busy = True
-        try:
-            orders = self._orders()
-            if "task" in orders:
-                self._begin(*orders["task"])
-            else:
-                self._answer("\n".join(["ok", *self._take_identity(orders)]))
-        except Exception as error:  # noqa: BLE001 - warmpod falls back, with this cause
-            self._answer(f"{type(error).__name__}: {error}")
-        finally:
-            self._is_busy = False
+        """A process can be dumped in here, so a signal that comes meanwhile may be a restore's."""
+        self._is_signalled = True
+        while self._is_signalled and not self._is_busy:
+            self._is_busy, self._is_signalled = True, False
+            try:
+                self._follow(self._orders())
+            except Exception as error:  # noqa: BLE001 - warmpod falls back, with this cause
+                self._answer(f"{type(error).__name__}: {error}")
+            finally:
+                self._is_busy = False
 
-    def _answer(self, text: str) -> None:
+    def _follow(self, orders: dict[str, Any]) -> None:
+        """warmpod repeats the signal until it has an answer, so the same orders can come again."""
+        if "task" in orders:
+            self._begin(*orders["task"])
+        elif orders["restored"]:
+            self._renew(orders["environment"])
+            self._answer("renewed")
+        elif orders.get("rehearsal", self._last_rehearsal) != self._last_rehearsal:
+            # A restored process can be captured in its turn.
+            self._is_renewed = False
+            self._seeds.find()
+            if self._answer("\n".join(["ready", *self._names.taken(self._engines.vouched())])):
+                self._last_rehearsal = orders["rehearsal"]
+
+    def _answer(self, text: str) -> bool:
         # The C module, because gevent and eventlet replace the Python one.
-        line = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        line, sent = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM), 0
         with suppress(OSError):
             # With many processes, warmpod's queue can be full for a moment.
             line.settimeout(1)
             line.connect(os.path.join(self._folder, ANSWERS))
-            line.send(text.encode(errors="replace")[:MAX_ANSWER])
+            sent = line.send(text.encode(errors="replace")[:MAX_ANSWER])
         line.close()
+        return sent > 0
 
-    def _take_identity(self, orders: dict[str, Any]) -> list[str]:
-        if not orders["restored"]:
-            self._seeds.find()
-            return self._names.taken(self._engines.vouched())
+    def _renew(self, environment: dict[str, str]) -> None:
         if not self._is_renewed:
-            self._names.refresh(self._given, orders["environment"])
-            self._given = orders["environment"]
+            self._names.refresh(self._given, environment)
+            self._given = environment
             self._seeds.renew()
             self._is_renewed = True
-        return []
 
     def _begin(self, task: str, verb: str, *arguments: str) -> None:
         """Use a thread, because the interrupted program may hold a lock that the work needs."""

@@ -1,8 +1,9 @@
 """Give each of containerd's runtime handlers a copy that runs warmpod's wrapper."""
 
-import glob
+import functools
 import os
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import tomli
@@ -11,6 +12,7 @@ import tomlkit
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.handlers import OURS, is_ours
+from warmpod.installer import containerd_imports as imports
 from warmpod.installer import edits
 from warmpod.installer.edits import Read
 
@@ -24,15 +26,18 @@ _WRAPPABLE = re.compile(r"runc|crun|nvidia-container-runtime.*")
 _BEGIN = (
     "# BEGIN warmpod. `warmpod install` writes these lines, and `warmpod uninstall` removes them."
 )
+_HEADING = """\
+# warmpod writes this file, and writes it again when containerd's other files change.
+# containerd 1 reads all of its CRI settings from here alone. Change those in your own files.
+"""
 _END = "# END warmpod"
 _BLOCK = re.compile(r"(?:^\r?\n)?^# BEGIN warmpod.*?^# END warmpod[^\n]*\n?", re.M | re.S)
 _BASE_TEMPLATE = '{{ template "base" . }}\n'
 
 
 class Wrapping(NamedTuple):
-    # The file that gets warmpod's handlers, and all of its new content.
-    path: str
-    content: bytes
+    # The new content of each file.
+    files: dict[str, bytes]
     # The handlers that were copied. "" stands for the default.
     handlers: tuple[str, ...]
     runtimes: tuple[str, ...]
@@ -43,18 +48,23 @@ def wrap(
     main: str, is_modern: bool, is_generated: bool, settings: Settings, read: Read
 ) -> Wrapping:
     """`is_modern` is for containerd 2 and later. k3s and RKE2 generate `main` at each start."""
-    files = _load(main, read)
-    version = _version(main, files[main], is_modern)
-    path = main
+
+    @functools.cache
+    def document(path: str) -> Table:
+        return _parse(path, read(path), "Correct it: containerd would not start with it.")
+
+    def imports_of(path: str) -> list[str]:
+        return [p for p in document(path).get("imports", []) if not imports.is_own_pattern(p)]
+
+    version = _version(main, document(main), is_modern)
+    plugins = [document(path).get("plugins", {}) for path in imports.order(main, imports_of)]
     if not is_modern:
         # containerd 1 takes a plugin's whole table from the last file that has one.
-        path = next((p for p in reversed(files) if _OLD in files[p].get("plugins", {})), main)
-        files = {path: files[path]}
-        is_generated = is_generated and path == main
+        plugins = [found for found in plugins if _OLD in found][-1:]
     merged: Table = {}
-    for document in files.values():
+    for found in plugins:
         for plugin in (_OLD, _NEW):
-            _merge(merged, document.get("plugins", {}).get(plugin, {}).get("containerd", {}))
+            _merge(merged, found.get(plugin, {}).get("containerd", {}))
     spelled = {name: t for name, t in merged.get("runtimes", {}).items() if not is_ours(name)}
     known = {**spelled, "runc": _BUILT_IN | spelled.get("runc", {})}
     default = merged.get("default_runtime_name") or "runc"
@@ -65,19 +75,33 @@ def wrap(
     extra = {"runc": _BUILT_IN} if not is_modern and "runc" not in spelled else {}
     tables = extra | {f"{OURS}-{name}" if name else OURS: copy for name, copy in copies.items()}
     plugin = _OLD if version == 2 else _NEW
-    body = tomlkit.dumps({"plugins": {plugin: {"containerd": {"runtimes": tables}}}})
-    if is_generated:
-        path = _template(main, version)
-        old = edits.text(read(path)) or _BASE_TEMPLATE
-        body = body.replace("{{", '{{"{{"}}')
-    else:
-        old = edits.text(read(path))
-        if path == main and not files[main]:
-            old = edits.appended(old, f"version = {version}\n")
-    content = os.fsencode(edits.appended(old, f"\n{_BEGIN}\n{body.rstrip()}\n{_END}\n"))
-    if not is_generated:
-        _parse(path, content, "Write its runtimes as [tables], not inline, so that more fit in.")
-    return Wrapping(path, content, tuple(copies), runtimes, notes)
+    own, patterns = (
+        (imports.drop_in(main, imports_of), []) if is_generated else imports.added(main, imports_of)
+    )
+    if own is None:
+        body = tomlkit.dumps({"plugins": {plugin: {"containerd": {"runtimes": tables}}}})
+        block = f"\n{_BEGIN}\n{body.rstrip()}\n{_END}\n".replace("{{", '{{"{{"}}')
+        old = edits.text(read(path := _template(main, version))) or _BASE_TEMPLATE
+        return Wrapping(
+            {path: os.fsencode(edits.appended(old, block))}, tuple(copies), runtimes, notes
+        )
+    table = {} if is_modern or not plugins else plugins[0][_OLD]
+    ours = table.setdefault("containerd", {}).setdefault("runtimes", {})
+    ours |= dict(sorted((_earlier_handlers(own) | tables).items()))
+    text = _HEADING + tomlkit.dumps({"version": version, "plugins": {plugin: table}})
+    files = {own: os.fsencode(text)}
+    if patterns:
+        original = unwrap(read(main) or b"")
+        files[main] = imports.with_patterns(edits.text(original), patterns, version)
+    return Wrapping(files, tuple(copies), runtimes, notes)
+
+
+def _earlier_handlers(own: str) -> Table:
+    """Running pods need a copy even after its original has gone."""
+    with suppress(WarmpodError):
+        tables = _runtime_tables(_parse(own, edits.read(own), ""))
+        return {name: table for some in tables for name, table in some.items() if is_ours(name)}
+    return {}
 
 
 def unwrap(content: bytes) -> bytes:
@@ -89,6 +113,7 @@ def unwrap(content: bytes) -> bytes:
     except ValueError:
         # A template, which only people edit.
         return os.fsencode(cut)
+    imports.without_own(document)
     for runtimes in _runtime_tables(document):
         for name in list(filter(is_ours, runtimes)):
             del runtimes[name]
@@ -148,25 +173,11 @@ def _wrapped_copies(
     return copies, tuple(runtimes.values()), tuple(notes)
 
 
-def _load(main: str, read: Read) -> dict[str, Table]:
-    """The config file and its imports, in the order in which containerd reads them."""
-    files: dict[str, Table] = {}
-    pending = [main]
-    while pending:
-        if (path := pending.pop(0)) in files:
-            continue
-        files[path] = _parse(path, read(path), "Correct it: containerd would not start with it.")
-        for pattern in files[path].get("imports", []):
-            pattern = os.path.normpath(os.path.join(os.path.dirname(path), pattern))
-            pending += sorted(glob.glob(pattern)) if "*" in pattern else [pattern]
-    return files
-
-
 def _parse(path: str, data: bytes | None, fix: str) -> Table:
     try:
         return tomli.loads(edits.text(data).removeprefix("\ufeff"))
     except ValueError as error:
-        detail = f"{printable(path)} cannot take warmpod's handlers: {printable(str(error))}"
+        detail = f"{printable(path)} is not valid TOML: {printable(str(error))}"
         raise WarmpodError(detail, fix) from None
 
 

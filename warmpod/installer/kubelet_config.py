@@ -14,8 +14,8 @@ from ruamel.yaml.error import YAMLError
 
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.installer import edits
-from warmpod.installer.command_line import CommandLine
 from warmpod.installer.edits import Read
+from warmpod.linux.command_line import CommandLine
 
 _FLAG, _KEY = "--container-runtime-endpoint", "containerRuntimeEndpoint"
 _DEFAULT = "unix:///run/containerd/containerd.sock"

@@ -2,14 +2,20 @@
 
 import glob
 import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
 from typing import NamedTuple
 
 from warmpod.api.errors import WarmpodError
-from warmpod.installer import command_line, edits, kubelet_config, systemd
-from warmpod.installer.command_line import CommandLine
+from warmpod.installer import edits, kubelet_config, systemd
+from warmpod.linux import command_line
+from warmpod.linux.command_line import CommandLine
 
 SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _RANCHER_UNITS = {"k3s": "k3s", "k3s-agent": "k3s", "rke2-server": "rke2", "rke2-agent": "rke2"}
+_DROP_INS = ("", "/conf.d", "/config.toml.d", "/config-v3.toml.d")
 _RANCHER_CONFIG = "/etc/rancher/{}/config.yaml"
 _RANCHER_SOCKET = "/run/k3s/containerd/containerd.sock"
 
@@ -28,6 +34,20 @@ class NodeLayout(NamedTuple):
     kubelet_unit_files: tuple[str, ...] = ()
     # For k3s and RKE2: the file that passes a flag on to the kubelet.
     drop_in: str = ""
+    # containerd's own program, if it is known.
+    containerd_program: str = ""
+
+    @property
+    def watched(self) -> list[str]:
+        """All the usual folders of containerd's config, so that the unit need not change."""
+        own = [os.path.dirname(self.containerd_config)] if self.containerd_config else []
+        rancher = [f"/var/lib/rancher/{name}/agent/etc/containerd" for name in ("k3s", "rke2")]
+        tops = dict.fromkeys(("/etc/containerd", *rancher, *own))
+        return [f"{top}{below}" for top in tops for below in _DROP_INS]
+
+
+# For a node image, whose services do not run yet.
+UNKNOWN = NodeLayout("new", "kubelet.service", "containerd.service", "", "", SEARCH_PATH)
 
 
 def find() -> NodeLayout:
@@ -45,14 +65,38 @@ def find() -> NodeLayout:
                 f"{unit.name} is not running, and neither is k3s or RKE2",
                 "Bring the node up first: warmpod learns from the running programs what to change.",
             )
-    runtime, caller = (
-        command_line.of(_safe_to_restart(containerd).pid),
-        command_line.of(kubelet.pid),
-    )
+    runtime = command_line.of(_safe_to_restart(containerd).pid)
+    return _kubeadm(kubelet, command_line.of(kubelet.pid), runtime)
+
+
+def from_units() -> NodeLayout:
+    """As the services will be started next, whether or not they run."""
+    for name, product in _RANCHER_UNITS.items():
+        if systemd.is_wanted(f"{name}.service"):
+            return _rancher(product, systemd.unit(f"{name}.service"))
+    kubelet, runtime = systemd.unit("kubelet.service"), systemd.command("containerd.service")
+    found = _kubeadm(kubelet, systemd.command(kubelet.name), runtime)
+    return found._replace(containerd_program=runtime.words[0] if runtime.words else "")
+
+
+def is_modern(node: NodeLayout) -> bool:
+    """Whether containerd is version 2 or later, without asking the running one."""
+    program = node.containerd_program or shutil.which("containerd", path=node.search_path)
+    with suppress(OSError, subprocess.SubprocessError):
+        said = subprocess.check_output(
+            [program or "containerd", "--version"], text=True, timeout=10
+        )
+        if version := re.search(r"\bv?(\d+)\.\d+\.\d+", said):
+            return int(version[1]) >= 2
+    # The program is a script, or is not unpacked yet. Only containerd 2 reads config version 3.
+    return bool(re.search(rb"(?m)^version *= *[3-9]", edits.read(node.containerd_config) or b""))
+
+
+def _kubeadm(kubelet: systemd.Unit, caller: CommandLine, runtime: CommandLine) -> NodeLayout:
     return NodeLayout(
         name="kubeadm",
         kubelet_unit=kubelet.name,
-        containerd_unit=containerd.name,
+        containerd_unit="containerd.service",
         socket=kubelet_config.socket_of(caller),
         containerd_config=runtime.path("--config", "-config", "-c")
         or "/etc/containerd/config.toml",

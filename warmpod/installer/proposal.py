@@ -16,9 +16,11 @@ from warmpod.installer.edits import Edit, Role
 from warmpod.installer.layout import NodeLayout
 from warmpod.installer.record import Changed, Record
 from warmpod.snapshot import checksums
+from warmpod.transfer.backends import credentials
 
 LAST_GOOD = "/etc/warmpod/last-good.toml"
 LAUNCHER = "/etc/warmpod/serve.sh"
+RECONCILER = "/etc/warmpod/reconcile.sh"
 CRIU = "/usr/local/sbin/criu"
 _MODES = {Role.SETTINGS: 0o600, Role.KEY: 0o600}
 
@@ -29,6 +31,10 @@ class InstallOptions(NamedTuple):
     config: bytes | None
     settings: Settings
     key: bytes | None = None
+    # The files of the store's credentials, by name. None leaves the node's as they are.
+    credentials: dict[str, bytes] | None = None
+    # Whether to leave out a service that has not been given its config yet.
+    is_partial: bool = False
 
 
 class Proposal(NamedTuple):
@@ -40,6 +46,8 @@ class Proposal(NamedTuple):
 
 
 def containerd_socket(layout: NodeLayout, settings: Settings, earlier: Record | None) -> str:
+    if not layout.socket:
+        return settings.containerd
     if earlier and layout.socket == earlier.listen:
         return earlier.containerd
     # On a node that was set up by hand, the kubelet is already calling the proxy.
@@ -58,26 +66,23 @@ def to_install(
         listen=settings.listen,
         containerd=containerd_socket(layout, settings, earlier),
         state_dir=settings.state_dir,
+        config_path=request.config_path,
         kubelet_files=tuple(kubelet_config.candidates(layout.kubelet, layout.kubelet_unit_files)),
     )
     past = earlier or record
-    wrapping = containerd_config.wrap(
-        layout.containerd_config,
-        is_modern,
-        bool(layout.drop_in),
-        settings,
-        lambda path: past.without_warmpod(path, Role.CONTAINERD),
-    )
+    wrapping = _containerd(request, layout, is_modern, past)
     own = _own_config(request, record.containerd, wrapping.runtimes)
     settings = config.parse(own, printable(request.config_path))
     wanted = {
         Role.SETTINGS: {request.config_path: own},
-        Role.KEY: {} if request.key is None else {settings.security.key_file: request.key},
+        Role.KEY: _secrets(request, settings),
         Role.OURS: {LAST_GOOD: own, **_units(request, layout), **_criu(past)},
-        Role.CONTAINERD: {wrapping.path: wrapping.content},
-        Role.KUBELET: _kubelet(layout, settings.listen, past),
+        Role.CONTAINERD: wrapping.files,
+        Role.KUBELET: _kubelet(request, layout, past),
     }
-    files = {path: file for path, file in past.files.items() if file.role is Role.KEY}
+    replaced = () if request.credentials is None else (f"{credentials.FOLDER}/",)
+    kept = (path for path, file in past.files.items() if file.role is Role.KEY)
+    files = {path: past.files[path] for path in kept if not path.startswith(replaced)}
     changes = []
     for role, contents in wanted.items():
         for path, content in contents.items():
@@ -100,6 +105,27 @@ def to_uninstall(record: Record) -> list[Edit]:
     return [edit for edit in changes if edit.before != edit.after]
 
 
+def _secrets(request: InstallOptions, settings: Settings) -> dict[str, bytes]:
+    named = (request.credentials or {}).items()
+    found = {os.path.join(credentials.FOLDER, name): data for name, data in named}
+    return found if request.key is None else found | {settings.security.key_file: request.key}
+
+
+def _containerd(
+    request: InstallOptions, layout: NodeLayout, is_modern: bool, past: Record
+) -> containerd_config.Wrapping:
+    main, is_generated = layout.containerd_config, bool(layout.drop_in)
+    if not main or (request.is_partial and is_generated and not os.path.exists(main)):
+        return containerd_config.Wrapping({}, (), request.settings.runtimes, ())
+    return containerd_config.wrap(
+        main,
+        is_modern,
+        is_generated,
+        request.settings,
+        lambda path: past.without_warmpod(path, Role.CONTAINERD),
+    )
+
+
 def _mode(path: str) -> int:
     return os.stat(path).st_mode & 0o777 if os.path.exists(path) else 0o600
 
@@ -117,7 +143,7 @@ def _own_config(request: InstallOptions, containerd: str, runtimes: tuple[str, .
     old = request.config or b"# warmpod's config. After a change, run `warmpod install` again.\n"
     if not needed:
         return old
-    document = tomlkit.parse(old.decode("utf-16" if b"\0" in old else "utf-8-sig"))
+    document = tomlkit.parse(config.text_of(old))
     document.update(needed)
     return tomlkit.dumps(document).encode()
 
@@ -126,12 +152,18 @@ def _units(request: InstallOptions, layout: NodeLayout) -> dict[str, bytes]:
     # Every release has this name, so the proxy starts even after pip has gone back to an older one.
     command = [sys.executable, "-I", "-m", "cli", "serve"]
     command += ["--config", request.config_path, "--fallback-config", LAST_GOOD]
+    reconciling = [sys.executable, "-I", "-m", "warmpod.cli", "reconcile"]
     service = units.service(f"/bin/sh {LAUNCHER}", layout.kubelet_unit)
     return {
         # New code changes the digest, and so restarts the service.
         LAUNCHER: os.fsencode(units.launcher(command, layout.search_path, release.digest())),
         f"{units.FOLDER}/{units.SOCKET}": os.fsencode(units.socket(request.settings.listen)),
         f"{units.FOLDER}/{units.SERVICE}": os.fsencode(service),
+        RECONCILER: os.fsencode(units.launcher(reconciling, layout.search_path, "")),
+        **{
+            f"{units.FOLDER}/{name}": os.fsencode(text)
+            for name, text in units.reconcilers(f"/bin/sh {RECONCILER}", layout.watched).items()
+        },
     }
 
 
@@ -147,7 +179,11 @@ def _criu(past: Record) -> dict[str, bytes]:
     return {CRIU: os.fsencode(f'#!/bin/sh\nexec {shlex.quote(bundled)} "$@"\n')}
 
 
-def _kubelet(layout: NodeLayout, listen: str, past: Record) -> dict[str, bytes]:
+def _kubelet(request: InstallOptions, layout: NodeLayout, past: Record) -> dict[str, bytes]:
+    listen, configs = request.settings.listen, kubelet_config.config_files(layout.kubelet)
+    is_set_up = layout.drop_in or (layout.kubelet.words and all(map(os.path.exists, configs)))
+    if request.is_partial and not is_set_up:
+        return {}
     if layout.drop_in:
         flag = msgspec.json.encode(f"container-runtime-endpoint=unix://{listen}")
         return {layout.drop_in: b"# Written by `warmpod install`.\nkubelet-arg+:\n- %s\n" % flag}

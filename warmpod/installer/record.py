@@ -2,8 +2,9 @@
 
 import msgspec
 
+from warmpod.api import config
 from warmpod.api.errors import WarmpodError
-from warmpod.installer import containerd_config, edits, kubelet_config
+from warmpod.installer import containerd_config, containerd_imports, edits, kubelet_config
 from warmpod.installer.edits import Role
 from warmpod.linux import atomicfile
 from warmpod.snapshot import checksums
@@ -31,13 +32,15 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     # Also those that were not changed: an upgrade may move the endpoint to one of them.
     kubelet_files: tuple[str, ...] = ()
     files: dict[str, Changed] = {}
+    config_path: str = config.DEFAULT_PATH
 
     def without_warmpod(self, path: str, role: Role) -> bytes | None:
         """The file's original content. If it has been edited since, those edits are kept."""
         now, known = edits.read(path), self.files.get(path)
-        if now is None or role is Role.OURS:
+        if now is None or role is Role.OURS or containerd_imports.is_own(path):
             return None
-        if known and known.written == checksums.of_bytes(now):
+        is_needed = known and containerd_imports.has_brought_in_others(path, now, known.original)
+        if known and known.written == checksums.of_bytes(now) and not is_needed:
             return known.original
         if role is Role.CONTAINERD:
             return containerd_config.unwrap(now)

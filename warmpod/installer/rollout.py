@@ -1,25 +1,35 @@
 """Make a proposal's changes, one service at a time, and roll all of them back if one fails."""
 
 import fcntl
+import functools
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from warmpod.api.errors import WarmpodError, printable
+from warmpod.cri_proxy.supervision import workers
 from warmpod.installer import cri, edits, health, record, systemd, units
 from warmpod.installer.edits import Edit, Role
 from warmpod.installer.proposal import Proposal
 from warmpod.installer.record import Record
-from warmpod.linux import atomicfile
+from warmpod.lifecycle import sleep_calls
+from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.linux import atomicfile, parallel
 from warmpod.linux.syscalls import closing
 from warmpod.shim import wrapper
 
 # Tells the operator what is being done, for as long as it takes.
 ShowStep = Callable[[str], AbstractContextManager[object]]
 
+_WAKE_WAIT = 600
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _OUR_ROLES = (Role.OURS, Role.SETTINGS, Role.KEY)
+
+
+class Busy(WarmpodError):
+    pass
 
 
 @contextmanager
@@ -28,7 +38,7 @@ def exclusive() -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise WarmpodError("Another install or uninstall is running", "Wait for it.") from None
+            raise Busy("Another install or uninstall is running", "Wait for it.") from None
         yield
 
 
@@ -94,9 +104,10 @@ class Install:
         with self._step("Checking that the kubelet is healthy, and calls warmpod"):
             self._wait(lambda: health.require_called(settings.listen))
             self._wait(lambda: health.require_kubelet(node.kubelet_unit, self._address))
+        systemd.control("start", units.WATCH)
 
     def _roll_back(self) -> None:
-        _apply([edit.reversed() for edit in reversed(self._made)])
+        apply([edit.reversed() for edit in reversed(self._made)])
         with self._step("Taking the changes back"):
             if self._had_units and units.SERVICE in self._restarted:
                 self._restart_proxy()
@@ -114,7 +125,7 @@ class Install:
     def _make(self, *roles: Role) -> bool:
         due = [e for e in self._proposal.edits if e.role in roles and e not in self._made]
         self._made += due
-        _apply(due)
+        apply(due)
         return bool(due)
 
     def _restart_proxy(self) -> None:
@@ -136,10 +147,19 @@ class Install:
         health.wait(check, self._timeout)
 
 
+def install_offline(proposal: Proposal) -> None:
+    """Write warmpod's own files alone. Its units edit the node's when the node boots."""
+    record.save(proposal.record)
+    apply([edit for edit in proposal.edits if edit.role in _OUR_ROLES], may_reload=False)
+    _enable_units()
+
+
 def uninstall(node: Record, changes: list[Edit], step: ShowStep, timeout: float) -> list[str]:
     """Returns the running pods that still have a handler of warmpod's. It can be run again."""
     address = node.kubelet_health if health.says_healthy(node.kubelet_health) else None
-    _apply([edit for edit in changes if edit.role not in _OUR_ROLES])
+    with step("Waking any sleeping pods"):
+        _wake_all()
+    apply([edit for edit in changes if edit.role not in _OUR_ROLES])
     if not _passes(lambda: cri.version(node.containerd)):
         systemd.restart(node.containerd_unit)
     with step(f"Restarting {node.kubelet_unit}"):
@@ -152,7 +172,9 @@ def uninstall(node: Record, changes: list[Edit], step: ShowStep, timeout: float)
         )
     with step("Stopping warmpod"):
         _remove_units()
-        _apply([edit for edit in changes if edit.role in _OUR_ROLES])
+        # Pods may have started meanwhile.
+        _wake_all()
+        apply([edit for edit in changes if edit.role in _OUR_ROLES])
     health.wait(lambda: cri.routed_pods(node.containerd), timeout)
     pods = cri.routed_pods(node.containerd)
     # Without a pod's handler, containerd can neither restart its containers nor measure them.
@@ -164,12 +186,19 @@ def uninstall(node: Record, changes: list[Edit], step: ShowStep, timeout: float)
     return pods
 
 
-def _apply(changes: list[Edit]) -> None:
+def _wake_all() -> None:
+    """Their workers exit afterwards. They are found by their processes: the config may be wrong."""
+    folders = [StateDir(path) for _, command, path in workers.running() if command == "sleep"]
+    leave = functools.partial(sleep_calls.ask, call=Call.UNINSTALL, seconds=_WAKE_WAIT)
+    parallel.each(leave, folders, len(folders))
+
+
+def apply(changes: list[Edit], may_reload: bool = True) -> None:
     for edit in changes:
         # A list that failed half-way is taken back whole, also onto a disk that refused a write.
         if edits.read(edit.path) != edit.after:
             edit.make()
-    if any(map(needs_reload, changes)):
+    if may_reload and any(map(needs_reload, changes)):
         systemd.control("daemon-reload")
 
 
@@ -183,16 +212,19 @@ def needs_reload(edit: Edit) -> bool:
 
 def _enable_units() -> None:
     """Enable the units as `systemctl enable` would, but without its reload."""
-    for name, link in units.links().items():
+    for name, link in units.links():
         os.makedirs(os.path.dirname(link), exist_ok=True)
         if not os.path.lexists(link):
             os.symlink(f"{units.FOLDER}/{name}", link)
 
 
 def _remove_units() -> None:
-    for name, link in units.links().items():
+    for name, link in units.links():
         systemd.stop(name)
         atomicfile.remove(link)
+        if name == units.FILES:
+            with suppress(OSError):
+                os.rmdir(os.path.dirname(link))
 
 
 def _passes(check: Callable[[], object]) -> bool:

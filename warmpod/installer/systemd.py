@@ -1,10 +1,14 @@
 """The one adapter for systemctl."""
 
 import os
+import re
+import shlex
 import subprocess
 from typing import NamedTuple
 
 from warmpod.api.errors import WarmpodError, printable
+from warmpod.installer import edits
+from warmpod.linux.command_line import CommandLine
 
 _TIMEOUT = 300
 _PROPERTIES = "ActiveState,MainPID,KillMode,FragmentPath,DropInPaths,EnvironmentFiles"
@@ -48,6 +52,31 @@ def unit(name: str) -> Unit:
         values.get("KillMode", ""),
         tuple(filter(None, files)),
     )
+
+
+def is_wanted(name: str) -> bool:
+    """Whether the unit runs, or is enabled."""
+    states = control("show", "--property=ActiveState,UnitFileState", "--value", name).split()
+    return bool({"active", "activating", "enabled"} & set(states))
+
+
+def command(name: str) -> CommandLine:
+    """The command line that the unit's files give it now."""
+    lines = control("show", "--property=ExecStart,Environment,EnvironmentFiles", name).splitlines()
+    pairs = [line.partition("=")[::2] for line in lines]
+    settings = shlex.split(dict(pairs).get("Environment", ""))
+    for path in (value.rpartition(" (")[0] for key, value in pairs if key == "EnvironmentFiles"):
+        for line in edits.text(edits.read(path)).replace("\\\n", " ").splitlines():
+            key, _, value = line.strip().partition("=")
+            is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+            settings.append(f"{key}={value[1:-1] if is_quoted else value}")
+    variables = dict(setting.partition("=")[::2] for setting in settings)
+    written = re.search(r"argv\[\]=(.*?) ; ignore_errors", dict(pairs).get("ExecStart", ""))
+    text = re.sub(
+        r"\$\{?(\w+)\}?", lambda m: variables.get(m[1], ""), written[1] if written else ""
+    )
+    words = tuple(re.sub(r"[\"']", "", word) for word in text.split())
+    return CommandLine(words, "/", variables.get("PATH", ""))
 
 
 def restart(name: str) -> None:

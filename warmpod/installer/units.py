@@ -7,19 +7,36 @@ from pathlib import Path
 
 FOLDER = "/etc/systemd/system"
 SOCKET, SERVICE = "warmpod.socket", "warmpod.service"
+FILES, WATCH = "warmpod-files.service", "warmpod-reconcile.path"
+_RECONCILE = "warmpod-reconcile.service"
+_READERS = ("containerd", "kubelet", "k3s", "k3s-agent", "rke2-server", "rke2-agent")
 
 _LAUNCHER = """\
-# `warmpod install` wrote this for the code {digest}. warmpod.service runs it.
+# `warmpod install` wrote this for one of its units. {digest}
 # The PATH is containerd's, so that both find the same runtime and the same CRIU.
 export PATH={search_path}
-exec {command}
+exec {command} "$@"
 """
 
 
-def links() -> dict[str, str]:
-    """The link that enables each unit."""
-    targets = {SOCKET: "sockets", SERVICE: "multi-user"}
-    return {name: f"{FOLDER}/{target}.target.wants/{name}" for name, target in targets.items()}
+def links() -> list[tuple[str, str]]:
+    """Each unit, and a link that enables it."""
+    wanted = [
+        (SOCKET, "sockets.target"),
+        (SERVICE, "multi-user.target"),
+        (WATCH, "multi-user.target"),
+    ]
+    wanted += [(FILES, f"{name}.service") for name in _READERS]
+    return [(name, f"{FOLDER}/{by}.wants/{name}") for name, by in wanted]
+
+
+def reconcilers(command: str, watched: Sequence[str]) -> dict[str, str]:
+    paths = "\nPathChanged=".join(path.replace("%", "%%") for path in watched)
+    return {
+        FILES: _unit(FILES, ExecStart=f"{command} --files-only"),
+        _RECONCILE: _unit(_RECONCILE, ExecStart=command),
+        WATCH: _unit(WATCH, PathChanged=paths),
+    }
 
 
 def socket(listen: str) -> str:

@@ -4,17 +4,27 @@ import asyncio
 import socket
 import sys
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from warmpod.lifecycle import channel
 
 T = TypeVar("T")
 
 
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    async def wait(self) -> int | None:
+        """Its exit status, if that is known."""
+
+    def kill(self) -> None: ...
+
+
 class Child(Generic[T]):
     def __init__(
         self,
-        process: asyncio.subprocess.Process,
+        process: Process,
         streams: tuple[asyncio.StreamReader, asyncio.StreamWriter],
         incoming: Any,
     ) -> None:
@@ -39,11 +49,14 @@ class Child(Generic[T]):
         message: T = channel.decode(line, self._incoming)
         return message
 
-    async def wait(self) -> int:
+    async def wait(self) -> int | None:
         return await self._process.wait()
 
-    def kill(self) -> None:
+    def close(self) -> None:
         self._writer.close()
+
+    def kill(self) -> None:
+        self.close()
         with suppress(ProcessLookupError):
             self._process.kill()
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from warmpod.api.events import Outcome
+from warmpod.api.events import RECURRING, Outcome
 from warmpod.api.settings import Settings
 from warmpod.lifecycle.plan import Pod
 from warmpod.linux import atomicfile
@@ -45,6 +45,10 @@ def add(settings: Settings, pod: Pod, entry: HistoryEntry) -> bool:
     earlier = before.entries if before and before.uid == pod.uid else ()
     if any((old.time, old.container) == (entry.time, entry.container) for old in earlier):
         return False
+    if (event := entry.outcome.event) in RECURRING:
+        # Only the latest is kept, so that they do not push out how the pod started.
+        same = event, entry.container
+        earlier = tuple(old for old in earlier if (old.outcome.event, old.container) != same)
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     atomicfile.write(path, History(pod.uid, (*earlier, entry)[-MAX_ENTRIES:]))
     if before is None and len(files := list(os.scandir(os.path.dirname(path)))) > MAX_PODS:

@@ -5,11 +5,13 @@ from typing import Any
 
 import msgspec
 
+from warmpod.api.annotations import Depth
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Outcome
 from warmpod.api.probes import Probe, Schedule
 from warmpod.api.settings import Settings
 from warmpod.snapshot.host import Gpu, GpuSharing, Host
+from warmpod.snapshot.manifest import Ties
 from warmpod.snapshot.volumes import Volume
 
 FORMAT = 2
@@ -32,6 +34,21 @@ class Owner(msgspec.Struct, frozen=True):
     uid: str = ""
     # 0 if it is not known.
     created: float = 0
+
+
+class Sleep(msgspec.Struct, frozen=True, kw_only=True):
+    # Seconds without a request.
+    after: float
+    depth: Depth
+    # The network probes of all of the pod's containers, and the period of each.
+    probes: tuple[Probe, ...] = ()
+    periods: tuple[int, ...] = ()
+    # This container's probes that run a command, and those of the pod's other containers.
+    commands: tuple[tuple[str, ...], ...] = ()
+    nearby: tuple[tuple[str, ...], ...] = ()
+    # The ports that it declares or is probed on.
+    ports: tuple[int, ...] = ()
+    metrics_path: str = ""
 
 
 class Container(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,6 +79,7 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     health_check: Probe | None = None
     before_capture: Probe | None = None
     after_restore: Probe | None = None
+    sleep: Sleep | None = None
 
 
 class LivenessProbes(msgspec.Struct, frozen=True):
@@ -98,6 +116,13 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     recurring_env: tuple[str, ...] = ()
     # Whether the bulk of the memory is kept for the loader, and not in CRIU's images.
     packs_memory: bool = False
+    labels: dict[str, str] = {}
+    # As far as they are known before the start.
+    ties: Ties | None = None
+    # These become ties if start-up reads them.
+    namespace_files: tuple[str, ...] = ()
+    cluster_files: tuple[str, ...] = ()
+    service_env: tuple[str, ...] = ()
 
 
 class Fingerprint(msgspec.Struct, frozen=True, kw_only=True):
@@ -144,15 +169,28 @@ class CapturePlan(BasePlan, frozen=True, kw_only=True, tag="capture"):
     on_demand: str | None = None
 
 
+class Detach(msgspec.Struct, frozen=True):
+    """On the monotonic clock: when the wrapper's two calls return, and when to give up."""
+
+    create: float
+    start: float
+    limit: float
+
+
 class RestorePlan(BasePlan, frozen=True, kw_only=True, tag="restore"):
     fingerprint: Fingerprint
     # The snapshot's directory.
     snapshot: str
+    # Where it is until its fetch has ended, and how long the restore may wait for that fetch.
+    incoming: str = ""
+    fetch_until: float | None = None
     cold_start_seconds: float = 0
     # Bytes that were fetched from a shared store for this start.
     fetched: int = 0
     # On the monotonic clock. The restore gives up then, to leave time for a cold start.
     deadline: float = 0
+    # None if the restore must end by the deadline.
+    detach: Detach | None = None
     # On that clock too: when the kubelet asked for the start, and when this plan was done.
     asked: float = 0
     planned: float = 0

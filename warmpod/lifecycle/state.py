@@ -23,6 +23,9 @@ class Phase(Enum):
     RESTORING = "Restoring"
     VERIFYING = "Verifying"
     RUNNING = "Running"
+    FALLING_ASLEEP = "FallingAsleep"
+    ASLEEP = "Asleep"
+    WAKING = "Waking"
     STOPPED = "Stopped"
 
 
@@ -35,7 +38,10 @@ TRANSITIONS = {
     Phase.PACKING: (Phase.RUNNING,),
     Phase.RESTORING: (Phase.VERIFYING, Phase.RUNNING),
     Phase.VERIFYING: (Phase.RUNNING,),
-    Phase.RUNNING: (Phase.GATED,),
+    Phase.RUNNING: (Phase.GATED, Phase.FALLING_ASLEEP),
+    Phase.FALLING_ASLEEP: (Phase.ASLEEP, Phase.WAKING),
+    Phase.ASLEEP: (Phase.WAKING,),
+    Phase.WAKING: (Phase.RUNNING,),
     Phase.STOPPED: (),
 }
 
@@ -48,6 +54,9 @@ MEANING = {
     Phase.RESTORING: "it is being restored",
     Phase.VERIFYING: "it was restored, and has yet to pass its readiness probe",
     Phase.RUNNING: "warmpod is doing nothing to it",
+    Phase.FALLING_ASLEEP: "new requests wait while it leaves its GPU",
+    Phase.ASLEEP: "it is idle and uses no CPU or GPU, and a request will wake it",
+    Phase.WAKING: "it is getting its memory back, or waiting for room on its GPU",
     Phase.STOPPED: "it has exited",
 }
 
@@ -61,6 +70,14 @@ class Undo(Enum):
     THAW = "thaw"
     # A hook or an engine adapter has left the workload unable to serve.
     HOOKS = "hooks"
+    # containerd knows the container, whose restore is not committed. It must be killed.
+    DISCARD = "discard"
+    # Its GPU memory may be only in the files of a worker. If that worker dies, it must be killed.
+    GPU_IN_FILES = "gpu-in-files"
+    # It may be off its GPU for a sleep. Its sleep worker sees to that for as long as it lives.
+    WAKE = "wake"
+    # Only its sleep worker has its memory. If that worker dies, it must be killed.
+    PAGES = "pages"
 
 
 class PostStart(Enum):
@@ -104,6 +121,11 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     is_killed: bool = False
     reports: tuple[Report, ...] = ()
 
+    @property
+    def is_detached(self) -> bool:
+        """Whether a restore is going on behind containerd's back."""
+        return self.phase is Phase.RESTORING and Undo.DISCARD in self.undo
+
     def moved(self, to: Phase) -> "ContainerState":
         if to not in (*TRANSITIONS[self.phase], Phase.STOPPED):
             raise BadTransition(f"a container cannot go from {self.phase.value} to {to.value}")
@@ -121,10 +143,20 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
         if self.phase not in phases:
             return self
         running = self.moved(Phase.RUNNING)
+        if outcome and Undo.DISCARD in self.undo:
+            outcome = replace(outcome, has_restarted=True)
         return running.reporting(outcome, is_timeout) if outcome else running
 
+    def woken(self, *outcomes: Outcome) -> "ContainerState":
+        phase = Phase.STOPPED if self.phase is Phase.STOPPED else Phase.RUNNING
+        state = replace(self, phase=phase, undo=self.undo - {Undo.WAKE, Undo.PAGES})
+        for outcome in outcomes:
+            state = state.reporting(outcome)
+        return state
+
     def committed(self, *outcomes: Outcome) -> "ContainerState":
-        state = replace(self.moved(Phase.VERIFYING), restored_at=time.time())
+        undo = self.undo - {Undo.DISCARD}
+        state = replace(self.moved(Phase.VERIFYING), restored_at=time.time(), undo=undo)
         for outcome in outcomes:
             state = state.reporting(outcome)
         return state

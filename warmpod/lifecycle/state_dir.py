@@ -22,6 +22,7 @@ PLAN = "plan.json"
 RESTORED = "restored"
 JOURNAL = "dirty.msgpack"
 LOG = "wrapper.log"
+ORDERS, REPLIES, CALL, HOLD, DETACHED = "orders", "replies", "call", "hold", "detached"
 _LOCK_TRIES, _LOCK_PAUSE = 1000, 0.002
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 
@@ -44,6 +45,11 @@ class StateDir:
         self.state = self.at("state.json")
         # Follows the state record. It tells the wrapper that `start` has nothing left to do.
         self.restored = self.at(RESTORED)
+        # Named pipes between the wrapper and a restore's worker, and a command line for either.
+        self.orders, self.replies, self.hold = map(self.at, (ORDERS, REPLIES, HOLD))
+        self.call = self.at(CALL)
+        # The wrapper makes it when its `create` returns before the restore has ended.
+        self.detached = self.at(DETACHED)
         # Exists while a restore has changed files that a cold start must not see.
         self.journal = self.at(JOURNAL)
         self.volume_backups = self.at("backup")
@@ -60,6 +66,8 @@ class StateDir:
         self.criu_work = self.at("criu")
         self.guest = self.at("guest")
         self.capture_socket = self.at("capture.sock")
+        # The sleep worker listens on the first, and holds the second for as long as it lives.
+        self.sleep_socket, self.sleep_lock = self.at("sleep.sock"), self.at("sleep.lock")
         # Held by whichever process is acting on the running container.
         self.lock = self.at("lock")
         self.log = self.at(LOG)
@@ -80,6 +88,12 @@ class StateDir:
 
     def at(self, name: str) -> str:
         return os.path.join(self.path, name)
+
+    def runc_groups(self) -> dict[str, int]:
+        """Each note, and the process group that it names."""
+        notes = (self.at(name) for name in os.listdir(self.path))
+        leaders = {note: note.removeprefix(self.runc_group) for note in notes}
+        return {note: int(leader) for note, leader in leaders.items() if leader.isdigit()}
 
     def read_plan(self) -> Plan:
         raw = self._read(self.plan, dict[str, Any], plan.FORMAT)

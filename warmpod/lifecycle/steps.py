@@ -1,4 +1,4 @@
-"""The named steps of captures, restores and transfers.
+"""The named steps of captures, restores, sleeps and transfers.
 
 A worker announces each step as it begins. The announcement goes to the container's log and to the
 supervisor, which enforces the step's time limit. The fault tests stop workers at these names.
@@ -38,6 +38,15 @@ class Step(Enum):
     RESTORE_GPU = "restore-gpu"
     RESTORE_HOOKS = "restore-hooks"
     COMMITTED = "committed"
+
+    SLEEP_DRAIN = "sleep-drain"
+    SLEEP_GPU = "sleep-gpu"
+    SLEEP_HOLD = "sleep-hold"
+    SLEEP_SAVE = "sleep-save"
+    ASLEEP = "asleep"
+    WAKE_MEMORY = "wake-memory"
+    TAKE_TURN = "take-turn"
+    WAKE_GPU = "wake-gpu"
 
     PUSH_BLOB = "push-blob"
     PUSH_REF = "push-ref"

@@ -32,6 +32,11 @@ def memory_room(pid: int) -> int | None:
     return min(rooms, default=None)
 
 
+def members(pid: int) -> set[int]:
+    """The processes in the cgroup of `pid`."""
+    return set(map(int, atomicfile.read_text(f"{_memory_folder(pid)}/cgroup.procs").split())) - {0}
+
+
 def share_memory_of(pid: int) -> None:
     """Join the memory cgroup of `pid`. On cgroup v2 its CPU limit then applies too."""
     with open(f"{_memory_folder(pid)}/cgroup.procs", "w") as members:

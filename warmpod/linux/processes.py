@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -73,6 +74,12 @@ def waits_for_input(pids: list[int]) -> bool:
 def socket_inodes(pids: list[int]) -> set[int]:
     paths = (path for pid in pids for path in open_paths(pid))
     return {int(path[len("socket:[") : -1]) for path in paths if path.startswith("socket:[")}
+
+
+def kill_all(pids: list[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def exits_within(pid: int, seconds: float) -> bool:

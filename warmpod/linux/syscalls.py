@@ -96,15 +96,15 @@ def make_node(folder: int, name: str, mode: int, device: int = 0) -> None:
         os.umask(umask)
 
 
-def map_at(address: int, size: int, rights: int, flags: int, fd: int) -> int:
+def map_at(address: int, size: int, rights: int, flags: int, fd: int, offset: int = 0) -> int:
     """Python's own mmap cannot map at an address, or give the address of a read-only mapping."""
     place, length = ctypes.c_void_p(address), ctypes.c_size_t(size)
-    return call("mmap", place, length, rights, flags, fd, ctypes.c_long(0))
+    return call("mmap", place, length, rights, flags, fd, ctypes.c_long(offset))
 
 
 @contextmanager
-def mapped(size: int, rights: int, flags: int, fd: int = -1) -> Iterator[int]:
-    address = map_at(0, size, rights, flags, fd)
+def mapped(size: int, rights: int, flags: int, fd: int = -1, offset: int = 0) -> Iterator[int]:
+    address = map_at(0, size, rights, flags, fd, offset)
     try:
         yield address
     finally:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from warmpod.snapshot.fingerprint import FILE, MEMORY_LIMIT, OOM_SCORE, Key
+from warmpod.snapshot.fingerprint import FILE, MEMORY_LIMIT, OOM_SCORE, Key, portable_digest
 from warmpod.snapshot.manifest import Leeway, Manifest
 
 
@@ -13,6 +13,8 @@ def allows(leeway: Leeway, field: str, ours: Mapping[str, str], theirs: Mapping[
         return field in ours and field in theirs
     if field == MEMORY_LIMIT:
         return leeway.memory_limit and _bytes(ours.get(field)) >= _bytes(theirs.get(field))
+    if field in leeway.unread:
+        return field in ours
     if not field.startswith(FILE) or field in theirs:
         return False
     path, missed = field.removeprefix(FILE), leeway.misses.split("/")
@@ -23,6 +25,12 @@ def allows(leeway: Leeway, field: str, ours: Mapping[str, str], theirs: Mapping[
 def rigid(key: Key) -> Key:
     """The fields that are equal in all the fingerprints that one snapshot can fit."""
     return {n: v for n, v in key.items() if n != MEMORY_LIMIT and not n.startswith(FILE)}
+
+
+def folder(manifest: Manifest, secret: bytes) -> str:
+    """For a snapshot from elsewhere. No pod has the exact fingerprint of a promoted one."""
+    key = manifest.portable_key
+    return portable_digest(rigid(key) if manifest.promoted_from else key, secret)
 
 
 def oom_score(manifest: Manifest) -> int | None:

@@ -4,7 +4,9 @@ import msgspec
 
 from warmpod.snapshot.host import Gpu, Host
 
-FORMAT = 3
+FORMAT = 4
+# Only a snapshot with a GPU map needs format 4. Nodes with an earlier release can use any other.
+WITHOUT_GPU_MAP = 3
 
 
 class File(msgspec.Struct, frozen=True):
@@ -31,6 +33,8 @@ class GpuState(msgspec.Struct, frozen=True):
     memory_by_gpu: tuple[int, ...] = ()
     # The source pod's device nodes and mounts that name one GPU.
     paths: tuple[str, ...] = ()
+    # Whether the GPU map holds the GPUs' memory. `memory` is then only what entered the processes.
+    has_map: bool = False
 
 
 class Engine(msgspec.Struct, frozen=True):
@@ -107,15 +111,37 @@ class Leeway(msgspec.Struct, frozen=True, omit_defaults=True):
     unlisted: tuple[str, ...] = ()
     # The names that it looked for in vain, with slashes between them.
     misses: str = ""
+    # For a promoted snapshot: the fields that are in `Ties.unread`.
+    unread: tuple[str, ...] = ()
+
+
+class Ties(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a snapshot holds of its namespace and cluster."""
+
+    # The uids of the Service default/kubernetes and of the namespace. Empty if not known.
+    cluster: str = ""
+    namespace_uid: str = ""
+    # A digest of each value, by SECRET/KEY. It is empty if the Secret could not be read.
+    secrets: dict[str, str] = {}
+    # The tokens that start-up read, and the variables and files that told it its namespace.
+    tokens: tuple[str, ...] = ()
+    namespace: tuple[str, ...] = ()
+    # The fingerprint's files that name the namespace or the cluster, and were never opened.
+    unread: tuple[str, ...] = ()
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = WITHOUT_GPU_MAP
     created: float
     # The name of the source pod.
     donor: str
     # What made that pod, such as Deployment/llm. Empty for a bare pod, and None if not noted.
     controller: str | None = None
+    labels: dict[str, str] = {}
+    # None if they were not noted.
+    ties: Ties | None = None
+    # NAMESPACE/ID of the snapshot that it is a copy of.
+    promoted_from: str = ""
     image: str
     # The fingerprint.
     key: dict[str, str]

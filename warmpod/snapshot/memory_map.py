@@ -4,7 +4,7 @@ Both files are read and written as streams: for a terabyte they hold millions of
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -48,6 +48,14 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     steps: list[Block]
 
 
+class Head(msgspec.Struct, array_like=True):
+    """The start of a Batch, which is quicker to decode."""
+
+    stage: int
+    pid: int
+    shared: str
+
+
 class Chunk(NamedTuple):
     """A piece of a pack that a later snapshot may use in place of a copy of its own."""
 
@@ -68,11 +76,13 @@ def write_batch(file: BinaryIO, batch: Batch) -> None:
     file.write(_LENGTH.pack(len(data)) + data)
 
 
-def batches(path: str) -> Iterator[Batch]:
-    decoder = msgspec.msgpack.Decoder(Batch)
+def batches(path: str, is_wanted: Callable[[Head], bool] = lambda _: True) -> Iterator[Batch]:
+    decoder, skimmer = msgspec.msgpack.Decoder(Batch), msgspec.msgpack.Decoder(Head)
     with open(path, "rb") as file:
         while head := file.read(_LENGTH.size):
-            yield decoder.decode(file.read(_LENGTH.unpack(head)[0]))
+            data = file.read(_LENGTH.unpack(head)[0])
+            if is_wanted(skimmer.decode(data)):
+                yield decoder.decode(data)
 
 
 def write_chunks(file: BinaryIO, found: list[Chunk]) -> None:

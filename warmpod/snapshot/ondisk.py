@@ -58,6 +58,7 @@ class Layout(msgspec.Struct, frozen=True):
     images = _Entry(_IMAGES)
     memory = _Entry(_MEMORY)
     memory_map = _Entry(_MAP)
+    gpu_map = _Entry("gpu.map")
     memory_chunks = _Entry(_CHUNKS)
     rootfs_changes = _Entry("rootfs-diff.tar")
     inputs = _Entry("inputs.msgpack")
@@ -67,7 +68,7 @@ class Layout(msgspec.Struct, frozen=True):
     arrival = _Entry(_ARRIVAL)
 
     def pack(self, number: int) -> str:
-        return f"{self.memory}/{number:014x}"
+        return f"{self.path}/{pack_name(number)}"
 
     def volume_changes(self, index: int) -> str:
         return os.path.join(self.path, f"volume-{index}.tar")
@@ -81,9 +82,17 @@ class Layout(msgspec.Struct, frozen=True):
         return sorted(names + inner)
 
     def make_folders(self, manifest: Manifest) -> None:
-        has_packs = any(name == _MAP or name.startswith(f"{_MEMORY}/") for name in manifest.files)
+        has_packs = any(name == _MAP or is_pack(name) for name in manifest.files)
         for folder in (self.images, *([self.memory] if has_packs else [])):
             os.makedirs(folder, mode=0o700, exist_ok=True)
+
+
+def pack_name(number: int) -> str:
+    return f"{_MEMORY}/{number:014x}"
+
+
+def is_pack(name: str) -> bool:
+    return name.startswith(f"{_MEMORY}/")
 
 
 def is_file_name(name: str) -> bool:
@@ -166,10 +175,18 @@ def seal(layout: Layout, manifest: Manifest) -> Manifest:
     sizes = {name: os.path.getsize(os.path.join(layout.path, name)) for name in names}
     files = {name: File(sizes[name], found) for name, found in _sums(layout, sizes).items()}
     manifest = msgspec.structs.replace(manifest, files=files)
-    write_manifest(layout, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    write_manifest(layout, encoded(manifest))
+    sync(layout, names)
+    return manifest
+
+
+def encoded(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+
+
+def sync(layout: Layout, names: list[str]) -> None:
     for name in (*names, _MANIFEST, _MANIFEST_SUM, *{os.path.dirname(name) for name in names}, "."):
         atomicfile.sync(os.path.join(layout.path, name))
-    return manifest
 
 
 def write_manifest(layout: Layout, data: bytes) -> None:

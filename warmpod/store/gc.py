@@ -25,6 +25,8 @@ class Why(Enum):
     EXPIRED = "expired"
     QUOTA = "over store.max_size"
     FLOOR = "under store.min_free"
+    NAMESPACE = "namespace deleted"
+    SECRET = "Secret changed"
 
 
 class Item(msgspec.Struct, frozen=True):

@@ -47,7 +47,7 @@ class Store:
         self, namespace: str = "", container: str = "", workload: str = ""
     ) -> Iterator[Snapshot]:
         """One at a time, in no order."""
-        return (ondisk.load(*place) for place in self._places(namespace, container, workload))
+        return (ondisk.load(*place) for place in self.places(namespace, container, workload))
 
     def recent(self, namespace: str, container: str) -> list[Snapshot]:
         """Some of a container's, in a time that does not grow with their number."""
@@ -57,29 +57,32 @@ class Store:
             workloads = atomicfile.read_if_sound(f"{parent}/{_RECENT}", list[str]) or workloads
         return newest_first(s for name in workloads for s in self.find(namespace, container, name))
 
-    def get(self, word: str) -> Snapshot:
+    def get(self, word: str, namespace: str = "") -> Snapshot:
         """By its id, the start of that, or its name."""
         prefix = word.strip().lower()
         found = [
             loaded
-            for place in self._places()
+            for place in self.places(namespace)
             if os.path.basename(place[0]).startswith(prefix) or f"/{ON_DEMAND}/" in place[0]
             if (loaded := ondisk.load(*place)).is_called(word)
         ]
         if not found:
-            raise WarmpodError(f"There is no snapshot {quoted(word)}", "`warmpod ls` lists them.")
+            detail = f"There is no snapshot {quoted(word)}"
+            where = f" in namespace {quoted(namespace)}" * bool(namespace)
+            raise WarmpodError(detail + where, "`warmpod ls` lists them.")
         if len(found) > 1:
             ids = ", ".join(s.id for s in found[:5])
             raise WarmpodError(f"{quoted(word)} could be any of {ids}", "Give more of the id.")
         return found[0]
 
     def with_id(self, namespace: str, container: str, snapshot_id: str) -> Snapshot | None:
-        places = self._places(namespace, container)
+        places = self.places(namespace, container)
         return next((ondisk.load(*p) for p in places if p[0].endswith(f"/{snapshot_id}")), None)
 
-    def _places(
+    def places(
         self, namespace: str = "", container: str = "", workload: str = ""
     ) -> Iterator[tuple[str, str, str]]:
+        """The path, namespace and container of each snapshot."""
         return (
             (f"{self._snapshots}/{ns}/{name}/{digest}/{snapshot_id}", ns, name)
             for ns in _folders(self._snapshots, namespace)
@@ -117,12 +120,16 @@ class Store:
         ondisk.seal(staged, manifest)
         return self.admit(staged, manifest, workload, is_fresh=True)
 
+    def place_for(self, staged: Layout, manifest: Manifest, workload: str) -> str:
+        workload = ON_DEMAND if manifest.is_on_demand else workload
+        folder = self.workload_folder(manifest.namespace, manifest.container, workload)
+        return os.path.join(folder, os.path.basename(staged.path))
+
     def admit(self, staged: Layout, manifest: Manifest, workload: str, is_fresh: bool) -> Snapshot:
         """One rename makes the snapshot visible. Those that it supersedes are then removed."""
         names = manifest.namespace, manifest.container
-        workload = ON_DEMAND if manifest.is_on_demand else workload
-        folder, older = self.workload_folder(*names, workload), self.find(*names, workload)
-        path = os.path.join(folder, os.path.basename(staged.path))
+        folder = os.path.dirname(path := self.place_for(staged, manifest, workload))
+        older = self.find(*names, workload := os.path.basename(folder))
         os.makedirs(self._snapshots, mode=0o700, exist_ok=True)
         with _locked(self._snapshots, fcntl.LOCK_SH):
             os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -139,14 +146,20 @@ class Store:
         return ondisk.load(path, *names)
 
     def remove(self, unwanted: Snapshot, wait: bool = True) -> bool:
-        """Never under a restore that is reading it. A running container no longer needs it."""
+        return self.discard(unwanted.layout, wait)
+
+    def discard(self, layout: Layout, wait: bool = True) -> bool:
+        """Never under a restore that is reading it: CRIU takes a missing image for an empty one.
+
+        A running container no longer needs it.
+        """
         how = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
         # A rename and no new folder, because the disk may be full.
         trash = os.path.join(self._staging, os.urandom(6).hex())
         try:
-            with _locked(unwanted.layout.path, how):
+            with _locked(layout.path, how):
                 os.makedirs(self._staging, mode=0o700, exist_ok=True)
-                os.rename(unwanted.layout.path, trash)
+                os.rename(layout.path, trash)
                 shutil.rmtree(trash, ignore_errors=True)
         except BlockingIOError:
             return False
@@ -206,6 +219,13 @@ def set_aside(layout: Layout, why: str) -> bool:
     return False
 
 
+def pin(found: Snapshot, is_pinned: bool) -> None:
+    if is_pinned:
+        atomicfile.write_bytes(found.layout.pinned, b"", durable=True)
+    else:
+        atomicfile.remove(found.layout.pinned)
+
+
 def verify(found: Snapshot) -> None:
     """Read all of it. One that is damaged is set aside."""
     assert found.manifest
@@ -226,6 +246,13 @@ def reading(layout: Layout) -> Iterator[None]:
         raise SnapshotError(Reason.NO_SNAPSHOT, f"snapshot {name} has just been removed") from None
     with closing(fd):
         fcntl.flock(fd, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def unread(layout: Layout) -> Iterator[None]:
+    """Wait until no restore reads the snapshot, so that it can be moved."""
+    with _locked(layout.path, fcntl.LOCK_EX):
         yield
 
 

@@ -15,12 +15,13 @@ from warmpod.linux import atomicfile
 from warmpod.snapshot import ondisk
 from warmpod.snapshot.manifest import FORMAT, Manifest
 from warmpod.snapshot.ondisk import Snapshot
+from warmpod.store import incoming
 from warmpod.store.local import NAME
 from warmpod.transfer import crypto
 from warmpod.transfer.backends.interface import Blob
 from warmpod.transfer.crypto import EncryptionKey, EncryptionKeys
 
-SEGMENT = 1 << 20
+SEGMENT = incoming.SEGMENT
 # A nonce and a tag.
 OVERHEAD = crypto.NONCE_BYTES + 16
 # Registries limit an image's layers, and S3 takes 5 GB in one request.
@@ -98,6 +99,10 @@ def of(found: Snapshot, encrypt: bool) -> Artifact:
 def decode(keys: EncryptionKeys, data: bytes, what: str, manual: bool = False) -> Artifact:
     """Authenticate and validate a descriptor, so that its paths and sizes are safe to use."""
     body, is_authentic = crypto.unprotect(keys, _PURPOSE, data, what, manual)
+    return msgspec.structs.replace(validated(body, what), is_authentic=is_authentic)
+
+
+def validated(body: bytes, what: str) -> Artifact:
     try:
         descriptor = msgspec.msgpack.decode(body, type=Descriptor)
         manifest = atomicfile.decode(descriptor.manifest, Manifest, FORMAT)
@@ -109,7 +114,7 @@ def decode(keys: EncryptionKeys, data: bytes, what: str, manual: bool = False) -
         descriptor, manifest.size
     ):
         raise crypto.damaged(what, problem)
-    return Artifact(descriptor, manifest, manifest.size, is_authentic)
+    return Artifact(descriptor, manifest, manifest.size)
 
 
 def _problem_in_manifest(manifest: Manifest) -> str:

@@ -16,6 +16,7 @@ from warmpod.transfer import crypto
 from warmpod.transfer.artifact import OVERHEAD, SEGMENT, Artifact
 from warmpod.transfer.backends.interface import Blob, Readable, read_up_to
 from warmpod.transfer.crypto import NONCE_BYTES
+from warmpod.transfer.pieces import Piece
 
 Advance = Callable[[int], None]
 
@@ -96,12 +97,13 @@ class BlobReader:
 
 
 def receive(
-    files: BlobFiles, artifact: Artifact, blob: Blob, stream: Readable, advance: Advance
+    files: BlobFiles, artifact: Artifact, piece: Piece, stream: Readable, advance: Advance
 ) -> None:
-    cipher = _cipher(artifact)
+    cipher, blob = _cipher(artifact), piece.blob
     digest, plain = hashlib.sha256(), memoryview(bytearray(SEGMENT))
     altered = crypto.damaged(str(artifact), f"blob {blob.index} was altered")
-    for offset, size in artifact.segments(blob):
+    for offset in range(piece.start, piece.end, SEGMENT):
+        size = min(SEGMENT, piece.end - offset)
         stored = size + (OVERHEAD if cipher else 0)
         if len(data := memoryview(read_up_to(stream, stored))) < stored:
             raise crypto.damaged(str(artifact), f"blob {blob.index} is missing or cut short")

@@ -34,6 +34,7 @@ class Operation(Enum):
     RELEASE = "lease release"
     SEND = "upload"
     TIDY = "garbage collection"
+    RETAIN = "search for deleted namespaces"
 
 
 class TransferRequest(msgspec.Struct, frozen=True, tag=True):
@@ -46,6 +47,8 @@ class TransferRequest(msgspec.Struct, frozen=True, tag=True):
     path: str = ""
     # For a lookup: what to ask for if `ref` points nowhere.
     second_ref: Ref | None = None
+    # For a search: even if another node has just made one.
+    is_urgent: bool = False
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
@@ -79,12 +82,20 @@ class Moved(msgspec.Struct, frozen=True, tag=True):
     total: int
 
 
+class Usable(msgspec.Struct, frozen=True, tag=True):
+    """A fetch has all but the packs, so a restore can begin."""
+
+    # Where the snapshot will be, and where it is meanwhile.
+    path: str
+    staged: str
+
+
 class Heartbeat(msgspec.Struct, frozen=True, tag=True):
     """Sent every second while a request runs."""
 
 
-_Message = TransferReply | Failed | Moved | Heartbeat
-_Watch = Callable[[int, int], None]
+_Message = TransferReply | Failed | Moved | Usable | Heartbeat
+_Watch = Callable[[Moved | Usable], None]
 
 
 class Deadline:
@@ -94,7 +105,7 @@ class Deadline:
         self._began = self._advanced = now
         self._done = self._total = 0
 
-    def problem(self, message: Moved | Heartbeat, now: float) -> str:
+    def problem(self, message: Moved | Usable | Heartbeat, now: float) -> str:
         """Record a message. Returns why the request is overdue, or nothing."""
         if isinstance(message, Moved):
             self._total = message.total
@@ -138,7 +149,7 @@ class TransferClient:
             raise SnapshotError(Reason.STORE_UNAVAILABLE, detail) from None
 
     async def run(self, order: TransferRequest, watch: _Watch | None = None) -> TransferReply:
-        """`watch` is told the bytes done and the total. Raises SnapshotError."""
+        """`watch` is told of its progress. Raises SnapshotError."""
         await self._start()
         return await self._call(order, order.operation.value, watch)
 
@@ -161,8 +172,8 @@ class TransferClient:
                         return message
                     if isinstance(message, Failed):
                         raise SnapshotError(message.reason, message.detail)
-                    if watch and isinstance(message, Moved):
-                        watch(message.done, message.total)
+                    if watch and isinstance(message, Moved | Usable):
+                        watch(message)
                     problem = deadline.problem(message, time.monotonic())
                 reason = Reason.STORE_UNAVAILABLE
             except ConnectionError:

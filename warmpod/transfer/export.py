@@ -5,6 +5,7 @@ An import reads the descriptor and the blobs in place, and extracts nothing by i
 
 import datetime
 import io
+import itertools
 import os
 import re
 import stat
@@ -16,6 +17,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from warmpod.api.errors import SnapshotError, WarmpodError, printable, quoted
+from warmpod.api.events import Reason
 from warmpod.api.settings import Floor
 from warmpod.linux import atomicfile
 from warmpod.snapshot import ondisk
@@ -23,7 +25,7 @@ from warmpod.snapshot.ondisk import Snapshot
 from warmpod.store import local
 from warmpod.transfer import artifact, blobs, crypto, push
 from warmpod.transfer.artifact import Artifact
-from warmpod.transfer.backends.interface import MAX_RECORD, Blob, Readable, read_up_to
+from warmpod.transfer.backends.interface import MAX_RECORD, Blob, FileRange, Readable, read_up_to
 from warmpod.transfer.crypto import EncryptionKey, EncryptionKeys
 from warmpod.transfer.resumable import Progress
 
@@ -31,6 +33,19 @@ MAX_ENTRIES = 100_000
 _DESCRIPTOR = "warmpod/label.json"
 _PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _MAX_HEADER = 1 << 16
+# The first entry's name, and the snapshot's id in it. Either may be cut short.
+_OWN_START = re.compile(rb'(\./)?config\.dump\0(.{500}\{"id":"[0-9a-f]{12}"|.{0,520}$)', re.DOTALL)
+_OTHER_STARTS = {
+    b"\x1f\x8b": "compressed with gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh": "compressed with bzip2",
+    b"PK\3\4": "a zip file",
+}
+_OTHER_ARCHIVES = {
+    ("config.dump", "spec.dump", "checkpoint"): "a checkpoint from the kubelet's API or a runtime",
+    ("oci-layout", "index.json", "manifest.json", "blobs"): "a container image or ctr checkpoint",
+}
 
 
 def write(
@@ -118,16 +133,6 @@ class _FullReads:
         return read_up_to(self._content, size)
 
 
-class _Slice:
-    def __init__(self, fd: int, entry: tarfile.TarInfo) -> None:
-        self._fd, self._offset, self._left = fd, entry.offset_data, entry.size
-
-    def read(self, size: int, /) -> bytes:
-        data = os.pread(self._fd, min(size, self._left), self._offset)
-        self._offset, self._left = self._offset + len(data), self._left - len(data)
-        return data
-
-
 class _BoundedFile(io.FileIO):
     """tarfile reads an extended header into memory, whatever size it claims."""
 
@@ -144,16 +149,25 @@ class Archive:
     def __init__(self, file: BinaryIO, what: str) -> None:
         self._fd, self._what = file.fileno(), what
         self._entries: dict[str, tarfile.TarInfo] = {}
-        length = os.fstat(self._fd).st_size
+        length, listed, problem = os.fstat(self._fd).st_size, [], ""
         try:
-            for count, entry in enumerate(tarfile.TarFile(fileobj=file)):
-                if count == MAX_ENTRIES:
-                    raise self._refused(f"it has more than {MAX_ENTRIES} entries")
-                self._take(entry, length)
+            for entry in itertools.islice(tarfile.TarFile(fileobj=file), MAX_ENTRIES + 1):
+                listed.append(entry)
+                if not 0 <= entry.size <= length:
+                    raise tarfile.ReadError(f"it ends inside {quoted(entry.name)}")
         except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
-            raise self._refused(
-                f"it is not a whole, plain tar file ({printable(str(error))})"
-            ) from None
+            problem = f"it is not a whole, plain tar file ({printable(str(error))})"
+        head = os.pread(self._fd, 2 * tarfile.BLOCKSIZE, 0)
+        names = {entry.name.removeprefix("./") for entry in listed}
+        if kind := _other_kind(head, names, is_whole=not problem):
+            detail = f"{what} is {kind}. Only a file from `warmpod export` can be imported"
+            raise SnapshotError(Reason.SNAPSHOT_UNUSABLE, detail)
+        if len(listed) > MAX_ENTRIES:
+            raise self._refused(f"it has more than {MAX_ENTRIES} entries")
+        for entry in listed:
+            self._take(entry, length)
+        if problem:
+            raise self._refused(problem)
 
     def artifact(self, keys: EncryptionKeys) -> Artifact:
         if (data := self.read(_DESCRIPTOR)) is None:
@@ -169,11 +183,11 @@ class Archive:
             return None
         if entry.size > MAX_RECORD:
             raise self._refused(f"{name} is larger than {MAX_RECORD >> 20} MiB")
-        return read_up_to(_Slice(self._fd, entry), entry.size)
+        return read_up_to(FileRange(self._fd, entry.offset_data, entry.size), entry.size)
 
     @contextmanager
     def open_blob(self, blob: Blob) -> Iterator[Readable]:
-        yield _Slice(self._fd, self._entries[_name(blob)])
+        yield FileRange(self._fd, self._entries[_name(blob)].offset_data, blob.size)
 
     def _take(self, entry: tarfile.TarInfo, length: int) -> None:
         name, shown = entry.name.removeprefix("./"), quoted(entry.name)
@@ -189,6 +203,16 @@ class Archive:
 
     def _refused(self, why: str) -> SnapshotError:
         return crypto.damaged(self._what, why)
+
+
+def _other_kind(head: bytes, names: set[str], is_whole: bool) -> str:
+    """What the file is, if it is clearly no export. Only an export can be a damaged one."""
+    if _OWN_START.match(head) or any(name.startswith("warmpod/") for name in names):
+        return ""
+    kinds = [kind for start, kind in _OTHER_STARTS.items() if head.startswith(start)]
+    kinds += [kind for telling, kind in _OTHER_ARCHIVES.items() if names & set(telling)]
+    kinds += ["empty"] * (not head) + ["some other tar file"] * is_whole
+    return kinds[0] if kinds else "" if b"ustar" in head[:265] else "not a tar file"
 
 
 @contextmanager

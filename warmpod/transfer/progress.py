@@ -19,6 +19,11 @@ class Throughput:
         self._samples: deque[tuple[float, int]] = deque()
         self.moved = 0
 
+    @property
+    def in_all(self) -> int:
+        """What it will have moved in the end. A fetch that is resumed has part of the total."""
+        return self.moved + self.total - (self._samples[-1][1] if self._samples else 0)
+
     def note(self, done: int, now: float) -> None:
         self.moved += done - self._samples[-1][1] if self._samples else 0
         self._samples.append((now, done))
@@ -45,10 +50,10 @@ def require_worth_waiting(
 ) -> None:
     """Raises FETCH_TOO_SLOW. `most` is the time left in the kubelet's request."""
     left, what = throughput.seconds_left(now), f"snapshot {name} ({format_size(throughput.total)})"
-    if waited + (left or 0) <= min(cold_start, most):
-        return
     if left == math.inf:
         raise SnapshotError(Reason.FETCH_TOO_SLOW, f"the fetch of {what} has stalled")
+    if waited + (left or 0) <= min(cold_start, most):
+        return
     takes = f"would take another {format_duration(left)}" if left else "has not finished"
     if cold_start < most:
         against = f"a cold start takes {format_duration(cold_start)}"

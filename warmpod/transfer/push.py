@@ -22,7 +22,6 @@ from warmpod.store.local import Store
 from warmpod.transfer import artifact, blobs, resumable
 from warmpod.transfer.artifact import Artifact, Descriptor
 from warmpod.transfer.backends.interface import Blob, Remote
-from warmpod.transfer.crypto import EncryptionKey
 from warmpod.transfer.resumable import Log, Progress
 
 # An upload with no descriptor after a day counts as abandoned, so it may resume only well before.
@@ -30,13 +29,18 @@ ABANDONED_AFTER = 86400
 _RESUMED_WITHIN = ABANDONED_AFTER / 4
 
 
-@contextmanager
-def checked(found: Snapshot) -> Iterator[None]:
-    """Verify a snapshot, and keep it from being removed while it is sent."""
+def require_ready(found: Snapshot) -> None:
     if found.state is not SnapshotState.READY or found.manifest is None:
         raise SnapshotError(
             Reason.SNAPSHOT_UNUSABLE, f"snapshot {found.id} stays here: {found.problem}"
         )
+
+
+@contextmanager
+def checked(found: Snapshot) -> Iterator[None]:
+    """Verify a snapshot, and keep it from being removed while it is sent."""
+    require_ready(found)
+    assert found.manifest
     if found.manifest.size > artifact.MAX_SIZE:
         detail = f"snapshot {found.id} is larger than {format_size(artifact.MAX_SIZE)}"
         raise SnapshotError(Reason.SNAPSHOT_UNUSABLE, detail)
@@ -50,11 +54,11 @@ def run(
     remote: Remote,
     name: str,
     found: Snapshot,
-    key: EncryptionKey,
+    protect: Callable[[Artifact], bytes],
     progress: Progress,
     announce: Callable[[Artifact], None] = lambda _: None,
 ) -> Artifact:
-    """`announce` is called before any blob is sent."""
+    """`protect` gives the record that is stored. `announce` is called before any blob is sent."""
     job = f"{found.id} {remote} {name} {settings.security.encrypt}"
     folder = Store(settings.store_dir).own_folder(resumable.OUTGOING)
     path = os.path.join(folder, checksums.of_bytes(job.encode()))
@@ -78,7 +82,7 @@ def run(
         whole = packed.with_digests([digests[blob.index] for blob in packed.blobs])
         # The log goes first, so that no retry overwrites the blobs of a published descriptor.
         atomicfile.remove(path)
-        remote.write(name, whole.protected(key), whole.blobs)
+        remote.write(name, protect(whole), whole.blobs)
     return whole
 
 

@@ -2,11 +2,11 @@
 
 import fcntl
 import os
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import tenacity
 
@@ -14,21 +14,25 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.linux import atomicfile, parallel
+from warmpod.snapshot.ondisk import Layout
+from warmpod.store import incoming
 from warmpod.store.local import Store
-from warmpod.transfer.backends.interface import THREADS, Blob
+from warmpod.transfer.backends.interface import THREADS
 from warmpod.transfer.blobs import Advance
+
+T = TypeVar("T")
 
 # Called from any thread, with the bytes done and the total.
 Progress = Callable[[int, int], None]
 
 # The folders of unfinished fetches and uploads. A fetch has a folder ID and a log ID.log.
-INCOMING, OUTGOING, LOG = "incoming", "outgoing", ".log"
+INCOMING, OUTGOING, LOG = incoming.FOLDER, "outgoing", incoming.LOG
 _KEPT_FOR = 86400
 BACKOFF = tenacity.wait_exponential(multiplier=0.2, exp_base=5, max=3)
 
 
 class Log:
-    """A locked, append-only file that records which blobs are done."""
+    """A locked, append-only file that records which parts are done."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -38,6 +42,9 @@ class Log:
 
     def add(self, line: str) -> None:
         os.write(self._fd, f"{line}\n".encode())
+
+    def touch(self) -> None:
+        os.utime(self._fd)
 
     def clear(self) -> None:
         self.lines = []
@@ -65,21 +72,18 @@ def sweep(settings: Settings) -> None:
 
 
 def sweep_folder(settings: Settings, folder: str, age: float) -> None:
-    for entry in list(os.scandir(Store(settings.store_dir).own_folder(folder))):
+    store = Store(settings.store_dir)
+    for entry in list(os.scandir(store.own_folder(folder))):
         with suppress(BlockingIOError, FileNotFoundError):
             if entry.is_file() and (not age or entry.stat().st_mtime < time.time() - age):
                 with log_at(entry.path, wait=False):
-                    discard(entry.path)
-
-
-def discard(log_path: str) -> None:
-    """Remove a log, and the folder of a fetch that it describes."""
-    shutil.rmtree(log_path.removesuffix(LOG), ignore_errors=True)
-    atomicfile.remove(log_path)
+                    staged = Layout(entry.path.removesuffix(LOG))
+                    if folder == OUTGOING or store.discard(staged, wait=False):
+                        atomicfile.remove(entry.path)
 
 
 class _Cancelled(Exception):
-    """Another blob has failed."""
+    """Another part has failed."""
 
 
 def is_transient(error: BaseException) -> bool:
@@ -87,13 +91,14 @@ def is_transient(error: BaseException) -> bool:
 
 
 def run(
-    move: Callable[[Blob, Advance], None],
-    blobs: Sequence[Blob],
+    move: Callable[[T, Advance], None],
+    parts: Iterable[T],
     done: int,
     total: int,
     progress: Progress,
+    threads: int = 0,
 ) -> None:
-    """Move the blobs in parallel. A blob that fails after its retries cancels the others."""
+    """Move the parts in parallel. A part that fails after its retries cancels the others."""
     lock, failures = threading.Lock(), list[Exception]()
 
     @tenacity.retry(
@@ -102,7 +107,7 @@ def run(
         stop=tenacity.stop_after_attempt(4),
         reraise=True,
     )
-    def attempt(blob: Blob) -> None:
+    def attempt(part: T) -> None:
         counted = 0
 
         def advance(size: int) -> None:
@@ -115,18 +120,24 @@ def run(
 
         try:
             advance(0)
-            move(blob, advance)
+            move(part, advance)
         except SnapshotError:
             advance(-counted)
             raise
 
-    def move_or_record(blob: Blob) -> None:
+    def take() -> T | None:
+        with taking:
+            return None if failures else next(pending, None)
+
+    def work(_: int) -> None:
         try:
-            attempt(blob)
+            while (part := take()) is not None:
+                attempt(part)
         except Exception as error:  # noqa: BLE001 - the first is raised below
             failures.append(error)
 
+    pending, taking = iter(parts), threading.Lock()
     progress(done, total)
-    parallel.each(move_or_record, blobs, THREADS)
+    parallel.each(work, range(threads or THREADS), threads or THREADS)
     if failures:
         raise failures[0]

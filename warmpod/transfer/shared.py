@@ -6,12 +6,14 @@ hint-NAME             the same, by what is known of a pod before its containers 
 named-NAME            the newest that was given a certain name in a namespace
 upload-TIME-ID-UPLOAD keeps blobs that may have no descriptor until a day after TIME
 lease-SLOT-NAME       see lease.py
+swept-NAME            when a cluster last looked for snapshots of deleted namespaces
 """
 
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -97,9 +99,17 @@ class SharedStore:
                     raise
                 yield snapshot_id, failure
 
-    def fetch(self, found: Artifact, progress: Progress, manual: bool = False) -> Snapshot:
+    def fetch(
+        self,
+        found: Artifact,
+        progress: Progress,
+        manual: bool = False,
+        usable: pull.Usable | None = None,
+    ) -> Snapshot:
         try:
-            return pull.run(self._settings, self.remote, found, progress, manual=manual)
+            return pull.run(
+                self._settings, self.remote, found, progress, manual=manual, usable=usable
+            )
         except SnapshotError as failure:
             if failure.reason is Reason.SNAPSHOT_DAMAGED and not self._is_published(
                 found.descriptor.id, found.descriptor.upload
@@ -111,8 +121,8 @@ class SharedStore:
     def publish(self, found: Snapshot, progress: Progress) -> Artifact:
         """Upload a snapshot. Blobs that it supersedes stay for a day, for nodes that read them."""
         earlier = _if_valid(self.descriptor, found.id)
-        name, key = _DESCRIPTOR + found.id, self.keys[0]
-        sent = push.run(self._settings, self.remote, name, found, key, progress, self._mark)
+        name, protect = _DESCRIPTOR + found.id, partial(Artifact.protected, key=self.keys[0])
+        sent = push.run(self._settings, self.remote, name, found, protect, progress, self._mark)
         # The snapshot is published, even if the store cannot delete.
         with suppress(SnapshotError):
             if earlier:

@@ -16,11 +16,12 @@ from warmpod.api import address
 from warmpod.api.errors import SnapshotError, as_snapshot_error, printable
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
+from warmpod.kube.api import Api, ApiError
 from warmpod.lifecycle.channel import Channel, to_parent
 from warmpod.linux import syscalls
 from warmpod.snapshot import checksums, ondisk
-from warmpod.store import gc, secret
-from warmpod.transfer import images, pull, resumable
+from warmpod.store import gc, retention, secret
+from warmpod.transfer import images, pull, resumable, shared_retention
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
 from warmpod.transfer.client import (
@@ -32,6 +33,7 @@ from warmpod.transfer.client import (
     Start,
     TransferReply,
     TransferRequest,
+    Usable,
 )
 from warmpod.transfer.lease import Holder, Lease
 from warmpod.transfer.shared import SharedStore
@@ -83,6 +85,8 @@ class TransferWorker:
                 self._upload(request)
             case TransferRequest(Operation.TIDY):
                 return self._collect()
+            case TransferRequest(Operation.RETAIN):
+                return self._retain(request.is_urgent)
         return None
 
     def _send(self, message: object) -> None:
@@ -94,13 +98,22 @@ class TransferWorker:
             self._last_progress = time.monotonic()
             self._send(Moved(done, total))
 
+    def _usable(self, path: str, staged: str) -> None:
+        self._send(Usable(path, staged))
+
     def _find(self, request: TransferRequest) -> TransferReply | None:
         found: Artifact | None
         if address.is_image(request.source):
             image = address.image(request.source)
             source, found = images.look_up(self._settings, image)
             self._fetch = partial(
-                pull.run, self._settings, source, found, self._progress, str(image)
+                pull.run,
+                self._settings,
+                source,
+                found,
+                self._progress,
+                str(image),
+                usable=self._usable,
             )
         else:
             shared, ref = SharedStore(self._settings), request.ref
@@ -109,7 +122,7 @@ class TransferWorker:
                 found = shared.find(request.second_ref)
             if found is None:
                 return None
-            self._fetch = partial(shared.fetch, found, self._progress)
+            self._fetch = partial(shared.fetch, found, self._progress, usable=self._usable)
         brief = msgspec.structs.replace(found.manifest, files={}, audit=())
         return TransferReply(RemoteSnapshot(found.descriptor.id, found.size, brief))
 
@@ -157,6 +170,21 @@ class TransferWorker:
             for gone in gc.collect(self._settings)
         )
         return TransferReply(lines=tuple(lines))
+
+    def _retain(self, is_urgent: bool) -> TransferReply | None:
+        os.nice(_NICENESS)
+        settings, shared = self._settings, SharedStore(self._settings)
+        with suppress(ApiError):
+            judge = retention.Judge(Api(settings), reads_secrets=True)
+            period = settings.store.retention_check
+            if is_urgent or shared_retention.is_due(shared, judge.cluster, period):
+                lines = (
+                    f"removed snapshot {gone.id} of namespace {gone.namespace} from the shared"
+                    f" store ({why.value})"
+                    for gone, why in shared_retention.enforce(settings, shared, judge)
+                )
+                return TransferReply(lines=tuple(lines))
+        return None
 
 
 def main() -> None:

@@ -9,10 +9,11 @@ import msgspec
 from warmpod.api.errors import WarmpodError
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import handlers
-from warmpod.installer import command_line, cri, layout, proposal, record, release
-from warmpod.installer.command_line import CommandLine
+from warmpod.installer import cri, layout, proposal, record, release
 from warmpod.installer.doctor import machine, storage, wiring
 from warmpod.installer.doctor.findings import Check
+from warmpod.linux import command_line
+from warmpod.linux.command_line import CommandLine
 
 
 def prerequisites(settings: Settings, search_path: str) -> list[Check]:
@@ -34,10 +35,11 @@ def prerequisites(settings: Settings, search_path: str) -> list[Check]:
         Check("containerd", partial(machine.containerd, settings)),
         *(Check("runtime", partial(machine.runtime, name, switches)) for name in settings.runtimes),
         Check("disk", partial(storage.disk, settings)),
+        Check("kubeconfig", partial(wiring.kubeconfig, settings)),
     ]
 
 
-def everything(settings: Settings) -> list[Check]:
+def everything(settings: Settings, config_path: str | None) -> list[Check]:
     search_path, kubelet = os.environ.get("PATH", ""), command_line.find("kubelet") or CommandLine()
     # Before an install, the config does not yet know this node.
     with suppress(WarmpodError):
@@ -51,7 +53,8 @@ def everything(settings: Settings) -> list[Check]:
         Check("disk floor", partial(storage.floor, settings, kubelet)),
         *([Check("shared store", partial(storage.shared, settings))] * bool(settings.store.shared)),
         Check("GPUs", partial(machine.gpus, settings)),
-        Check("kubeconfig", partial(wiring.kubeconfig, settings)),
+        Check("config", partial(wiring.config_file, config_path)),
+        Check("node's files", wiring.files),
         *of_install(settings),
     ]
 

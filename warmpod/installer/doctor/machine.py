@@ -4,12 +4,15 @@ import os
 import shutil
 import sys
 
+import msgspec
+
 import warmpod
 from warmpod.api.errors import SnapshotError, WarmpodError, printable
 from warmpod.api.settings import Settings
 from warmpod.gpu import libraries, support
 from warmpod.gpu.client import Driver
 from warmpod.installer import cri
+from warmpod.installer.doctor import trial
 from warmpod.installer.doctor.findings import Concern, output_of
 from warmpod.linux import atomicfile, syscalls
 from warmpod.linux.parallel import Background
@@ -18,6 +21,7 @@ from warmpod.shim.net import nft
 _CLONE_NEWNET = 0x40000000
 _CGROUPS = "/sys/fs/cgroup"
 _PYTHON_CALLS = ("pidfd_open", "memfd_create", "eventfd", "splice")
+_NO_OVERLAY = ("native", "btrfs", "zfs", "devmapper", "fuse-overlayfs", "blockfile")
 _GET_CRIU = "Install CRIU 4.2 or later, or use the Helm chart, whose image brings it."
 # As reported in issues 53 and 58 of NVIDIA/cuda-checkpoint.
 _DRIVER_BUGS = {
@@ -128,6 +132,19 @@ def containerd(settings: Settings) -> str:
         raise WarmpodError(error.detail, error.hint or fix) from None
     if cri.numbers(version) < (1, 7):
         raise WarmpodError(f"containerd {version} is too old", "Install 1.7 or later.")
+    config = msgspec.json.decode(cri.status(settings.containerd).info.get("config", "{}"))
+    if (
+        snapshotter := config.get("containerd", {}).get("snapshotter") or "overlayfs"
+    ) in _NO_OVERLAY:
+        raise WarmpodError(
+            f"its snapshotter is {printable(snapshotter)}, whose files warmpod cannot save",
+            "Set containerd's snapshotter to overlayfs.",
+        )
+    if config.get("enableSelinux"):
+        raise WarmpodError(
+            "it gives pods SELinux labels, so every pod starts cold",
+            "Set enable_selinux = false in containerd's config, or use other nodes.",
+        )
     return version
 
 
@@ -144,7 +161,8 @@ def runtime(name: str, switches: tuple[str, ...]) -> str:
     output_of(
         sys.executable, "-I", "-m", "warmpod.installer.doctor.trial", name, *switches, fix=fix
     )
-    return f"{version} captured and restored a container"
+    confined = f" under AppArmor's {profile}" if (profile := trial.apparmor_profile()) else ""
+    return f"{version} captured and restored a container{confined}"
 
 
 def gpus(settings: Settings) -> str:

@@ -9,8 +9,8 @@ from warmpod.api.settings import Settings
 from warmpod.api.units import format_size, parse_size, split_quantity
 from warmpod.cri_proxy.status import disk_use
 from warmpod.installer import kubelet_config
-from warmpod.installer.command_line import CommandLine
 from warmpod.installer.doctor.findings import Concern
+from warmpod.linux.command_line import CommandLine
 from warmpod.transfer import crypto, selftest
 
 _BLOCK, _BLOCKS = 4 << 20, 32
@@ -27,7 +27,7 @@ def disk(settings: Settings) -> str:
         )
     free = f"{format_size(use.free_bytes)} free"
     if use.free_bytes < use.min_free_bytes + _BLOCK * _BLOCKS:
-        raise Concern(
+        raise WarmpodError(
             f"{free}, and {format_size(use.min_free_bytes)} must stay free, so nothing is captured",
             "Make room, move state_dir, or lower store.min_free.",
         )

@@ -17,7 +17,7 @@ from typing import Any
 
 from warmpod.installer import edits
 from warmpod.lifecycle.state_dir import StateDir, locked
-from warmpod.linux import atomicfile, binds
+from warmpod.linux import atomicfile, binds, tools
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Launch, Runc, RuncError
 
@@ -28,6 +28,7 @@ trap 'echo $token >/out/remembered' USR1
 echo $token >/out/born
 while :; do sleep 0.05; done
 """
+_PROFILE, _PROFILES = "cri-containerd.apparmor.d", "/sys/kernel/security/apparmor/profiles"
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib64")
 
 
@@ -40,6 +41,8 @@ def main(runtime: str, *switches: str) -> None:
     )
     action = "start"
     try:
+        tools.link(folder.at("tools"))
+        tools.put_first(folder.at("tools"))
         criu.configure_dump(folder)
         # Never empty: crun would take that for the top cgroup, and freeze all that is in it.
         bundle = _bundle(folder, f"system.slice:warmpod:{name}" if switches else f"/{name}")
@@ -63,6 +66,14 @@ def main(runtime: str, *switches: str) -> None:
             runc.delete()
         # The node's folders are bound only in the container's own mount namespace.
         shutil.rmtree(top, ignore_errors=True)
+
+
+def apparmor_profile() -> str:
+    """The one that pods get. containerd loads it for the node's first pod."""
+    with suppress(OSError):
+        if f"\n{_PROFILE} (" in "\n" + atomicfile.read_text(_PROFILES):
+            return _PROFILE
+    return ""
 
 
 def _bundle(folder: StateDir, cgroup: str) -> dict[str, Any]:
@@ -89,6 +100,7 @@ def _bundle(folder: StateDir, cgroup: str) -> dict[str, Any]:
             "cwd": "/",
             "env": ["PATH=/usr/bin:/bin"],
             "user": {"uid": 0, "gid": 0},
+            "apparmorProfile": apparmor_profile(),
         },
         "mounts": mounts,
         "linux": {

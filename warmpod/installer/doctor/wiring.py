@@ -1,12 +1,15 @@
 """Checks of an install: the proxy, containerd's handlers, and the kubelet's endpoint."""
 
-import os
+import time
+from urllib.parse import quote
 
+from warmpod.api import config
 from warmpod.api.errors import SnapshotError, WarmpodError, printable
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import handlers, kube
-from warmpod.installer import containerd_config, cri, health
+from warmpod.installer import containerd_config, cri, health, reconcile, record
 from warmpod.installer.doctor.findings import Concern
+from warmpod.kube.api import Api, ApiError, path_of
 
 _INSTALL = "Run `warmpod install`."
 
@@ -53,10 +56,34 @@ def runtime_handlers(settings: Settings) -> str:
 
 
 def kubeconfig(settings: Settings) -> str:
-    given = settings.kubernetes.kubeconfig
-    if path := next(filter(os.path.exists, kube.KUBECONFIGS if given is None else [given]), None):
-        return printable(path)
-    raise Concern(
-        "there is none, so pods get no events, and need warmpod.io/ready",
-        "Set kubernetes.kubeconfig to the kubelet's.",
-    )
+    if (path := (api := Api(settings)).kubeconfig) is None:
+        raise Concern(
+            "there is none, so pods get no events, and need warmpod.io/ready",
+            "Set kubernetes.kubeconfig to the kubelet's.",
+        )
+    try:
+        name = api.node_name()
+        api.call("GET", f"{path_of('pods')}?limit=1&fieldSelector=spec.nodeName={quote(name)}")
+        subject, text = {"kind": "Node", "name": name, "uid": name}, "warmpod can post events."
+        kube.post_event(api, subject, "NodeChecked", text, False, time.time_ns())
+    except ApiError as error:
+        raise WarmpodError(
+            f"the API server cannot be used, so every pod starts cold: {printable(str(error))}",
+            "Set kubernetes.kubeconfig to a file that works for root. If it runs a plugin by its"
+            " name alone, that must be on containerd's PATH.",
+        ) from None
+    return printable(f"{path} has read pods and posted an event, as node {name}")
+
+
+def config_file(path: str | None) -> str:
+    if doubts := config.doubts(path):
+        raise Concern(" ".join(doubts), "Add the unit, and run `warmpod install`.")
+    return "has no doubtful value"
+
+
+def files() -> str:
+    if (earlier := record.load()) is None:
+        return "were set up by hand"
+    if (found := reconcile.drift(earlier)).wanted.edits:
+        raise WarmpodError(f"something has rewritten {found}", "Run `warmpod reconcile`.")
+    return "are as warmpod left them"

@@ -5,7 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from warmpod.linux.syscalls import closing, open_beneath, through
 from warmpod.transfer.backends import interface
@@ -61,12 +61,18 @@ class FolderStore:
             with file:
                 return os.fstat(file.fileno()).st_size == blob.size
 
+    def open_blob(self, blob: Blob) -> AbstractContextManager[Readable]:
+        return self.open_range(blob, 0, blob.size)
+
     @contextmanager
-    def open_blob(self, blob: Blob) -> Iterator[Readable]:
+    def open_range(self, blob: Blob, offset: int, size: int) -> Iterator[Readable]:
         with self._at(_BLOBS) as folder:
             file = self._open(folder, f"{blob.upload}/{blob.index}")
-        with file or io.BytesIO() as stream:
-            yield StoreStream(stream, self, OSError)
+        # The last range is open, so that a blob which is too long is noticed.
+        size += offset + size == blob.size
+        with file or io.BytesIO():
+            part = interface.FileRange(file.fileno(), offset, size) if file else io.BytesIO()
+            yield StoreStream(part, self, OSError)
 
     def drop_blobs(self, upload: str) -> None:
         with self._at(_BLOBS) as parent, self._at(_BLOBS, upload) as folder:

@@ -4,9 +4,10 @@ A record is seen whole or not at all. Any failure is a SnapshotError with STORE_
 that a store returns is trusted.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import msgspec
 
@@ -17,6 +18,8 @@ MAX_RECORD = 32 << 20
 # Seconds of silence after which one request is given up. A pod never waits for this.
 SILENCE = 30
 THREADS = 8
+# An object store gives one connection about 100 MB/s.
+FETCH_THREADS = 32
 
 
 class Blob(msgspec.Struct, frozen=True):
@@ -48,6 +51,12 @@ class BlobSource(Protocol):
 
     def open_blob(self, blob: Blob) -> AbstractContextManager[Readable]:
         """A missing blob reads as empty."""
+
+
+@runtime_checkable
+class RangeSource(Protocol):
+    def open_range(self, blob: Blob, offset: int, size: int) -> AbstractContextManager[Readable]:
+        """What is missing reads as empty."""
 
 
 class Remote(BlobSource, Protocol):
@@ -96,6 +105,16 @@ class StoreStream:
     def read(self, size: int, /) -> bytes:
         with failing_as(self._store, *self._errors):
             return self._stream.read(size)
+
+
+class FileRange:
+    def __init__(self, fd: int, offset: int, size: int) -> None:
+        self._fd, self._offset, self._left = fd, offset, size
+
+    def read(self, size: int, /) -> bytes:
+        data = os.pread(self._fd, min(size, self._left), self._offset)
+        self._offset, self._left = self._offset + len(data), self._left - len(data)
+        return data
 
 
 def read_up_to(stream: Readable, size: int) -> bytes:

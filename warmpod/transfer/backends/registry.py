@@ -5,9 +5,10 @@ A record is an artifact: its name is the tag, its data the config, and its blobs
 
 import hashlib
 import io
+import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -15,9 +16,13 @@ import msgspec
 import requests
 
 from warmpod.api.address import Address
+from warmpod.api.errors import SnapshotError
 from warmpod.transfer.backends import interface
 from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream
+from warmpod.transfer.backends.mirrors import Mirror
 from warmpod.transfer.backends.registry_client import ERRORS, Client
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -49,8 +54,15 @@ class _Tags(msgspec.Struct):
 
 
 class Registry:
-    def __init__(self, address: Address, has_tls: bool) -> None:
-        self._client = Client(address, has_tls)
+    def __init__(
+        self,
+        address: Address,
+        has_tls: bool,
+        proxies: Mapping[str, str] = {},
+        mirrors: Sequence[Mirror] = (),
+    ) -> None:
+        self._client, self._place = Client(address, has_tls, proxies), address.place
+        self._mirrors = [Client(address, has_tls, proxies, mirror) for mirror in mirrors]
 
     def __str__(self) -> str:
         return str(self._client)
@@ -96,9 +108,7 @@ class Registry:
             self._body(self._client.request("DELETE", url, allowed=(404,)))
 
     def put_blob(self, blob: Blob, content: Content) -> None:
-        self._upload(
-            _SizedContent(content, blob.size), blob.size, lambda: f"sha256:{content.sha256()}"
-        )
+        self._upload(_SizedContent(content, blob.size), lambda: f"sha256:{content.sha256()}")
 
     def has_blob(self, blob: Blob) -> bool:
         with self._client.request("HEAD", f"blobs/sha256:{blob.sha256}", allowed=(404,)) as reply:
@@ -106,11 +116,37 @@ class Registry:
 
     @contextmanager
     def open_blob(self, blob: Blob) -> Iterator[Readable]:
-        with self._client.request("GET", f"blobs/sha256:{blob.sha256}", allowed=(404,)) as reply:
+        """Whole, because a cache would fetch all of it for each range.
+
+        Only blobs come from mirrors: they never change, and a cached record could be stale.
+        """
+        path = f"blobs/sha256:{blob.sha256}"
+        for mirror in self._mirrors:
+            try:
+                reply = mirror.request("GET", f"{path}?ns={self._place}")
+            except SnapshotError as failure:
+                self._drop(mirror, failure)
+                continue
+            try:
+                with reply:
+                    yield StoreStream(reply.raw, mirror, *ERRORS)
+                return
+            except SnapshotError as failure:
+                # Wrong bytes too say nothing about the snapshot. The next attempt goes elsewhere.
+                self._drop(mirror, failure)
+                raise interface.unavailable(mirror, failure.detail) from None
+        with self._client.request("GET", path, allowed=(404,)) as reply:
             yield StoreStream(reply.raw, self, *ERRORS) if reply.ok else io.BytesIO()
 
     def drop_blobs(self, upload: str) -> None:
         """The registry's own garbage collection removes the blobs that no manifest names."""
+
+    def _drop(self, mirror: Client, failure: SnapshotError) -> None:
+        if mirror in self._mirrors:
+            self._mirrors = [other for other in self._mirrors if other is not mirror]
+            log.warning(
+                "mirror %s is not used for the rest of this fetch: %s", mirror, failure.detail
+            )
 
     def _manifest(self, name: str) -> bytes | None:
         headers = {"Accept": _MANIFEST}
@@ -121,7 +157,7 @@ class Registry:
         return data if reply.ok else None
 
     def _artifact(self, name: str, data: bytes, blobs: Sequence[Blob]) -> bytes:
-        self._upload(data, len(data), lambda: _digest(data))
+        self._upload(data, lambda: _digest(data))
         layers = [_Descriptor(_LAYER, f"sha256:{blob.sha256}", blob.size) for blob in blobs]
         manifest = _Manifest(
             config=_Descriptor(_CONFIG, _digest(data), len(data)),
@@ -136,8 +172,9 @@ class Registry:
         headers = {"Content-Type": _MANIFEST}
         self._body(self._client.request("PUT", f"manifests/{name}", data, headers))
 
-    def _upload(self, body: bytes | Iterable[bytes], size: int, digest: Callable[[], str]) -> None:
-        headers = {"Content-Type": "application/octet-stream", "Content-Range": f"0-{size - 1}"}
+    def _upload(self, body: bytes | Iterable[bytes], digest: Callable[[], str]) -> None:
+        """One stream, with no Content-Range: GHCR limits chunks to 4 MiB, and Google takes none."""
+        headers = {"Content-Type": "application/octet-stream"}
         url = self._upload_url(self._client.request("POST", "blobs/uploads/"))
         url = self._upload_url(self._client.request("PATCH", url, body, headers))
         url += f"{'&' if '?' in url else '?'}digest={digest()}"

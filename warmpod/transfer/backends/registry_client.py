@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
+import msgspec
 import oras.auth
 import oras.provider
 import requests
@@ -16,33 +17,64 @@ import tenacity
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from warmpod.api.address import Address
+from warmpod.api.address import Address, has_tls
 from warmpod.transfer.backends import interface
+from warmpod.transfer.backends.mirrors import Mirror
 
 ERRORS = (OSError, urllib3.exceptions.HTTPError, subprocess.SubprocessError)
 # ORAS raises these for a malformed config file, challenge or token.
 _LOGIN_ERRORS = (ValueError, KeyError, AttributeError)
 _BACKOFF = tenacity.wait_exponential(multiplier=0.025)
+# Seconds. A pod is waiting, and the next mirror or the registry may answer.
+_MIRROR_CONNECT = 1
 
 
-class _TimeoutAdapter(HTTPAdapter):
-    """ORAS sets no time limit on its own requests."""
+class _Adapter(HTTPAdapter):
+    """ORAS sets no time limit on its own requests, and knows nothing of containerd's settings."""
+
+    def __init__(self, proxies: Mapping[str, str], mirror: Mirror | None) -> None:
+        super().__init__(pool_maxsize=interface.THREADS + 2)
+        self._proxies, self._mirror = proxies, mirror
 
     def send(self, request: requests.PreparedRequest, *_: Any, **options: Any) -> requests.Response:
         options["timeout"] = interface.SILENCE
+        if self._mirror:
+            options["timeout"] = _MIRROR_CONNECT, interface.SILENCE
+            if urlsplit(request.url or "")[:2] == urlsplit(self._mirror.url)[:2]:
+                request.headers.update(dict(self._mirror.headers))
+                options["cert"] = self._mirror.cert
+                if self._mirror.verify is not True:
+                    options["verify"] = self._mirror.verify
+        url = urlsplit(request.url or "")
+        proxy = self._proxies.get(f"{url.scheme}_proxy")
+        # As for containerd, loopback is never reached through a proxy.
+        if proxy and has_tls(url.netloc, ()):
+            skipped = self._proxies.get("no_proxy", "")
+            if not requests.utils.should_bypass_proxies(url.geturl(), skipped):
+                options["proxies"] = {url.scheme: proxy}
         return super().send(request, **options)
 
 
 class Client:
-    def __init__(self, address: Address, has_tls: bool) -> None:
+    """Of the registry itself, or of one of its mirrors. `proxies` are containerd's variables."""
+
+    def __init__(
+        self,
+        address: Address,
+        is_secure: bool,
+        proxies: Mapping[str, str] = {},
+        mirror: Mirror | None = None,
+    ) -> None:
         logging.getLogger("oras.logger").setLevel(logging.CRITICAL)
-        self._address, self._has_tls = address, has_tls
+        api = mirror.url if mirror else f"http{'s' * is_secure}://{address.place}/v2"
+        # A mirror gets only the credentials that are stored under its own name.
+        self._address = msgspec.structs.replace(address, place=urlsplit(api).netloc)
+        self._has_tls, self._base = api.startswith("https:"), f"{api}/{address.path}/"
         # ORAS's do_request sleeps for two minutes over a registry that is down.
-        self._oras = oras.provider.Registry(address.place, insecure=not has_tls)
+        self._oras = oras.provider.Registry(self._address.place, insecure=not self._has_tls)
         self._session: requests.Session = self._oras.session
         for scheme in ("http://", "https://"):
-            self._session.mount(scheme, _TimeoutAdapter(pool_maxsize=interface.THREADS + 2))
-        self._base = f"{self._oras.prefix}://{address.place}/v2/{address.path}/"
+            self._session.mount(scheme, _Adapter(proxies, mirror))
         self._login: dict[str, str] = {}
 
     def __str__(self) -> str:

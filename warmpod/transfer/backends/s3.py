@@ -1,8 +1,9 @@
-"""A store in an S3 bucket. boto3 finds the credentials, the region and the endpoint."""
+"""A store in an S3 bucket. boto3 finds the credentials."""
 
 import io
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import boto3
@@ -19,7 +20,7 @@ _CONFIG = Config(
     connect_timeout=5,
     read_timeout=interface.SILENCE,
     retries={"mode": "standard", "total_max_attempts": 2},
-    max_pool_connections=interface.THREADS + 2,
+    max_pool_connections=interface.FETCH_THREADS + 2,
     # Each of these would read a blob twice. It is authenticated when it is fetched.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
@@ -28,11 +29,13 @@ _CONFIG = Config(
 
 
 class S3:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, endpoint: str = "", region: str = "") -> None:
         self._address = address
         self._prefix = f"{address.path}/" if address.path else ""
         with failing_as(self, *_ERRORS, ValueError):
-            self._client = boto3.Session().client("s3", config=_CONFIG)
+            # Of the two usual variables, boto3 reads only AWS_DEFAULT_REGION.
+            session = boto3.Session(region_name=region or os.environ.get("AWS_REGION"))
+            self._client = session.client("s3", endpoint_url=endpoint or None, config=_CONFIG)
 
     def __str__(self) -> str:
         return str(self._address)
@@ -64,9 +67,17 @@ class S3:
         reply = self._call("head_object", _key(blob), "404")
         return bool(reply and reply["ContentLength"] == blob.size)
 
+    def open_blob(self, blob: Blob) -> AbstractContextManager[Readable]:
+        return self._opened(blob)
+
+    def open_range(self, blob: Blob, offset: int, size: int) -> AbstractContextManager[Readable]:
+        # The last range is open, so that a blob which is too long is noticed.
+        last = offset + size - 1 if offset + size < blob.size else ""
+        return self._opened(blob, Range=f"bytes={offset}-{last}")
+
     @contextmanager
-    def open_blob(self, blob: Blob) -> Iterator[Readable]:
-        reply = self._call("get_object", _key(blob), "NoSuchKey")
+    def _opened(self, blob: Blob, **arguments: str) -> Iterator[Readable]:
+        reply = self._call("get_object", _key(blob), "NoSuchKey", "InvalidRange", **arguments)
         with closing(reply["Body"] if reply else io.BytesIO()) as body:
             yield StoreStream(body, self, *_ERRORS)
 

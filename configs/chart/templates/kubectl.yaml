@@ -1,0 +1,3 @@
+{{- if ne (toString .Values.kubectlPlugin) "false" }}
+{{ .Files.Get "files/cluster.yaml" }}
+{{- end }}

@@ -1,0 +1,139 @@
+"""Puts the outcome of each start on its pod as a condition, and counts it for its workload."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+import msgspec
+import tenacity
+
+from warmpod.api import annotations
+from warmpod.api.errors import SnapshotError, printable
+from warmpod.api.events import Event, Outcome
+from warmpod.api.settings import Settings
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.forward import failing_open
+from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.planning.podspec import Json, PodSpec
+from warmpod.cri_proxy.status.counters import COUNTERS
+from warmpod.kube.api import ApiError, seconds_of
+from warmpod.lifecycle import history
+from warmpod.lifecycle.plan import Pod
+from warmpod.linux import atomicfile
+from warmpod.store import usage
+
+log = logging.getLogger(__name__)
+replace = msgspec.structs.replace
+
+EVENTS = (Event.RESTORED, Event.MISS, Event.FALLBACK)
+# The pod is read after this many seconds, or after this share of the wait so far.
+_POLL, _POLL_SHARE, _LONGEST_START = 1, 0.2, 7200
+_MAX_FAILURES = 5
+
+
+class Starts:
+    def __init__(self, settings: Settings, kube: Kube) -> None:
+        self._settings, self._kube = settings, kube
+        self._unsaved, self.changed = asyncio.Event(), asyncio.Event()
+        # Or an earlier start's condition could be written after a later one's.
+        self._writing = asyncio.Lock()
+
+    async def note(self, pod: Pod, name: str, outcome: Outcome, began: float | None) -> None:
+        """`began` is when the container was created, or None if the start is counted already."""
+        if began and outcome.event is Event.RESTORED and outcome.snapshot:
+            counts = COUNTERS.usage.restores
+            counts[outcome.snapshot] = counts.get(outcome.snapshot, 0) + 1
+            self.touch()
+        if not self._kube.is_configured:
+            return
+        tries = tenacity.stop_after_attempt(4)
+        retrying = tenacity.AsyncRetrying(
+            wait=tenacity.wait_exponential(), stop=tries, reraise=True
+        )
+        try:
+            found: Json = await retrying(self._kube.pod, pod)
+            if began:
+                tasks.spawn("timing a start", self._count(pod, name, outcome, began, found))
+            await retrying(self._set_condition, pod, found)
+        except (SnapshotError, ApiError) as error:
+            log.info("%s: no condition was set: %s", printable(str(pod)), printable(str(error)))
+
+    def touch(self) -> None:
+        self._unsaved.set()
+        self.changed.set()
+
+    async def keep_saved(self) -> None:
+        while await self._unsaved.wait():
+            self._unsaved.clear()
+            with failing_open("saving the workloads' figures"):
+                data = msgspec.json.encode(COUNTERS.usage)
+                await asyncio.to_thread(atomicfile.write_bytes, usage.path(self._settings), data)
+
+    async def _set_condition(self, pod: Pod, found: Json) -> None:
+        async with self._writing:
+            past = history.read(self._settings, str(pod))
+            entries = past.entries if past and past.uid == pod.uid else ()
+            if wanted := condition(entries, _chosen(found)):
+                await self._kube.set_condition(found["metadata"], wanted)
+
+    async def _count(
+        self, pod: Pod, name: str, outcome: Outcome, began: float, found: Json
+    ) -> None:
+        spec, is_restored = PodSpec(found), outcome.event is Event.RESTORED
+        key = pod.namespace, printable(spec.controller, 300) or usage.BARE, name
+        before = COUNTERS.usage.of(*key)
+        after = replace(before, latest=int(time.time()), labels=spec.labels)
+        if is_restored:
+            after = replace(after, restored=before.restored + 1)
+        elif outcome.reason:
+            count = before.misses.get(outcome.reason.value, 0) + 1
+            after = replace(after, misses=before.misses | {outcome.reason.value: count})
+        COUNTERS.usage.put(pod.namespace, after)
+        self.touch()
+        if not outcome.has_restarted and (seconds := await self._time_to_ready(pod, began)):
+            now, field = COUNTERS.usage.of(*key), f"{'restored' if is_restored else 'cold'}_seconds"
+            samples = (*getattr(now, field), round(seconds, 1))[-usage.MAX_SAMPLES :]
+            COUNTERS.usage.put(pod.namespace, replace(now, **{field: samples}))
+            self.touch()
+
+    async def _time_to_ready(self, pod: Pod, began: float) -> float | None:
+        failures = 0
+        while (waited := time.time() - began) < _LONGEST_START and failures < _MAX_FAILURES:
+            await asyncio.sleep(max(_POLL, waited * _POLL_SHARE))
+            failures += 1
+            with suppress(SnapshotError):
+                status, failures = (await self._kube.pod(pod))["status"], 0
+                if status.get("phase") in ("Succeeded", "Failed"):
+                    break
+                for found in status.get("conditions", []):
+                    if (found["type"], found["status"]) == ("ContainersReady", "True"):
+                        # The kubelet, whose clock is this node's, cuts off the second's fraction.
+                        moment = seconds_of(found["lastTransitionTime"])
+                        if (end := min(moment + 1, time.time())) > began:
+                            return (max(moment, began) + end) / 2 - began
+        return None
+
+
+def condition(entries: tuple[history.HistoryEntry, ...], chosen: list[str]) -> Json | None:
+    """By the latest start of each container. None while that is true of only some of them."""
+    latest = {e.container: e.outcome for e in entries if e.outcome.event in EVENTS}
+    cold = [outcome for outcome in latest.values() if outcome.event is not Event.RESTORED]
+    if not latest or not (cold or latest.keys() >= set(chosen)):
+        return None
+    texts = (
+        f"{name}: " * (len(latest) > 1) + outcome.message() for name, outcome in latest.items()
+    )
+    return {
+        "type": annotations.CONDITION,
+        "status": str(not cold),
+        "reason": cold[0].reason.value if cold and cold[0].reason else "Restored",
+        "message": " ".join(texts),
+    }
+
+
+def _chosen(pod: Json) -> list[str]:
+    with suppress(SnapshotError):
+        if request := annotations.parse(pod["metadata"].get("annotations", {})):
+            return PodSpec(pod).chosen(request)
+    return []

@@ -1,0 +1,137 @@
+"""The proxy's side of a container that sleeps: it keeps the worker alive, and asks it to wake."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.status.counters import COUNTERS
+from warmpod.cri_proxy.supervision import pause, workers
+from warmpod.cri_proxy.supervision.pause import Send
+from warmpod.cri_proxy.supervision.services import Services
+from warmpod.cri_proxy.supervision.workers import WorkerLost
+from warmpod.lifecycle import channel, sleep_calls
+from warmpod.lifecycle.plan import Sleep
+from warmpod.lifecycle.sleep_calls import Call, Status
+from warmpod.lifecycle.state import Undo
+from warmpod.lifecycle.state_dir import StateDir
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30
+_POLL, _LONGEST_POLL = 0.005, 1
+# How long a worker may outlive its container, and a probe may wait for a worker.
+_WIND_UP, _PROBE_WAIT = 5, 0.5
+# The kubelet allows a stop its grace period and two minutes more.
+_STOP_WAIT = 90
+
+
+class SleepKeeper:
+    def __init__(self, services: Services, folder: StateDir, sleep: Sleep) -> None:
+        self._services, self._folder, self._sleep = services, folder, sleep
+        self._is_leaving = False
+
+    async def keep(
+        self,
+        exited: asyncio.Event,
+        settle: Callable[[], Awaitable[None]],
+        flush: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`settle` recovers the container if its worker has died."""
+        for delay in tasks.backoff(_FIRST_PAUSE, _LONGEST_PAUSE):
+            try:
+                # A new worker would pass for a dead one that owes the container a wake.
+                if not (sleep_calls.has_worker(self._folder) or self._is_owed_a_wake()):
+                    await self._services.detached_worker("sleep", self._folder)
+                await self._watch(exited, flush)
+            except (WorkerLost, OSError, asyncio.TimeoutError) as error:
+                if not exited.is_set() and not self._is_leaving:
+                    log.warning("%s: sleep worker: %s", self._folder.container_id[:12], error)
+            await self._end_worker()
+            await settle()
+            if await tasks.within(delay, exited) or self._is_leaving:
+                return
+
+    def _is_owed_a_wake(self) -> bool:
+        return Undo.WAKE in self._folder.read_state().undo
+
+    async def _end_worker(self) -> None:
+        """A process that dies closes its socket, and loses its command line, before its lock."""
+        for delay in tasks.backoff(_POLL, _LONGEST_POLL):
+            for pid in await self._services.processes.find(self._folder, ("sleep",)):
+                self._services.processes.kill(pid)
+            if not sleep_calls.has_worker(self._folder):
+                return
+            await asyncio.sleep(delay)
+
+    async def _watch(self, exited: asyncio.Event, flush: Callable[[], Awaitable[None]]) -> None:
+        async with self._calling(Call.WATCH) as statuses:
+            freed, before, limit = 0, tasks.now(), float("inf")
+            while tasks.now() < limit:
+                status, now = await asyncio.wait_for(statuses(), workers.SILENCE), tasks.now()
+                COUNTERS.totals.gpu_seconds_freed += freed * (now - before)
+                self._is_leaving |= status.is_leaving
+                freed, before = status.freed_gpus, now
+                limit = min(limit, now + _WIND_UP) if exited.is_set() else limit
+                await flush()
+
+    @asynccontextmanager
+    async def awake(self) -> AsyncIterator[None]:
+        """Inside, the container is awake. Without a worker it is so anyway, or is recovered."""
+        async with self._answered(Call.WAKE, None):
+            yield
+
+    async def leave(self) -> None:
+        self._is_leaving = True
+        async with self._answered(Call.LEAVE, _STOP_WAIT):
+            pass
+
+    async def exec_sync(self, send: Send, request: cri.ExecSyncRequest) -> bytes:
+        """For a command in any container of the pod."""
+        command, is_own = tuple(request.cmd), request.container_id == self._folder.container_id
+        written = self._sleep.commands if is_own else self._sleep.nearby
+        # The kubelet gives every probe a timeout, and no hook.
+        if request.timeout and any(pause.is_form_of(command, form) for form in written):
+            async with self._answered(Call.PROBE, _PROBE_WAIT) as status:
+                is_ours = is_own or self._names_a_port(command)
+                return (
+                    pause.answer(True)
+                    if is_ours and status and not status.is_awake
+                    else await send()
+                )
+        if not is_own:
+            return await send()
+        async with self.awake():
+            return await send()
+
+    def _names_a_port(self, command: tuple[str, ...]) -> bool:
+        """A sidecar's probe that calls the container would wake it."""
+        return bool(
+            {*map(int, re.findall(r"\b\d{1,5}\b", " ".join(command)))} & {*self._sleep.ports}
+        )
+
+    @asynccontextmanager
+    async def _answered(self, call: Call, seconds: float | None) -> AsyncIterator[Status | None]:
+        async with AsyncExitStack() as stack:
+            status = None
+            with suppress(OSError, asyncio.TimeoutError):
+                statuses = await stack.enter_async_context(self._calling(call))
+                status = await asyncio.wait_for(statuses(), seconds)
+            yield status
+
+    @asynccontextmanager
+    async def _calling(self, call: Call) -> AsyncIterator[Callable[[], Awaitable[Status]]]:
+        reader, writer = await asyncio.open_unix_connection(sock=sleep_calls.connect(self._folder))
+
+        async def status() -> Status:
+            found: Status = channel.decode(await reader.readline(), Status)
+            return found
+
+        try:
+            writer.write(channel.encode(call))
+            yield status
+        finally:
+            writer.close()

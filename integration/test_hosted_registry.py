@@ -1,0 +1,91 @@
+"""A registry as the hosted ones are: TLS, scoped tokens that expire, and no chunked upload."""
+
+import base64
+import http.client
+import json
+import os
+import ssl
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+from integration import servers
+from tests.cluster_of_two import MIB, capture, content, nodes, ref_of, unwatched
+from warmpod.api import address
+from warmpod.transfer import pull
+from warmpod.transfer.shared import SharedStore
+
+LOGIN = "Basic " + base64.b64encode(f"{servers.USER}:{servers.PASSWORD}".encode()).decode()
+USES = 12
+
+
+@pytest.fixture
+def node():
+    """These need none."""
+
+
+class Front(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def answer(self, status, headers=(), body=b""):
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        body, tokens = self.rfile.read(int(self.headers["Content-Length"] or 0)), self.server.tokens
+        host, given = self.headers["Host"], self.headers["Authorization"] or ""
+        if self.path.startswith("/token"):
+            scope = "".join(parse_qs(urlsplit(self.path).query).get("scope", []))
+            tokens[token := os.urandom(8).hex()] = [scope] * USES * (given == LOGIN)
+            return self.answer(200, body=json.dumps({"token": token}).encode())
+        needed = "pull" if self.command in ("GET", "HEAD") else "pull,push"
+        if not (left := tokens.get(given.removeprefix("Bearer "))) or needed not in left.pop():
+            scope = f'service="front",scope="repository:team/snapshots:{needed}"'
+            return self.answer(
+                401, {"Www-Authenticate": f'Bearer realm="https://{host}/token",{scope}'}
+            )
+        if "Content-Range" in self.headers:
+            return self.answer(416)
+        behind = http.client.HTTPConnection(self.server.behind)
+        headers = {**self.headers, "Authorization": LOGIN, "X-Forwarded-Proto": "https"}
+        behind.request(self.command, self.path, body, headers)
+        reply = behind.getresponse()
+        kept = [header for header in reply.getheaders() if header[0] != "Transfer-Encoding"]
+        return self.answer(reply.status, kept, reply.read())
+
+    do_HEAD = do_POST = do_PATCH = do_PUT = do_DELETE = do_GET
+
+
+def test_snapshot_travels_through_it_with_a_credential_helper(tmp_path, monkeypatch):
+    pem, helper = tmp_path / "pem", tmp_path / "docker-credential-cloud"
+    make = "req -x509 -newkey rsa:2048 -noenc -subj /CN=front -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *make.split(), "-keyout", pem, "-out", pem], check=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    answer = json.dumps({"Username": servers.USER, "Secret": servers.PASSWORD})
+    helper.write_text(f"#!/bin/sh\ncat >/dev/null\necho '{answer}'\n")
+    helper.chmod(0o700)
+    monkeypatch.setattr(address, "has_tls", lambda *_: True)
+    for name in ("DOCKER_CONFIG", "HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(pem))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with servers.registry(tmp_path) as real, ThreadingHTTPServer(("127.0.0.1", 0), Front) as front:
+        front.socket = tls.wrap_socket(front.socket, server_side=True)
+        front.tokens, front.behind, host = {}, real.address, f"127.0.0.1:{front.server_port}"
+        threading.Thread(target=front.serve_forever, daemon=True).start()
+        (tmp_path / "config.json").write_text(json.dumps({"credHelpers": {host: "cloud"}}))
+        first, second = nodes(tmp_path, f"oci://{host}/team/snapshots")
+
+        SharedStore(first).publish(original := capture(first, 9 * MIB), unwatched)
+        shared = SharedStore(second)
+        copy = pull.run(second, shared.remote, shared.find(ref_of(original)), unwatched)
+
+        front.shutdown()
+    assert content(copy) == content(original)
+    assert len(front.tokens) > 3

@@ -1,0 +1,257 @@
+"""Idle containers sleep, and a request wakes the same process."""
+
+import os
+import re
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from integration import cluster, expect, gpus, sleeping
+from integration.gpus import column
+from integration.sleeping import Client, asleep, latest, phase, put_to_sleep, stays
+from warmpod.lifecycle.sleep_calls import Call
+
+TIGHT = {"periodSeconds": 1, "failureThreshold": 1}
+FETCH = "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"
+
+
+def init_of(pod):
+    return cluster.run("pgrep", "-f", "[/]app/idle.py", "--newest").stdout.strip()
+
+
+def resident(pid):
+    status = cluster.path(f"/proc/{pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) >> 10
+
+
+def test_request_wakes_it_on_a_new_connection_or_an_old_one_and_keeps_its_address(namespace):
+    pod = namespace.start(sleeping.template(env={"KEEP_ALIVE": "3"})).ready()
+    birth, body = pod.get("/birth"), os.urandom(3 << 20)
+
+    with Client(pod.addresses[0]) as old:
+        assert old.get("/count") == 1
+        # The server's own timer for that connection runs out meanwhile.
+        stays(asleep(pod), "Asleep", 3)
+        assert old.get("/count") == 2
+    for address in pod.addresses:
+        asleep(pod)
+        with Client(address) as new:
+            assert new.get(f"/client?body={len(body)}", body) == new.address
+
+    assert (pod.get("/birth"), pod.restarts, pod.container()["ready"]) == (birth, 0, True)
+    assert "Woke in" in pod.event("Awake")["message"]
+    assert 'warmpod_wake_seconds_count{depth="ram"}' in cluster.get("127.0.0.1", "/metrics", 9478)
+
+
+def test_probes_of_every_kind_and_scrapes_neither_keep_it_awake_nor_wake_it(namespace):
+    keys = (cluster.path(f"/etc/kubernetes/server.{kind}").read_text() for kind in ("crt", "key"))
+    secret = {"kind": "Secret", "metadata": {"name": "tls"}, "stringData": {"pem": "".join(keys)}}
+    namespace.apply({"apiVersion": "v1", **secret})
+    more = {
+        "env": {"CERTIFICATE": "/tls/pem"},
+        "volumes": [("/tls", {"secret": {"secretName": "tls"}})],
+    }
+    probes = [
+        {"httpGet": {"path": "/health", "port": 8443, "scheme": "HTTPS"}},
+        {"tcpSocket": {"port": 8000}},
+        {"exec": {"command": ["python3", "-c", FETCH]}, "timeoutSeconds": 5},
+    ]
+    pods = namespace.start_all(
+        [sleeping.template("2s", livenessProbe=probe | TIGHT, **more) for probe in probes]
+    )
+    pods, first = [pod.ready() for pod in pods], pods[0]
+
+    with Client(first.addresses[0]) as scraper:
+        cluster.wait_for(lambda: scraper.get("/metrics") and phase(first) == "Asleep", first.story)
+        last = scraper.get("/metrics")
+        for pod in pods:
+            asleep(pod)
+
+        def scrape():
+            assert scraper.get("/metrics") == first.get("/metrics") == last
+            cluster.connect(first.addresses[0], cluster.PORT).close()
+            assert list(map(phase, pods)) == ["Asleep"] * 3
+
+        stays(first, "Asleep", 4, scrape)
+        assert scraper.get("/calls")["/metrics"] <= last + 2
+
+    for pod in pods:
+        assert (pod.restarts, pod.container()["ready"]) == (0, True)
+        assert not [event for event in pod.events("kubelet") if "Liveness" in event["message"]]
+
+
+def test_reply_that_is_slow_or_has_paused_keeps_it_awake(namespace):
+    pods = [pod.ready() for pod in namespace.start_many(sleeping.template(), 2)]
+
+    with ThreadPoolExecutor() as pool:
+        replies = pool.map(lambda p, url: p.get(f"{url}?seconds=4"), pods, ("/slow", "/stream"))
+        time.sleep(0.5)
+        stays(pods[0], "Running", 3, lambda: stays(pods[1], "Running", 0.01))
+
+        assert list(replies) == [1, []]
+    assert all(map(asleep, pods))
+
+
+def test_disk_gives_the_ram_back_and_writes_only_what_has_changed(namespace):
+    template = sleeping.template("1h", "disk", "auto", 512)
+    expect.captured(namespace.start(template)).delete()
+    pod = expect.restored(namespace.start(template))
+    digests, init = pod.get("/change"), init_of(pod)
+
+    put_to_sleep(pod)
+
+    assert resident(init) < 50
+    written = re.search(r"written ([\d.]+) MiB", latest(pod, "Asleep")["message"])
+    assert float(written[1]) < 32
+    cluster.run("warmpod", "rm", namespace.snapshots()[0]["id"])
+    assert pod.get("/digest") == digests
+    assert put_to_sleep(pod).get("/digest") == digests
+    assert "written 5" in latest(pod, "Asleep")["message"]
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("depth", ["ram", "disk"])
+def test_no_request_is_lost_or_repeated_across_sleeps(namespace, depth):
+    pod = put_to_sleep(namespace.start(sleeping.template("1h", depth)).ready())
+
+    answers = sleeping.requests_across_sleeps(pod, 150, 15)
+
+    assert (sorted(answers), pod.restarts) == (list(range(1, 151)), 0)
+
+
+@pytest.mark.slow
+def test_exec_port_forward_and_deletion_wake_it(namespace, shared):
+    hook = {
+        "preStop": {"exec": {"command": ["sh", "-c", f'python3 -c "{FETCH}" && touch /out/ran']}}
+    }
+    volumes = [("/out", cluster.host_path(shared[0]))]
+    pod = namespace.start(sleeping.template(depth="disk", lifecycle=hook, volumes=volumes)).ready()
+
+    asleep(pod).execute("python3", "-c", f"{FETCH}; import time; time.sleep(3); {FETCH}")
+    assert sum(event["reason"] == "Awake" for event in pod.events()) == 1
+    command = [cluster.NODE_EXEC, "timeout", "30", "kubectl", "-n", namespace.name, "port-forward"]
+    with subprocess.Popen(
+        [*command, asleep(pod).name, "18000:8000"], stdout=subprocess.PIPE
+    ) as way:
+        way.stdout.readline()
+        assert cluster.get("127.0.0.1", "/count", 18000) == 1
+        cluster.run(
+            "kill", cluster.run("pgrep", "-f", f"^kubectl -n {namespace.name}").stdout.strip()
+        )
+    asleep(pod).delete()
+
+    assert (shared[1] / "ran").exists()
+    assert not cluster.run("pgrep", "-f", "[s]him sleep", check=False).stdout
+
+
+def test_it_wakes_while_there_is_no_proxy(namespace):
+    pod = namespace.start(sleeping.template(depth="disk")).ready()
+    digests, hold = pod.get("/digest"), cluster.path("/run/services/warmpod.hold")
+    asleep(pod)
+
+    hold.touch()
+    try:
+        cluster.run("kill", "-9", cluster.service_pid("warmpod"))
+        assert pod.get("/digest") == digests
+    finally:
+        hold.unlink()
+
+    assert asleep(pod).get("/digest") == digests
+    cluster.wait_until_kubelet_reconnects(pod)
+    assert pod.restarts == 0
+
+
+def test_it_stays_awake_and_says_why_if_the_disk_is_full(namespace):
+    with cluster.configured("warmpod", store={"min_free": "900Ti"}):
+        pod = namespace.start(sleeping.template(depth="disk"))
+
+        assert "(DiskFull)" in pod.event("NotAsleep")["message"]
+        assert (pod.get("/count"), phase(pod)) == (1, "Running")
+        assert "must stay free" in cluster.run("warmpod", "sleep", pod, check=False).stderr
+
+
+@pytest.mark.parametrize(("after", "depth", "value"), [("5", "ram", "'5'"), ("1s", "ssd", "'ssd'")])
+def test_bad_value_gives_a_pod_that_runs_and_never_sleeps(namespace, after, depth, value):
+    pod = expect.missed(namespace.start(sleeping.template(after, depth)), "BadAnnotation", value)
+
+    assert "may sleep" in cluster.run("warmpod", "sleep", pod, check=False).stderr
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("depth", ["ram", "disk"])
+def test_five_models_take_turns_on_a_gpu_that_fits_two(namespace, driver_faults, depth):
+    pods = sleeping.sharing_a_gpu(namespace, 5, depth)
+    right = [column(pod, "bytes") for pod in pods]
+
+    def awake():
+        """One that gives way hands its GPU over before it has finished falling asleep."""
+        return [pod for pod in pods if phase(pod) not in ("FallingAsleep", "Asleep")]
+
+    assert awake() == pods[3:]
+    list(map(asleep, pods[:3]))
+    time.sleep(1)
+    assert list(map(phase, pods)) == ["Asleep"] * 3 + ["Running"] * 2
+    # A request that has only just ended counts as a use.
+    assert [column(pods[index], "bytes") for index in (3, 0)] == [right[3], right[0]]
+    assert awake() == [pods[0], pods[3]]
+
+    with ThreadPoolExecutor(5) as pool:
+        answers = pool.map(lambda pod: [column(pod, "bytes") for _ in range(6)], pods)
+
+        assert list(answers) == [[one] * 6 for one in right]
+    assert [pod.restarts for pod in pods] == [0] * 5
+    metrics = cluster.get("127.0.0.1", "/metrics", 9478)
+    assert float(re.search(r"\nwarmpod_gpu_freed_seconds_total (\S+)", metrics)[1]) > 3
+
+
+@pytest.mark.slow
+def test_probe_in_flight_does_not_keep_a_container_from_giving_way(namespace):
+    path = "/slow?seconds=0.03"
+    probe = {"httpGet": {"path": path, "port": 8000}, "periodSeconds": 1}
+    pod = namespace.start(sleeping.template("1h", readinessProbe=probe)).ready()
+    folder, address = f"/run/warmpod/containers/{pod.container_id}", pod.addresses[0]
+    cluster.wait_for(lambda: sleeping.call(folder, Call.STATUS), "its sleep worker")
+
+    with cluster.connect(address, cluster.PORT, 10) as line:
+        head = f"GET {path} HTTP/1.1\r\nHost: {address}:8000\r\nUser-Agent: kube-probe/1.30"
+        line.sendall(f"{head}\r\nAccept: */*\r\nConnection: close\r\n\r\n".encode())
+
+        assert sleeping.call(folder, Call.YIELD).problem == ""
+        assert line.recv(100).startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.slow
+def test_model_gets_its_turn_although_the_others_are_never_idle(namespace, driver_faults):
+    last, *busy = sleeping.sharing_a_gpu(namespace, 3)
+    right = {pod: column(pod, "bytes") for pod in (last, *busy)}
+
+    def keep_busy(pod):
+        while not waiting.done():
+            assert column(pod, "bytes") == right[pod]
+
+    with ThreadPoolExecutor(9) as pool:
+        waiting = pool.submit(lambda: time.sleep(1) or column(last, "bytes"))
+        list(pool.map(keep_busy, busy * 4))
+
+    assert waiting.result() == right[last]
+
+
+@pytest.mark.slow
+def test_probes_pass_during_a_slow_wake_and_a_failed_wake_restarts_it(namespace, driver_faults):
+    probe = {"httpGet": {"path": "/health", "port": 8000}} | TIGHT | {"initialDelaySeconds": 3}
+    template = gpus.on_gpus(annotations=sleeping.annotations("1h"), livenessProbe=probe)
+    pod = namespace.start(template).ready()
+    right = column(pod, "bytes")
+    put_to_sleep(pod)
+    (driver_faults / "copy-milliseconds").write_text("4000")
+
+    assert (column(pod, "bytes"), pod.restarts) == (right, 0)
+
+    (driver_faults / "copy-milliseconds").unlink()
+    put_to_sleep(pod)
+    (driver_faults / "restore-fails").touch()
+    assert "did not wake" in cluster.run("warmpod", "wake", pod, check=False).stderr
+    assert "(GpuFailed)" in pod.event("WakeFailed")["message"]
+    assert pod.ready(restarts=1).get("/devices")

@@ -1,0 +1,1 @@
+"""Puts an idle container to sleep in place, and wakes it."""

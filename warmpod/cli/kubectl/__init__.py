@@ -1,0 +1,1 @@
+"""`kubectl warmpod`. It has only the rights of whoever runs it."""

@@ -1,0 +1,1 @@
+"""The Kubernetes API: a client, and the objects that warmpod keeps there."""
