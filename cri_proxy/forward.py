@@ -31,6 +31,8 @@ UNARY = {
     *(IMAGES + name for name in ("ListImages", "ImageStatus", "ImageFsInfo")),
 }
 _HALF_CLOSE_WAIT = 0.25
+# One second in all, which is several times the pause between two attempts to connect.
+_RECONNECT_POLLS, _RECONNECT_POLL = 50, 0.02
 
 
 class CallError(Exception):
@@ -97,11 +99,22 @@ class Forwarder(grpc.GenericRpcHandler):
                 return rewrite(reply)
         return reply
 
+    async def _reconnected(self) -> None:
+        """After a failed attempt to connect, gRPC refuses every call until the next attempt.
+
+        containerd may be back by then, and a kubelet exits if its first call is refused.
+        """
+        for _ in range(_RECONNECT_POLLS):
+            if self._channel.get_state() is not grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+                return
+            await asyncio.sleep(_RECONNECT_POLL)
+
     def _for_unary(self, method: str, hook: Hook | None) -> Any:
         stub: Any = self._channel.unary_unary(method)
         name = method.rpartition("/")[2]
 
         async def handle(request: bytes, context: Any) -> bytes:
+            await self._reconnected()
             call, began = Call(request, stub, context), time.perf_counter()
             code = grpc.StatusCode.UNKNOWN
             try:
@@ -127,6 +140,7 @@ class Forwarder(grpc.GenericRpcHandler):
 
     def _for_stream(self, method: str) -> Any:
         async def handle(requests: AsyncIterator[bytes], context: Any) -> None:
+            await self._reconnected()
             call = await self._begin(method, requests, context)
             try:
                 if first := await call.initial_metadata():

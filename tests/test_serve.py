@@ -60,9 +60,7 @@ class Bench:
 
     def __init__(self, top, activated):
         self.top, self.recorder, self.processes = Path(top), Recorder(), []
-        self.backend = grpc.server(ThreadPoolExecutor(4), [self.recorder], options=LIMITS)
-        self.backend.add_insecure_port(f"unix:{top}/backend.sock")
-        self.backend.start()
+        self.start_backend()
         with socket.create_server(("127.0.0.1", 0)) as unused:
             self.port = unused.getsockname()[1]
         self.config, self.log = self.top / "config.toml", self.top / "log"
@@ -74,6 +72,11 @@ class Bench:
         )
         self.listener = activated and socket.create_server(f"{top}/cri.sock", family=socket.AF_UNIX)
         self.channel = None
+
+    def start_backend(self):
+        self.backend = grpc.server(ThreadPoolExecutor(4), [self.recorder], options=LIMITS)
+        self.backend.add_insecure_port(f"unix:{self.top}/backend.sock")
+        self.backend.start()
 
     def connect(self):
         if self.channel:
@@ -404,6 +407,19 @@ def test_health_follows_containerd(bench):
 
     assert bench.page("/healthz") == (503, "containerd does not answer\n")
     assert bench.metric("containerd_up") == 0
+
+
+@pytest.mark.parametrize("method", [f"{RUNTIME}Version", f"{RUNTIME}Unheard"])
+def test_first_call_after_containerd_is_back_reaches_it(bench, method):
+    bench.start()
+    stub = bench.channel.unary_unary(method)
+    bench.backend.stop(0).wait()
+    refusals = [stub.future(b"x", 20).code() for _ in range(2)]
+    assert refusals == [grpc.StatusCode.UNAVAILABLE] * 2
+
+    bench.start_backend()
+
+    assert stub(b"x", timeout=20) == b"x"
 
 
 def test_taken_metrics_port_stops_no_call_and_is_used_once_free(bench):
