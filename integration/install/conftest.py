@@ -23,7 +23,7 @@ def chart_image():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def node():
+def node(request):
     def state():
         return host.state(), [Path("/proc/sys", name).read_text() for name in init.SYSCTLS]
 
@@ -32,8 +32,8 @@ def node():
     lifecycle.up()
     yield
     record = enter.read_record()
-    kept = paths.REPO / "build/machine.log"
-    kept.parent.mkdir(exist_ok=True)
+    kept = paths.REPO / f"build/machine-logs/{request.path.stem}.log"
+    kept.parent.mkdir(parents=True, exist_ok=True)
     kept.write_text(cluster.run("journalctl", "--no-pager", check=False).stdout)
     lifecycle.down()
     assert state() == untouched
