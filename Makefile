@@ -72,14 +72,15 @@ lint: .venv/installed
 
 # Installs nothing: the machine may have no network. docs/gpu.md says what PYTHON needs.
 gpu-check:
-	$(PYTHON) -m integration.conformance --only safe --require-gpu
+	$(PYTHON) -m integration.conformance --require-gpu
 
 # For a GPU machine with no network, CRIU or Kubernetes. docs/gpu-kit.md describes these three.
 gpu-kit gpu-rehearsal: HOST_PACKAGES += patchelf
 gpu-kit: host-packages .venv/installed
 	$(BIN)/python -m integration.gpu_kit.build build/gpu-kit
 
-# OPTIONS are arguments for the kit's `run`.
+# OPTIONS are arguments for the kit's `run`. The fake driver can take a risky case.
+gpu-rehearsal: OPTIONS ?= --stage all --risky 'a lock during a long kernel'
 gpu-rehearsal: gpu-kit
 	$(BIN)/python -m integration.gpu_kit.rehearsal build/gpu-kit build/gpu-rehearsal $(OPTIONS)
 

@@ -1,18 +1,26 @@
 """Put a restored container's GPU state onto its own GPUs."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.units import format_size
-from warmpod.gpu import device_files, devices, job_file, passes
+from warmpod.gpu import device_files, devices, job_file, passes, room
 from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import DriverCall, DriverRequest, Storage
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan, RestorePlan
 from warmpod.lifecycle.steps import Step
+from warmpod.linux import processes
+from warmpod.snapshot.host import Gpu
 from warmpod.snapshot.manifest import GpuState
+
+# Seconds to wait for a capture on the same GPU, and for NVML after a failure.
+_CAPTURE_WAIT, _LAST_LOOK = 60, 3
+# The steps that fail for these reasons allocate GPU memory.
+_ALLOCATING = (Reason.GPU_FAILED, Reason.ENGINE_FAILED, Reason.HOOK_FAILED)
 
 
 class GpuRestore(ExitStack):
@@ -27,16 +35,20 @@ class GpuRestore(ExitStack):
         """Before CRIU, because a failed GPU restore is final for the process."""
         if not (saved := self._saved).gpus:
             return
-        inventory = self._driver.inventory()
-        gpus = devices.counterparts(saved.gpus, self._plan.container.gpus)
-        even_shares = [saved.memory // len(gpus)] * len(gpus)
-        for gpu, needed in zip(gpus, saved.memory_by_gpu or even_shares, strict=True):
-            if (free := inventory.device(gpu).free) < needed:
-                raise SnapshotError(
-                    Reason.GPU_FULL,
-                    f"the snapshot needs {format_size(needed)} on {gpu.uuid},"
-                    f" and {format_size(free)} is free",
-                )
+        plan, patience = self._plan, float(_CAPTURE_WAIT)
+        began = time.monotonic()
+        if isinstance(plan, RestorePlan):
+            patience = min(patience, (plan.deadline - began) / 2)
+
+        def require_time(what: str) -> None:
+            if time.monotonic() - began > patience:
+                raise SnapshotError(Reason.GPU_FULL, what)
+
+        needs = room.needs(saved, plan.container.gpus)
+        free = room.free(plan, self._driver, needs, require_time)
+        for gpu, needed in needs.items():
+            if free[gpu] < needed:
+                raise _full(gpu, needed, free[gpu])
         # A job gets a helper of its own, and this one's contexts would only take GPU memory.
         if not (saved.has_map and self._plan.container.has_cuda_job):
             self._driver.ask(
@@ -64,6 +76,31 @@ class GpuRestore(ExitStack):
             steps.begin(Step.RESTORE_GPU)
             passes.resume(self._driver, cuda, pairs, self._storage())
 
+    @contextmanager
+    def blaming_a_full_gpu(self, init: int) -> Iterator[None]:
+        """A program that warmpod does not handle can take the room at any time after `begin`."""
+        try:
+            yield
+        except SnapshotError as failure:
+            shortage = self._shortage(init) if failure.reason in _ALLOCATING else None
+            if shortage:
+                raise shortage from failure
+            raise
+
+    def _shortage(self, init: int) -> SnapshotError | None:
+        if not self._saved.gpus:
+            return None
+        # If NVML does not answer, the first failure is the better explanation.
+        with suppress(SnapshotError), Driver(self._plan.settings) as driver:
+            driver.timeout = _LAST_LOOK
+            inventory, pids = driver.inventory(), processes.tree(init)
+            for gpu, needed in room.needs(self._saved, self._plan.container.gpus).items():
+                device = inventory.device(gpu)
+                available = device.free + sum(device.processes.get(pid, 0) for pid in pids)
+                if available < needed:
+                    return _full(gpu, needed, available)
+        return None
+
     def _storage(self) -> Storage | None:
         if not (self._saved.has_map and isinstance(plan := self._plan, RestorePlan)):
             return None
@@ -76,3 +113,10 @@ class GpuRestore(ExitStack):
     def _helper(self, job: int | None) -> Driver:
         size = max(self._saved.memory, sum(self._saved.memory_by_gpu))
         return self.enter_context(Driver(self._plan.settings, job, size))
+
+
+def _full(gpu: Gpu, needed: int, free: int) -> SnapshotError:
+    detail = (
+        f"the snapshot needs {format_size(needed)} on {gpu.uuid}, and {format_size(free)} is free"
+    )
+    return SnapshotError(Reason.GPU_FULL, detail)

@@ -12,7 +12,10 @@ from integration import cluster, model, sleeping, timing
 from integration.node import images
 
 PROMPT = "What is the capital of France?"
-SLEEPY = sleeping.annotations("10s", "disk", "auto")
+ANNOTATIONS = {
+    **sleeping.annotations("10s", "disk", "auto"),
+    "warmpod.io/verify": "http://:8000/likeliest?prompt=Paris",
+}
 
 
 def main():
@@ -27,8 +30,8 @@ def main():
         cold, _ = timing.timed(lambda: namespace.start(model.template({})))
         cluster.kubectl("-n", namespace.name, "delete", "pods", "--all")
 
-    print("Applying a Deployment with warmpod.io/snapshot: auto", flush=True)
-    spec = {"selector": {"matchLabels": {"app": "llm"}}, "template": model.template(SLEEPY)}
+    print("Applying a Deployment with warmpod.io/snapshot: auto, and a check", flush=True)
+    spec = {"selector": {"matchLabels": {"app": "llm"}}, "template": model.template(ANNOTATIONS)}
     deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "llm"}}
     first_time, first_address = timing.timed(lambda: namespace.apply({**deployment, "spec": spec}))
     first = _replica(namespace, first_address, "SnapshotCaptured", "SnapshotNotCaptured")
@@ -49,6 +52,8 @@ def main():
     Console().print(table)
     if second["event"] != "SnapshotRestored" or first["text"] != second["text"]:
         sys.exit("The second replica was not restored, or gave another answer.")
+    if "It gave the source pod's answer" not in second["message"]:
+        sys.exit("The second replica's answer was not checked.")
     print(f"The restored replica was healthy {cold / second_time:.1f} times as fast as a cold one.")
     _sleep_and_wake(cluster.Pod(namespace.name, second["pod"]), second["text"])
     print("Look around with: integration/node-exec warmpod ls")
@@ -71,7 +76,7 @@ def _replica(namespace, address, *events):
     pod = cluster.Pod(namespace.name, answer["pod"])
     event = pod.event(*events)
     print(f"  {pod.name}: {event['message']}", flush=True)
-    return {**answer, "event": event["reason"]}
+    return {**answer, "event": event["reason"], "message": event["message"]}
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from integration.node import paths
 from integration.node.lifecycle import NODE_EXEC
 from integration.standin import build
 from integration.standin.device_plugin import DRIVER_ROOT, LIBRARY_FOLDER
-from tests.test_engines import write_outlines
+from tests.engine_outlines import write_outlines
 
 pytestmark = pytest.mark.usefixtures("driver_faults")
 

@@ -17,13 +17,15 @@ RECORDS = sorted((paths.REPO / "integration/gpu_records").glob("*.json"))
 NO_NODES = "mount -t tmpfs tmpfs /dev && mknod -m 666 /dev/null c 1 3 && "
 
 
-def conform(root, other, *options, has_gpus):
+def conform(root, other, *options, has_gpus, matching=""):
     """The lines of the cases that ran, by name."""
     out = "/var/log/conformance.jsonl"
     cluster.path(out).write_text("")
     script = f'{"" if has_gpus else NO_NODES}cd {paths.INSIDE_REPO} && exec "$@"'
     command = ["python3", "-Bm", "integration.conformance", f"--out={out}", f"--driver-root={root}"]
     command += [f"--other-libcuda={other}{LIBRARY_FOLDER}/libcuda.so.1", *options]
+    # There is no real GPU, so the cases that may hang a driver are named too.
+    command += [f"--case={case.name}" for case in table.CASES if matching in case.name]
     done = cluster.run("unshare", "--mount", "sh", "-c", script, "sh", *command, check=False)
     lines = [json.loads(line) for line in cluster.path(out).read_text().splitlines()]
     assert lines, done.stderr
@@ -68,8 +70,8 @@ def test_fake_passes_every_case_that_needs_a_gpu_but_not_pytorch():
     old, new = gpus.image(), gpus.image(build.WITH_CUSTOM_STORAGE)
 
     lines = conform(old, new, "--fake", has_gpus=True)
-    in_jobs = conform(new, old, "--fake", "--matching=job", has_gpus=True)
-    in_jobs |= conform(new, old, "--fake", "--matching=custom", has_gpus=True)
+    in_jobs = conform(new, old, "--fake", has_gpus=True, matching="job")
+    in_jobs |= conform(new, old, "--fake", has_gpus=True, matching="custom")
 
     assert verdicts(lines) == verdicts(in_jobs) == {"passed"}
     wanted = {case.name for case in table.CASES if case.needs != table.NO_GPU}
@@ -80,7 +82,7 @@ def test_driver_that_differs_fails_the_table_and_the_comparison(driver_faults):
     (driver_faults / "restore-fails").touch()
     recorded = [{"case": "pinned memory", "steps": [{"action": "lock", "result": 801}]}]
 
-    lines = conform(gpus.image(), gpus.image(), "--fake", "--matching=pinned", has_gpus=True)
+    lines = conform(gpus.image(), gpus.image(), "--fake", has_gpus=True, matching="pinned")
 
     assert lines["pinned memory"]["verdict"] == "failed"
     assert differences(recorded, lines) == ["pinned memory"]

@@ -95,6 +95,7 @@ def _capture(
             manifest = replace(manifest, memory=memory)
         trial.require_restorable(folder, plan, staged, manifest, init, supervision)
         source.clock("trial")
+        manifest = source.with_later_gpu_use(manifest)
         store.require_room(0, plan.settings.store.min_free)
         supervision.ask(messages.MayPublish())
         source.pause.begin(Step.PUBLISH, manifest.gpu.memory)
@@ -163,7 +164,8 @@ def _captured(published: Snapshot) -> Outcome:
     )
     kinds = ", ".join(finding.kind for finding in manifest.audit)
     pointer = f" For what its restored pods share ({kinds}), see: warmpod inspect {published.id}"
-    sequel = f"Phases: {described(manifest.phases)}.{pointer if kinds else ''}"
+    phases = f"Phases: {described(manifest.phases)}.{pointer if kinds else ''}"
+    sequel = " ".join(filter(None, (manifest.answer_check, phases)))
     return Outcome(
         Event.CAPTURED,
         detail,

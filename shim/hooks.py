@@ -3,26 +3,31 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-
-import msgspec
+from typing import NoReturn
 
 from warmpod.api.errors import Overdue, SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol
+from warmpod.api.units import format_size
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle.plan import Plan
-from warmpod.lifecycle.state import Undo
+from warmpod.lifecycle.state import Undo, replace
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import processes, procfs
 from warmpod.shim import control
 from warmpod.shim.agents import Agents, TaskError, TaskTimeout
 from warmpod.shim.oci.runc import Runc
+from warmpod.snapshot.answers import MAX_BYTES
 from warmpod.snapshot.manifest import Engine
 
 _ENGINE_TIMEOUT = 120
-_ENGINE_STEPS = 4
+_ENGINE_STEPS = 7
 _MAX_SETTINGS = 24
 _PROBE_PAUSE = 0.1
+
+
+class Declined(SnapshotError):
+    """The engine cannot be asked for its answer now."""
 
 
 class Hooks:
@@ -31,26 +36,54 @@ class Hooks:
         self.agents = Agents(folder, plan, init)
         self.engine: Engine | None = None
 
-    def run(self, name: str, call: Probe | None) -> None:
+    def run(self, name: str, call: Probe | None, answer: bytearray | None = None) -> None:
         if call is None:
             return
         make = self._call_python if call.protocol is Protocol.PYTHON else self._send
-        problem, is_timeout = make(call)
+        problem, is_timeout = make(call, answer)
+        if answer and len(answer) > MAX_BYTES:
+            problem, is_timeout = f"its answer is larger than {format_size(MAX_BYTES)}", False
         if problem:
             detail = f"warmpod.io/{name} ({call}) failed: {problem}"
             raise (Overdue if is_timeout else SnapshotError)(Reason.HOOK_FAILED, detail)
 
+    def answer(self) -> str:
+        """To the hook in warmpod.io/verify."""
+        answer = bytearray()
+        self.run("verify", self._container.verify, answer)
+        return answer.decode(errors="backslashreplace")
+
+    def engines_answer(
+        self, has_served: bool, only: tuple[int, ...] = ()
+    ) -> tuple[str, tuple[int, ...]]:
+        """With the processes that gave it. Those and `only` are the container's own pids."""
+        pids = processes.by_inner_pid(self._init)
+        asked = [pids[inner] for inner in only if inner in pids] or None
+        found = self._ask_engine("answer", asked, "has-served" if has_served else "fresh")
+        texts = {inner: found[pid] for inner, pid in sorted(pids.items()) if found.get(pid)}
+        for text in texts.values() or ["declined warmpod did not find its server"]:
+            if text.startswith("declined "):
+                why = printable(text.removeprefix("declined "))
+                raise Declined(Reason.ENGINE_FAILED, f"the engine could not be asked, as {why}")
+        return "\n".join(texts.values()), tuple(texts)
+
     def time_limit(self, warmup: Probe | None) -> float:
         """For all the calls before a dump. Each also has a timeout of its own."""
-        calls = filter(None, (warmup, self._container.before_capture))
+        container = self._container
+        calls = filter(None, (warmup, container.verify, container.verify, container.before_capture))
         return sum(call.timeout for call in calls) + _ENGINE_STEPS * _ENGINE_TIMEOUT
 
     def recognise_engine(self) -> None:
+        self.engine = self.describe_engine()
+
+    def describe_engine(self) -> Engine | None:
         answers = self._ask_engine("describe")
-        if reports := [answers[pid].split("\n") for pid in sorted(answers) if answers[pid]]:
-            added = dict.fromkeys(printable(line, 60) for report in reports for line in report[2:])
-            name, is_adapted = printable(reports[0][0], 60), len(reports[0]) > 1
-            self.engine = Engine(name, is_adapted, tuple(added)[:_MAX_SETTINGS])
+        reports = [answers[pid].split("\n") for pid in sorted(answers) if answers[pid]]
+        if not reports:
+            return None
+        added = dict.fromkeys(printable(line, 60) for report in reports for line in report[2:])
+        name, state = printable(reports[0][0], 60), reports[0][1:2]
+        return Engine(name, bool(state), tuple(added)[:_MAX_SETTINGS], is_newer=state == ["newer"])
 
     def gpu_sharing(self) -> EngineReport:
         answers: dict[int, str] = {}
@@ -70,11 +103,23 @@ class Hooks:
         """A workload that uses the control directory sees to its engine itself."""
         return bool(self.engine and self.engine.is_adapted and not self._container.control_dir)
 
+    def close_nvml(self) -> None:
+        assert self.engine
+        if self._container.gpus:
+            # A container that was restored from an older snapshot has agents without this task.
+            # If NVML stays open, the survey says so.
+            with suppress(TaskError):
+                answers = self.agents.ask("close-nvml", timeout=_ENGINE_TIMEOUT)
+                self.engine = replace(self.engine, closed_nvml=self._who_answered(answers))
+
     def release_engine(self) -> None:
         assert self.engine
-        answers, pids = self._ask_engine("release"), processes.by_inner_pid(self._init)
-        released = tuple(inner for inner, pid in pids.items() if answers.get(pid))
-        self.engine = msgspec.structs.replace(self.engine, released=released)
+        answers = self._ask_engine("release")
+        self.engine = replace(self.engine, released=self._who_answered(answers))
+
+    def _who_answered(self, answers: dict[int, str]) -> tuple[int, ...]:
+        pids = processes.by_inner_pid(self._init)
+        return tuple(inner for inner, pid in pids.items() if answers.get(pid))
 
     def bring_back(self) -> None:
         self._ask_engine("bring-back")
@@ -86,6 +131,7 @@ class Hooks:
         try:
             self.run("before-capture", self._container.before_capture)
             if self.may_release:
+                self.close_nvml()
                 self.release_engine()
             yield
         finally:
@@ -108,8 +154,9 @@ class Hooks:
             self._folder.undone(Undo.HOOKS)
 
     def resume_restored(self, engine: Engine | None, pids: dict[int, int]) -> None:
-        if engine and engine.released:
-            self._ask_engine("bring-back", [pids[inner] for inner in engine.released])
+        owing = {*engine.released, *engine.closed_nvml} if engine else ()
+        if owing:
+            self._ask_engine("bring-back", [pids[inner] for inner in owing])
         self._release_control()
         self.run("after-restore", self._container.after_restore)
 
@@ -118,47 +165,58 @@ class Hooks:
         for schedule in self._container.schedules:
             while schedule.probe and (left := deadline - time.monotonic()) > 0:
                 limit = min(left, schedule.probe.timeout)
-                if not self._send(msgspec.structs.replace(schedule.probe, timeout=limit))[0]:
+                if not self._send(replace(schedule.probe, timeout=limit))[0]:
                     break
                 time.sleep(_PROBE_PAUSE)
             else:
                 return schedule.field
         return ""
 
+    def kill(self, failure: SnapshotError) -> NoReturn:
+        self._runc.kill()
+        detail = f"{failure.detail}; the container was killed so that the kubelet restarts it"
+        raise SnapshotError(failure.reason, detail) from None
+
     def _bring_back_or_kill(self) -> None:
         try:
             self.bring_back()
         except SnapshotError as failure:
             # It would pass its probes, and never serve.
-            self._runc.kill()
-            detail = f"{failure.detail}; the container was killed so that the kubelet restarts it"
-            raise SnapshotError(Reason.ENGINE_FAILED, detail) from None
+            self.kill(failure)
 
     def _release_control(self) -> None:
         if self._container.control_dir:
             control.release(self._folder, self._init, self._container.control_dir)
 
-    def _ask_engine(self, step: str, only: list[int] | None = None) -> dict[int, str]:
+    def _ask_engine(
+        self, step: str, only: list[int] | None = None, *arguments: str
+    ) -> dict[int, str]:
         try:
-            return self.agents.ask(step, timeout=_ENGINE_TIMEOUT, only=only)
+            return self.agents.ask(step, *arguments, timeout=_ENGINE_TIMEOUT, only=only)
         except TaskError as error:
             detail = f"the engine adapter's {step} step failed: {error}"
             kind = Overdue if isinstance(error, TaskTimeout) else SnapshotError
             raise kind(Reason.ENGINE_FAILED, detail) from None
 
-    def _call_python(self, call: Probe) -> tuple[str, bool]:
+    def _call_python(self, call: Probe, answer: bytearray | None) -> tuple[str, bool]:
+        task = "call" if answer is None else "call-for-answer"
         try:
-            if self.agents.ask("call", *call.command, timeout=call.timeout):
-                return "", False
+            results = self.agents.ask(task, *call.command, timeout=call.timeout)
         except TaskError as error:
             return str(error), isinstance(error, TaskTimeout)
-        return "no Python process that answers has imported that function", False
+        if not results:
+            return "no Python process that answers has imported that function", False
+        if answer is not None:
+            # One line for each process, in an order that a restored pod has too.
+            pids = sorted(processes.by_inner_pid(self._init).items())
+            answer += "\n".join(results[pid] for _, pid in pids if pid in results).encode()
+        return "", False
 
-    def _send(self, call: Probe) -> tuple[str, bool]:
+    def _send(self, call: Probe, answer: bytearray | None = None) -> tuple[str, bool]:
         # These bring asyncio and an HTTP client with them, which most restores do without.
         from warmpod.shim.net.pod_network import PodNetwork
         from warmpod.shim.net.prober import Prober
 
         with PodNetwork(processes.namespace(self._init, "net")) as pod:
-            failure = Prober(pod, self._runc, self._container.addresses).check(call)
+            failure = Prober(pod, self._runc, self._container.addresses).check(call, answer)
         return (failure.why, failure.is_timeout) if failure else ("", False)

@@ -67,6 +67,7 @@ class Pause:
         self._folder, self._plan, self._runc, self._init = folder, plan, runc, init
         self._spec = config or spec.injected(folder, spec.original(folder, runc.launch.bundle))
         self._sleepers: list[sleeps.Sleeper] = []
+        self.has_left_gpu = False
 
     @property
     def rootfs(self) -> str:
@@ -108,6 +109,7 @@ class Pause:
                         self._folder.owe(Undo.GPU_IN_FILES)
                     parked = gpu_state.parked(self._plan, self._init, gpu, cuda, files)
                     gpu = stack.enter_context(parked)
+                    self.has_left_gpu = bool(cuda)
                 self.begin(Step.FREEZE)
                 self._require_none_stopped()
                 stack.callback(self._thaw)

@@ -28,7 +28,7 @@ from warmpod.lifecycle.timings import Clock, Phases, described
 from warmpod.linux import atomicfile, binds, oci, processes
 from warmpod.linux.oci import Spec
 from warmpod.linux.parallel import Background
-from warmpod.shim import oom_score, repairs
+from warmpod.shim import oom_score, repairs, verify
 from warmpod.shim.detachment import Detachment
 from warmpod.shim.fs import journal, submounts
 from warmpod.shim.hooks import Hooks
@@ -98,7 +98,7 @@ def run(
                 manifest.memory,
                 unfilled,
                 pids,
-                plan.settings.memory.huge_pages,
+                plan.settings.memory,
                 await_pack,
                 reverse,
             )
@@ -109,6 +109,7 @@ def run(
         runc.give_stdio_to(original["process"]["user"]["uid"])
         detachment.allow()
         hooks = Hooks(folder, plan, runc, init)
+        stack.enter_context(gpus.blaming_a_full_gpu(init))
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
             continued = _continued(wait, pids, cuda, manifest.gpu.has_map, clock)
             if manifest.gpu.gpus:
@@ -119,12 +120,18 @@ def run(
                 list(continued)
         steps.begin(Step.RESTORE_HOOKS)
         hooks.resume_restored(manifest.engine, pids)
+        if layout.has_answers(manifest):
+            clock("hooks")
+            checked = verify.require_same(hooks, plan.container, layout, manifest)
+            clock("verify")
+        else:
+            checked = manifest.answer_check or ""
         head_start, notes = _head_start(plan, hooks, detachment)
         clock("hooks")
         # For `warmpod inspect`. The disk may be full.
         with suppress(OSError):
             atomicfile.write(layout.last_restore, clock.phases)
-    restored = _restored(layout, manifest, clock.phases, plan.fetched, notes)
+    restored = _restored(layout, manifest, clock.phases, plan.fetched, [checked, *notes])
     post_start = PostStart.RESTORED if manifest.has_post_start else PostStart.DUE
     return Restored([restored, *_caveats(layout, manifest, plan.accept)], head_start, post_start)
 

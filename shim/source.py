@@ -4,14 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
+from warmpod.gpu import room
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle import messages, steps
 from warmpod.lifecycle.plan import CapturePlan, RestorePlan
-from warmpod.lifecycle.state import Phase
+from warmpod.lifecycle.state import Phase, replace
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock
-from warmpod.linux import processes
+from warmpod.linux import processes, procfs
 from warmpod.shim import audit, identity, oom_score, randomness
 from warmpod.shim.fs.files import Files
 from warmpod.shim.hooks import Hooks
@@ -26,6 +27,7 @@ from warmpod.shim.pause import Pause
 from warmpod.shim.post_start import PostStartWatch
 from warmpod.shim.supervision import Supervision
 from warmpod.shim.survey.container import Survey
+from warmpod.shim.verify import SourceCheck
 from warmpod.snapshot import hazards, inputs, ondisk
 from warmpod.snapshot.manifest import (
     FORMAT,
@@ -56,6 +58,13 @@ def _parent(folder: StateDir, plan: CapturePlan) -> Snapshot | None:
     return None
 
 
+def _with_room_for(gpu: GpuState, use: tuple[int, ...]) -> GpuState:
+    # For a container without a CUDA context, `use` is that of its neighbours.
+    if not any(gpu.memory_by_gpu):
+        return gpu
+    return replace(gpu, memory_by_gpu=tuple(map(max, gpu.memory_by_gpu, use)))
+
+
 class SourceContainer:
     def __init__(
         self,
@@ -73,6 +82,7 @@ class SourceContainer:
         self.clock = Clock()
         self._pause_began = self._paused = 0.0
         self.hooks = Hooks(folder, plan, runc, init)
+        self.check = SourceCheck(self.hooks, plan)
         self.pause = Pause(folder, plan, runc, init)
         pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
         self._prober = Prober(pod, runc, addresses)
@@ -111,7 +121,7 @@ class SourceContainer:
             self.hooks.run("warmup", capture.warmup)
             engine = self.hooks.gpu_sharing()
             self._supervision.check()
-            with self.hooks.prepared():
+            with self.check.around_pause(self._is_back_on_gpu), self._prepared() as gpu_use:
                 steps.begin(Step.REHEARSE)
                 reached = self.hooks.agents.rehearse()
                 own = identity.findings(plan, self._init, reached, self.hooks.agents.spent)
@@ -124,6 +134,7 @@ class SourceContainer:
                 clock("hooks")
                 gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine)
         clock("hooks")
+        self.check.save(staged)
         dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
         vmas.rewrite(staged.images, list(pids), self._survey.inherited)
         findings = (*audit.findings(capture, dump, self.files.usages), *self.files.findings, *own)
@@ -150,8 +161,9 @@ class SourceContainer:
             cold_start_seconds=round(cold_start, 3),
             pause_seconds=round(self._paused, 3),
             phases=clock.phases,
-            gpu=gpu,
+            gpu=_with_room_for(gpu, gpu_use),
             engine=self.hooks.engine,
+            answer_check=self.check.summary,
             network=dump.network,
             agents=tuple(inner for inner, pid in pids.items() if pid in reached),
             kept_env=identity.kept_env(plan, reached),
@@ -162,6 +174,25 @@ class SourceContainer:
             has_post_start=bool(container.post_start) and not self._hook_findings,
             audit=findings,
         )
+
+    def with_later_gpu_use(self, manifest: Manifest) -> Manifest:
+        """A workload that uses the control directory frees its cache before warmpod can look."""
+        if not self._plan.container.control_dir:
+            return manifest
+        use = room.in_use(self._plan, self._init)
+        return replace(manifest, gpu=_with_room_for(manifest.gpu, use))
+
+    @contextmanager
+    def _prepared(self) -> Iterator[tuple[int, ...]]:
+        """Yields the GPU memory in use before a hook or the engine has freed any."""
+        use = room.in_use(self._plan, self._init)
+        with self.hooks.prepared():
+            yield use
+
+    def _is_back_on_gpu(self) -> bool:
+        state = self._folder.read_state()
+        is_running = procfs.is_alive(self._init) and not (state.undo or state.is_killed)
+        return self.pause.has_left_gpu and is_running and not self._supervision.is_cancelled
 
     def _leeway(self) -> Leeway:
         unlisted = self.files.unlisted_config()

@@ -10,7 +10,7 @@ from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
 from warmpod.lifecycle.plan import ColdPlan, Container, Fingerprint, Owner, Pod, RestorePlan
 from warmpod.linux import atomicfile
-from warmpod.snapshot.manifest import Leeway
+from warmpod.snapshot.manifest import Engine, Leeway
 from warmpod.snapshot.ondisk import Arrival, Snapshot
 from warmpod.store import local as stores
 
@@ -69,6 +69,15 @@ def test_other_host_is_a_miss(store, publish, change):
     publish()
 
     assert choose(store, replace(HOST, **change)).reason is Reason.HOST_DIFFERS
+
+
+def test_engines_snapshot_from_before_answers_were_kept_is_used_only_by_name(store, publish):
+    old = publish(facts={"engine": Engine("vLLM 0.35.0", True)})
+
+    assert "kept no answer" in choose(store).detail
+    assert choose(store, request=Annotations(Mode.RESTORE, source=old.id)) == old
+    new = publish(facts={"engine": Engine("vLLM 0.30.0"), "answer_check": ""}, created=2)
+    assert choose(store) == new
 
 
 def test_named_snapshot_must_still_fit(store, publish):

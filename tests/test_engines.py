@@ -1,7 +1,4 @@
-"""The engine adapters in a real Python, with packages that have only the engines' outlines.
-
-integration/engines holds those outlines against the real ones.
-"""
+"""The engine adapters in a real Python, with packages that have only the engines' outlines."""
 
 import json
 import os
@@ -11,117 +8,22 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.engine_outlines import write_outlines
 from warmpod.api.errors import SnapshotError
-from warmpod.lifecycle.plan import ColdPlan, Container, Pod
+from warmpod.lifecycle.plan import CaptureOptions, CapturePlan, ColdPlan, Container, Pod
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.shim import agents
+from warmpod.shim import agents, verify
 from warmpod.shim.hooks import Hooks
 from warmpod.snapshot import guest_files
 from warmpod.snapshot.host import Gpu
+from warmpod.snapshot.ondisk import Layout
 
-RECORDER = """
-class Recorder:
-    def __getattr__(self, name):
-        async def call(*arguments, **named):
-            if name != "is_sleeping":
-                print(name, *arguments, *named.values(), flush=True)
-            if name == os.environ.get("FAILS"):
-                raise RuntimeError("busy")
-        return call
-"""
-OUTLINES = {
-    "vllm/envs": """
-import os
-environment_variables = ["VLLM_ALLREDUCE_USE_SYMM_MEM", "VLLM_ALLREDUCE_USE_FLASHINFER"]
-environment_variables += ["VLLM_USE_NCCL_SYMM_MEM", *os.environ.get("KNOWS", "").split()]""",
-    "vllm/engine/arg_utils": """
-import vllm.envs
-from types import SimpleNamespace as Part
-class EngineArgs:
-    enable_sleep_mode, kv_transfer_config, enable_expert_parallel = False, None, False
-    tensor_parallel_size, all2all_backend = 1, "auto"
-    def __init__(self, fuse_allreduce_rms=None, **given):
-        self.compilation_config = Part(pass_config=Part(fuse_allreduce_rms=fuse_allreduce_rms))
-        vars(self).update(given)
-    def create_engine_config(self):
-        fuse, backend = self.compilation_config.pass_config.fuse_allreduce_rms, self.all2all_backend
-        if backend == "auto" and self.enable_expert_parallel:
-            backend = "flashinfer_nvlink_one_sided"
-        sizes = {name: getattr(self, name) for name in dir(self) if name.endswith("_size")}
-        return Part(
-            enable_sleep_mode=self.enable_sleep_mode,
-            kv_transfer_config=self.kv_transfer_config,
-            parallel_config=Part(all2all_backend=backend, **sizes),
-            compilation_config=Part(pass_config=Part(fuse_allreduce_rms=fuse is not False)),
-        )""",
-    "vllm/platforms": """
-class current_platform:
-    is_sleep_mode_available = is_cumem_allocator_available = lambda: True""",
-    "vllm/v1/engine/async_llm": f"import os\n{RECORDER}\nclass AsyncLLM(Recorder): pass",
-    "vllm/v1/worker/worker_base": """
-import vllm.envs
-class WorkerBase:
-    def __init__(self, vllm_config): self.vllm_config = vllm_config""",
-    "vllm/distributed/device_communicators/custom_all_reduce": "torch_symm_mem = 'multicast'",
-    "vllm/distributed/device_communicators/flashinfer_all_reduce": (
-        "def _create_workspace(backend): return backend"
-    ),
-    "sglang/srt/server_args": """
-import json, os
-from types import SimpleNamespace
-class ServerArgs(SimpleNamespace):
-    @classmethod
-    def from_cli_args(cls, args):
-        decided = {}
-        if not getattr(args, "enforce_disable_flashinfer_allreduce_fusion", False):
-            decided["flashinfer_allreduce_fusion_backend"] = "auto"
-        return cls(**vars(args), _resolved_overrides=[("model", decided)])
-def prepare_server_args(argv):
-    given = {"tp_size": 1, "enforce_disable_flashinfer_allreduce_fusion": False}
-    given.update(json.loads(os.environ.get("GIVEN", "{}")))
-    return ServerArgs.from_cli_args(SimpleNamespace(**given))""",
-    "sglang/srt/managers/io_struct": """
-ReleaseMemoryOccupationReqInput = ResumeMemoryOccupationReqInput = dict
-PauseGenerationReqInput = ContinueGenerationReqInput = dict""",
-    "sglang/srt/managers/tokenizer_manager": f"""
-import os
-from . import io_struct
-{RECORDER}
-class TokenizerManager(Recorder):
-    rid_to_state = {{}}
-    def __init__(self, server_args): self.server_args = server_args""",
-    "sglang/srt/managers/scheduler": """
-class Scheduler:
-    def __init__(self, server_args): self.server_args = server_args""",
-    "sglang/srt/distributed/device_communicators/triton_symm_mem_ag": """
-class MultimemAllGatherer:
-    def __init__(self, max_tokens, *, enabled=True): self.enabled = enabled""",
-    "torch_memory_saver": "",
-    "torch/__init__": """
-from . import distributed
-class _C:
-    class _distributed_c10d:
-        class _SymmetricMemory:
-            empty_strided_p2p = rendezvous = staticmethod(lambda tensor: f"handle of {tensor}")
-class UntypedStorage:
-    def _share_cuda_(self): return "handle" """,
-    "torch/distributed/__init__": """
-ranks = 0
-is_initialized, get_world_size = lambda: ranks > 0, lambda: ranks""",
-    "torch/distributed/_symmetric_memory": """
-import torch
-def rendezvous(tensor): return torch._C._distributed_c10d._SymmetricMemory.rendezvous(tensor)""",
-    "vllm/models/new": """
-from torch.distributed import _symmetric_memory
-handle = _symmetric_memory.rendezvous("mailbox")""",
-    "mooncake/engine": "",
-}
 SERVERS = {
     "vllm": """
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
-server, given = AsyncLLM(), json.loads(os.environ.get("GIVEN", "{}"))
-server.model_config, server.engine_core = EngineArgs(**given).create_engine_config(), None""",
+given = json.loads(os.environ.get("GIVEN", "{}"))
+server = AsyncLLM(EngineArgs(**given).create_engine_config())""",
     "sglang": """
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
@@ -143,14 +45,6 @@ async def serve():
     await asyncio.get_running_loop().run_in_executor(None, sys.stdin.read)
 asyncio.run(serve())
 """
-
-
-def write_outlines(folder, version):
-    versions = {"vllm/_version": f"__version__ = version = '{version}'", "vllm/__init__": ""}
-    versions |= {"sglang/version": f'__version__ = "{version}"', "sglang/__init__": ""}
-    for name, text in (OUTLINES | versions).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / f"{name}.py").write_text(text)
 
 
 @pytest.fixture
@@ -182,6 +76,7 @@ def start(node, tmp_path, monkeypatch):
         child.variable = child.stdout.readline().strip()
         hooks = Hooks(folder, plan, child, child.pid)
         hooks.recognise_engine()
+        hooks.plan = plan
         return child, hooks
 
     yield start
@@ -195,13 +90,13 @@ def calls(child):
 
 
 def test_vllm_drops_its_cache_for_the_capture_alone(start):
-    child, hooks = start("vllm", "0.35.1", NCCL_IB_DISABLE="0")
+    child, hooks = start("vllm", "0.33.1", NCCL_IB_DISABLE="0")
 
     with hooks.prepared():
         assert hooks.engine.released == (child.pid,)
 
     assert child.variable == "0"
-    assert {"--enable-sleep-mode", "NCCL_RAS_ENABLE=0"} < set(hooks.engine.settings)
+    assert {"--enable-cumem-allocator", "NCCL_RAS_ENABLE=0"} < set(hooks.engine.settings)
     assert "NCCL_IB_DISABLE" not in str(hooks.engine)
     assert calls(child) == [
         "pause_generation wait False",
@@ -210,6 +105,83 @@ def test_vllm_drops_its_cache_for_the_capture_alone(start):
         "collective_rpc checkpoint_restore",
         "wake_up ['kv_cache']",
     ]
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "prepare"),
+    [
+        ("vllm", "0.35.0", "checkpoint_prepare"),
+        ("vllm", "0.36.0", "checkpoint_prepare"),
+        ("vllm", "0.99.0", "checkpoint_prepare"),
+        ("sglang", "1.0.1", "checkpoint_prepare abort"),
+        ("sglang", "2.0.0", "checkpoint_prepare abort"),
+    ],
+)
+def test_engines_own_checkpoint_calls_are_used_if_it_has_them(start, package, version, prepare):
+    child, hooks = start(package, version)
+
+    with hooks.prepared():
+        assert "had it release its KV cache" in str(hooks.engine)
+
+    assert calls(child) == [prepare, "checkpoint_restore"]
+    assert ("newer than any" in str(hooks.engine)) == (version in ("0.99.0", "2.0.0"))
+
+
+def test_newer_engine_without_the_calls_keeps_its_cache(start):
+    child, hooks = start("vllm", "0.99.0", NO_CALLS="1")
+
+    with hooks.prepared():
+        assert not hooks.engine.released
+
+    assert calls(child) == []
+
+
+def test_vllm_that_fails_while_it_prepares_is_killed(start):
+    child, hooks = start("vllm", "0.36.0", PREPARING_FAILS="1")
+
+    with pytest.raises(SnapshotError, match="was killed"), hooks.prepared():
+        pass
+
+    assert child.wait(10) == -9
+
+
+OPTIONS = """
+def options():
+    front, core = server.model_config, server.core.vllm_config.model_config
+    return [[each.enable_sleep_mode, each.enable_cumem_allocator] for each in (front, core)]"""
+
+
+def test_vllms_server_never_sees_an_option_for_which_it_could_add_a_route(start):
+    child, hooks = start("vllm", "0.36.0", then=OPTIONS)
+
+    def options():
+        found = hooks.agents.ask("call-for-answer", "__main__", "options", timeout=10)
+        return json.loads(found[child.pid])
+
+    before = options()
+    with hooks.prepared():
+        assert hooks.engine.released
+
+    assert before == options() == [[False, False], [False, True]]
+
+
+CLIENT = """
+async def as_a_client():
+    await getattr(server, os.environ["CALL"])("abort")"""
+
+
+@pytest.mark.parametrize(
+    "call", ["release_memory_occupation", "resume_memory_occupation", "checkpoint_prepare"]
+)
+def test_sglangs_clients_can_free_memory_only_if_the_user_turned_that_on(start, call):
+    def ask(*arguments):
+        child, hooks = start("sglang", "1.0.1", *arguments, then=CLIENT, CALL=call)
+        hooks.agents.ask("call", "__main__", "as_a_client", timeout=10)
+        return calls(child)
+
+    assert ask("--enable-memory-saver") == [f"{call} abort"]
+    with pytest.raises(agents.TaskError, match="needs --enable-memory-saver"):
+        ask()
 
 
 def test_sglang_drops_its_cache_for_the_capture_alone(start):
@@ -227,7 +199,7 @@ def test_sglang_drops_its_cache_for_the_capture_alone(start):
 
 
 def test_sglang_that_cannot_pause_is_not_asked_to_resume_its_memory(start):
-    child, hooks = start("sglang", "1.0.1", FAILS="pause_generation")
+    child, hooks = start("sglang", "0.5.17", FAILS="pause_generation")
 
     with pytest.raises(SnapshotError, match="release step failed"), hooks.prepared():
         pass
@@ -239,6 +211,9 @@ def test_sglang_that_cannot_pause_is_not_asked_to_resume_its_memory(start):
     ("package", "version", "arguments", "variables"),
     [
         ("vllm", "0.35.0", ["--no-enable-sleep-mode"], {}),
+        ("vllm", "0.36.0", ["--no-enable-cumem-allocator"], {}),
+        ("vllm", "0.36.0", [], {"GIVEN": '{"model_share_config": {"export": true}}'}),
+        ("vllm", "0.36.0", [], {"GIVEN": '{"monokernel": true}'}),
         ("vllm", "0.35.0", [], {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
         ("sglang", "1.0.1", ["--disaggregation-mode=decode"], {}),
     ],
@@ -252,8 +227,8 @@ def test_users_own_choice_keeps_the_cache(start, package, version, arguments, va
     assert calls(child) == []
 
 
-@pytest.mark.parametrize("version", ["0.30.0", "0.36.0", "dev"])
-def test_unknown_version_is_left_as_it_is(start, version):
+@pytest.mark.parametrize("version", ["0.30.0", "dev"])
+def test_older_or_unknown_version_is_left_as_it_is(start, version):
     child, hooks = start("vllm", version)
 
     with hooks.prepared():
@@ -269,7 +244,7 @@ def test_program_that_only_looks_for_an_engine_is_left_as_it_is(start):
 
 
 def test_engine_that_cannot_release_its_cache_is_woken_again(start):
-    child, hooks = start("vllm", "0.35.0", FAILS="release_kv_cache_memory")
+    child, hooks = start("vllm", "0.33.0", FAILS="release_kv_cache_memory")
 
     with (
         pytest.raises(SnapshotError, match="release step failed: RuntimeError: busy"),
@@ -280,13 +255,96 @@ def test_engine_that_cannot_release_its_cache_is_woken_again(start):
     assert calls(child)[-1] == "wake_up ['kv_cache']"
 
 
-def test_engine_that_cannot_be_woken_is_killed(start):
-    child, hooks = start("vllm", "0.35.0", FAILS="wake_up")
+@pytest.mark.parametrize(("version", "call"), [("0.33", "wake_up"), ("0.36", "checkpoint_restore")])
+def test_engine_that_cannot_be_woken_is_killed(start, version, call):
+    child, hooks = start("vllm", version, FAILS=call)
 
     with pytest.raises(SnapshotError, match="was killed"), hooks.prepared():
         pass
 
     assert child.wait(10) == -9
+
+
+def checked(hooks, folder, on_demand=None, meanwhile=lambda: None, was_moved=True):
+    """Takes the source pod through its check, and returns what asks it as a restored pod."""
+    fields = {"fingerprint": None, "capture": CaptureOptions(image=""), "on_demand": on_demand}
+    check = verify.SourceCheck(hooks, CapturePlan(**hooks.plan.fields(), **fields))
+    with check.around_pause(lambda: was_moved):
+        meanwhile()
+    check.save(layout := Layout(str(folder)))
+    manifest = SimpleNamespace(is_on_demand=on_demand is not None)
+    return check.summary, lambda: verify.require_same(hooks, hooks.plan.container, layout, manifest)
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "then", "request_made", "field"),
+    [
+        ("vllm", "0.31.0", "", ["generate"], "logprobs"),
+        ("vllm", "0.36.0", "server.tasks = ('embed',)", ["encode embed"], "embedding"),
+        ("sglang", "1.0.1", "", ["generate", "flush_cache"], "logprobs"),
+        ("sglang", "0.5.10", "server.is_generation = 0", ["generate", "flush_cache"], "embedding"),
+    ],
+)
+def test_engine_is_checked_with_one_request_and_no_annotation(
+    start, tmp_path, package, version, then, request_made, field
+):
+    child, hooks = start(package, version, then=then)
+    summary, as_restored = checked(hooks, tmp_path)
+
+    assert summary.startswith("Restored pods must repeat") and "Left out" not in summary
+    assert as_restored().startswith("It gave the source pod's answer to the test prompt for")
+    (tmp_path / "damaged-0").touch()
+    with pytest.raises(SnapshotError, match=rf"{field}\[0\] is -1.000001 and was -1.0"):
+        as_restored()
+    # Three for the source pod, and one for each restore.
+    assert calls(child) == request_made * 5
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "given"),
+    [("vllm", "0.36.0", '{"data_parallel_size": 2}'), ("sglang", "1.0.1", '{"dp_size": 2}')],
+)
+def test_each_data_parallel_rank_is_checked(start, tmp_path, package, version, given):
+    _, as_restored = checked(start(package, version, GIVEN=given)[1], tmp_path)
+
+    (tmp_path / "damaged-1").touch()
+
+    with pytest.raises(SnapshotError, match=r"line 2.logprobs"):
+        as_restored()
+
+
+@pytest.mark.parametrize("was_moved", [True, False])
+def test_source_whose_answer_changed_is_killed_if_it_has_left_its_gpu(start, tmp_path, was_moved):
+    child, hooks = start("vllm", "0.36.0")
+
+    with pytest.raises(SnapshotError, match="after the pause, its answer") as raised:
+        checked(hooks, tmp_path, meanwhile=(tmp_path / "damaged-0").touch, was_moved=was_moved)
+
+    child.communicate()
+    assert ("was killed" in raised.value.detail, child.returncode == -9) == (was_moved, was_moved)
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ({"then": "server.tasks = ('transcription',)"}, "does not take a prompt of text alone"),
+        ({"FAILS": "generate"}, "RuntimeError: busy"),
+        ({"then": "del server; import gc; gc.collect()"}, "did not find its server"),
+    ],
+)
+def test_engine_that_cannot_be_asked_is_captured_and_says_so(start, tmp_path, more, words):
+    summary, _ = checked(start("vllm", "0.36.0", **more)[1], tmp_path)
+
+    assert summary.startswith("Its answer is not checked") and words in summary
+    assert not (tmp_path / "answers.json").exists()
+
+
+def test_engine_that_has_served_keeps_its_prefix_cache(start, tmp_path):
+    child, hooks = start("sglang", "1.0.1")
+
+    checked(hooks, tmp_path, on_demand="")[1]()
+
+    assert calls(child) == ["generate"] * 4
 
 
 TWO_WORKERS = {"vllm": {"tensor_parallel_size": 2}, "sglang": {"tp_size": 2}}
@@ -301,10 +359,10 @@ ALL_OFF = {
 def ask(start):
     """Start an engine with two workers, unless `given` says otherwise, and ask what it shares."""
 
-    def ask(program, given=(), **more):
+    def ask(program, given=(), version="", **more):
         package = program.split()[0]
         settings = json.dumps(TWO_WORKERS.get(package, {}) | dict(given))
-        version = "1.0.1" if package == "sglang" else "0.35.0"
+        version = version or ("1.0.1" if package == "sglang" else "0.36.0")
         child, hooks = start(program, version, GIVEN=settings, **more)
         answer = hooks.agents.ask("sharing", timeout=10)[child.pid]
         added = set(hooks.engine.settings) if hooks.engine else set()
@@ -344,6 +402,18 @@ def test_stock_engine_with_several_workers_is_made_safe(ask, package, given, opt
     assert {option, *(f"{name}=0" for name in ALL_OFF[package])} <= engine.added
 
 
+@pytest.mark.parametrize("version", ["0.35.0", "0.36.0"])
+def test_vllms_fused_all_reduce_is_turned_off_however_its_default_is_written(ask, version):
+    engine = ask("vllm", version=version)
+
+    assert (engine.answer, "fuse_allreduce_rms=false" in engine.added) == ("safe", True)
+
+
+def test_newer_engine_vouches_only_for_one_worker(ask):
+    assert ask("vllm", {"tensor_parallel_size": 1}, version="0.99.0").answer == "safe"
+    assert ask("vllm", version="0.99.0").answer == ""
+
+
 def test_vllm_is_not_given_a_variable_that_its_version_lacks(ask):
     engine = ask("vllm", {"pipeline_parallel_size": 2})
 
@@ -361,6 +431,8 @@ def test_vllm_is_not_given_a_variable_that_its_version_lacks(ask):
         ("vllm", {"all2all_backend": "deepep_v2"}, {}, "--all2all-backend=deepep_v2"),
         ("vllm", {"fuse_allreduce_rms": True}, {}, "fuse_allreduce_rms"),
         ("vllm", {"kv_transfer_config": {"key": "secret"}}, {}, "--kv-transfer-config shares"),
+        ("vllm", {"model_share_config": {"export": True}}, {}, "--model-share-config"),
+        ("vllm", {"aux_output_config": {"object_key_prefix": "a"}}, {}, "--aux-output-config"),
         ("sglang", {"enable_symm_mem": True}, {"NCCL_CUMEM_ENABLE": "1"}, "--enable-symm-mem"),
         ("sglang", {"moe_a2a_backend": "unheard_of"}, {}, "--moe-a2a-backend=unheard_of"),
         ("sglang", {"nnodes": 2}, {}, "--nnodes=2"),
@@ -423,7 +495,11 @@ import torch"""
         ("helper", {"then": JOIN}, "did not see the settings"),
         ("vllm", {"first": JOIN}, "torch.distributed was set up before"),
         ("vllm", {"then": OTHER_LOADER}, "could not adjust torch"),
-        ("sglang", {"then": "del server.server_args.tp_size"}, "could not read"),
+        (
+            "sglang",
+            {"then": "del server.server_args.tp_size, server.server_args.dp_size"},
+            "could not read",
+        ),
         ("sglang", {"then": "import mooncake.engine"}, "mooncake.engine"),
         ("sglang", {"then": EXPORT}, "__main__ called cuMemExportToShareableHandle"),
         ("helper", {"then": EXPORT}, "cuMemExportToShareableHandle"),

@@ -1,14 +1,16 @@
-"""The GPU kit's deadline, results and records. `make gpu-rehearsal` tests its rungs."""
+"""The GPU kit's deadline, results and records. `make gpu-rehearsal` tests its stages."""
 
 import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from integration.gpu_kit import containers, keep, layout, record, rungs, servers, table
-from integration.gpu_kit.ladder import Ladder, Rung, allowance
+from integration.conformance import table as conformance
+from integration.gpu_kit import containers, keep, layout, record, servers, stages, table
+from integration.gpu_kit.runner import Runner, Stage
 from integration.gpu_kit.steps import Failure
 from warmpod.linux import procfs
 
@@ -17,22 +19,22 @@ HANG = "import time; time.sleep(60)"
 
 
 class Run:
-    """A real ladder, whose rungs are snippets of Python."""
+    """A real runner, whose stages are snippets of Python."""
 
     def __init__(self, top):
         self.work, self.path, self.log = layout.Work(top), top / "record.json", top / "log"
         self.left_behind = []
 
-    def climb(self, *steps, seconds=30):
+    def run_all(self, *steps):
         self.record = record.Record(self.path, True, ABOUT, [step.name for step in steps])
         self.record.update(machine={"obstacles": {"criu": "the kernel has none"}})
-        self.ladder = Ladder(self.record, self.work, self.log, lambda: self.left_behind)
-        self.ladder.climb(steps, time.monotonic() + seconds)
+        self.runner = Runner(self.record, self.work, self.log, lambda: self.left_behind)
+        self.runner.run_all(steps)
         self.written = json.loads(self.path.read_text())
-        return {name: rung["verdict"] for name, rung in self.written["rungs"].items()}
+        return {name: stage["verdict"] for name, stage in self.written["stages"].items()}
 
-    def steps(self, rung):
-        return {step["step"]: step["verdict"] for step in self.written["rungs"][rung]["steps"]}
+    def steps(self, stage):
+        return {step["step"]: step["verdict"] for step in self.written["stages"][stage]["steps"]}
 
 
 @pytest.fixture
@@ -42,8 +44,8 @@ def run(tmp_path, monkeypatch):
     return Run(tmp_path)
 
 
-def rung(name, code="", most=20, **shares):
-    return Rung(name, lambda seconds, _: [sys.executable, "-c", code, str(seconds)], most, **shares)
+def stage(name, code="", most=20):
+    return Stage(name, lambda seconds, _: [sys.executable, "-c", code, str(seconds)], most)
 
 
 def with_steps(*lines):
@@ -51,39 +53,39 @@ def with_steps(*lines):
     return f"import time\nfrom integration.gpu_kit import steps\ndef go(run):\n{body}steps.run(go)"
 
 
-def test_a_run_passes_when_every_rung_does(run):
-    assert run.climb(rung("a"), rung("b")) == {"a": "passed", "b": "passed"}
+def test_a_run_passes_when_every_stage_does(run):
+    assert run.run_all(stage("a"), stage("b")) == {"a": "passed", "b": "passed"}
     assert run.record.has_passed()
 
 
 @pytest.mark.parametrize(
     ("first", "verdict"),
     [
-        (rung("a", "exit(1)"), "failed"),
-        (rung("a", "exit(77)"), "not allowed"),
-        (rung("a", HANG, most=0.2), "timed out"),
-        (rung("a", least=100), "no time left"),
-        (Rung("a", lambda *_: ["/no/such/program"], 1), "failed"),
-        (rung("a", with_steps("pass")), "failed"),
+        (stage("a", "exit(1)"), "failed"),
+        (stage("a", "exit(77)"), "not allowed"),
+        (stage("a", HANG, most=0.2), "timed out"),
+        (stage("a", most=0), "no time left"),
+        (Stage("a", lambda *_: ["/no/such/program"], 1), "failed"),
+        (stage("a", with_steps("pass")), "failed"),
     ],
 )
-def test_any_other_end_is_recorded_and_fails_the_run_but_the_next_rung_runs(run, first, verdict):
-    assert run.climb(first, rung("b")) == {"a": verdict, "b": "passed"}
+def test_any_other_end_is_recorded_and_fails_the_run_but_the_next_stage_runs(run, first, verdict):
+    assert run.run_all(first, stage("b")) == {"a": verdict, "b": "passed"}
     assert not run.record.has_passed()
 
 
 def test_a_process_that_is_left_behind_fails_the_run(run):
     run.left_behind = ["process 5"]
 
-    assert run.climb(rung("a")) == {"a": "passed"}
+    assert run.run_all(stage("a")) == {"a": "passed"}
     assert not run.record.has_passed()
 
 
-def test_the_deadline_ends_a_hung_rung_with_its_children(run):
+def test_the_deadline_ends_a_hung_stage_with_its_children(run):
     code = f"import os; print(os.fork() or '', flush=True); {HANG}"
     started = time.monotonic()
 
-    verdicts = run.climb(rung("a", code), rung("b"), seconds=1)
+    verdicts = run.run_all(stage("a", code, most=1), stage("b", most=0))
 
     assert verdicts == {"a": "timed out", "b": "no time left"}
     (child,) = filter(str.isdigit, run.log.read_text().split())
@@ -91,20 +93,73 @@ def test_the_deadline_ends_a_hung_rung_with_its_children(run):
         assert time.monotonic() - started < 10
 
 
-def test_slow_rungs_leave_the_product_its_time():
-    ladder, left, given = rungs.of(Path("kit"), layout.Work("work")), 510, {}
-    for index, each in enumerate(ladder):
-        given[each.name] = max(0, allowance(each, ladder[index + 1 :], left))
-        left -= given[each.name]
+def test_a_stage_gets_the_time_that_earlier_ones_have_left(run):
+    has_more = "import sys; exit(float(sys.argv[1]) < 50)"
 
-    assert given[rungs.PRODUCT] >= 180
-    assert list(given)[-1] == rungs.RISKY
+    assert run.run_all(stage("a", most=100), stage("b", has_more, most=1))["b"] == "passed"
 
 
-def test_steps_reach_the_file_while_their_rung_still_runs(run):
+def planned(*chosen, risky=()):
+    return stages.of(Path("kit"), layout.Work("work"), chosen, risky)
+
+
+def test_default_stages_fit_the_time_and_warmpods_own_is_the_first_test():
+    usual = planned(*stages.DEFAULT)
+
+    assert sum(each.seconds for each in usual) <= stages.USUAL_SECONDS
+    assert [each.name for each in usual] == ["unpack", "survey", "model", *stages.DEFAULT]
+    assert stages.DEFAULT[0] == "warmpod"
+
+
+@pytest.mark.parametrize("name", stages.CHOICES)
+def test_any_stage_runs_alone_with_only_what_it_needs(name):
+    model = [] if name == "driver" else ["model"]
+
+    assert [each.name for each in planned(name)] == ["unpack", "survey", *model, name]
+
+
+def test_a_case_that_may_hang_the_driver_runs_only_if_it_is_named():
+    def cases(*chosen, **risky):
+        data = {"machine": {}, "rehearsal": False}
+        lines = [each.command(10, data) for each in planned(*chosen, **risky)]
+        names = [word.removeprefix("--case=") for word in lines[-1] if "--case" in str(word)]
+        return {case.name for case in conformance.chosen(names)}
+
+    risky = {case.name for case in conformance.CASES if case.is_risky}
+
+    assert "risky" not in [each.name for each in planned(*stages.CHOICES)]
+    assert {"managed memory", "a restore onto a full GPU", "exported memory"} <= risky
+    assert cases("driver") == {case.name for case in conformance.CASES} - risky
+    assert cases(risky=["managed memory"]) == {"managed memory"}
+
+
+def test_the_workload_gets_the_variables_that_the_adapter_sets():
+    with mock.patch.object(sys, "path", [str(keep.REPO / "warmpod/guest"), *sys.path]):
+        import warmpod_adapters as adapters
+
+    assert adapters._WITH_GPUS | dict.fromkeys(adapters.NCCL, "0") == servers.ADAPTERS_VARIABLES
+
+
+@pytest.mark.parametrize(
+    ("size", "seconds", "words"),
+    [
+        (16.1e9, 4.5, "16.10 GB; met, with 4.50 s against 5 s"),
+        (16.1e9, 5.5, "16.10 GB; missed, with 5.50 s against 5 s"),
+        (8e9, 2, "8.00 GB, where 16.00 GB were wanted; not measured, because it is for 16 GB"),
+    ],
+)
+def test_the_target_is_judged_only_at_its_own_size(size, seconds, words):
+    step = {"step": record.TARGET_STEP, "verdict": "passed", "phases": {"memory": seconds}}
+    machine = {"model": "layers", "weights": size, "wanted_weights": record.TARGET_BYTES}
+    data = {"rehearsal": False, "machine": machine, "stages": {stages.PRODUCT: {"steps": [step]}}}
+
+    assert f"{record.weights(data)}; {record.against_target(data)}" == words
+
+
+def test_steps_reach_the_file_while_their_stage_still_runs(run):
     wait = f"while 'first' not in open({str(run.path)!r}).read(): time.sleep(0.01)"
 
-    verdicts = run.climb(rung("a", with_steps("with run.step('first', 5): pass", wait), most=10))
+    verdicts = run.run_all(stage("a", with_steps("with run.step('first', 5): pass", wait), most=10))
 
     assert verdicts == {"a": "passed"}
 
@@ -116,7 +171,7 @@ def test_a_step_that_fails_or_hangs_does_not_stop_the_next(run):
         "with run.step('works', 5): pass",
     )
 
-    assert run.climb(rung("a", code)) == {"a": "failed"}
+    assert run.run_all(stage("a", code)) == {"a": "failed"}
     assert run.steps("a") == {"fails": "failed", "hangs": "failed", "works": "passed"}
 
 
@@ -124,14 +179,14 @@ def test_a_step_that_fails_or_hangs_does_not_stop_the_next(run):
 def test_only_what_the_survey_found_missing_excuses_a_failure(run, need, verdict):
     code = with_steps(f"with run.step('dump', 5, [{need!r}]): 1 / 0")
 
-    assert run.climb(rung("a", code)) == {"a": verdict}
+    assert run.run_all(stage("a", code)) == {"a": verdict}
 
 
 def test_conformance_lines_are_kept_as_they_are(run):
     case = {"case": "lock", "verdict": "observed", "steps": [{"code": 801}]}
     code = f"open({str(run.work.lines)!r}, 'a').write({json.dumps(case)!r} + '\\n{{\"half')"
 
-    run.climb(rung("a", code))
+    run.run_all(stage("a", code))
 
     assert run.written["conformance"] == [case]
 
@@ -170,13 +225,13 @@ def made_up(tmp_path):
     """Writes a record that stays in the test's own folder."""
 
     def write(is_rehearsal=False, model="Made-up GPU"):
-        results = record.Record(path := tmp_path / "in", is_rehearsal, ABOUT, [rungs.PRODUCT])
+        results = record.Record(path := tmp_path / "in", is_rehearsal, ABOUT, [stages.PRODUCT])
         facts = {"hardware": {"gpus": [{"model": model}] if model else []}}
-        results.add(rungs.PRODUCT, {"facts": facts | {"versions": {"driver": "580.1"}}})
+        results.add(stages.PRODUCT, {"facts": facts | {"versions": {"driver": "580.1"}}})
         for name, verdict in (("restore 1", "passed"), ("restore 2", "failed")):
             step = {"step": name, "verdict": verdict, "phases": {"criu": 1, "gpu": 2}}
-            results.add(rungs.PRODUCT, step)
-        results.mark(rungs.PRODUCT, record.Verdict.FAILED)
+            results.add(stages.PRODUCT, step)
+        results.mark(stages.PRODUCT, record.Verdict.FAILED)
         return path
 
     return write
@@ -215,8 +270,8 @@ def test_the_table_shows_failures_and_times_only_what_passed(made_up):
     text = table.of({"name": json.loads(made_up().read_text())})
 
     assert "| GPU | 1 x Made-up GPU |" in text
-    assert "| Rung 4 warmpod | Failed (restore 2) |" in text
-    assert text.endswith("| name | 4 warmpod | restore 1 | 3.00 | criu 1.00, gpu 2.00 |")
+    assert "| Stage warmpod | Failed (restore 2) |" in text
+    assert text.endswith("| name | warmpod | restore 1 | 3.00 | criu 1.00, gpu 2.00 |")
 
 
 def test_every_committed_record_is_from_a_real_gpu():

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmpod.api.errors import SnapshotError
-from warmpod.api.settings import Compress
+from warmpod.api.settings import Compress, MemorySettings
 from warmpod.linux import cgroups, page_cache
 from warmpod.shim.memory import compression, load, pack, segments, spans
 from warmpod.shim.memory.dedup import Dedup
@@ -55,8 +55,9 @@ def packed(folder, parts, compress=Compress.NEVER, others=(), shared=""):
         return layout, pack.write(layout, iter(pieces), lending, compress, lambda: None)
 
 
-def loading(layout, memory, huge_pages=True, await_pack=lambda _: None, reverse=0):
-    return load.started(layout, memory, [], {1: os.getpid()}, huge_pages, await_pack, reverse)
+def loading(layout, memory, huge_pages=True, await_pack=lambda _: None, reverse=0, threads=0):
+    settings = MemorySettings(huge_pages=huge_pages, threads=threads)
+    return load.started(layout, memory, [], {1: os.getpid()}, settings, await_pack, reverse)
 
 
 def room(size):
@@ -181,6 +182,19 @@ def test_zeros_are_faulted_in_only_for_a_cuda_process(tmp_path, is_cuda, huge_pa
     present = sum(entry >> 63 for entry in memoryview(entries).cast("Q")) * PAGE
     assert present == len(expected) if is_cuda else present <= 2 << 20
     assert (memory.loaded, view[skip : skip + len(expected)] == expected) == (PAGE, True)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_loader_uses_as_many_threads_as_the_config_says(tmp_path, monkeypatch, threads):
+    view, base = room(80 << 20)
+    layout, memory = packed(tmp_path, [(0, base, data := os.urandom(len(view)))])
+    started, work = [], load._Load._work
+    monkeypatch.setattr(load._Load, "_work", lambda *given: started.append(1) or work(*given))
+
+    with loading(layout, memory, threads=threads) as wait:
+        wait(math.inf)
+
+    assert (len(started), view[:] == data) == (threads, True)
 
 
 ranges = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), max_size=5)

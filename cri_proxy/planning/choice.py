@@ -33,7 +33,7 @@ def choose(
         return _miss(Reason.CAPTURE_REQUESTED, "the pod asks for a fresh capture")
     misses = []
     for snapshot in candidates(snapshots, request.source):
-        if (miss := _objection(snapshot, plan, changed_file)) is None:
+        if (miss := _objection(snapshot, request, plan, changed_file)) is None:
             return snapshot
         if request.source or snapshot.manifest is None or is_own(snapshot.manifest, plan):
             misses.append(miss)
@@ -102,7 +102,7 @@ def objection_to_offer(
         return NOTHING
     names = manifest.namespace, manifest.container
     snapshot = Snapshot(Layout(offer.id), *names, SnapshotState.READY, manifest)
-    miss = _objection(snapshot, plan, lambda _: None)
+    miss = _objection(snapshot, request, plan, lambda _: None)
     return NOTHING if miss and not request.source and not is_own(manifest, plan) else miss
 
 
@@ -124,7 +124,10 @@ def require_time(snapshot: Snapshot, seconds_left: float, share_of_call: float) 
 
 
 def _objection(
-    snapshot: Snapshot, plan: KeyedPlan, changed_file: Callable[[Snapshot], str | None]
+    snapshot: Snapshot,
+    request: Annotations,
+    plan: KeyedPlan,
+    changed_file: Callable[[Snapshot], str | None],
 ) -> Outcome | None:
     name, manifest = f"snapshot {snapshot.id}", snapshot.manifest
     if manifest and not belongs(manifest, plan.fingerprint.owner):
@@ -151,6 +154,10 @@ def _objection(
         return _miss(
             Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot
         )
+    # Its engine may also serve routes that warmpod turned on, and its GPU size lacks the cache.
+    if manifest.engine and manifest.answer_check is None and not request.source:
+        detail = f"{name} is from an earlier release of warmpod, which kept no answer to check"
+        return _miss(Reason.SNAPSHOT_UNUSABLE, detail, snapshot)
     if manifest.gpu.has_map and not plan.settings.gpu.custom_storage:
         return _miss(Reason.HOST_DIFFERS, f"{name} needs gpu.custom_storage", snapshot)
     if problems := misfits(manifest.host, plan.fingerprint.host):

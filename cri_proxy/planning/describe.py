@@ -84,6 +84,7 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
         health_check=own_probe or (None if uses_control_dir else request.ready),
         before_capture=request.before_capture,
         after_restore=request.after_restore,
+        verify=request.verify,
         gpu_sharing=request.gpu_sharing or (GpuSharing.NONE if refuses_job else None),
     )
     volumes = mounts.volumes(info.spec, container, devices.gpu_paths(info.paths))

@@ -21,8 +21,13 @@ def _arguments():
     parser.add_argument("--driver-root", default="", help="as gpu.driver_root in the config")
     parser.add_argument("--other-libcuda", help="a libcuda of another version, for mixed pairs")
     parser.add_argument("--fake", action="store_true", help="the driver is the fake one")
-    parser.add_argument("--only", choices=["safe", "risky"], help="risky cases may hang a process")
-    parser.add_argument("--matching", default="", metavar="TEXT", help="only cases named with it")
+    parser.add_argument(
+        "--case",
+        action="append",
+        choices=[case.name for case in table.CASES],
+        metavar="NAME",
+        help="run only this case; one that may hang the driver runs in no other way",
+    )
     parser.add_argument("--require-gpu", action="store_true", help="fail if cuInit finds none")
     return parser.parse_args()
 
@@ -32,10 +37,7 @@ def _time_is_up(*_):
 
 
 def _outcomes(arguments):
-    unwanted = {"safe": True, "risky": False}.get(arguments.only)
-    cases = [case for case in table.CASES if case.is_risky is not unwanted]
-    cases = [case for case in cases if arguments.matching in case.name]
-    waiting = sorted(cases, key=lambda case: case.is_risky)
+    waiting = table.chosen(arguments.case)
     try:
         machine = run.examine(arguments.driver_root, arguments.fake)
         if arguments.require_gpu and not machine.gpus:

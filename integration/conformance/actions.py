@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from integration.conformance import table
 from integration.conformance.child import Child
+from integration.gpu_kit import observe
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
 from warmpod.gpu import devices, job, passes, users
@@ -204,6 +205,16 @@ class Actions(ExitStack):
 
     def _drop_zero_pages_and_fault_them_in(self):
         self.details = self._command("drop_and_fault_in")
+
+    def _make_the_cache_again(self):
+        return self._command("make_cache")
+
+    def _map_the_copy_from_a_file(self):
+        self.details = self._command("map_from_file")
+
+    def _look_at_its_threads(self):
+        """Whether a call that waits for the driver shows from outside the process."""
+        self.details = {"threads": observe.waits(self.pids[0])}
 
     def _fill_the_gpu(self):
         self._filler, _ = self._start_subject(["init", "context", "fill"])

@@ -106,6 +106,6 @@ def _seen(actions):
     seen = {"nvml": [device.processes for device in actions.inventory().devices if device.used]}
     with suppress(OSError):
         seen["process"] = observe.process(actions.pids[0])
-    # The subject and the caller share this cgroup. Rung 4 tells whose pays for the copy.
+    # The subject and the caller share this cgroup. The kit tells who pays for the copy.
     meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return seen | {name: meminfo[name].strip() for name in ("MemAvailable", "Shmem")}

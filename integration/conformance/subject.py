@@ -11,6 +11,7 @@ import mmap
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -18,6 +19,7 @@ from pathlib import Path
 
 MIB = 1 << 20
 SAMPLE = c_size_t(MIB)
+REGION = c_size_t(32 * MIB)
 ZEROS = int(os.environ.get("ZEROS_MIB", "64")) * MIB
 BUSY_SECONDS = 3
 SPIN = b""".version 7.0
@@ -37,11 +39,14 @@ again:
 }"""
 POSIX_FILE_DESCRIPTOR = 1
 MADV_POPULATE_WRITE = 23
+MAP_FIXED = 0x10
 
 libc = ctypes.CDLL(None)
 report = {"pids": [os.getpid()], "cuInit": None}
 # Each gives some bytes that must survive.
 readers = []
+# By the line that asks for it.
+commands = {}
 
 
 class Handle(ctypes.Structure):
@@ -99,12 +104,50 @@ def context():
 
 
 def large():
-    written(256 * MIB)
+    middle = c_uint64(written(256 * MIB).value + 128 * MIB)
+    call("cuMemcpyHtoD_v2", middle, os.urandom(SAMPLE.value), SAMPLE)
+    readers.append(lambda: read_back(middle))
 
 
 def zeros():
     call("cuMemsetD8_v2", pointer := allocate(ZEROS), 0, c_size_t(ZEROS))
     readers.append(lambda: read_back(pointer))
+
+
+def reserve():
+    anywhere = c_size_t(0), c_uint64(0), c_uint64(0)
+    call("cuMemAddressReserve", byref(pointer := c_uint64()), REGION, *anywhere)
+    return pointer
+
+
+def create_at(pointer):
+    """As vLLM's allocator does. Returns the handle."""
+    # Pinned, not exportable, on a device, the first. That device may read and write.
+    properties, access = (c_int * 8)(1, 0, 1, 0), (c_int * 3)(1, 0, 3)
+    call("cuMemCreate", byref(handle := c_uint64()), REGION, properties, c_uint64(0))
+    call("cuMemMap", pointer, REGION, c_size_t(0), handle, c_uint64(0))
+    call("cuMemSetAccess", pointer, REGION, access, c_size_t(1))
+    return handle
+
+
+def created():
+    create_at(pointer := reserve())
+    call("cuMemcpyHtoD_v2", pointer, os.urandom(SAMPLE.value), SAMPLE)
+    readers.append(lambda: read_back(pointer))
+
+
+def released_cache():
+    """Its address stays reserved."""
+    handle = create_at(pointer := reserve())
+    call("cuMemUnmap", pointer, REGION)
+    call("cuMemRelease", handle)
+
+    def make_cache():
+        create_at(pointer)
+        call("cuMemcpyHtoD_v2", pointer, data := os.urandom(SAMPLE.value), SAMPLE)
+        return read_back(pointer) == data
+
+    commands["make_cache"] = make_cache
 
 
 def pinned():
@@ -121,6 +164,14 @@ def managed():
 def nvml():
     if code := ctypes.CDLL(sys.argv[2]).nvmlInit_v2():
         raise RuntimeError(f"nvmlInit gave {code}")
+
+
+def close_nvml():
+    """As warmpod's adapter does in an engine's front process."""
+    library = ctypes.CDLL(sys.argv[2])
+    library.nvmlShutdown()
+    if not library.nvmlDeviceGetCount_v2(byref(c_int())):
+        raise RuntimeError("NVML still answers")
 
 
 def fork():
@@ -201,19 +252,41 @@ def digest():
     return hashlib.sha256(b"".join(read() for read in readers)).hexdigest()
 
 
+def large_areas(least):
+    """The private anonymous mappings of that size, among which the GPU's copy may be."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        bounds, rights, *_, name = [*line.split(maxsplit=5), ""][:6]
+        start, end = (int(address, 16) for address in bounds.split("-"))
+        if rights == "rw-p" and not name and end - start >= least:
+            yield start, end
+
+
 def drop():
     """Leave the zero pages of the GPU's copy out, as a snapshot does. Returns those blocks."""
     block, dropped = 2 * MIB, []
     nothing = bytes(block)
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        bounds, rights, *_, name = [*line.split(maxsplit=5), ""][:6]
-        start, end = (int(address, 16) for address in bounds.split("-"))
-        if rights == "rw-p" and not name and end - start >= ZEROS // 2:
-            for at in range(start + -start % block, end - block + 1, block):
-                if not libc.memcmp(c_void_p(at), nothing, c_size_t(block)):
-                    libc.madvise(c_void_p(at), c_size_t(block), mmap.MADV_DONTNEED)
-                    dropped.append((c_void_p(at), c_size_t(block)))
+    for start, end in large_areas(ZEROS // 2):
+        for at in range(start + -start % block, end - block + 1, block):
+            if not libc.memcmp(c_void_p(at), nothing, c_size_t(block)):
+                libc.madvise(c_void_p(at), c_size_t(block), mmap.MADV_DONTNEED)
+                dropped.append((c_void_p(at), c_size_t(block)))
     return dropped
+
+
+def map_from_file():
+    """Replace the GPU's copy by a private mapping of a file with the same bytes."""
+    libc.mmap.restype, mapped = c_void_p, 0
+    for start, end in large_areas(128 * MIB):
+        # The kernel may have joined it to a neighbour that is in use, such as Python's own heap.
+        start, size = start + 32 * MIB, end - start - 64 * MIB
+        with tempfile.TemporaryFile() as file:
+            file.write((ctypes.c_char * size).from_address(start))
+            file.flush()
+            rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | MAP_FIXED
+            place = c_void_p(start), c_size_t(size)
+            if libc.mmap(*place, rights, flags, file.fileno(), c_size_t(0)) == start:
+                mapped += size
+    return {"bytes_from_a_file": mapped}
 
 
 def drop_and_fault_in():
@@ -227,8 +300,8 @@ def main():
     for word in sys.argv[3:]:
         globals()[word]()
     launch = report.pop("launch", plain)
-    commands = {"digest": digest, "launch": launch, "drop_and_fault_in": drop_and_fault_in}
-    commands["drop"] = lambda: {"blocks": len(drop())}
+    commands.update(digest=digest, launch=launch, map_from_file=map_from_file)
+    commands.update(drop=lambda: {"blocks": len(drop())}, drop_and_fault_in=drop_and_fault_in)
     print(json.dumps({**report, "digest": digest()}), flush=True)
     for line in sys.stdin:
         try:

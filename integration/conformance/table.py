@@ -33,7 +33,7 @@ class Case(NamedTuple):
     caller: str = ""
     # If not, the steps are only the fake's guess, and a real GPU may differ without failing.
     is_known: bool = True
-    # It may leave a process stuck in the driver, so it runs after all others.
+    # It may hang the driver or fill a GPU that others use, so it runs only if it is named.
     is_risky: bool = False
 
 
@@ -131,6 +131,46 @@ CASES = [
             Step("holds device files", False),
             *UNPARK,
         ],
+        is_known=False,
+    ),
+    Case(
+        "cuInit and NVML without a context, as in vLLM's front process",
+        GPU,
+        "init nvml",
+        [Step("survey", "taken"), *PARK, Step("holds device files", False), *UNPARK],
+        is_known=False,
+    ),
+    Case(
+        "NVML that has been shut down",
+        GPU,
+        "nvml close_nvml",
+        LEFT_OUT,
+        is_known=False,
+    ),
+    Case(
+        "memory from cuMemCreate",
+        GPU,
+        "init context created",
+        [Step("survey", "taken"), *PARK, Step("holds device files", False), *UNPARK, *SAME],
+    ),
+    Case(
+        "a cache from cuMemCreate that is released and made again",
+        GPU,
+        "init context created released_cache",
+        [*PARK, *UNPARK, Step("make the cache again", True), *SAME],
+    ),
+    Case(
+        "a CUDA call while the GPU is released",
+        GPU,
+        "init context",
+        [*PARK, Step("has to wait", True), Step("look at its threads", ANY), *UNPARK, *SAME],
+        is_known=False,
+    ),
+    Case(
+        "a file's pages in place of the GPU's copy",
+        GPU,
+        "init context large",
+        [*PARK, Step("map the copy from a file", ANY), *UNPARK, *SAME],
         is_known=False,
     ),
     Case(
@@ -290,3 +330,9 @@ CASES = [
         is_risky=True,
     ),
 ]
+
+
+def chosen(names):
+    """With no names, the cases that cannot hang the driver. The others come last."""
+    cases = [case for case in CASES if (case.name in names if names else not case.is_risky)]
+    return sorted(cases, key=lambda case: case.is_risky)

@@ -45,12 +45,15 @@ ACCOUNTS = {
             "model_executor/layers/fused_moe/flashinfer_moe_ep",
             "models/deepseek_v4/nvidia/fi_moe",
             "third_party/deep_gemm/mega/*",
+            "third_party/deep_gemm/mega_moe/*",
             "third_party/deep_gemm/utils/mlopart",
         ],
         "communicator": ["distributed/eplb/eplb_communicator"],
         "kv_transfer_config": ["distributed/kv_transfer/*", "v1/kv_offload/*"],
         "ec_transfer_config": ["distributed/ec_transfer/*"],
         "load_format": ["model_executor/model_loader/weight_cache/*"],
+        "model_share_config": ["preload/weight_seed/*"],
+        "object_key_prefix": ["*aux_output_connector/object_store"],
         BY_WATCH: [
             "models/*",
             "distributed/engram_pool/memory",
@@ -58,7 +61,8 @@ ACCOUNTS = {
             "model_executor/kernels/linear/cute_dsl/gemm_rs_ar",
             "v1/attention/ops/dcp_shardq/context",
         ],
-        NOT_SERVING: ["utils/import_utils"],
+        # The second belongs to the daemon of `vllm preload`.
+        NOT_SERVING: ["utils/import_utils", "preload/artifact_store"],
     },
     "sglang": {
         "SGLANG_OPT_USE_CUSTOM_ALL_REDUCE_V2": [f"srt/{_COMMUNICATORS}/custom_all_reduce_v2"],

@@ -14,11 +14,13 @@ from integration.node import engines
 
 # Guest modules import each other by the names that they have in a container.
 with mock.patch.object(sys, "path", [str(Path(__file__).parents[2] / "warmpod/guest"), *sys.path]):
-    from warmpod_adapters import ADAPTERS
-    from warmpod_engines import _version
+    from warmpod_engines import ADAPTERS, _version
     from warmpod_sharing import WATCHED
 
-VERSIONS = {"vllm": ["0.31.0", "0.33.0", "0.35.0"], "sglang": ["0.5.10", "0.5.17", "1.0.1"]}
+VERSIONS = {
+    "vllm": ["0.31.0", "0.33.0", "0.35.0", "0.36.0"],
+    "sglang": ["0.5.10", "0.5.17", "1.0.1"],
+}
 # Module, name, and the arguments that the adapter passes, in order. Any others must have defaults.
 CALLS = {
     "vllm": [
@@ -30,6 +32,15 @@ CALLS = {
         ("v1.engine.async_llm", "release_kv_cache_memory", []),
         ("v1.engine.async_llm", "collective_rpc", ["method"]),
         ("v1.engine.async_llm", "wake_up", ["tags"]),
+        ("v1.engine.async_llm", "get_supported_tasks", []),
+        (
+            "v1.engine.async_llm",
+            "generate",
+            ["prompt", "sampling_params", "request_id", "data_parallel_rank="],
+        ),
+        ("v1.engine.async_llm", "encode", ["prompt", "pooling_params", "request_id"]),
+        ("v1.engine.async_llm", "tokenizer", []),
+        ("v1.engine.output_processor", "has_unfinished_requests", []),
         ("v1.worker.gpu_worker", "checkpoint_prepare", []),
         ("v1.worker.gpu_worker", "checkpoint_restore", []),
     ],
@@ -40,6 +51,8 @@ CALLS = {
         ("srt.managers.tokenizer_manager", "continue_generation", ["obj"]),
         ("srt.managers.tokenizer_*", "release_memory_occupation", ["obj", "request"]),
         ("srt.managers.tokenizer_*", "resume_memory_occupation", ["obj", "request"]),
+        ("srt.managers.tokenizer_manager", "generate_request", ["obj", "request"]),
+        ("srt.managers.tokenizer_*", "flush_cache", []),
     ],
 }
 TEXTS = {
@@ -51,11 +64,19 @@ TEXTS = {
         ("engine.arg_utils", "    compilation_config: CompilationConfig"),
         ("engine.arg_utils", "import vllm.envs"),
         ("config.compilation", "    pass_config: PassConfig"),
-        ("config.compilation", "    fuse_allreduce_rms: bool = None"),
+        ("engine.arg_utils", "    enable_cumem_allocator: bool"),
+        ("config.model", "    max_logprobs: int"),
+        ("config.model", "def is_encoder_decoder("),
+        ("config.parallel", "def local_engines_only("),
+        ("config.parallel", "    data_parallel_size_local: int"),
+        ("sampling_params", "    skip_reading_prefix_cache: "),
+        ("pooling_params", "    skip_reading_prefix_cache: "),
+        ("v1.engine.async_llm", "self.output_handler = "),
+        ("v1.engine.core", "class EngineCore:"),
+        ("v1.worker.gpu_worker", "not self.vllm_config.model_config.enable_cumem_allocator"),
         ("config.parallel", "    eplb_config: "),
         *(("config.vllm", f"    {part}_config: ") for part in ("parallel", "kernel", "load")),
         ("config.vllm", "    additional_config: "),
-        ("config.vllm", "if getattr(config_obj, key) is None:"),
         ("envs", "\nenvironment_variables: dict"),
         ("v1.worker.worker_base", "class WorkerBase"),
         ("v1.worker.worker_base", "self.vllm_config = vllm_config"),
@@ -87,14 +108,26 @@ TEXTS = {
         ("srt.entrypoints.engine", '"NCCL_NVLS_ENABLE" not in os.environ'),
         ("srt.managers.tokenizer_manager", "class TokenizerManager("),
         ("srt.managers.tokenizer_manager", "self.rid_to_state"),
+        *(
+            ("srt.managers.tokenizer_manager", f"self.{name} = ")
+            for name in ("is_pause", "is_generation", "event_loop", "tokenizer")
+        ),
+        ("srt.managers.tokenizer_manager", '"output_top_logprobs"'),
+        *(
+            ("srt.managers.io_struct", f"    {name}: ")
+            for name in ("extra_key", "routed_dp_rank", "log_metrics", "top_logprobs_num")
+        ),
+        ("srt.**.*", "    speculative_algorithm: "),
     ],
 }
 # What a recipe names and only some versions have. Every version has all else that it names.
 ONLY_IN = {
-    "VLLM_PP_TRANSPORT": ["0.35.0"],
+    "VLLM_PP_TRANSPORT": ["0.35.0", "0.36.0"],
+    "model_share_config": ["0.36.0"],
+    "object_key_prefix": ["0.36.0"],
     "fuse_gemm_comms": ["0.31.0"],
-    "monokernel": ["0.33.0", "0.35.0"],
-    "decode_backend": ["0.33.0", "0.35.0"],
+    "monokernel": ["0.33.0", "0.35.0", "0.36.0"],
+    "decode_backend": ["0.33.0", "0.35.0", "0.36.0"],
     "SGLANG_USE_JIT_ALL_REDUCE": ["0.5.10"],
     "SGLANG_OPT_USE_CUSTOM_ALL_REDUCE_V2": ["0.5.17", "1.0.1"],
     "SGLANG_ENABLE_DCP_PUSH_COMBINE": ["1.0.1"],
@@ -143,6 +176,9 @@ def defaults(folder, modules):
         for kind in (node for node in ast.parse(text).body if isinstance(node, ast.ClassDef)):
             for field in (node for node in kind.body if isinstance(node, ast.AnnAssign)):
                 value = field.value
+                # vLLM decides such a value later, and until then it is false.
+                if isinstance(value, ast.Call) and ast.unparse(value.func) == "RuntimeDefault":
+                    value = None
                 if isinstance(value, ast.Call):
                     value = next((k.value for k in value.keywords if k.arg == "default"), value)
                 found.setdefault(field.target.id, []).append(getattr(value, "value", value))
@@ -159,6 +195,51 @@ def test_engine_has_what_its_adapter_uses(package, version):
         assert found and all(accepts(node, passed) for node in found), name
     for module, words in TEXTS[package]:
         assert any(words in text for text in texts(folder, module)), words
+
+
+OWN_CALLS = {
+    "vllm": ("v1.engine.async_llm", [], ["0.35.0", "0.36.0"]),
+    "sglang": ("srt.managers.tokenizer_*", ["mode"], ["1.0.1"]),
+}
+
+
+@each_version
+def test_engines_own_checkpoint_calls_take_what_the_adapter_passes(package, version):
+    folder = engines.source(package, version) / package
+    module, passed, having = OWN_CALLS[package]
+    source = texts(folder, module)
+    names = ADAPTERS[package].checkpoint_calls
+    found = {name: [node for text in source for node in functions(text, name)] for name in names}
+
+    assert all(found.values()) == (version in having)
+    if version in having:
+        assert accepts(*found["checkpoint_prepare"], passed)
+        assert accepts(*found["checkpoint_state"], []) and accepts(*found["checkpoint_restore"], [])
+        states = "".join(
+            texts(folder, "v1.engine.__init__") + texts(folder, "srt.managers.io_struct")
+        )
+        assert all(f'= "{state}"' in states for state in ("running", "preparing", "prepared"))
+
+
+@pytest.mark.parametrize("version", OWN_CALLS["vllm"][2])
+def test_vllms_checkpoint_reads_sleep_mode_only_to_refuse(version):
+    folder = engines.source("vllm", version) / "vllm"
+    (core,) = texts(folder, "v1.engine.core")
+    (prepare,) = functions(core, "checkpoint_prepare")
+
+    assert "if not self.vllm_config.model_config.enable_sleep_mode:" in ast.unparse(prepare)
+    assert "getattr(self, method_name)" in core
+    # The other use reports the setting at start-up.
+    assert core.count("model_config.enable_sleep_mode") == 2
+    assert "enable_sleep_mode" not in "".join(texts(folder, "v1.engine.checkpoint_*"))
+
+
+@pytest.mark.parametrize("version", VERSIONS["vllm"])
+def test_no_route_of_vllm_depends_on_the_option_that_the_adapter_adds(version):
+    servers = "".join(texts(engines.source("vllm", version) / "vllm", "entrypoints.**.*"))
+
+    assert "include_router" in servers
+    assert "enable_cumem_allocator" not in servers
 
 
 @pytest.mark.parametrize("package", VERSIONS)

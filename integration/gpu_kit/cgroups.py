@@ -40,7 +40,7 @@ def enter(folders):
         return
     sandbox.bind(folders[""], node.ROOT)
     # A cgroup that holds a process cannot give controllers to its children.
-    (leaf := node.ROOT / "rung").mkdir(exist_ok=True)
+    (leaf := node.ROOT / "stage").mkdir(exist_ok=True)
     node.join([leaf])
     node.enable_controllers(node.ROOT)
 

@@ -187,8 +187,8 @@ class Container:
         self.launch("create")
         self.call("start")
 
-    def ask(self):
-        return servers.ask(self.pid, PORT)
+    def ask(self, *path):
+        return servers.ask(self.pid, PORT, *path)
 
     def remove(self):
         """Gives its RAM and its GPU memory back."""

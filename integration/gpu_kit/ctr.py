@@ -1,4 +1,4 @@
-"""Rung 3: the calls of `ctr`'s checkpoint and restore, through the wrapper. It has no loader."""
+"""The calls of `ctr`'s checkpoint and restore, through the wrapper. It has no loader."""
 
 from contextlib import contextmanager
 
@@ -7,7 +7,7 @@ from integration.gpu_kit.containers import TO_RESTORE, TO_START, Container
 from warmpod.lifecycle.timings import Clock
 
 
-def rung(run):
+def stage(run):
     with run.step("set-up", 10, TO_START):
         containers.enter(run)
         stubs.install(run, ["memory-cgroup"])
@@ -24,6 +24,7 @@ def rung(run):
     if not run.passed("cold start"):
         return
     with run.step("capture", 60, TO_RESTORE) as found, _criu_flags(run, "dump") as flags:
+        donor.ask("/release")
         clock = Clock()
         donor.call("pause")
         try:
@@ -33,6 +34,7 @@ def rung(run):
         clock("checkpoint")
         found.update(phases=clock.phases, peak_memory=observe.peak_memory(donor.cgroup))
     with run.step("the donor goes on", 15):
+        donor.ask("/allocate")
         servers.require_same(answer, donor.ask())
         donor.remove()
     if run.passed("capture"):
@@ -44,6 +46,7 @@ def _restore(replica, flags, answer, found):
     clock = Clock()
     replica.launch("restore", "--detach", *flags)
     clock("restore")
+    replica.ask("/allocate")
     found["answer"] = replica.ask()
     clock("first answer")
     found["phases"] = clock.phases
@@ -58,4 +61,4 @@ def _criu_flags(run, action):
 
 
 if __name__ == "__main__":
-    steps.run(rung)
+    steps.run(stage)

@@ -26,7 +26,7 @@ WORK_VARIABLE = "WARMPOD_KIT_WORK"
 
 
 class Work:
-    """The folder that the rungs of one run share."""
+    """The folder that the stages of one run share."""
 
     def __init__(self, top=None):
         self.top = Path(top or os.environ[WORK_VARIABLE])
@@ -43,6 +43,6 @@ class Work:
         # The top layer of the containers' image.
         self.layer = self.top / "layer"
         self.workload = self.layer / "workload"
-        # Emptied after each rung.
+        # Emptied after each stage.
         self.scratch = self.top / "scratch"
         self.lines = self.scratch / "lines.jsonl"

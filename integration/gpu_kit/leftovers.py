@@ -1,4 +1,4 @@
-"""End every process that a rung has started.
+"""End every process that a stage has started.
 
 A PID namespace would do that, but NVML names processes by the pids of the first namespace.
 """

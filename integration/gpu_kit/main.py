@@ -1,4 +1,7 @@
-"""Test warmpod on this machine's GPU, within 9 minutes, and write the results to OUTDIR."""
+"""Test warmpod on this machine's GPU, and write the results to OUTDIR.
+
+The default stages end within 9 minutes.
+"""
 
 import argparse
 import json
@@ -13,13 +16,14 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from integration.gpu_kit import cgroups, layout, leftovers, record, rungs, sandbox
-from integration.gpu_kit.ladder import Ladder, say
+from integration.conformance.table import CASES
+from integration.gpu_kit import cgroups, layout, leftovers, record, sandbox, stages
+from integration.gpu_kit.runner import Runner, say
 from integration.gpu_kit.stubs import STUBS
 
-# The rest of the 9 minutes is for ending processes that are slow to die.
-_RUNGS_END = 510
-_HARD_END = 535
+# After the last stage, for ending processes that are slow to die.
+_GRACE = 25
+_RISKY = [case.name for case in CASES if case.is_risky]
 
 
 def _arguments():
@@ -27,9 +31,23 @@ def _arguments():
     add = parser.add_argument
     add("out", metavar="OUTDIR", type=Path)
     add("--rehearse", action="store_true", help="use the fake driver, and no GPU")
-    add("--gibibytes", type=float, metavar="N", help="of weights; 8, or 1/16 in a rehearsal")
+    add(
+        "--stage",
+        action="append",
+        choices=[*stages.CHOICES, "all"],
+        help=f"run only this stage; it may be repeated; the default is {', '.join(stages.DEFAULT)}",
+    )
+    add(
+        "--risky",
+        action="append",
+        default=[],
+        choices=_RISKY,
+        metavar="CASE",
+        help=f"run a case that may hang the driver, and so stop other users: {'; '.join(_RISKY)}",
+    )
+    add("--gibibytes", type=float, metavar="N", help="of weights, in place of 16 GB")
     add("--without", action="append", default=[], choices=STUBS, help="act as if it were missing")
-    add("--torch", action="store_true", help="rehearse the transformer too, on the CPU")
+    add("--torch", action="store_true", help="rehearse the model in torch too, on the CPU")
     add("--fault", metavar="NAME", help="break the fake driver, as with restore-fails")
     add("--new-driver", action="store_true", help="rehearse a driver with custom storage")
     options = parser.parse_args()
@@ -37,20 +55,24 @@ def _arguments():
         parser.error("--torch, --fault and --new-driver need --rehearse")
     if (options.out / layout.RECORD).exists():
         parser.error(f"{options.out} holds the record of an earlier run; name another folder")
+    chosen = options.stage or (() if options.risky else stages.DEFAULT)
+    options.stage = stages.CHOICES if "all" in chosen else chosen
     return options
 
 
 def main(kit):
     started, kit, options = time.monotonic(), Path(kit), _arguments()
-    # Should this process itself block, the kernel ends it. The record is whole at any moment.
-    signal.alarm(_HARD_END)
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     leftovers.adopt_orphans()
     obstacles = dict.fromkeys(options.without, "--without asked for that")
     top, folders = _isolate(options.rehearse, [kit, out, Path(sys.prefix)], obstacles)
     work = _prepared(layout.Work(top), options.rehearse)
-    steps = rungs.of(kit, work)
+    steps = stages.of(kit, work, options.stage, options.risky)
+    limit = sum(stage.seconds for stage in steps) + _GRACE
+    say(f"Stages: {', '.join(stage.name for stage in steps)}. They end within {limit} s.")
+    # Should this process itself block, the kernel ends it. The record is whole at any moment.
+    signal.alarm(limit)
     about = json.loads((kit / layout.ABOUT).read_text())
     results = record.Record(out / layout.RECORD, options.rehearse, about, [s.name for s in steps])
     given = {"out": str(out), "cgroups": folders, "obstacles": obstacles, **_python()}
@@ -64,11 +86,11 @@ def main(kit):
         cgroups.reset(folders)
         return [f"process {pid}" for pid in alive]
 
-    ladder = Ladder(results, work, out / layout.LOG, clear)
+    runner = Runner(results, work, out / layout.LOG, clear)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, ladder.interrupt)
+        signal.signal(number, runner.interrupt)
     try:
-        ladder.climb(steps, started + _RUNGS_END)
+        runner.run_all(steps)
     finally:
         left = [*results.data.get("left_behind", []), *cgroups.remove(folders)]
         record.trim(out / layout.CRIU_LOG)
@@ -82,7 +104,7 @@ def main(kit):
 def _noting(obstacles, name):
     try:
         yield
-    except Exception as error:  # noqa: BLE001 - recorded, and the rungs that can still run do
+    except Exception as error:  # noqa: BLE001 - recorded, and the stages that can still run do
         obstacles[name] = str(error)
 
 
@@ -108,7 +130,7 @@ def _isolate(is_rehearsal, wanted, obstacles):
 
 
 def _prepared(work, is_rehearsal):
-    """Also sets the variables that every rung inherits."""
+    """Also sets the variables that every stage inherits."""
     (home := work.top / "home").mkdir(parents=True)
     libraries = [os.environ.get("LD_LIBRARY_PATH", "")]
     if is_rehearsal:
@@ -135,10 +157,11 @@ def _python():
 
 def _summarise(results, out):
     say("")
-    for rung, step in record.timings(results.data):
+    for stage, step in record.timings(results.data):
         phases = record.described(step["phases"])
-        say(f"{rung:13} {step['step']:22} {sum(step['phases'].values()):6.2f} s  {phases}")
+        say(f"{stage:9} {step['step']:26} {sum(step['phases'].values()):6.2f} s  {phases}")
+    say(f"Weights: {record.weights(results.data)}. Target: {record.against_target(results.data)}.")
     for thing in results.data["left_behind"]:
         say(f"Left behind: {thing}")
-    verdict = "Every rung passed" if results.has_passed() else "NOT every rung passed"
+    verdict = "Every stage passed" if results.has_passed() else "NOT every stage passed"
     say(f"\n{verdict}, in {results.data['seconds']:.0f} s. See {out / layout.RECORD}")

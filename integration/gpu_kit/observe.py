@@ -29,6 +29,15 @@ def process(pid):
     }
 
 
+def waits(pid):
+    """Each thread's name, and where in the kernel it is."""
+    found = []
+    for entry in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):
+            found.append({n: (entry / n).read_text().strip() for n in ("comm", "wchan", "syscall")})
+    return found
+
+
 def _area(start, end, rights, name, details):
     fields = {key: value.strip() for key, value in re.findall(r"(\w+):(.*)", details)}
     return {

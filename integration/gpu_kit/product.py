@@ -1,4 +1,4 @@
-"""Rung 4: a capture, restores and sleeps through the wrapper, with the loader on and off."""
+"""warmpod's own capture, restores and sleeps, through the runtime wrapper."""
 
 import os
 import shutil
@@ -12,20 +12,20 @@ from integration.gpu_kit.containers import TO_RESTORE, TO_START, Container
 from integration.gpu_kit.steps import Failure
 from warmpod.api.annotations import Depth
 from warmpod.api.events import Event
-from warmpod.gpu import support
 from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.sleep_calls import Call
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.timings import Clock
+from warmpod.linux import processes
 
 
 class Node:
     """One store, and the containers that use it."""
 
-    def __init__(self, run, has_loader, custom_storage=False):
-        self._run, self._has_loader, self._custom_storage = run, has_loader, custom_storage
+    def __init__(self, run, **settings):
+        self._run = run
         self._proxy = proxy.Proxy(
-            proxy.settings_for(run, f"state-{os.urandom(4).hex()}", has_loader, custom_storage)
+            proxy.settings_for(run, f"state-{os.urandom(4).hex()}", **settings)
         )
         self._resident = proxy.Resident(self._proxy.settings)
         self._containers, self._answer = [], None
@@ -33,13 +33,6 @@ class Node:
     def _container(self, name):
         self._containers.append(Container(self._run, name, self._proxy.wrapper))
         return self._containers[-1]
-
-    def start_cold(self, found):
-        container, clock = self._container("cold"), Clock()
-        container.start()
-        found["answer"] = container.ask()
-        found["phases"] = servers.cold_phases(found["answer"], clock)
-        servers.require_sound(found["answer"])
 
     def capture(self, found):
         donor = self._container("donor")
@@ -54,26 +47,33 @@ class Node:
         (snapshot,) = self._proxy.catalog.store.find()
         manifest = snapshot.manifest
         found.update(size=manifest.size, paused=manifest.pause_seconds)
+        found["cold_start"] = manifest.cold_start_seconds
         found.update(memory=msgspec.to_builtins(manifest.memory), gpu_memory=manifest.gpu.memory)
         found["left_to_criu"] = sum(
             file.size for name, file in manifest.files.items() if "pages-" in name
         )
         found["peak_memory"] = observe.peak_memory(donor.cgroup)
-        if len(manifest.gpu.pids) != 1:
-            raise Failure(f"the snapshot has {len(manifest.gpu.pids)} CUDA processes, not 1")
-        if manifest.gpu.has_map != self._custom_storage:
+        found["room_needed"] = room = sum(manifest.gpu.memory_by_gpu)
+        settings, weights = self._proxy.settings, self._run.machine["weights"]
+        expected = 2 if "front-driver" in self._run.machine["parts"] else 1
+        found["cuda_processes"] = len(manifest.gpu.pids)
+        if not 1 <= len(manifest.gpu.pids) <= expected:
+            raise Failure(f"the snapshot has {len(manifest.gpu.pids)} CUDA processes")
+        if room <= weights:
+            raise Failure(f"a restore would make room for {room} bytes, and so not for the cache")
+        if manifest.gpu.has_map != settings.gpu.custom_storage:
             raise Failure(f"the snapshot has {'a' if manifest.gpu.has_map else 'no'} GPU map")
-        if bool(manifest.memory.loaded) != self._has_loader:
+        if bool(manifest.memory.loaded) != settings.memory.loader:
             raise Failure(f"the snapshot leaves {manifest.memory.loaded} bytes to the loader")
 
     def ask_donor(self, found):
         self._answer = found["answer"] = self._containers[-1].ask()
         servers.require_sound(self._answer)
 
-    def restore(self, found, depth):
-        replica, clock = self._container(f"replica-{len(self._containers)}"), Clock()
+    def restore(self, found, depth, threads):
+        replica, clock = self._container(f"replica-{threads}"), Clock()
         with self._logs(replica, "restore") as folder:
-            self._proxy.plan_restore(replica, depth)
+            self._proxy.plan_restore(replica, depth, threads)
             self._resident.fork("restore", folder)
             replica.start()
             clock("start")
@@ -83,7 +83,7 @@ class Node:
         outside = round(clock.phases["start"] - sum(found["phases"].values()), 4)
         found["phases"] |= {"start": outside, "first answer": clock.phases["first answer"]}
         found["peak_memory"] = observe.peak_memory(replica.cgroup)
-        found["process"] = observe.process(replica.pid)
+        found["processes"] = list(map(observe.process, processes.tree(replica.pid)))
         # If the donor has not answered, a replica still knows its logits from before the capture.
         self._answer = self._answer or answer
         servers.require_same(self._answer, answer)
@@ -98,7 +98,7 @@ class Node:
                 raise Failure(status.problem)
         _require(proxy.outcome_in(folder), Event.ASLEEP, found)
         found["freed"] = before - self._gpu_memory()
-        found["process"] = observe.process(self._containers[-1].pid)
+        found["processes"] = list(map(observe.process, processes.tree(self._containers[-1].pid)))
         if found["freed"] <= 0:
             raise Failure("it has freed no GPU memory")
 
@@ -115,9 +115,9 @@ class Node:
     def _gpu_memory(self):
         return sum(device.used for device in proxy.inventory(self._run).devices)
 
-    def remove_containers(self):
-        while self._containers:
-            self._containers.pop().remove()
+    def remove_containers(self, keep=0):
+        while len(self._containers) > keep:
+            self._containers.pop(0).remove()
 
     def remove(self):
         self.remove_containers()
@@ -142,6 +142,33 @@ def _require(outcome, event, found):
         raise Failure(f"{outcome.event.value}: {outcome.message()}")
 
 
+def set_up(run):
+    with run.step("set-up", 10, TO_START):
+        containers.enter(run)
+        stubs.install(run, stubs.STUBS)
+    if run.passed("set-up"):
+        with run.step("resident helper", 20):
+            proxy.start_resident_helper(proxy.settings_for(run, "state"))
+    return run.passed("set-up")
+
+
+def capture(run, node, suffix=""):
+    with run.step(f"capture{suffix}", 130, TO_RESTORE) as found:
+        node.capture(found)
+    if run.passed(f"capture{suffix}"):
+        with run.step(f"the donor goes on{suffix}", 15) as found:
+            node.ask_donor(found)
+    with run.step(f"remove the donor{suffix}", 15, observes=True):
+        node.remove_containers()
+    return run.passed(f"capture{suffix}")
+
+
+def restore(run, node, name, depth=Depth.RAM, threads=0):
+    with run.step(name, 45, TO_RESTORE) as found:
+        node.restore(found, depth, threads)
+    return run.passed(name)
+
+
 def _sleep_and_wake(run, node, depth):
     with run.step(name := f"sleep to {depth.value}", 45, TO_RESTORE) as found:
         node.sleep(found)
@@ -150,44 +177,27 @@ def _sleep_and_wake(run, node, depth):
             node.wake(found)
 
 
-def _capture_and_restore(run, has_loader, custom_storage=False):
-    node = Node(run, has_loader, custom_storage)
-    suffix = ", custom storage" if custom_storage else "" if has_loader else ", no loader"
-    with run.step(f"capture{suffix}", 120, TO_RESTORE) as found:
-        node.capture(found)
-    if run.passed(f"capture{suffix}"):
-        with run.step(f"the donor goes on{suffix}", 15) as found:
-            node.ask_donor(found)
-        with run.step(f"remove the donor{suffix}", 15, observes=True):
-            node.remove_containers()
-        # The first replica still runs, on the same GPU, while the second is restored.
-        for number, depth in enumerate(Depth, start=1):
-            with run.step(f"restore {number}{suffix}", 45, TO_RESTORE) as found:
-                node.restore(found, depth)
-            if not suffix and run.passed(f"restore {number}"):
-                _sleep_and_wake(run, node, depth)
-    with run.step(f"remove the pods{suffix}", 20, observes=True):
-        node.remove()
-
-
-def rung(run):
-    with run.step("set-up", 10, TO_START):
-        containers.enter(run)
-        stubs.install(run, stubs.STUBS)
-    if not run.passed("set-up"):
+def stage(run):
+    if not set_up(run):
         return
-    with run.step("resident helper", 20):
-        proxy.start_resident_helper(proxy.settings_for(run, "state"))
-    _capture_and_restore(run, has_loader=True)
-    node = Node(run, has_loader=True)
-    with run.step("cold start", 60, TO_START) as found:
-        node.start_cold(found)
-    with run.step("remove the cold pod", 15, observes=True):
+    node = Node(run)
+    if not capture(run, node):
+        # The stage has failed. A simpler workload can still show where, and give the times.
+        run.facts(machine={"parts": []})
+        node = Node(run)
+        if not capture(run, node, ", without the optional parts"):
+            return
+    # The figure for the target comes first, in case time runs out.
+    for threads, depth in ((16, None), (4, Depth.RAM), (1, Depth.DISK)):
+        name = f"restore, {threads} {'thread' if threads == 1 else 'threads'}"
+        if restore(run, node, name, depth or Depth.RAM, threads) and depth:
+            _sleep_and_wake(run, node, depth)
+        # This one still runs, on the same GPU, while the next is restored.
+        with run.step(f"remove older pods after {name}", 15, observes=True):
+            node.remove_containers(keep=1)
+    with run.step("remove the pods", 20, observes=True):
         node.remove()
-    if support.release(proxy.inventory(run).driver) >= support.CUSTOM_STORAGE:
-        _capture_and_restore(run, has_loader=True, custom_storage=True)
-    _capture_and_restore(run, has_loader=False)
 
 
 if __name__ == "__main__":
-    steps.run(rung)
+    steps.run(stage)

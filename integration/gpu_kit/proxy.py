@@ -27,7 +27,13 @@ from warmpod.linux import atomicfile
 from warmpod.shim import wrapper
 from warmpod.store import secret
 
-_ANNOTATIONS = {"warmpod.io/snapshot": "auto", "warmpod.io/ready": f"http://:{PORT}/health"}
+_ANNOTATIONS = {
+    "warmpod.io/snapshot": "auto",
+    "warmpod.io/ready": f"http://:{PORT}/health",
+    "warmpod.io/before-capture": f"http://:{PORT}/release",
+    "warmpod.io/after-restore": f"http://:{PORT}/allocate",
+    "warmpod.io/verify": f"http://:{PORT}/check",
+}
 # What the kubelet's default runtimeRequestTimeout leaves for a restore.
 _RESTORE_LIMIT = 105
 _GPU_TIMEOUT = 30
@@ -36,15 +42,14 @@ _NEVER = 86400
 replace = msgspec.structs.replace
 
 
-def settings_for(run, name, has_loader=True, custom_storage=False):
+def settings_for(run, name, **settings):
     return Settings().changed(
         state_dir=str(run.work.scratch / name),
         run_dir=str(run.work.scratch / "run"),
         store_min_free=Floor(),
-        memory_loader=has_loader,
-        gpu_custom_storage=custom_storage,
         gpu_timeout=_GPU_TIMEOUT,
         gpu_driver_root=run.machine.get("driver_root", ""),
+        **settings,
     )
 
 
@@ -71,10 +76,11 @@ class Proxy:
         packs = self.catalog.may_pack_memory(plan)
         self._write(container, replace(plan, capture=replace(plan.capture, packs_memory=packs)))
 
-    def plan_restore(self, container, depth):
+    def plan_restore(self, container, depth, threads):
         asked, plan = time.monotonic(), self._keyed(container)
         sleep = Sleep(after=_NEVER, depth=depth)
         plan = replace(plan, container=replace(plan.container, sleep=sleep))
+        plan = replace(plan, settings=plan.settings.changed(memory_threads=threads))
         if isinstance(chosen := self.catalog.choose(self._request, plan), Outcome):
             raise Failure(chosen.message())
         times = {"asked": asked, "planned": time.monotonic(), "deadline": asked + _RESTORE_LIMIT}

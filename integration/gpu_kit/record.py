@@ -10,6 +10,10 @@ MAX_FILE = 8 << 20
 # The steps whose times are compared, in the order of the summary.
 TIMED = ("cold start", "capture", "restore")
 
+# A restore of this many bytes of weights, with 16 loader threads, should take at most this long.
+TARGET_BYTES, TARGET_SECONDS = 16 * 10**9, 5
+TARGET_STAGE, TARGET_STEP = "warmpod", "restore, 16 threads"
+
 
 class Verdict(str, Enum):
     NOT_REACHED = "not reached"
@@ -35,7 +39,7 @@ class Record:
             "hardware": {},
             "versions": {},
             "machine": {},
-            "rungs": {name: {"verdict": Verdict.NOT_REACHED, "steps": []} for name in names},
+            "stages": {name: {"verdict": Verdict.NOT_REACHED, "steps": []} for name in names},
             "conformance": [],
         }
         self._write()
@@ -44,11 +48,11 @@ class Record:
         self.data.update(fields)
         self._write()
 
-    def mark(self, rung, verdict, **fields):
-        self.data["rungs"][rung].update(verdict=verdict, **fields)
+    def mark(self, stage, verdict, **fields):
+        self.data["stages"][stage].update(verdict=verdict, **fields)
         self._write()
 
-    def add(self, rung, line):
+    def add(self, stage, line):
         """`line` is a conformance case, some facts, or a step that has begun or ended."""
         if "case" in line:
             self.data["conformance"].append(line)
@@ -56,12 +60,12 @@ class Record:
             for section, facts in line["facts"].items():
                 self.data[section].update(facts)
         else:
-            steps = self.data["rungs"][rung]["steps"]
+            steps = self.data["stages"][stage]["steps"]
             steps[:] = [*(step for step in steps if step["step"] != line["step"]), line]
         self._write()
 
     def has_passed(self):
-        verdicts = {rung["verdict"] for rung in self.data["rungs"].values()}
+        verdicts = {stage["verdict"] for stage in self.data["stages"].values()}
         return verdicts == {Verdict.PASSED} and not self.data.get("left_behind")
 
     def _write(self):
@@ -84,13 +88,36 @@ def _shortened(data, limit):
 
 
 def timings(data):
-    """(rung, step) for each start and capture that passed."""
+    """(stage, step) for each start and capture that passed."""
     return [
         (name, step)
-        for name, rung in data["rungs"].items()
-        for step in rung["steps"]
+        for name, stage in data["stages"].items()
+        for step in stage["steps"]
         if step["verdict"] == Verdict.PASSED and step["step"].startswith(TIMED)
     ]
+
+
+def weights(data):
+    """The size that really ran."""
+    machine = data["machine"]
+    if not machine.get("model"):
+        return "none"
+    size, wanted = machine["weights"], machine["wanted_weights"]
+    shortfall = f", where {wanted / 1e9:.2f} GB were wanted" if size < wanted else ""
+    return f"{size / 1e9:.2f} GB{shortfall}"
+
+
+def against_target(data):
+    """A time says nothing of the target unless the weights had its size."""
+    place = TARGET_STAGE, TARGET_STEP
+    timed = [step for stage, step in timings(data) if (stage, step["step"]) == place]
+    if data["rehearsal"] or not timed:
+        return "not measured"
+    if not TARGET_BYTES <= data["machine"]["weights"] < 1.02 * TARGET_BYTES:
+        return f"not measured, because it is for {TARGET_BYTES / 1e9:g} GB"
+    seconds = sum(timed[0]["phases"].values())
+    verdict = "met" if seconds <= TARGET_SECONDS else "missed"
+    return f"{verdict}, with {seconds:.2f} s against {TARGET_SECONDS} s"
 
 
 def described(phases):

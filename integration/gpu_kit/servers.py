@@ -13,20 +13,31 @@ from warmpod.linux import processes, procfs, syscalls
 _INHERITED = ("LD_LIBRARY_PATH", "PATH", "PYTHONPATH", "PYTHONUSERBASE", "FAKE_CUINIT_MS")
 # Not the one that the server tries while it starts.
 _PROMPT = 7
+# The workload's parts that it can do without, if they keep it from being captured.
+PARTS = ["front-driver", "nccl"]
+# What warmpod's adapter sets for vLLM.
+ADAPTERS_VARIABLES = {
+    "NCCL_CUMEM_ENABLE": "0",
+    "NCCL_CUMEM_HOST_ENABLE": "0",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
 
 
 def command(run, workload, model, *arguments):
     """The two folders are as the server sees them."""
     device = "cpu" if run.is_rehearsal else "cuda"
-    return list(
-        map(str, [run.machine["python"], workload / "server.py", model, device, *arguments])
-    )
+    parts = ",".join(run.machine["parts"])
+    words = [run.machine["python"], workload / "server.py", model, device, parts, *arguments]
+    return list(map(str, words))
 
 
 def serving(run, workload, model, port):
-    if not (engines := run.machine.get("engines")):
+    if not (name := run.machine.get("model")):
         raise Missing("no model was made")
-    return command(run, workload, model, "serve", port, *engines)
+    return command(run, workload, model, "serve", name, port)
 
 
 def variables(run, workload):
@@ -38,11 +49,15 @@ def variables(run, workload):
         found["PYTHONPYCACHEPREFIX"] = str(workload / "bytecode")
     # With the machine's other GPUs in view, device 0 is then the first that NVML lists.
     found["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    if run.is_rehearsal:
+        found["TRITON_INTERPRET"] = "1"
     return found | {
+        **ADAPTERS_VARIABLES,
+        # A run has no other network interface.
+        "NCCL_SOCKET_IFNAME": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
         "HOME": os.environ["HOME"],
         "TMPDIR": os.environ["TMPDIR"],
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONDONTWRITEBYTECODE": "1",
     }
 
@@ -60,25 +75,25 @@ def output_pipe():
     return theirs
 
 
-def ask(pid, port):
+def ask(pid, port, path=f"/logits/{_PROMPT}"):
     """Waits until it listens."""
     while True:
         if not procfs.is_alive(pid):
             raise Failure("the server has exited; its output is in the log")
         try:
-            return _get(pid, port)
+            return _get(pid, port, path)
         except ConnectionRefusedError:
             time.sleep(0.01)
 
 
-def _get(pid, port):
+def _get(pid, port, path):
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as client:
         if os.path.samefile(network := processes.namespace(pid, "net"), "/proc/self/ns/net"):
             client.connect()
         else:
             with syscalls.inside("net", network):
                 client.connect()
-        client.request("GET", f"/logits/{_PROMPT}")
+        client.request("GET", path)
         return json.load(client.getresponse())
 
 

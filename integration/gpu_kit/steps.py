@@ -1,4 +1,4 @@
-"""The inside of a rung: its steps, their time limits, and the lines that report them."""
+"""The inside of a stage: its steps, their time limits, and the lines that report them."""
 
 import json
 import os
@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from integration.gpu_kit import layout, leftovers
-from integration.gpu_kit.ladder import NOT_ALLOWED
 from integration.gpu_kit.record import Verdict
+from integration.gpu_kit.runner import NOT_ALLOWED
 
 _MAX_TEXT = 20_000
 
@@ -53,7 +53,7 @@ class Steps:
 
     @contextmanager
     def step(self, name, seconds, needs=(), observes=False):
-        """Yields a dict for what the step finds. An error ends the step, and not the rung.
+        """Yields a dict for what the step finds. An error ends the step, and not the stage.
 
         A failure counts as not allowed if the survey found one of `needs` missing.
         """
@@ -68,7 +68,7 @@ class Steps:
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             verdict = Verdict.PASSED
-        except (Exception, OutOfTime) as error:  # noqa: BLE001 - recorded, and the rung goes on
+        except (Exception, OutOfTime) as error:  # noqa: BLE001 - recorded, and the stage goes on
             traceback.print_exc()
             found["error"] = f"{type(error).__name__}: {error}"[:_MAX_TEXT]
             if lacking := [need for need in needs if need in self.obstacles]:
@@ -115,12 +115,12 @@ def _out_of_time(*_):
     raise OutOfTime("the step ran out of time")
 
 
-def run(rung):
-    """The whole of a rung's process."""
+def run(stage):
+    """The whole of a stage's process."""
     steps = Steps(layout.Work(), float(sys.argv[1]))
     # As containerd's shim does, so that it can wait for a container to end.
     leftovers.adopt_orphans()
-    rung(steps)
+    stage(steps)
     sys.stdout.flush()
     # A thread may be stuck in the driver.
     os._exit(steps.status())

@@ -1,4 +1,4 @@
-"""Rung 2: stock CRIU and the driver's own calls, on a process in no container.
+"""Stock CRIU and the driver's own calls, on processes in no container.
 
 Its times are those that warmpod's are compared with.
 """
@@ -13,7 +13,7 @@ from integration.gpu_kit import observe, servers, steps
 from integration.gpu_kit.driver_calls import Caller
 from integration.gpu_kit.steps import Failure
 from warmpod.lifecycle.timings import Clock
-from warmpod.linux import syscalls
+from warmpod.linux import processes, syscalls
 
 _NEEDS = ("criu", "mount-namespace")
 
@@ -49,13 +49,14 @@ class Stock:
         self._answer = found["answer"] = servers.ask(self._pid, self._port)
         found["phases"] = servers.cold_phases(self._answer, clock)
         servers.require_sound(self._answer)
-        found["process"] = observe.process(self._pid)
+        found["processes"] = list(map(observe.process, self._answer["cuda_pids"]))
 
     def checkpoint(self, found):
+        servers.ask(self._pid, self._port, "/release")
         clock = Clock()
         self._calls(found, clock, "Lock", "Checkpoint")
         self._paused = clock.phases
-        found["process"] = observe.process(self._pid)
+        found["processes"] = list(map(observe.process, self._answer["cuda_pids"]))
 
     def dump(self, found):
         clock = Clock()
@@ -68,15 +69,18 @@ class Stock:
         clock = clock or Clock()
         found["phases"] = clock.phases
         self._calls(found, clock, "Restore", "Unlock")
+        servers.ask(self._pid, self._port, "/allocate")
+        clock("cache")
         found["answer"] = servers.ask(self._pid, self._port)
         clock("first answer")
         servers.require_same(self._answer, found["answer"])
 
     def restore(self, found):
-        # The copy needs the same pids.
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+        # The copy needs the same pids. Parents die first, so this process adopts their children.
+        for pid in processes.tree(self._pid):
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
         clock = Clock()
         with syscalls.closing(servers.output_pipe()) as output:
             inherit = ["--inherit-fd", f"fd[{output}]:{self._pipe}"]
@@ -86,7 +90,8 @@ class Stock:
 
     def _calls(self, found, clock, *names):
         for name in names:
-            self._caller.call(name, self._pid, found)
+            for pid in self._answer["cuda_pids"]:
+                self._caller.call(name, pid, found)
             clock(name.lower())
 
     def _criu(self, action, *arguments, keep=()):
@@ -105,7 +110,7 @@ class Stock:
                 raise Failure(f"criu {action} failed: {' | '.join(errors[:5])}")
 
 
-def rung(run):
+def stage(run):
     stock = Stock(run)
     with run.step("cold start", 70) as found:
         stock.start(found)
@@ -122,10 +127,10 @@ def rung(run):
     # Even where CRIU cannot work, this shows the driver's own round trip.
     with run.step("the donor goes on", 30) as found:
         stock.resume(found)
-    for number in (1, 2) if run.passed("capture") else ():
-        with run.step(f"restore {number}", 45, _NEEDS) as found:
+    if run.passed("capture"):
+        with run.step("restore", 45, _NEEDS) as found:
             stock.restore(found)
 
 
 if __name__ == "__main__":
-    steps.run(rung)
+    steps.run(stage)

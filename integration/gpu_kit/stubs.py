@@ -1,6 +1,6 @@
 """Switch off a part of the shim that the kernel cannot serve, so that the rest can be tested.
 
-None of these parts touches the GPU or the snapshot's memory. A rung that needs a stub is recorded
+None of these parts touches the GPU or the snapshot's memory. A stage that needs a stub is recorded
 as not allowed, whatever its steps then show.
 """
 

@@ -1,4 +1,4 @@
-"""Rung 0: what the machine is, and what its kernel allows."""
+"""What the machine is, and what its kernel allows."""
 
 import gzip
 import importlib.metadata
@@ -44,7 +44,7 @@ ctypes.CDLL("libcuda.so.1")
 print(next(line.split()[-1] for line in open("/proc/self/maps") if "/libcuda.so" in line))"""
 
 
-def rung(run):
+def stage(run):
     with run.step("machine", 10) as found:
         _machine(run, found)
     with run.step("versions", 10, needs=["mount-namespace"]):
@@ -81,7 +81,7 @@ def rung(run):
 
 @contextmanager
 def _trying(run, feature, name=None, observes=False):
-    """A failure becomes an obstacle, which the later rungs can name as their reason."""
+    """A failure becomes an obstacle, which the later stages can name as their reason."""
     with run.step(name or feature, 20, [feature], observes) as found:
         try:
             yield found
@@ -118,7 +118,7 @@ def _machine(run, found):
 
 
 def _versions(run):
-    places = dict.fromkeys(("torch", "transformers"), run.machine["python_paths"])
+    places = dict.fromkeys(("torch", "triton"), run.machine["python_paths"])
     places |= dict.fromkeys(("cuda-bindings", "nvidia-ml-py"), sys.path)
     for name, path in places.items():
         for package in importlib.metadata.distributions(name=name, path=path):
@@ -164,4 +164,4 @@ def _close_gate(run):
 
 
 if __name__ == "__main__":
-    steps.run(rung)
+    steps.run(stage)

@@ -16,7 +16,7 @@ def of(records):
     headings = dict.fromkeys(heading for run in runs for heading in run)
     rows = [[heading, *(run.get(heading, "") for run in runs)] for heading in headings]
     times = [row for name, data in records.items() for row in _times(name, data)]
-    head = ["Record", "Rung", "Step", "Seconds", "Phases"]
+    head = ["Record", "Stage", "Step", "Seconds", "Phases"]
     return "\n\n".join(map(_markdown, [rows, [head, *times]] if times else [rows]))
 
 
@@ -31,7 +31,6 @@ def _run(name, data):
     versions, machine = data["versions"], data["machine"]
     gpus = Counter(gpu["model"] for gpu in data["hardware"]["gpus"])
     cases = Counter(case["verdict"] for case in data["conformance"])
-    engines, weights = machine.get("engines"), machine.get("weights", 0) / 2**30
     changes = ", with changes" if data["has_uncommitted_changes"] else ""
     return {
         "Record": f"[{name}](../integration/gpu_records/{name}.json)",
@@ -40,22 +39,24 @@ def _run(name, data):
         "GPU": ", ".join(f"{count} x {model}" for model, count in gpus.items()),
         "Driver": versions["driver"],
         "Kernel": versions.get("kernel", ""),
-        "Workload": f"{', '.join(engines)}, {weights:.1f} GiB" if engines else "None",
-        **{f"Rung {n}": _verdict(rung) for n, rung in data["rungs"].items() if n[0].isdigit()},
+        "Workload": ", ".join([machine.get("model") or "None", *machine.get("parts", ())]),
+        "Weights": record.weights(data),
+        "Target": record.against_target(data),
+        **{f"Stage {name}": _verdict(stage) for name, stage in data["stages"].items()},
         "Driver cases": ", ".join(f"{count} {verdict}" for verdict, count in sorted(cases.items())),
     }
 
 
-def _verdict(rung):
+def _verdict(stage):
     fine = (record.Verdict.PASSED, record.Verdict.OBSERVED)
-    others = "; ".join(step["step"] for step in rung["steps"] if step["verdict"] not in fine)
-    return rung["verdict"].capitalize() + (f" ({others})" if others else "")
+    others = "; ".join(step["step"] for step in stage["steps"] if step["verdict"] not in fine)
+    return stage["verdict"].capitalize() + (f" ({others})" if others else "")
 
 
 def _times(name, data):
-    for rung, step in record.timings(data):
+    for stage, step in record.timings(data):
         phases = step["phases"]
-        yield [name, rung, step["step"], f"{sum(phases.values()):.2f}", record.described(phases)]
+        yield [name, stage, step["step"], f"{sum(phases.values()):.2f}", record.described(phases)]
 
 
 def _markdown(rows):

@@ -16,7 +16,7 @@ from integration.gpu_kit.steps import Missing, output_of
 _VERSION = "{}.{}".format(*sys.version_info)
 
 
-def rung(run):
+def stage(run):
     kit, work = Path(sys.argv[2]), run.work
     with run.step("programs", 20):
         _extract(kit / layout.PROGRAMS, work.top)
@@ -92,4 +92,4 @@ def _install_fake(kit, run):
 
 
 if __name__ == "__main__":
-    steps.run(rung)
+    steps.run(stage)

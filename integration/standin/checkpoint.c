@@ -85,6 +85,8 @@ static int converse(int pid, struct order order, const char *name, int *state) {
         while (is_set(name, "never-returns"))
             pause();
         order.fault = is_set(name, "fails") ? FAILS : is_set(name, "hangs") ? HANGS : WORKS;
+        if (order.step == RESTORE && is_set(name, "corrupts"))
+            order.fault = CORRUPTS;
     }
     if (order.step == RESTORE && lacks_room(pid, &order))
         order.fault = FAILS;

@@ -25,7 +25,7 @@
 
 enum state { RUNNING, LOCKED, CHECKPOINTED, FAILED, CHECKPOINTING, RESTORING };
 enum step { NONE, STATE, LOCK, CHECKPOINT, RESTORE, UNLOCK, COMPLETE };
-enum fault { WORKS, FAILS, HANGS };
+enum fault { WORKS, FAILS, HANGS, CORRUPTS };
 /* Where a checkpoint puts the GPU's bytes. Nobody knows where the real driver does. */
 enum landing { PRIVATE, SHARED, MEMFD, READ_ONLY };
 

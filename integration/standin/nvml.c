@@ -35,7 +35,7 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) {
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
     *count = GPUS;
-    return 0;
+    return users ? 0 : 1;
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t *handle) {

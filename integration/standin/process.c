@@ -243,9 +243,37 @@ int cuIpcOpenMemHandle_v2(uint64_t *pointer, struct handle handle, unsigned flag
     return leave(enter_context() && (uses_ipc = 1));
 }
 
-int cuMemCreate(uint64_t *allocation, size_t size, const void *properties, uint64_t flags) {
-    return cuMemAlloc_v2(allocation, size);
+/* Virtual memory. Only the last allocation can be released, and mapped at its old address again. */
+int cuMemAddressReserve(uint64_t *pointer, size_t size, size_t alignment, uint64_t wanted, uint64_t flags) {
+    int is_in = enter_context();
+    *pointer = (uint64_t)current << 32 | MAILBOX->held[current];
+    return leave(is_in);
 }
+
+int cuMemCreate(uint64_t *allocation, size_t size, const void *properties, uint64_t flags) {
+    return size % (2 << 20) ? 1 : cuMemAlloc_v2(allocation, size);
+}
+
+int cuMemMap(uint64_t pointer, size_t size, size_t offset, uint64_t allocation, uint64_t flags) {
+    return leave(enter_context() && pointer == allocation);
+}
+
+int cuMemSetAccess(uint64_t pointer, size_t size, const void *access, size_t count) {
+    return leave(enter_context());
+}
+
+int cuMemUnmap(uint64_t pointer, size_t size) {
+    return leave(enter_context() && (uint32_t)pointer + size == MAILBOX->held[current]);
+}
+
+int cuMemRelease(uint64_t allocation) {
+    if (!enter_context())
+        return leave(0);
+    MAILBOX->held[current] = (uint32_t)allocation;
+    return leave(!ftruncate(FIRST_DEVICE_FD + current, MAILBOX->held[current]));
+}
+
+int cuCtxSynchronize(void) { return leave(enter_context()); }
 
 /* Once the descriptor is closed, nothing shows from outside that memory was exported. */
 int cuMemExportToShareableHandle(int *fd, uint64_t allocation, int kind, uint64_t flags) {

@@ -5,7 +5,7 @@
 
 #define PAGE 4096
 
-static int orders[2], answers[2], is_lost;
+static int orders[2], answers[2], is_lost, will_corrupt;
 static char *copy[GPUS];
 
 static void hang(void) {
@@ -80,6 +80,18 @@ static int choose_gpus(const struct order *order, int *next) {
     return open_error("/dev/nvidia-uvm") == EPERM ? 304 : 0;
 }
 
+/* Changes one byte in the middle of the first GPU's memory, and reports no error. */
+static void corrupt(void) {
+    for (int i = 0; will_corrupt && i < MAILBOX->count; i++) {
+        unsigned char byte;
+        off_t middle = MAILBOX->held[i] / 2;
+        if (middle && pread(FIRST_DEVICE_FD + i, &byte, 1, middle) == 1) {
+            byte ^= 0x40;
+            will_corrupt = pwrite(FIRST_DEVICE_FD + i, &byte, 1, middle) != 1;
+        }
+    }
+}
+
 static int restore(const struct order *order) {
     int next[GPUS], result = choose_gpus(order, next);
     if (result)
@@ -134,6 +146,10 @@ static int carry_out(const struct order *order) {
         return 1;
     if (order->fault == HANGS)
         hang();
+    /* At the unlock, because with custom storage the bytes are not back before then. */
+    if (step == UNLOCK)
+        corrupt();
+    will_corrupt = order->fault == CORRUPTS;
     if (step == CHECKPOINT)
         result = checkpoint(order);
     else if (step == RESTORE)

@@ -130,6 +130,10 @@ def devices():
         return [found for line in lines for found in line.recv()]
 
 
+def digests():
+    return [device["bytes"] for device in devices()]
+
+
 def gpu_files():
     patterns = ("/dev/nvidia*", "/dev/dri/**/*", "/run/nvidia-container-devices/*")
     return sorted(path for pattern in patterns for path in glob.glob(pattern, recursive=True))
@@ -169,4 +173,4 @@ if "ipc" in USES:
     for number, line in enumerate(lines):
         line.send(handles[number - 1])
 devices()
-serve(devices, gpu_files, allowed, visible, helpers_result, uvm_major)
+serve(devices, digests, gpu_files, allowed, visible, helpers_result, uvm_major)

@@ -29,4 +29,12 @@ def generate(prompt: str, tokens: int = 24):
     return {"pod": socket.gethostname(), "text": tokenizer.decode(answer, skip_special_tokens=True)}
 
 
+@app.get("/likeliest")
+def likeliest(prompt: str):
+    with torch.inference_mode():
+        logits = model(**tokenizer(prompt, return_tensors="pt")).logits[0, -1]
+    logprobs, tokens = logits.log_softmax(0).topk(5)
+    return {"pod": socket.gethostname(), "tokens": tokens.tolist(), "logprobs": logprobs.tolist()}
+
+
 uvicorn.run(app, host="0.0.0.0", port=8000, access_log=False)

@@ -12,6 +12,7 @@ from functools import partial
 
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
+from warmpod.api.settings import MemorySettings
 from warmpod.linux import parallel
 from warmpod.shim.fs.journal import Unfilled
 from warmpod.shim.memory import process_memory
@@ -37,7 +38,7 @@ def started(
     memory: Memory,
     files: Sequence[Unfilled],
     pids: dict[int, int],
-    huge_pages: bool,
+    settings: MemorySettings,
     await_pack: Callable[[int], None],
     reversed_stages: int = 0,
 ) -> Iterator[Callable[[float], None]]:
@@ -46,11 +47,12 @@ def started(
     Yields a function that waits until all stages up to a given one are in memory. With
     `reversed_stages`, that many stages after 0 are loaded, and numbered, in the opposite order.
     """
-    huge = huge_pages and process_memory.huge_page_size() > 0
-    shared = _Load(layout, memory.shared, pids, huge, await_pack, _shared(layout))
+    shared = _Load(layout, memory.shared, pids, settings, await_pack, _shared(layout))
     # Zeros count, because those of a CUDA process are faulted in.
     private_size = memory.loaded - memory.shared + memory.zero
-    private = _Load(layout, private_size, pids, huge, await_pack, _private(layout, reversed_stages))
+    private = _Load(
+        layout, private_size, pids, settings, await_pack, _private(layout, reversed_stages)
+    )
 
     def load_shared() -> None:
         shared.start()
@@ -75,11 +77,13 @@ def started(
         yield wait
 
 
-def fill(layout: Layout, batches: list[Batch], pids: dict[int, int], huge_pages: bool) -> None:
+def fill(
+    layout: Layout, batches: list[Batch], pids: dict[int, int], settings: MemorySettings
+) -> None:
     """Load these batches of private memory, and wait for that."""
     size = sum(step.size for batch in batches for step in batch.steps)
-    huge = huge_pages and process_memory.huge_page_size() > 0
-    (loading := _Load(layout, size, pids, huge, lambda _: None, iter(batches))).start()
+    loading = _Load(layout, size, pids, settings, lambda _: None, iter(batches))
+    loading.start()
     loading.wait(math.inf)
 
 
@@ -107,13 +111,15 @@ class _Load:
         layout: Layout,
         size: int,
         pids: dict[int, int],
-        huge: bool,
+        settings: MemorySettings,
         await_pack: Callable[[int], None],
         batches: Iterator[Batch],
     ) -> None:
-        self._pids, self._huge = pids, huge
-        self._cores = min(parallel.cores(), _MOST_COPYING)
-        threads = min(self._cores + _DISK_THREADS, -(-size // _BYTES_PER_THREAD))
+        self._pids = pids
+        self._huge = settings.huge_pages and process_memory.huge_page_size() > 0
+        self._cores = settings.threads or min(parallel.cores(), _MOST_COPYING)
+        most = settings.threads or self._cores + _DISK_THREADS
+        threads = min(most, -(-size // _BYTES_PER_THREAD))
         self._readers = [
             Reader(layout, await_pack, lambda: self.start(_DISK_THREADS)) for _ in range(threads)
         ]

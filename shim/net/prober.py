@@ -10,6 +10,7 @@ from warmpod.api.errors import printable
 from warmpod.api.probes import Probe, Protocol
 from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.oci.runc import Runc, RuncError, RuncTimeout
+from warmpod.snapshot.answers import MAX_BYTES
 
 _LOOPBACK = ("127.0.0.1", "::1")
 _SERVING = 1
@@ -28,40 +29,41 @@ class Prober:
     def __init__(self, pod: PodNetwork, runc: Runc, addresses: tuple[str, ...]) -> None:
         self.pod, self._runc, self._addresses = pod, runc, addresses
 
-    def check(self, probe: Probe) -> Failure | None:
+    def check(self, probe: Probe, answer: bytearray | None = None) -> Failure | None:
+        """`answer` gets the reply's body or the command's output, until it is over MAX_BYTES."""
         if probe.protocol is Protocol.EXEC:
             try:
-                self._runc.execute(probe.command, probe.timeout)
+                self._runc.execute(probe.command, probe.timeout, answer, MAX_BYTES)
             except RuncError as error:
                 return Failure(str(error), is_timeout=isinstance(error, RuncTimeout))
             return None
         failures = []
         for host in (*self._addresses, *_LOOPBACK):
-            failure = self.pod.run(send(probe, host))
+            failure = self.pod.run(send(probe, host, answer))
             if failure is None or not failure.unheard:
                 return failure
             failures.append(failure)
         return failures[0]
 
 
-async def send(probe: Probe, host: str) -> Failure | None:
+async def send(probe: Probe, host: str, answer: bytearray | None = None) -> Failure | None:
     """Must run on the pod's loop."""
     try:
-        return await asyncio.wait_for(_send(probe, host), probe.timeout)
+        return await asyncio.wait_for(_send(probe, host, answer), probe.timeout)
     except (TimeoutError, asyncio.TimeoutError):
         return Failure(f"no answer within {probe.timeout:g} s", is_timeout=True)
     except (OSError, http.client.HTTPException, ValueError) as error:
         return Failure(printable(str(error) or type(error).__name__))
 
 
-async def _send(probe: Probe, host: str) -> Failure | None:
+async def _send(probe: Probe, host: str, answer: bytearray | None) -> Failure | None:
     try:
         connection = await connect(host, probe.port, MARK)
     except OSError:
         return Failure(f"nothing listens on port {probe.port}", unheard=True)
     with connection:
         if probe.protocol in (Protocol.HTTP, Protocol.HTTPS):
-            return await asyncio.to_thread(_http, probe, host, connection)
+            return await asyncio.to_thread(_http, probe, host, connection, answer)
     return await _grpc(probe, host) if probe.protocol is Protocol.GRPC else None
 
 
@@ -79,7 +81,9 @@ def unverified_tls() -> ssl.SSLContext:
     return context
 
 
-def _http(probe: Probe, host: str, connection: socket.socket) -> Failure | None:
+def _http(
+    probe: Probe, host: str, connection: socket.socket, answer: bytearray | None
+) -> Failure | None:
     """As the kubelet does, it trusts any certificate and takes 200 to 399 as success."""
     connection.settimeout(probe.timeout)
     client = http.client.HTTPConnection(host, probe.port)
@@ -90,8 +94,11 @@ def _http(probe: Probe, host: str, connection: socket.socket) -> Failure | None:
         headers = {"User-Agent": "warmpod", "Connection": "close", **dict(probe.headers)}
         client.request(probe.method, probe.path, probe.body.encode() or None, headers)
         reply = client.getresponse()
-        while reply.read(1 << 16):
-            pass
+        while part := reply.read(1 << 16):
+            if answer is not None:
+                answer += part
+                if len(answer) > MAX_BYTES:
+                    break
     finally:
         client.close()
     return None if 200 <= reply.status < 400 else Failure(f"HTTP status {reply.status}")

@@ -1,5 +1,6 @@
 """The one adapter for runc, and for runtimes with its command line."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import msgspec
 
 from warmpod.api.errors import printable
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import atomicfile, processes
+from warmpod.linux import atomicfile, processes, syscalls
 
 # The container's stdin, stdout and stderr, as the wrapper passes them on.
 _WRAPPERS_STDIO = (0, 1, 3)
@@ -152,9 +153,26 @@ class Runc:
             if self.state().status == "paused":
                 raise
 
-    def execute(self, command: Sequence[str], timeout: float) -> None:
-        """With the container's own user, rights and environment."""
-        self._run(["exec", self._id, *command], timeout)
+    def execute(
+        self, command: Sequence[str], timeout: float, output: bytearray | None = None, most: int = 0
+    ) -> None:
+        """With the container's own user, rights and environment.
+
+        `output` gets what it prints, even if it fails. It stops a little after `most` bytes.
+        """
+        arguments, quiet = ["exec", self._id, *command], subprocess.DEVNULL
+        if output is None:
+            self._run(arguments, timeout)
+            return
+        with syscalls.closing(os.memfd_create("output", os.MFD_ALLOW_SEALING)) as file:
+            # A write past the end fails, so the pod cannot fill the node's RAM through this file.
+            os.ftruncate(file, 2 * most)
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW)
+            try:
+                self._run(arguments, timeout, stdio=(quiet, file, quiet))
+            finally:
+                written = os.lseek(file, 0, os.SEEK_CUR)
+                output += os.pread(file, min(written, 2 * most), 0)
 
     def kill(self) -> None:
         with suppress(OSError):

@@ -169,12 +169,14 @@ class Cycle(ExitStack):
         config = spec.injected(self._folder, spec.original(self._folder, self._runc.launch.bundle))
         self._hooks.recognise_engine()
         about = self._plan, config, self._init, self._hooks.gpu_sharing()
+        if self._hooks.may_release:
+            self._has_released = True
+            self._hooks.close_nvml()
         # With its cache, which it will want back.
         self._gpu, cuda = gpu_state.survey(*about)
         copied = self._gpu.memory
         check()
         if self._hooks.may_release:
-            self._has_released = True
             self._hooks.release_engine()
             copied = gpu_state.survey(*about)[0].memory
         with pause.room_for(self._plan, self._init, copied):

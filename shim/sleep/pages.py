@@ -77,9 +77,9 @@ class Pages(ExitStack):
             self._hold.advise(pid, [(a.start, a.end - a.start, a.advice) for a in found])
 
     def load(self) -> None:
-        pids, huge = {pid: pid for pid in self._areas}, self._settings.memory.huge_pages
+        pids = {pid: pid for pid in self._areas}
         for packs, batches in self._batches.items():
-            load.fill(cast(Any, packs), batches, pids, huge)
+            load.fill(cast(Any, packs), batches, pids, self._settings.memory)
 
     def _snapshot_batches(self, path: str) -> dict[int, list[Batch]]:
         found: dict[int, list[Batch]] = {}

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.units import format_duration, format_size
-from warmpod.gpu import devices
+from warmpod.gpu import room
 from warmpod.gpu.client import Driver
 from warmpod.lifecycle import messages, sleep_calls, steps
 from warmpod.lifecycle.plan import Plan, RestorePlan
@@ -44,8 +44,7 @@ def _needs(plan: Plan) -> Mapping[Gpu, int | None]:
     )
     if manifest is None or not manifest.gpu.memory_by_gpu:
         return dict.fromkeys(plan.container.gpus)
-    gpus = devices.counterparts(manifest.gpu.gpus, plan.container.gpus)
-    return dict(zip(gpus, manifest.gpu.memory_by_gpu, strict=True))
+    return room.needs(manifest.gpu, plan.container.gpus)
 
 
 @contextmanager
@@ -74,7 +73,7 @@ def taken(
         for folder in _awake_on(unknown, plan) if unknown else ():
             sleep_calls.ask(folder, Call.YIELD, patience())
         first_since = time.monotonic()
-        while short := _short(plan, needs):
+        while short := _short(plan, needs, require_time):
             is_urgent = time.monotonic() - first_since > plan.settings.sleep.turn
             others = _awake_on(set(short), plan)
             calls = [
@@ -91,10 +90,12 @@ def _frees(folder: StateDir, call: Call, seconds: float) -> bool:
     return bool(status and not status.problem)
 
 
-def _short(plan: Plan, needs: Mapping[Gpu, int | None]) -> dict[Gpu, int]:
+def _short(
+    plan: Plan, needs: Mapping[Gpu, int | None], require_time: Callable[[str], None]
+) -> dict[Gpu, int]:
     with Driver(plan.settings) as driver:
-        inventory = driver.inventory()
-    lacking = {gpu: (size or 0) - inventory.device(gpu).free for gpu, size in needs.items()}
+        free = room.free(plan, driver, needs, require_time)
+    lacking = {gpu: (size or 0) - free[gpu] for gpu, size in needs.items()}
     return {gpu: size for gpu, size in lacking.items() if size > 0}
 
 

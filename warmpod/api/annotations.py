@@ -28,6 +28,7 @@ NAMES = (
     "warmup",
     "before-capture",
     "after-restore",
+    "verify",
     "from",
     "version",
     "ignore-env",
@@ -41,8 +42,13 @@ MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
 _MAX_PROBLEMS = 4
 _LONGEST_IDLE = 30 * 86400
-# Seconds by default and at most. The kubelet is waiting while after-restore runs.
-_CALL_TIMEOUTS = {"warmup": (600, 3600), "before-capture": (600, 3600), "after-restore": (30, 60)}
+# Seconds by default and at most. The kubelet is waiting while the last two run.
+_CALL_TIMEOUTS = {
+    "warmup": (600, 3600),
+    "before-capture": (600, 3600),
+    "after-restore": (30, 60),
+    "verify": (30, 60),
+}
 
 _URL = re.compile(
     r"(?P<scheme>https?|tcp|grpc)://(?:localhost|127\.0\.0\.1|0\.0\.0\.0)?:(?P<port>[0-9]{1,5})"
@@ -83,6 +89,7 @@ class Annotations(msgspec.Struct, frozen=True):
     warmup: Probe | None = None
     before_capture: Probe | None = None
     after_restore: Probe | None = None
+    verify: Probe | None = None
     source: str = ""
     version: str = ""
     ignore_env: tuple[str, ...] = ()

@@ -54,6 +54,7 @@ class Reason(Enum):
     START_NEEDS_TRAFFIC = "StartNeedsTraffic"
     HOOK_FAILED = "HookFailed"
     ENGINE_FAILED = "EngineFailed"
+    ANSWER_DIFFERS = "AnswerDiffers"
     DISK_FULL = "DiskFull"
     MEMORY_LIMIT = "MemoryLimit"
     DUMP_FAILED = "DumpFailed"
@@ -97,6 +98,9 @@ ADVICE = {
     Reason.START_NEEDS_TRAFFIC: "The traffic was let through.",
     Reason.HOOK_FAILED: "Correct that annotation, or see the container's own log.",
     Reason.ENGINE_FAILED: "The container's own log may say why.",
+    Reason.ANSWER_DIFFERS: (
+        "Check the GPU. If that field may differ, set warmpod.io/verify to a hook without it."
+    ),
     Reason.DISK_FULL: (
         "Free space with `warmpod rm` or `warmpod unpin`, or see store.min_free and store.max_size."
     ),

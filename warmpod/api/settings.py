@@ -142,6 +142,8 @@ class MemorySettings(msgspec.Struct, frozen=True):
     loader: Flag = True
     huge_pages: Flag = True
     read_ahead: Flag = True
+    # 0 means one for each core, and a few more while a disk is read.
+    threads: Annotated[int, _count(0, 64)] = 0
     compress: Annotated[Compress, Rule("word", "auto, always or never")] = Compress.AUTO
 
 

@@ -205,6 +205,7 @@ def _details(manifest: Manifest, last_restore: Phases | None) -> dict[str, Any]:
         "host",
         "gpu",
         "engine",
+        "answer_check",
         "memory",
         "audit",
     )
@@ -226,6 +227,7 @@ def _facts(manifest: Manifest, last_restore: Phases | None) -> list[tuple[str, s
         ("Host", f"{host.architecture}, kernel {host.kernel}, CRIU {host.criu}"),
         ("GPU", on_gpus if gpu.gpus else "none"),
         ("Engine", str(manifest.engine or "none recognised")),
+        ("Check", printable(manifest.answer_check or "none", 800)),
     ]
 
 

@@ -2,7 +2,7 @@
 
 warmpod signals the main thread while the restored process is still stopped, so the handler runs
 before the program's next line. There is a thread only while a hook runs, and nothing is imported
-on the program's behalf but `random` and `dis`.
+on the program's behalf but `random`, `dis`, and for a check of its answer `json`.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ MARK = "agent.mark"
 ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
 MAX_ANSWER = 60_000
+_MAX_RESULT = 50_000
 
 # Taken now, before gevent or eventlet can replace it.
 _start_thread = _thread.start_new_thread
@@ -135,9 +136,10 @@ class Agent:
 
         def carry_out() -> None:
             try:
-                work = self._work(verb, *arguments)
-                result = _finished(work(), loop) if work else None
-                state = f"done {result if verb == 'release' else ''}" if work else "absent"
+                work = self._work(verb, arguments, loop)
+                state = f"done {work()}" if work else "absent"
+                if len(state) > _MAX_RESULT:
+                    state = f"failed its answer has more than {_MAX_RESULT:,} characters"
             except BaseException as error:  # noqa: BLE001 - warmpod reports it
                 state = f"failed {type(error).__name__}: {error}"
             self._answer(f"{task} {state}")
@@ -145,18 +147,30 @@ class Agent:
         self._answer(f"{task} begun")
         _start_thread(carry_out, ())
 
-    def _work(self, verb: str, *arguments: str) -> Callable[[], Any] | None:
+    def _work(self, verb: str, arguments: tuple[str, ...], loop: Any) -> Callable[[], str] | None:
         """Returns None if the request does not concern this process."""
-        engines = self._engines
-        if verb == "release":
-            servers = engines.servers()
-            return (lambda: engines.release(servers)) if servers else None
-        if verb == "bring-back":
-            return engines.bring_back if engines.is_released else None
+        if verb not in ("call", "call-for-answer"):
+            return self._engines.work(verb, arguments, loop)
         found: Any = sys.modules.get(arguments[0])
         for name in arguments[1].split("."):
             found = None if found is None else getattr(found, name, None)
-        return found  # type: ignore[no-any-return]
+
+        def call() -> str:
+            result = _finished(found(), loop)
+            if verb == "call" or result is None:
+                return ""
+            return str(__import__("json").dumps(result, default=_for_json))
+
+        return None if found is None else call
+
+
+def _for_json(value: Any) -> Any:
+    """Never `repr`, which rounds the numbers of a tensor and leaves most of them out."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, (bytes, bytearray)):
+        return value.hex()
+    raise TypeError(f"it returned a {type(value).__name__}; return JSON's types, bytes or an array")
 
 
 def _finished(result: Any, loop: Any) -> Any:

@@ -11,15 +11,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any
 
-    from warmpod.guest.warmpod_adapters import ADAPTERS, Adapter, quietly
+    from warmpod.guest.warmpod_adapters import Adapter, Declined, quietly
     from warmpod.guest.warmpod_imports import Imports
+    from warmpod.guest.warmpod_nvml import Nvml
     from warmpod.guest.warmpod_program import instances
+    from warmpod.guest.warmpod_sglang import Sglang
     from warmpod.guest.warmpod_sharing import WATCHED, Exports
+    from warmpod.guest.warmpod_vllm import Vllm
 else:
-    from warmpod_adapters import ADAPTERS, quietly
+    from warmpod_adapters import Declined, quietly
+    from warmpod_nvml import Nvml
     from warmpod_program import instances
+    from warmpod_sglang import Sglang
     from warmpod_sharing import WATCHED, Exports
+    from warmpod_vllm import Vllm
 
+ADAPTERS: dict[str, type[Adapter]] = {"vllm": Vllm, "sglang": Sglang}
 _USUAL_START = "start the engine with its own command"
 
 
@@ -28,7 +35,11 @@ class Engines:
         self._has_gpus, self._imports = has_gpus, imports
         self._adapter: Adapter | None = None
         self._found = ""
-        self._released: list[Any] = []
+        self._is_newer = False
+        self._servers: list[Any] = []
+        # Each with the event loop that its calls run on.
+        self._released: list[tuple[Any, Any]] = []
+        self._nvml = Nvml()
         self._exports = Exports()
         self._adjustments: dict[str, Callable[[Any], None]] = {}
         self._adjusted: set[str] = set()
@@ -41,8 +52,9 @@ class Engines:
         kind, version = ADAPTERS[package.__name__], _version(os.path.dirname(package.__file__))
         self._found = f"{kind.name} {version or 'of an unknown version'}"
         numbers = tuple(int(part) for part in version.split(".")[:2] if part.isdigit())
-        if not kind.oldest <= numbers <= kind.newest:
+        if numbers < kind.oldest:
             return
+        self._is_newer = numbers > kind.newest
         self._adapter = kind(self._has_gpus)
         self._adapter.set_variables()
         self._adjustments = self._adapter.adjustments()
@@ -68,7 +80,8 @@ class Engines:
     def describe(self) -> str:
         """Lines: the engine, whether it has an adapter, and each setting that was added."""
         if self._adapter:
-            return "\n".join([self._found, "adapted", *self._adapter.changes])
+            state = "newer" if self._is_newer else "adapted"
+            return "\n".join([self._found, state, *self._adapter.changes])
         return self._found
 
     def sharing(self) -> str:
@@ -78,12 +91,19 @@ class Engines:
             return ""
         try:
             problem = next(self._problems(adapter), "") if self._has_gpus else ""
+            is_known = self._is_fully_known(adapter)
         except Exception as error:  # noqa: BLE001 - any doubt rules the capture out
             cause = f"warmpod could not read the engine's settings ({type(error).__name__})"
             problem = f"{cause}; use a release of {adapter.name} that warmpod was checked against"
         if problem:
             return f"unsafe {problem}"
-        return "safe" if adapter.settings else ""
+        return "safe" if is_known else ""
+
+    def _is_fully_known(self, adapter: Adapter) -> bool:
+        """A newer release may export memory in a new way, and the driver would hang on it."""
+        if adapter.settings is None:
+            return False
+        return not (self._is_newer and adapter.recipe.has_several_workers(adapter.settings))
 
     def _problems(self, adapter: Adapter) -> Iterator[str]:
         settings = adapter.settings
@@ -99,30 +119,64 @@ class Engines:
         if self._exports.problem:
             yield self._exports.problem
 
-    def servers(self) -> list[Any]:
+    def work(self, verb: str, arguments: tuple[str, ...], main: Any) -> Callable[[], str] | None:
+        """None if the task does not concern this process. `main` is the main thread's loop."""
         adapter = self._adapter
-        module = sys.modules.get(adapter.server_module) if adapter else None
-        if adapter is None or module is None:
-            return []
-        kind = getattr(module, adapter.server_class)
-        return [server for server in instances(kind) if type(server) is kind]
+        if adapter is None:
+            return None
+        if verb == "close-nvml":
+            return self._nvml.close
+        if verb == "bring-back":
+            is_owed = self._released or self._nvml.closed
+            return functools.partial(self._bring_back, adapter) if is_owed else None
+        # Only the source pod walks the heap for them.
+        self._servers = self._servers or _servers(adapter)
+        if not self._servers:
+            return None
+        loops = [adapter.own_loop(server) or main for server in self._servers]
+        # On a loop of ours, the server would start tasks that end with that loop.
+        serving = [pair for pair in zip(self._servers, loops) if pair[1] and pair[1].is_running()]
+        if verb == "release":
+            return functools.partial(self._release, adapter, serving)
+        return functools.partial(_answer, adapter, serving, "has-served" in arguments)
 
-    async def release(self, servers: list[Any]) -> str:
-        for server in servers:
-            if self._adapter and await self._adapter.can_release(server):
+    def _release(self, adapter: Adapter, serving: list[tuple[Any, Any]]) -> str:
+        for server, loop in serving:
+            if adapter.has_calls(server) and _run(adapter.can_release(server), loop):
                 # Noted first: a release that fails half-way must be taken back too.
-                self._released.append(server)
-                await self._adapter.release(server)
+                self._released.append((server, loop))
+                _run(adapter.release(server), loop)
         return "released" if self._released else ""
 
-    @property
-    def is_released(self) -> bool:
-        return bool(self._released)
-
-    async def bring_back(self) -> None:
-        while self._adapter and self._released:
-            await self._adapter.bring_back(self._released[-1])
+    def _bring_back(self, adapter: Adapter) -> str:
+        self._nvml.reopen()
+        while self._released:
+            server, loop = self._released[-1]
+            _run(adapter.bring_back(server), loop)
             self._released.pop()
+        return ""
+
+
+def _servers(adapter: Adapter) -> list[Any]:
+    kind = getattr(sys.modules.get(adapter.server_module), adapter.server_class, None)
+    return [server for server in instances(kind) if type(server) is kind] if kind else []
+
+
+def _answer(adapter: Adapter, serving: list[tuple[Any, Any]], has_served: bool) -> str:
+    """A line of JSON for each result, or "declined WHY"."""
+    if not serving:
+        return "declined its server has no running event loop"
+    results = []
+    try:
+        for server, loop in serving:
+            results += _run(adapter.answer(server, has_served), loop)
+    except Declined as why:
+        return f"declined {why}"
+    return "\n".join(map(__import__("json").dumps, results))
+
+
+def _run(call: Any, loop: Any) -> Any:
+    return sys.modules["asyncio"].run_coroutine_threadsafe(call, loop).result()
 
 
 def _version(folder: str) -> str:

@@ -79,6 +79,7 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     health_check: Probe | None = None
     before_capture: Probe | None = None
     after_restore: Probe | None = None
+    verify: Probe | None = None
     sleep: Sleep | None = None
 
 

@@ -54,6 +54,8 @@ _TABLE = {
     Reason.SNAPSHOT_UNUSABLE: Policy(Blame.NOBODY),
     Reason.GPU_FAILED: Policy(Blame.IF_REPEATED),
     Reason.GPU_STUCK: Policy(Blame.IF_REPEATED),
+    # The fault may be that of one GPU.
+    Reason.ANSWER_DIFFERS: Policy(Blame.IF_REPEATED),
     Reason.INTERNAL_ERROR: Policy(Blame.IF_REPEATED),
 }
 

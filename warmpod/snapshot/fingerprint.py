@@ -82,6 +82,8 @@ def build(workload: Workload, secret: bytes) -> Key:
         "ignore-paths": _short(request.ignore_paths),
         "warmpod guest": workload.guest,
     }
+    if request.verify:
+        key["verify"] = hidden(msgspec.to_builtins(request.verify))
     if workload.member:
         key["member"] = workload.member
     if workload.post_start:

@@ -15,9 +15,12 @@ MODULES = (
     "warmpod_imports.py",
     "warmpod_misses.py",
     "warmpod_names.py",
+    "warmpod_nvml.py",
     "warmpod_program.py",
     "warmpod_seeds.py",
+    "warmpod_sglang.py",
     "warmpod_sharing.py",
+    "warmpod_vllm.py",
 )
 # Part of the fingerprint, because a snapshot's memory holds the source pod's agent. Change it only
 # when warmpod can no longer talk to such an agent: every workload is then captured again.

@@ -29,7 +29,7 @@ class GpuState(msgspec.Struct, frozen=True):
     # As the container's own PID namespace numbers them.
     pids: tuple[int, ...] = ()
     memory: int = 0
-    # In the order of `gpus`.
+    # In the order of `gpus`: what the container uses while it serves, with any KV cache.
     memory_by_gpu: tuple[int, ...] = ()
     # The source pod's device nodes and mounts that name one GPU.
     paths: tuple[str, ...] = ()
@@ -46,12 +46,18 @@ class Engine(msgspec.Struct, frozen=True):
     settings: tuple[str, ...] = ()
     # The processes that must bring the KV cache back, by container pid.
     released: tuple[int, ...] = ()
+    # Those that must open NVML again.
+    closed_nvml: tuple[int, ...] = ()
+    # Whether it is newer than every release that its adapter was checked against.
+    is_newer: bool = False
 
     def __str__(self) -> str:
         if not self.is_adapted:
             return f"{self.name} has no adapter, so it is captured as it is."
         added = f"For {self.name}, warmpod set {' '.join(self.settings) or 'nothing'}"
-        return added + (", and had it release its KV cache." if self.released else ".")
+        added += ", and had it release its KV cache." if self.released else "."
+        newer = " That release is newer than any that warmpod was checked against."
+        return added + newer if self.is_newer else added
 
 
 class Memory(msgspec.Struct, frozen=True):
@@ -162,6 +168,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     memory: Memory = Memory()
     gpu: GpuState = GpuState()
     engine: Engine | None = None
+    # What restored pods' answers are checked on, or why not. None before such checks existed.
+    answer_check: str | None = None
     network: Network = Network()
     # Python processes that answer when told of their new identity, by container pid.
     agents: tuple[int, ...] = ()

@@ -22,6 +22,7 @@ _ARRIVAL = "arrival.json"
 # What a node notes of a snapshot, and the drafts of those notes.
 _NOTES = (_MANIFEST, _MANIFEST_SUM, _SET_ASIDE, _LAST_RESTORE, _PINNED, _ARRIVAL)
 _NOTE = re.compile(rf"({'|'.join(map(re.escape, _NOTES))})(\.[0-9a-f]{{8}}\.draft)?")
+_ANSWERS = "answers.json"
 _IMAGES = "checkpoint"
 _MEMORY = "memory"
 _CHUNKS = "memory.chunks"
@@ -62,6 +63,7 @@ class Layout(msgspec.Struct, frozen=True):
     memory_chunks = _Entry(_CHUNKS)
     rootfs_changes = _Entry("rootfs-diff.tar")
     inputs = _Entry("inputs.msgpack")
+    answers = _Entry(_ANSWERS)
     last_restore = _Entry(_LAST_RESTORE)
     set_aside = _Entry(_SET_ASIDE)
     pinned = _Entry(_PINNED)
@@ -72,6 +74,10 @@ class Layout(msgspec.Struct, frozen=True):
 
     def volume_changes(self, index: int) -> str:
         return os.path.join(self.path, f"volume-{index}.tar")
+
+    @staticmethod
+    def has_answers(manifest: Manifest) -> bool:
+        return _ANSWERS in manifest.files
 
     def present(self) -> list[str]:
         """The files that a manifest lists, relative to the folder."""

@@ -1,4 +1,4 @@
-"""Run the rungs in turn, each within its time, whatever the one before has done.
+"""Run the stages in turn, each within its time, whatever the one before has done.
 
 This process calls no driver, and never waits without a limit. So it can always end the run.
 """
@@ -16,28 +16,21 @@ from typing import NamedTuple
 from integration.gpu_kit import record as records
 from integration.gpu_kit.record import Verdict
 
-# A rung's exit status when the machine lacks what it needs.
+# A stage's exit status when the machine lacks what it needs.
 NOT_ALLOWED = 77
 _POLL = 0.05
 
 
-class Rung(NamedTuple):
+class Stage(NamedTuple):
     name: str
-    # Takes the seconds that the rung has and the record's data, and returns a command line.
+    # Takes the seconds that the stage has and the record's data, and returns a command line.
     command: Callable
-    most: float
-    # It is not begun with less.
-    least: float = 0
-    # The rungs before it must leave this much.
-    reserved: float = 0
+    # It also gets the time that the stages before it have left unused.
+    seconds: float
 
 
-def allowance(rung, later, left):
-    return min(rung.most, left - sum(other.reserved for other in later))
-
-
-class Ladder:
-    """`clear` ends all that a rung has left running, and returns what it could not end."""
+class Runner:
+    """`clear` ends all that a stage has left running, and returns what it could not end."""
 
     def __init__(self, record, work, log, clear):
         self._record, self._work, self._log, self._clear = record, work, log, clear
@@ -46,43 +39,45 @@ class Ladder:
     def interrupt(self, *_):
         self._is_interrupted = True
 
-    def climb(self, rungs, deadline):
-        for index, rung in enumerate(rungs):
+    def run_all(self, stages):
+        deadline = time.monotonic()
+        for stage in stages:
             if self._is_interrupted:
                 return
-            seconds = allowance(rung, rungs[index + 1 :], deadline - time.monotonic())
-            if seconds <= rung.least:
-                self._end(rung, Verdict.NO_TIME)
+            deadline += stage.seconds
+            seconds = deadline - time.monotonic()
+            if seconds > 0:
+                self._attempt(stage, seconds)
             else:
-                self._attempt(rung, seconds)
+                self._end(stage, Verdict.NO_TIME)
 
-    def _attempt(self, rung, seconds):
+    def _attempt(self, stage, seconds):
         started = time.monotonic()
-        self._record.mark(rung.name, Verdict.RUNNING)
+        self._record.mark(stage.name, Verdict.RUNNING)
         try:
-            verdict, cause = self._run(rung, seconds), {}
-        except Exception as error:  # noqa: BLE001 - it is recorded, and the next rung runs
+            verdict, cause = self._run(stage, seconds), {}
+        except Exception as error:  # noqa: BLE001 - it is recorded, and the next stage runs
             verdict, cause = Verdict.FAILED, {"error": repr(error)}
         spent = round(time.monotonic() - started, 2)
         self._record.update(left_behind=self._clear())
         shutil.rmtree(self._work.scratch, ignore_errors=True)
         records.trim(self._log)
-        self._end(rung, verdict, seconds=spent, **cause)
+        self._end(stage, verdict, seconds=spent, **cause)
 
-    def _end(self, rung, verdict, **fields):
-        self._record.mark(rung.name, verdict, **fields)
-        say(f"{rung.name}: {verdict.value}, {fields.get('seconds', 0):.0f} s")
+    def _end(self, stage, verdict, **fields):
+        self._record.mark(stage.name, verdict, **fields)
+        say(f"{stage.name}: {verdict.value}, {fields.get('seconds', 0):.0f} s")
 
-    def _run(self, rung, seconds):
+    def _run(self, stage, seconds):
         self._work.scratch.mkdir(exist_ok=True)
         self._work.lines.write_text("")
         self._work.facts.write_text(json.dumps(self._record.data))
         limit = time.monotonic() + seconds
         # Not this process's own streams: one that cannot be killed would keep them open.
         with open(self._log, "a") as log, open(self._work.lines, "rb") as lines:
-            print(f"\n==== {rung.name}", file=log, flush=True)
+            print(f"\n==== {stage.name}", file=log, flush=True)
             child = subprocess.Popen(
-                rung.command(seconds, self._record.data),
+                stage.command(seconds, self._record.data),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -93,20 +88,20 @@ class Ladder:
                 while child.poll() is None and time.monotonic() < limit:
                     if self._is_interrupted:
                         raise InterruptedError("the run was interrupted")
-                    self._take(rung, lines)
+                    self._take(stage, lines)
                     time.sleep(_POLL)
             finally:
                 status = child.returncode
                 with suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)
-                self._take(rung, lines)
+                self._take(stage, lines)
         known = {None: Verdict.TIMED_OUT, 0: Verdict.PASSED, NOT_ALLOWED: Verdict.NOT_ALLOWED}
         return known.get(status, Verdict.FAILED)
 
-    def _take(self, rung, lines):
+    def _take(self, stage, lines):
         while (text := lines.readline()).endswith(b"\n"):
             line = json.loads(text)
-            self._record.add(rung.name, line)
+            self._record.add(stage.name, line)
             if line.get("verdict") in (Verdict.FAILED, Verdict.NOT_ALLOWED):
                 name = line.get("step") or line["case"]
                 why = line.get("error") or line.get("why", "")
