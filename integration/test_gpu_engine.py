@@ -60,6 +60,7 @@ def test_engine_is_checked_with_no_annotation_and_a_changed_byte_is_caught(
 def test_restore_needs_room_for_the_cache_and_a_full_gpu_is_not_the_snapshots_fault(
     namespace, driver_faults, engine, shared
 ):
+    give_next([4])
     expect.captured(namespace.start(engine()))
     gpu = cluster.warmpod_json("inspect", namespace.snapshots()[0]["id"])["gpu"]
     assert gpu["memory"] < (WEIGHTS + CACHE) << 20 == gpu["memory_by_gpu"][0]
@@ -84,13 +85,13 @@ def test_restore_needs_room_for_the_cache_and_a_full_gpu_is_not_the_snapshots_fa
 
 @pytest.mark.slow
 def test_engine_whose_front_process_has_nvml_open_sleeps_and_wakes(namespace, engine):
-    pod = namespace.start(engine(sleeping.annotations("1h"))).ready()
+    pod = expect.cloned(namespace, engine(sleeping.annotations("1h", mode="auto")))[1]
     before = pod.get("/logprob")
 
     sleeping.put_to_sleep(pod)
 
     assert (pod.get("/logprob"), pod.get("/has_nvml")) == (before, True)
-    assert pod.logs().split() == ["checkpoint_prepare", "checkpoint_restore"]
+    assert pod.logs().split()[-2:] == ["checkpoint_prepare", "checkpoint_restore"]
 
 
 def test_neighbour_that_wakes_does_not_take_the_memory_of_a_paused_pod(

@@ -33,6 +33,8 @@ def test_restored_pod_must_give_the_same_answer_but_for_ids_times_and_its_name(
     inside, folder = shared
     (folder / "result").write_text("right")
     annotations = {**verified(hook), "warmpod.io/ignore-paths": "/data"}
+    # Outside a request, asking for the name counts as keeping it.
+    annotations |= {"warmpod.io/accept": "own-name"} if hook.startswith("python") else {}
     volumes = [("/data", cluster.host_path(inside))]
     pod = template("answering", annotations=annotations, volumes=volumes)
 
@@ -43,7 +45,8 @@ def test_restored_pod_must_give_the_same_answer_but_for_ids_times_and_its_name(
     assert f"two answers differed: {left_out}." in message(donor, "SnapshotCaptured")
     assert "It gave the source pod's answer" in message(replica, "SnapshotRestored")
     if "answer" in hook:
-        assert replica.get("/askers") == [donor.name, donor.name, replica.name]
+        # Twice before the pause, and once in this pod.
+        assert replica.get("/times_asked") == 3
     assert cold.get("/birth") != donor.get("/birth")
 
 

@@ -69,9 +69,11 @@ class SourceCheck:
             return
         try:
             self._keep(self._ask_engine(engine.name))
-        except Overdue:
-            raise
         except SnapshotError as failure:
+            # A container that has served may have an agent from before this check existed.
+            is_broken = failure.reason is Reason.ENGINE_FAILED and not self._has_served
+            if isinstance(failure, Overdue) or (is_broken and not isinstance(failure, Declined)):
+                raise
             self.summary = f"Its answer is not checked: {failure.detail}. Set warmpod.io/verify."
 
     def _ask_hook(self) -> Answers:
@@ -107,9 +109,10 @@ class SourceCheck:
                 whose = "after the pause, its answer"
                 _require_same(self._hooks, self._container, self._known, self._has_served, whose)
                 return
-            except Declined:
-                return
             except SnapshotError as failure:
+                # Its users' requests may have come in meanwhile.
+                if self._has_served and isinstance(failure, Declined):
+                    return
                 if tries_left:
                     continue
                 if was_moved:

@@ -9,7 +9,7 @@ import enum, os
 def noted(name, *arguments):
     print(name, *arguments, flush=True)
     if name == os.environ.get("FAILS"):
-        raise RuntimeError("busy")
+        raise (ValueError if "REFUSES" in os.environ else RuntimeError)("busy")
 def recorded(name):
     async def call(self, *arguments, **named):
         noted(name, *arguments, *named.values())

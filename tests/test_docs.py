@@ -19,7 +19,7 @@ from warmpod.cri_proxy.status import disk_use, metrics
 from warmpod.cri_proxy.status.counters import Totals
 
 TOP = Path(__file__).parents[1]
-PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted((TOP / "docs").glob("*.md"))]
+PAGES = [*sorted(TOP.glob("*.md")), *sorted((TOP / "docs").glob("*.md"))]
 
 
 def test_every_event_and_reason_is_in_the_troubleshooting_page():

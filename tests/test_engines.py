@@ -328,7 +328,7 @@ def test_source_whose_answer_changed_is_killed_if_it_has_left_its_gpu(start, tmp
     ("more", "words"),
     [
         ({"then": "server.tasks = ('transcription',)"}, "does not take a prompt of text alone"),
-        ({"FAILS": "generate"}, "RuntimeError: busy"),
+        ({"FAILS": "generate", "REFUSES": "1"}, "refused the request (ValueError: busy)"),
         ({"then": "del server; import gc; gc.collect()"}, "did not find its server"),
     ],
 )
@@ -337,6 +337,11 @@ def test_engine_that_cannot_be_asked_is_captured_and_says_so(start, tmp_path, mo
 
     assert summary.startswith("Its answer is not checked") and words in summary
     assert not (tmp_path / "answers.json").exists()
+
+
+def test_engine_that_breaks_on_the_request_is_not_captured(start, tmp_path):
+    with pytest.raises(SnapshotError, match="answer step failed: RuntimeError"):
+        checked(start("vllm", "0.36.0", FAILS="generate")[1], tmp_path)
 
 
 def test_engine_that_has_served_keeps_its_prefix_cache(start, tmp_path):

@@ -17,7 +17,7 @@ spec:
     spec:
       containers:
         - name: server
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           command:
             - vllm
             - serve

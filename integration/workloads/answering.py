@@ -7,21 +7,26 @@ from pathlib import Path
 
 from serve import serve
 
-asked_in = []
+asked_at = []
 
 
 def answer():
-    asked_in.append(socket.gethostname())
+    asked_at.append(int(time.time()))
     result = Path("/data/result").read_text()
-    return {"id": uuid.uuid4().hex, "time": int(time.time()), "pod": asked_in[-1], "result": result}
+    return {
+        "id": uuid.uuid4().hex,
+        "time": asked_at[-1],
+        "pod": socket.gethostname(),
+        "result": result,
+    }
 
 
-def askers():
-    return asked_in
+def times_asked():
+    return len(asked_at)
 
 
 def long():
     return "x" * (2 << 20)
 
 
-serve(answer, askers, long)
+serve(answer, times_asked, long)

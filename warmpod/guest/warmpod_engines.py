@@ -27,6 +27,8 @@ else:
     from warmpod_vllm import Vllm
 
 ADAPTERS: dict[str, type[Adapter]] = {"vllm": Vllm, "sglang": Sglang}
+# After these the engine is as it was: it rejected the request, or lacks a call that we used.
+_REFUSALS = {"VLLMClientError", "ValueError", "TypeError", "AttributeError", "ImportError"}
 _USUAL_START = "start the engine with its own command"
 
 
@@ -172,6 +174,10 @@ def _answer(adapter: Adapter, serving: list[tuple[Any, Any]], has_served: bool) 
             results += _run(adapter.answer(server, has_served), loop)
     except Declined as why:
         return f"declined {why}"
+    except Exception as error:
+        if _REFUSALS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+            raise
+        return f"declined it refused the request ({type(error).__name__}: {error})"
     return "\n".join(map(__import__("json").dumps, results))
 
 
