@@ -13,7 +13,7 @@ from warmpod.gpu.messages import DriverCall, DriverRequest, Storage
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan, RestorePlan
 from warmpod.lifecycle.steps import Step
-from warmpod.linux import processes
+from warmpod.linux import processes, procfs
 from warmpod.snapshot.host import Gpu
 from warmpod.snapshot.manifest import GpuState
 
@@ -84,7 +84,9 @@ class GpuRestore(ExitStack):
         except SnapshotError as failure:
             shortage = self._shortage(init) if failure.reason in _ALLOCATING else None
             if shortage:
-                raise shortage from failure
+                raise SnapshotError(
+                    Reason.GPU_FULL, f"{shortage.detail}, so {failure.detail}"
+                ) from None
             raise
 
     def _shortage(self, init: int) -> SnapshotError | None:
@@ -96,6 +98,9 @@ class GpuRestore(ExitStack):
             inventory, pids = driver.inventory(), processes.tree(init)
             for gpu, needed in room.needs(self._saved, self._plan.container.gpus).items():
                 device = inventory.device(gpu)
+                # NVML may number processes otherwise. Our own use could then pass for another's.
+                if device.processes and not any(map(procfs.is_alive, device.processes)):
+                    continue
                 available = device.free + sum(device.processes.get(pid, 0) for pid in pids)
                 if available < needed:
                     return _full(gpu, needed, available)
@@ -115,7 +120,7 @@ class GpuRestore(ExitStack):
         return self.enter_context(Driver(self._plan.settings, job, size))
 
 
-def _full(gpu: Gpu, needed: int, free: int) -> SnapshotError:
+def _full(gpu: Gpu, needed: int, free: float) -> SnapshotError:
     detail = (
         f"the snapshot needs {format_size(needed)} on {gpu.uuid}, and {format_size(free)} is free"
     )

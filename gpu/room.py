@@ -1,5 +1,6 @@
 """How much memory a container needs on its GPUs, and whether they have that much."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from warmpod.snapshot.host import Gpu
 from warmpod.snapshot.manifest import GpuState
 
 PAUSED = "another container on its GPU was still being captured"
-_POLL = 0.02
+_POLL = 0.1
 
 
 def in_use(plan: Plan, init: int) -> tuple[int, ...]:
@@ -34,31 +35,40 @@ def needs(saved: GpuState, gpus: tuple[Gpu, ...]) -> dict[Gpu, int]:
 
 
 def free(
-    plan: Plan, driver: Driver, gpus: Collection[Gpu], require_time: Callable[[str], None]
-) -> Mapping[Gpu, int]:
-    """Waits for any capture on these GPUs. `require_time` raises to give up.
+    plan: Plan,
+    driver: Driver,
+    wanted: Mapping[Gpu, int | None],
+    require_time: Callable[[str], None],
+) -> Mapping[Gpu, float]:
+    """A paused container's memory looks free. If another took it, the paused one would be killed.
 
-    A paused container's memory looks free. If another took it, the paused one would be killed.
+    So this waits for a pause to end, unless what is wanted fits beside all of that memory. None
+    stands for an unknown size. `require_time` raises to give up.
     """
     while True:
-        if not _is_any_paused(plan, gpus):
-            inventory = driver.inventory()
-            # A pause may have begun meanwhile. One that begins later is already counted.
-            if not _is_any_paused(plan, gpus):
-                return {gpu: inventory.device(gpu).free for gpu in gpus}
+        before = _reserved(plan, wanted)
+        inventory = driver.inventory()
+        # A pause may have begun or ended meanwhile. One that begins later is counted as in use.
+        reserved = before | _reserved(plan, wanted)
+        left = {gpu: inventory.device(gpu).free - reserved.get(gpu, 0) for gpu in wanted}
+        if all(left[gpu] >= (wanted[gpu] or math.inf) for gpu in reserved):
+            return left
         require_time(PAUSED)
         time.sleep(_POLL)
 
 
-def _is_any_paused(plan: Plan, gpus: Collection[Gpu]) -> bool:
-    """The undo records hold the GPU, so it stays held if the capture's worker dies."""
+def _reserved(plan: Plan, gpus: Collection[Gpu]) -> dict[Gpu, float]:
+    """By the undo records, so that the memory stays reserved if the capture's worker dies."""
+    found: dict[Gpu, float] = {}
     for folder in StateDir.all(plan.settings):
         # A container may be removed at any time, and a newer release's records cannot be read.
         with suppress(OSError, ValueError):
             state = folder.read_state()
             is_gone = state.is_killed or state.phase is Phase.STOPPED
             is_paused = state.undo & {Undo.HOOKS, Undo.THAW} and not is_gone
-            is_other = folder.container_id != plan.container.id
-            if is_paused and is_other and set(gpus) & set(folder.read_plan().container.gpus):
-                return True
-    return False
+            if is_paused and folder.container_id != plan.container.id:
+                # A checkpoint notes no size.
+                sizes = iter(state.gpu_use if state.phase is Phase.PAUSED else ())
+                for gpu in folder.read_plan().container.gpus:
+                    found[gpu] = found.get(gpu, 0) + next(sizes, math.inf)
+    return {gpu: size for gpu, size in found.items() if gpu in gpus}

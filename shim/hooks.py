@@ -74,16 +74,14 @@ class Hooks:
         return sum(call.timeout for call in calls) + _ENGINE_STEPS * _ENGINE_TIMEOUT
 
     def recognise_engine(self) -> None:
-        self.engine = self.describe_engine()
-
-    def describe_engine(self) -> Engine | None:
         answers = self._ask_engine("describe")
         reports = [answers[pid].split("\n") for pid in sorted(answers) if answers[pid]]
         if not reports:
-            return None
+            return
         added = dict.fromkeys(printable(line, 60) for report in reports for line in report[2:])
         name, state = printable(reports[0][0], 60), reports[0][1:2]
-        return Engine(name, bool(state), tuple(added)[:_MAX_SETTINGS], is_newer=state == ["newer"])
+        settings = tuple(added)[:_MAX_SETTINGS]
+        self.engine = Engine(name, bool(state), settings, is_newer=state == ["newer"])
 
     def gpu_sharing(self) -> EngineReport:
         answers: dict[int, str] = {}
@@ -104,8 +102,7 @@ class Hooks:
         return bool(self.engine and self.engine.is_adapted and not self._container.control_dir)
 
     def close_nvml(self) -> None:
-        assert self.engine
-        if self._container.gpus:
+        if self.engine and self.engine.is_adapted and self._container.gpus:
             # A container that was restored from an older snapshot has agents without this task.
             # If NVML stays open, the survey says so.
             with suppress(TaskError):
@@ -125,13 +122,13 @@ class Hooks:
         self._ask_engine("bring-back")
 
     @contextmanager
-    def prepared(self) -> Iterator[None]:
+    def prepared(self, keeps_cache: bool = False) -> Iterator[None]:
         """A container leaves its capture by the same steps as it would leave a restore."""
         self._folder.owe(Undo.HOOKS)
         try:
             self.run("before-capture", self._container.before_capture)
-            if self.may_release:
-                self.close_nvml()
+            self.close_nvml()
+            if self.may_release and not keeps_cache:
                 self.release_engine()
             yield
         finally:

@@ -115,9 +115,7 @@ class SourceContainer:
         with self._probes_covered(), locked(self._folder.lock) as lock:
             hazards.require_safe(peers := self.gate.findings(), plan.accept)
             steps.begin(Step.HOOKS, self.hooks.time_limit(capture.warmup))
-            # Releasing an engine's cache would end the requests that it is serving.
-            if not self._is_on_demand:
-                self.hooks.recognise_engine()
+            self.hooks.recognise_engine()
             self.hooks.run("warmup", capture.warmup)
             engine = self.hooks.gpu_sharing()
             self._supervision.check()
@@ -186,7 +184,9 @@ class SourceContainer:
     def _prepared(self) -> Iterator[tuple[int, ...]]:
         """Yields the GPU memory in use before a hook or the engine has freed any."""
         use = room.in_use(self._plan, self._init)
-        with self.hooks.prepared():
+        self._folder.set(gpu_use=use)
+        # Releasing an engine's cache would end the requests that it is serving.
+        with self.hooks.prepared(keeps_cache=self._is_on_demand):
             yield use
 
     def _is_back_on_gpu(self) -> bool:

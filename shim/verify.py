@@ -22,13 +22,17 @@ from warmpod.snapshot.ondisk import Layout
 # Between two answers, so that a time in whole seconds differs too.
 _APART = 1.05
 # Damage lasts. A duration that was equal twice by chance must not cost the source pod a restart.
-_SOURCE_TRIES = 3
+_MORE_TRIES = 2
 
 
 def require_same(hooks: Hooks, container: Container, layout: Layout, manifest: Manifest) -> str:
     """For a restored container, with one request. Returns a sentence for its event."""
     known = atomicfile.read(layout.answers, Answers)
-    _require_same(hooks, container, known, manifest.is_on_demand, "its answer")
+    try:
+        _require_same(hooks, container, known, manifest.is_on_demand, "its answer")
+    except Declined as failure:
+        # Another container of the pod may have kept it busy. That is not the snapshot's fault.
+        raise Overdue(failure.reason, failure.detail) from None
     return f"It gave the source pod's answer to {known.question}."
 
 
@@ -63,7 +67,7 @@ class SourceCheck:
         if self._container.verify:
             self._keep(self._ask_hook())
             return
-        engine = self._hooks.describe_engine() if self._has_served else self._hooks.engine
+        engine = self._hooks.engine
         # A workload that uses the control directory has put its engine to sleep.
         if not engine or not engine.is_adapted or self._container.control_dir:
             return
@@ -103,22 +107,34 @@ class SourceCheck:
     def _confirm(self, was_moved: bool) -> None:
         if self._known is None:
             return
-        for tries_left in reversed(range(_SOURCE_TRIES)):
-            steps.begin(Step.HOOKS, self._hooks.time_limit(None))
-            try:
-                whose = "after the pause, its answer"
-                _require_same(self._hooks, self._container, self._known, self._has_served, whose)
-                return
-            except SnapshotError as failure:
-                # Its users' requests may have come in meanwhile.
-                if self._has_served and isinstance(failure, Declined):
-                    return
-                if tries_left:
-                    continue
-                if was_moved:
-                    # It would pass its probes, and give wrong answers.
-                    self._hooks.kill(failure)
-                raise
+        failure = self._failure()
+        # Its users' requests may have come in meanwhile.
+        if failure is None or (self._has_served and isinstance(failure, Declined)):
+            return
+        # A restored pod has one try, so there is no snapshot in any case. If the source pod is
+        # wrong, it would also pass its probes and give wrong answers.
+        may_be_noise = self._has_served and not self._known.engine
+        if was_moved and not may_be_noise and self._stays_wrong():
+            self._hooks.kill(failure)
+        raise failure
+
+    def _stays_wrong(self) -> bool:
+        for _ in range(_MORE_TRIES):
+            time.sleep(_APART)
+            failure = self._failure()
+            if failure is None or isinstance(failure, Declined):
+                return False
+        return True
+
+    def _failure(self) -> SnapshotError | None:
+        assert self._known
+        steps.begin(Step.HOOKS, self._hooks.time_limit(None))
+        whose = "after the pause, its answer"
+        try:
+            _require_same(self._hooks, self._container, self._known, self._has_served, whose)
+        except SnapshotError as failure:
+            return failure
+        return None
 
 
 def _require_same(

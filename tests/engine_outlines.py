@@ -88,7 +88,9 @@ class TokenizerManager:
     continue_generation = recorded("continue_generation")
     release_memory_occupation = recorded("release_memory_occupation")
     resume_memory_occupation = recorded("resume_memory_occupation")
-    flush_cache = recorded("flush_cache")
+    async def flush_cache(self, timeout_s):
+        noted("flush_cache")
+        return Part(success=True)
     async def generate_request(self, request, _):
         noted("generate")
         logprob = self.model.logprob(request.get("routed_dp_rank", 0))

@@ -100,3 +100,10 @@ def test_idle_time_is_read_as_people_write_it(text, seconds):
 def test_bad_idle_time_is_named(text):
     with pytest.raises(SnapshotError, match=f"sleep-after cannot be '{text}'"):
         annotations.parse({"warmpod.io/snapshot": "auto", "warmpod.io/sleep-after": text})
+
+
+def test_verify_is_refused_for_a_workload_that_waits_for_its_capture():
+    given = {"snapshot": "auto", "verify": "exec true", "ready": "Control-Dir"}
+
+    with pytest.raises(SnapshotError, match="remove one of the two"):
+        annotations.parse({f"warmpod.io/{name}": value for name, value in given.items()})

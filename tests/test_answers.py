@@ -71,10 +71,26 @@ def test_text_is_compared_by_line_and_shown_where_it_differs():
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("", ""), ("\n", "\n"), ("{}", "{}"), ("[]", "[]"), ('{"id": 1}', '{"id": 2}'), ("a", "b")],
+    [
+        ("", ""),
+        ("null", "null"),
+        ('""', '""'),
+        ("\n", "\n"),
+        ("{}", "{}"),
+        ("[]", "[]"),
+        ('{"id": 1}', '{"id": 2}'),
+        ("a", "b"),
+    ],
 )
 def test_answers_with_nothing_steady_leave_nothing_to_compare(first, second):
     assert answers.coverage(Answers(first, second)).compared == 0
+
+
+def test_date_or_minute_that_has_not_changed_yet_may_do_so():
+    source = '{"said": "On 2026-12-31 at 23:59, 3"}'
+
+    assert difference(source, source, '{"said": "On 2027-01-01 at 00:00, 3"}') == ""
+    assert difference(source, source, '{"said": "On 2026-12-31 at 23:59, 4"}')
 
 
 def test_numbers_of_a_noisy_vector_do_not_count_for_being_equal_by_chance():

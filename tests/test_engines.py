@@ -216,6 +216,7 @@ def test_sglang_that_cannot_pause_is_not_asked_to_resume_its_memory(start):
         ("vllm", "0.36.0", [], {"GIVEN": '{"monokernel": true}'}),
         ("vllm", "0.35.0", [], {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
         ("sglang", "1.0.1", ["--disaggregation-mode=decode"], {}),
+        ("sglang", "1.0.1", ["--enable-paged-experts"], {}),
     ],
 )
 def test_users_own_choice_keeps_the_cache(start, package, version, arguments, variables):
@@ -337,6 +338,24 @@ def test_engine_that_cannot_be_asked_is_captured_and_says_so(start, tmp_path, mo
 
     assert summary.startswith("Its answer is not checked") and words in summary
     assert not (tmp_path / "answers.json").exists()
+
+
+ONCE = """
+def logprob(rank):
+    is_off = os.path.exists("once")
+    if is_off:
+        os.remove("once")
+    return -1.0 - is_off
+server.model.logprob = logprob"""
+
+
+def test_source_that_differs_only_once_gives_no_snapshot_and_runs_on(start, tmp_path):
+    child, hooks = start("vllm", "0.36.0", then=ONCE)
+
+    with pytest.raises(SnapshotError, match="after the pause"):
+        checked(hooks, tmp_path, meanwhile=(tmp_path / "once").touch)
+
+    assert child.poll() is None
 
 
 def test_engine_that_breaks_on_the_request_is_not_captured(start, tmp_path):

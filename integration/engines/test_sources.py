@@ -52,7 +52,7 @@ CALLS = {
         ("srt.managers.tokenizer_*", "release_memory_occupation", ["obj", "request"]),
         ("srt.managers.tokenizer_*", "resume_memory_occupation", ["obj", "request"]),
         ("srt.managers.tokenizer_manager", "generate_request", ["obj", "request"]),
-        ("srt.managers.tokenizer_*", "flush_cache", []),
+        ("srt.managers.tokenizer_*", "flush_cache", ["timeout_s"]),
     ],
 }
 TEXTS = {

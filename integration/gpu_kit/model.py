@@ -11,8 +11,6 @@ from warmpod.linux import cgroups
 
 # Enough for each of 16 loader threads to have work.
 _REHEARSED, _LEAST = 256 << 20, 16 << 20
-# Each answer of the plain workload reads all of its bytes back.
-_MOST_PLAIN = 1 << 30
 # Everything is in RAM: the weights, a donor's copy, its dump and its packs, or two replicas'.
 _COPIES = 6
 # Of the stage's time, for the plain workload should the one in torch fail.
@@ -30,10 +28,14 @@ def stage(run):
         with run.step("layers", run.left - _KEPT_BACK):
             run.facts(machine={"compiles_bytecode": _lacks_bytecode(run)})
             model = _made(run, "layers", size)
+        if not model:
+            with run.step("layers, without the optional parts", run.left - _KEPT_BACK):
+                run.facts(machine={"parts": []})
+                model = _made(run, "layers", size)
     # A fake GPU cannot run torch. On a real one, plain bytes still test the rest.
     if not model:
         with run.step("plain", run.left):
-            model = _made(run, "plain", min(size, _MOST_PLAIN))
+            model = _made(run, "plain", size)
     weights = sum(path.stat().st_size for path in run.work.model.iterdir())
     run.facts(machine={"model": model, "weights": weights, "wanted_weights": wanted})
     if size < wanted:

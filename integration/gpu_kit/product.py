@@ -190,11 +190,12 @@ def stage(run):
     # The figure for the target comes first, in case time runs out.
     for threads, depth in ((16, None), (4, Depth.RAM), (1, Depth.DISK)):
         name = f"restore, {threads} {'thread' if threads == 1 else 'threads'}"
-        if restore(run, node, name, depth or Depth.RAM, threads) and depth:
-            _sleep_and_wake(run, node, depth)
+        is_restored = restore(run, node, name, depth or Depth.RAM, threads)
         # This one still runs, on the same GPU, while the next is restored.
         with run.step(f"remove older pods after {name}", 15, observes=True):
             node.remove_containers(keep=1)
+        if is_restored and depth:
+            _sleep_and_wake(run, node, depth)
     with run.step("remove the pods", 20, observes=True):
         node.remove()
 

@@ -8,7 +8,7 @@ from warmpod.api.annotations import Depth
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration, format_size
-from warmpod.gpu import gpu_state
+from warmpod.gpu import gpu_state, room
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan, RestorePlan
 from warmpod.lifecycle.state import ContainerState, Phase, Undo, replace
@@ -24,6 +24,7 @@ from warmpod.shim.oci.runc import Runc
 from warmpod.shim.sleep import turns
 from warmpod.shim.sleep.gate import Gate
 from warmpod.shim.sleep.pages import Pages
+from warmpod.snapshot.host import Gpu
 from warmpod.snapshot.manifest import GpuState
 
 _POLL = 0.01
@@ -131,9 +132,8 @@ class Cycle(ExitStack):
         if self._pages:
             self._pages.load()
             clock("memory")
-        needs = dict(zip(self._gpu.gpus, self._gpu.memory_by_gpu, strict=True))
         steps.begin(Step.TAKE_TURN, self._limit + 2 * patience())
-        with turns.taken(self._plan, needs if self._cuda or self._has_released else {}, patience):
+        with turns.taken(self._plan, self._needs(), patience):
             clock("turn")
             steps.begin(Step.WAKE_GPU, self._limit + self._gpu.memory / (100 << 20))
             self._let_threads_run()
@@ -149,6 +149,16 @@ class Cycle(ExitStack):
         sequel = f"Phases: {phases}." if (phases := described(clock.phases)) else ""
         woke = Outcome(Event.AWAKE, detail, sequel=sequel, phases=clock.phases)
         return woke if self._asleep_at else None
+
+    def _needs(self) -> dict[Gpu, int]:
+        """What it has freed on each GPU. A sleep that was given up has freed the cache at most."""
+        sizes = dict(zip(self._gpu.gpus, self._gpu.memory_by_gpu, strict=True))
+        if self._cuda:
+            return sizes
+        if not (sizes and self._has_released):
+            return {}
+        held = dict(zip(sizes, room.in_use(self._plan, self._init), strict=True))
+        return {gpu: size - held[gpu] for gpu, size in sizes.items() if size > held[gpu]}
 
     def end(self, outcomes: list[Outcome]) -> None:
         if self._has_begun:

@@ -92,7 +92,7 @@ def _frees(folder: StateDir, call: Call, seconds: float) -> bool:
 
 def _short(
     plan: Plan, needs: Mapping[Gpu, int | None], require_time: Callable[[str], None]
-) -> dict[Gpu, int]:
+) -> dict[Gpu, float]:
     with Driver(plan.settings) as driver:
         free = room.free(plan, driver, needs, require_time)
     lacking = {gpu: (size or 0) - free[gpu] for gpu, size in needs.items()}

@@ -264,6 +264,15 @@ def _call(given: Mapping[str, str], name: str) -> Probe:
     return msgspec.structs.replace(call, timeout=seconds)
 
 
+def _verify(given: Mapping[str, str], name: str) -> Probe:
+    if given.get("ready", "").lower() == Protocol.CONTROL_DIR.value:
+        raise _bad(
+            f"{PREFIX}verify needs a server that answers before the capture, and with"
+            f" {PREFIX}ready: control-dir it is waiting; remove one of the two"
+        )
+    return _call(given, name)
+
+
 def _action(text: str) -> Probe:
     if (match := _EXEC.fullmatch(text)) and "\0" not in text:
         return Probe(Protocol.EXEC, command=tuple(shlex.split(match[1])))
@@ -288,6 +297,7 @@ _READERS: dict[str, Callable[[Mapping[str, str], str], object]] = {
     "containers": _items,
     "ready": lambda given, name: _ready(given[name]),
     **dict.fromkeys(_CALL_TIMEOUTS, _call),
+    "verify": _verify,
     "from": lambda given, name: _source(given[name]),
     "version": lambda given, name: given[name],
     "ignore-env": _items,

@@ -19,6 +19,7 @@ else:
 
 # Set if the adapter has added the memory saver. Further tokenizer processes inherit it.
 _ADDED_SAVER = "WARMPOD_ADDED_MEMORY_SAVER"
+_FLUSH_WAIT = 5
 _WITHOUT_LOGPROBS = ("DFLASH", "DSPARK", "UNO")
 # SGLang serves these whatever its options are, but they free memory only with the memory saver.
 _SAVERS_CALLS = ("release_memory_occupation", "resume_memory_occupation", "checkpoint_prepare")
@@ -78,7 +79,10 @@ class Sglang(adapters.Adapter):
     )
     _SAVER = "--enable-memory-saver"
     # A config file may say anything, and the others move the cache or the weights themselves.
-    _AT_ODDS = ("--config", "--disaggregation-mode", "--remote-instance", "--no-enable-memory")
+    _AT_ODDS = (
+        *("--config", "--disaggregation-mode", "--remote-instance"),
+        *("--no-enable-memory", "--enable-paged-experts"),
+    )
     _has_saver = _is_released = _is_acting = False
 
     def adjustments(self) -> dict[str, Callable[[Any], None]]:
@@ -192,7 +196,10 @@ class Sglang(adapters.Adapter):
             results = [await self._embed(server, prompt)]
         # A server that has had requests keeps its cache. No later request can reach our entry.
         if not has_served:
-            await server.flush_cache()
+            # It waits for the scheduler, which may have one more batch in flight.
+            reply = await server.flush_cache(_FLUSH_WAIT)
+            if not reply.success:
+                raise adapters.Declined("its prefix cache could not be flushed")
         return results
 
     async def _generate(self, server: Any, prompt: list[int], rank: int) -> dict[str, Any]:

@@ -113,6 +113,8 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     # By how many seconds the kubelet is told that it started earlier than it did.
     head_start: float = 0
     post_start: PostStart = PostStart.DUE
+    # On each of its GPUs: the memory that it used before its latest capture began.
+    gpu_use: tuple[int, ...] = ()
     # The last worker that began to act on it.
     worker: int = 0
     # Whether a workload that uses the control directory has been told to go on.

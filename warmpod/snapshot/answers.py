@@ -19,6 +19,9 @@ MAX_BYTES = 1 << 20
 _MAX_DEPTH = 64
 _MAX_NAMED, _MAX_SHOWN = 4, 40
 _EVENT_PREFIX = "data:"
+_EMPTY: tuple[object, ...] = ({}, [], None, "")
+# These can be equal in two answers, and differ in the next.
+_DATE_OR_TIME = re.compile(r"\b\d{4}-\d\d-\d\d|(?<![\d:])\d\d:\d\d(?![\d:])")
 
 Path = tuple[str | int, ...]
 
@@ -77,14 +80,14 @@ def difference(answers: Answers, later: str, identity: Mapping[str, str]) -> str
         for field in _compare(answers, later)
         if field.is_steady
         and not _is_equal(field.second, field.later)
-        and _with_new_names(field.second, renamed) != field.later
+        and not _is_same_text(field.second, field.later, renamed)
     ]
     return _listed([_described(field) for field in wrong[:_MAX_NAMED]], len(wrong))
 
 
 def _compare(answers: Answers, later: str) -> Iterator[_Field]:
     whole = _Field((), _parsed(answers.first), _parsed(answers.second), _parsed(later))
-    is_empty = whole.first in ({}, []) and whole.second in ({}, [])
+    is_empty = whole.first in _EMPTY and whole.second in _EMPTY
     return iter(()) if is_empty else _fields(whole)
 
 
@@ -144,12 +147,14 @@ def _is_equal(one: Any, other: Any) -> bool:
     return repr(one) == repr(other)
 
 
-def _with_new_names(value: Any, renamed: Mapping[str, str]) -> Any:
-    """An answer may name the pod that gives it. Only text can, so anything else stays unequal."""
-    if not isinstance(value, str) or not renamed:
-        return object()
-    names = "|".join(map(re.escape, sorted(renamed, key=len, reverse=True)))
-    return re.sub(rf"(?<![a-zA-Z0-9])({names})(?![a-zA-Z0-9])", lambda m: renamed[m[0]], value)
+def _is_same_text(old: Any, new: Any, renamed: Mapping[str, str]) -> bool:
+    """Apart from dates, times of day, and the name of the pod that answers."""
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    if renamed:
+        names = "|".join(map(re.escape, sorted(renamed, key=len, reverse=True)))
+        old = re.sub(rf"(?<![a-zA-Z0-9])({names})(?![a-zA-Z0-9])", lambda m: renamed[m[0]], old)
+    return _DATE_OR_TIME.split(old) == _DATE_OR_TIME.split(new)
 
 
 def _described(field: _Field) -> str:

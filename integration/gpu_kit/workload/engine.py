@@ -8,11 +8,13 @@ import time
 
 
 def make(folder, device, name, size):
-    """Writes weights of at least that size."""
+    """Writes weights of at least that size, unless an earlier try has done so."""
     import gpu_memory
 
-    width = gpu_memory.width_for(size)
-    with open(os.path.join(folder, gpu_memory.WEIGHTS), "wb") as file:
+    width, path = gpu_memory.width_for(size), os.path.join(folder, gpu_memory.WEIGHTS)
+    if os.path.exists(path) and os.path.getsize(path) >= size:
+        return
+    with open(path, "wb") as file:
         importlib.import_module(name).make(file, device, width, math.ceil(size / (2 * width**2)))
 
 

@@ -34,7 +34,8 @@ class Model:
         self._state = torch.ones(_TOKENS, self._width, device=device)
         self._has_group = "nccl" in parts
         if self._has_group:
-            store = distributed.TCPStore("127.0.0.1", 0, 1, is_master=True)
+            # libuv would open an io_uring, which only warmpod hides, and stock CRIU cannot save.
+            store = distributed.TCPStore("127.0.0.1", 0, 1, is_master=True, use_libuv=False)
             backend = "nccl" if self._has_gpu else "gloo"
             distributed.init_process_group(backend, store=store, rank=0, world_size=1)
         if self._has_gpu:

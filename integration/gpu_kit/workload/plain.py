@@ -1,12 +1,15 @@
-"""A model without torch. Its logits are a digest of the prompt and of every weight."""
+"""A model without torch. Its logits are a digest of the prompt and of the weights."""
 
 import ctypes
 import hashlib
+import math
 import os
 
 import gpu_memory
 
 _PROMPT_SIZE = 8
+# Of larger weights it reads some whole layers, or each answer would take many seconds.
+_MOST_READ = 512 << 20
 
 
 def make(file, _device, width, layers):
@@ -25,7 +28,8 @@ class Model:
         gpu_memory.call("cuMemcpyHtoD_v2", place, prompt.to_bytes(_PROMPT_SIZE, "little"), size)
         gpu_memory.call("cuMemcpyDtoH_v2", cached, place, size)
         digest = hashlib.sha256(cached)
-        for layer in self._memory.layers:
+        layers = self._memory.layers
+        for layer in layers[:: math.ceil(len(layers) * layers[0].size / _MOST_READ)]:
             for block in self._memory.blocks(layer):
                 digest.update(block)
         return digest.hexdigest()[:32]
