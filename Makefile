@@ -4,12 +4,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
 # Folders of integration/ that have targets of their own.
-APART := clouds engines install reboot
+APART := clouds engines install others reboot
 ON_NODE := integration $(addprefix --ignore=integration/,$(APART))
 PLATFORMS := integration/install/platforms
 UPGRADE := integration/install/test_upgrade.py
 
-.PHONY: demo test unit integration test-slow test-faults test-differential test-install test-clusters test-upgrade test-reboot test-engines test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
+.PHONY: demo test unit integration test-slow test-faults test-differential test-install test-clusters test-upgrade test-reboot test-engines test-servers test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -55,6 +55,10 @@ test-reboot: host-packages node-down
 # vLLM on the CPU, and the adapters against the engines' source. It downloads about 3 GB.
 test-engines: host-packages node-down
 	$(BIN)/pytest -q integration/engines
+
+# Other people's servers, from their packages. It downloads about 5 GB, and prints their start times.
+test-servers: host-packages node-down
+	$(BIN)/pytest -q -s integration/others $(TESTS)
 
 bench: host-packages node-down
 	$(BIN)/python -m integration.bench

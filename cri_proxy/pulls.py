@@ -107,8 +107,9 @@ class Pulls:
             ref, second = refs.latest(*about), refs.similar(*about)
         names = container.pod.namespace, container.name
         order = TransferRequest(Operation.FIND, ref, request.source, *names, second_ref=second)
+        asker = container.controller, container.revision, request.max_age
         found = await self._lookups.run(
-            (order, known.workload, known.host, known.owner, container.controller),
+            (order, known.workload, known.host, known.owner, *asker),
             lambda: self._look_up(order, lambda o: choice.objection_to_offer(o, request, plan)),
         )
         if not isinstance(found, _Fetch):

@@ -25,7 +25,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def fetched(request):
     """The tests in these folders fetch much of their own, and only those that are run."""
-    if any(item.path.parent.name in ("engines", "clouds") for item in request.session.items):
+    if any(
+        item.path.parent.name in ("engines", "clouds", "others") for item in request.session.items
+    ):
         yield
         return
     downloads.fetch()

@@ -46,3 +46,8 @@ def cloned(namespace, template):
     replica = restored(namespace.start(template))
     assert replica.get("/birth") == donor.get("/birth")
     return donor, replica
+
+
+def without_warning(pod):
+    assert not [event for event in pod.events() if event["type"] == "Warning"], pod.story()
+    return pod

@@ -24,7 +24,9 @@ MARK = "agent.mark"
 ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
 MAX_ANSWER = 60_000
+SOURCE = "agent.source"
 TOO_MANY = "/"
+TOKEN = "a token"
 IDENTITY = "identity.json"
 
 _OLDEST_MARSHAL = 2
@@ -57,6 +59,17 @@ def prepare(folder: StateDir, plan: Plan) -> None:
     for name, data in files.items():
         atomicfile.write_bytes(os.path.join(folder.guest, name), data, 0o444)
     _write_orders(folder, plan)
+    tell_of_source(folder, {}, {})
+
+
+def tell_of_source(
+    folder: StateDir, variables: dict[str, str], socket_owners: dict[int, tuple[int, int]]
+) -> None:
+    """For the agents of a restored container, and of the processes that it starts later."""
+    data = marshal.dumps(
+        {"environment": variables, "socket_owners": socket_owners}, _OLDEST_MARSHAL
+    )
+    atomicfile.write_bytes(os.path.join(folder.guest, SOURCE), data, 0o444)
 
 
 def _identity(plan: Plan) -> dict[str, object]:
@@ -78,6 +91,7 @@ def _write_orders(folder: StateDir, plan: Plan, **more: object) -> None:
     if isinstance(plan, CapturePlan):
         capture = plan.capture
         orders["watched"] = capture.downward_env + capture.recurring_env + capture.service_env
+        orders["addresses"] = plan.container.addresses
         orders["telling"] = telling_values(plan)
     data = marshal.dumps(orders, _OLDEST_MARSHAL)
     atomicfile.write_bytes(os.path.join(folder.guest, ORDERS), data, 0o444)

@@ -7,11 +7,9 @@ import msgspec
 from warmpod.api.errors import first_few, quoted
 from warmpod.lifecycle.plan import CaptureOptions
 from warmpod.shim.fs.usage import Usage
-from warmpod.shim.oci.images import Summary
 from warmpod.snapshot.fingerprint import FILE
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding, Ties
-from warmpod.snapshot.volumes import VolumeKind
 
 _MAX_LISTED = 8
 REQUESTS = finding(
@@ -24,25 +22,8 @@ UNWATCHED = finding(
 )
 
 
-def findings(capture: CaptureOptions, dump: Summary, usages: list[Usage]) -> tuple[Finding, ...]:
-    return (*_network(dump), *_files(capture, usages))
-
-
 def _some(items: list[str]) -> str:
     return first_few(sorted(set(items)), _MAX_LISTED)
-
-
-def _network(dump: Summary) -> Iterator[Finding]:
-    if dump.lost:
-        yield finding(
-            "outside-connection",
-            f"Connections to {_some(dump.lost)} read as closed in a restored pod.",
-        )
-    if dump.network.uses_addresses:
-        yield finding(
-            "own-address",
-            "Sockets move to a restored pod's own address. Copies of the old one in memory stay.",
-        )
 
 
 def ties(capture: CaptureOptions, usages: list[Usage] | None, variables: set[str]) -> Ties | None:
@@ -69,25 +50,12 @@ def _opened(usages: list[Usage]) -> set[str]:
     }
 
 
-def _files(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
+def files_read(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
     opened = _opened(usages)
     if tokens := [quoted(path) for path in capture.tokens if path in opened]:
         yield finding(
             "token-read",
-            f"The source pod read {_some(tokens)}. Restored pods share it, and it expires.",
+            f"The source pod read {_some(tokens)}.",
         )
-    if own := [quoted(p) for p in capture.per_pod_files if p in opened and p not in capture.tokens]:
-        yield finding(
-            "pod-file-read",
-            f"The source pod read {_some(own)}. Restored pods still hold what it read.",
-        )
-    if shared := [
-        quoted(used.volume.inside(path))
-        for used in usages
-        if used.volume.kind is VolumeKind.PERSISTENT
-        for path in used.held_for_writing
-    ]:
-        yield finding(
-            "shared-file",
-            f"Every restored pod has {_some(shared)} open for writing.",
-        )
+    if own := [quoted(path) for path in capture.naming_files if path in opened]:
+        yield finding("pod-file-read", f"The source pod read {_some(own)}.")

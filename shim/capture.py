@@ -93,7 +93,9 @@ def _capture(
                 memory = _packed(staged, sink, dedup, plan, manifest.gpu, supervision)
             source.clock("pack")
             manifest = replace(manifest, memory=memory)
-        trial.require_restorable(folder, plan, staged, manifest, init, supervision)
+        trial.require_restorable(
+            folder, plan, staged, manifest, init, source.files.holds_shared_file, supervision
+        )
         source.clock("trial")
         manifest = source.with_later_gpu_use(manifest)
         store.require_room(0, plan.settings.store.min_free)

@@ -24,7 +24,7 @@ from warmpod.linux import atomicfile, cgroups, syscalls
 from warmpod.linux.oci import Spec
 from warmpod.shim import agents, restore, rollback
 from warmpod.shim.detachment import Detachment
-from warmpod.shim.fs import journal
+from warmpod.shim.fs import journal, site_hook
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Launch, Runc
 from warmpod.shim.wrapper_link import WrapperLink
@@ -95,6 +95,7 @@ def _restore(
 
 def _create_for_capture(folder: StateDir, plan: CapturePlan, runc: Runc, original: Spec) -> None:
     spec.write(runc.launch.bundle, spec.for_snapshot(original, folder, plan))
+    site_hook.install(spec.rootfs(original, runc.launch.bundle))
     init = runc.create()
     if plan.container.has_cuda_job:
         job_file.create(init, plan.settings.gpu.driver_root)

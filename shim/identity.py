@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from warmpod.api.errors import first_few, printable, quoted
 from warmpod.lifecycle.plan import CapturePlan
-from warmpod.linux import atomicfile, processes, procfs
+from warmpod.linux import atomicfile, processes, procfs, syscalls, trees
 from warmpod.shim import agents, randomness
 from warmpod.snapshot.hazards import OWN_NAME, finding
 from warmpod.snapshot.manifest import Finding
@@ -21,6 +21,10 @@ _IDLE = {
     *("tini", "tini-static", "docker-init", "dumb-init", "catatonit", "su", "runuser", "sudo"),
     *("runsv", "runsvdir", "s6-svscan", "s6-supervise"),
 }
+# Tests show that these answer as they do after a cold start.
+KNOWN_PROGRAMS = ("nginx", "llama-server", "ollama", "raylet", "gcs_server")
+_LOOP = re.compile(r"\bdo\b.*?\bdone\b", re.DOTALL)
+_MAX_SCRIPT = 256 << 10
 # A socket moves to the new address.
 _LISTENING_OPTION = r"(?:--host|--bind|--listen|-b)[\0= ]?"
 _MAX_LISTED = 8
@@ -32,7 +36,12 @@ def findings(
     """The container may be running. `reached` and `spent` come from the agents' rehearsal."""
     commands = {pid: found for pid in processes.tree(init) if (found := _command(pid))}
     unreached = {pid: text for pid, text in commands.items() if pid not in reached or pid in spent}
-    return (*_taken(plan, commands, reached), *_pools(unreached), *_stale(plan, unreached))
+    return (
+        *_taken(plan, commands, reached),
+        *_generated(reached),
+        *_without_agent(plan, unreached),
+        *_pools(unreached),
+    )
 
 
 def busy(init: int, reached: Reached) -> list[int]:
@@ -54,10 +63,10 @@ def _command(pid: int) -> str:
 
 def _taken(plan: CapturePlan, commands: dict[int, str], reached: Reached) -> Iterator[Finding]:
     causes = [
-        f"{procfs.named(pid)} read {printable(name, 60)} at {printable(place, 60)}"
+        f"{procfs.named(pid)} read {printable(name, 60)} at {printable(place, 100)}"
         for pid, reads in reached.items()
         for name, place in reads.items()
-        if name not in plan.capture.recurring_env + plan.capture.service_env
+        if name not in (agents.TOKEN, *plan.capture.recurring_env, *plan.capture.service_env)
     ]
     watched = plan.capture.downward_env + plan.capture.recurring_env
     ignored = [value for name, value in plan.container.identity.items() if name not in watched]
@@ -75,6 +84,11 @@ def _taken(plan: CapturePlan, commands: dict[int, str], reached: Reached) -> Ite
         yield finding(OWN_NAME, f"During start-up, {first_few(causes, 3)}.")
 
 
+def _generated(reached: Reached) -> Iterator[Finding]:
+    for pid in (pid for pid, reads in reached.items() if agents.TOKEN in reads):
+        yield finding("generated-token", f"In {procfs.named(pid)}, Jupyter made its own token.")
+
+
 def _pools(unreached: dict[int, str]) -> Iterator[Finding]:
     if pid := next(filter(randomness.has_node_pool, unreached), None):
         yield finding(
@@ -83,31 +97,38 @@ def _pools(unreached: dict[int, str]) -> Iterator[Finding]:
         )
 
 
-def _stale(plan: CapturePlan, unreached: dict[int, str]) -> Iterator[Finding]:
+def _without_agent(plan: CapturePlan, unreached: dict[int, str]) -> Iterator[Finding]:
     variables = sorted(plan.capture.downward_env + plan.capture.recurring_env)
-    working = [pid for pid in unreached if not _is_idle(pid)]
-    # A script that names a variable may expand it again.
-    users = [
-        pid
-        for pid, command in unreached.items()
-        if pid in working or any(f"${n}" in command or f"${{{n}" in command for n in variables)
-    ]
-    if users and variables:
-        listed = first_few([printable(name) for name in variables], _MAX_LISTED)
+    for pid in filter(_is_idle, unreached):
+        loops = " ".join(_LOOP.findall(_script(pid, unreached[pid])))
+        if used := [name for name in variables if re.search(rf"\$\{{?{re.escape(name)}\b", loops)]:
+            listed = first_few([printable(name) for name in used], _MAX_LISTED)
+            yield finding("stale-environment", f"A loop of {procfs.named(pid)} uses {listed}.")
+    if unknown := [pid for pid in unreached if _program(pid) not in (*_IDLE, *KNOWN_PROGRAMS, "")]:
+        kept = "the same random generators in all restored pods, and the source pod's variables"
         yield finding(
-            "stale-environment", f"In {_names(users)}, {listed} will keep the source pod's value."
+            "random-state", f"Without warmpod's agent, {_names(unknown)} would have {kept}."
         )
-    if working:
-        yield finding(
-            "random-state",
-            f"Random generators that {_names(working)} seeded are equal in all restored pods.",
-        )
+
+
+def _script(pid: int, command: str) -> str:
+    """A shell's command line, and the file that it names."""
+    words = [word for word in command.split("\0")[1:] if not word.startswith("-")]
+    with suppress(*procfs.GONE, IndexError), syscalls.closing(processes.root(pid)) as root:
+        path = os.path.join(os.readlink(f"/proc/{pid}/cwd"), words[0])
+        return f"{command} {os.fsdecode(trees.small_file(root, path, _MAX_SCRIPT))}"
+    return command
 
 
 def _is_idle(pid: int) -> bool:
+    return _program(pid) in (*_IDLE, "")
+
+
+def _program(pid: int) -> str:
+    """Empty for a process that has exited."""
     with suppress(*procfs.GONE):
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _IDLE
-    return True
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return ""
 
 
 def _names(pids: list[int]) -> str:

@@ -5,7 +5,6 @@ It can if the hook did the same as it would in any pod, and only to this contain
 
 import os
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -72,6 +71,10 @@ class PostStartWatch:
         self._table.close()
         return None
 
+    def may_have_made(self, own_port: int) -> bool:
+        """Whether a call from that port may have been the hook's."""
+        return own_port not in self._own and any(port == own_port for port, _ in self._calls or ())
+
     def findings(self, usages: list[usage.Usage], rootfs: str) -> list[Finding]:
         """The container is frozen, and the watcher has stopped."""
         with syscalls.closing(processes.root(self._init)) as root:
@@ -129,9 +132,4 @@ class PostStartWatch:
 
 
 def _content(root: int, path: str) -> bytes:
-    with suppress(OSError), syscalls.closing(syscalls.open_in_root(root, path, os.O_PATH)) as place:
-        status = os.fstat(place)
-        if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= _MAX_BYTES:
-            with open(syscalls.through(place), "rb") as file:
-                return file.read(_MAX_BYTES)
-    return b""
+    return trees.small_file(root, path, _MAX_BYTES)

@@ -2,11 +2,13 @@
 
 import os
 import socket
+from functools import partial
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.linux import cgroups, procfs, syscalls
-from warmpod.snapshot.manifest import Repairs, ThreadSettings
+from warmpod.linux.parallel import Background
+from warmpod.snapshot.manifest import Repairs, SocketOwner, ThreadSettings
 
 _IOPRIO_PROCESS = 1
 # The kernel prints the filter in hexadecimal, and reads a number as C would.
@@ -25,6 +27,25 @@ def apply(repairs: Repairs, pids: dict[int, int]) -> None:
     except OSError as error:
         detail = f"a thread's setting or a socket's option could not be set again: {error}"
         raise SnapshotError(Reason.RESTORE_FAILED, detail) from None
+
+
+def socket_owners(repairs: Repairs, pids: dict[int, int]) -> dict[int, tuple[int, int]]:
+    """Give each listener its owner again. Returns those of the other sockets, by inode."""
+    connected = {}
+    for owner in repairs.socket_owners:
+        with socket.socket(fileno=syscalls.take_descriptor(pids[owner.pid], owner.fd)) as line:
+            if line.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                Background(partial(_listen_as, line, owner)).result()
+            else:
+                connected[os.fstat(line.fileno()).st_ino] = owner.uid, owner.gid
+    return connected
+
+
+def _listen_as(line: socket.socket, owner: SocketOwner) -> None:
+    """`listen` notes the caller's credentials. The raw calls change those of this thread alone."""
+    syscalls.numbered("setresgid", -1, owner.gid, -1)
+    syscalls.numbered("setresuid", -1, owner.uid, -1)
+    line.listen(socket.SOMAXCONN)
 
 
 def moved(pinned: tuple[int, ...], before: tuple[int, ...], now: list[int]) -> set[int]:

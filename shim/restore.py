@@ -9,7 +9,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -25,10 +25,10 @@ from warmpod.lifecycle.state import PostStart
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock, Phases, described
-from warmpod.linux import atomicfile, binds, oci, processes
+from warmpod.linux import atomicfile, binds, cgroups, oci, processes, procfs
 from warmpod.linux.oci import Spec
 from warmpod.linux.parallel import Background
-from warmpod.shim import oom_score, repairs, verify
+from warmpod.shim import agents, oom_score, repairs, verify
 from warmpod.shim.detachment import Detachment
 from warmpod.shim.fs import journal, submounts
 from warmpod.shim.hooks import Hooks
@@ -36,13 +36,15 @@ from warmpod.shim.memory import load
 from warmpod.shim.net import nft
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Runc, RuncError
-from warmpod.snapshot import inputs, leeway, ondisk
+from warmpod.snapshot import hazards, inputs, leeway, ondisk
 from warmpod.snapshot.manifest import Manifest, Network
 from warmpod.snapshot.ondisk import Layout, SnapshotState
 from warmpod.store import incoming, local
 
 # Seconds for which a restored container is probed, and that must be left of the deadline then.
 _PROBING, _SPARE = 3, 2
+_OUT_OF_MEMORY = "the kernel's OOM killer ended a process during the restore"
+_MAY_FOLLOW_A_KILL = (Reason.RESTORE_FAILED, Reason.LOAD_FAILED, Reason.INTERRUPTED)
 
 
 class Restored(NamedTuple):
@@ -67,6 +69,7 @@ def run(
         network = oci.namespace(original, "network") or ""
         stack.enter_context(nft.refusing(network, manifest.network))
         stack.enter_context(_killed_on_failure(runc))
+        stack.enter_context(_blaming_the_oom_killer())
         bundle = runc.launch.bundle
         known = inputs.load(layout.inputs)
         before, unfilled = journal.change_files(
@@ -75,7 +78,11 @@ def run(
         clock("files")
         steps.begin(Step.RESTORE_PROCESSES)
         try:
-            with _images(plan, layout, manifest.network) as images, binds.isolated():
+            with (
+                _images(plan, layout, manifest.network) as images,
+                nft.holding_closing_connections(network, manifest.network),
+                binds.isolated(),
+            ):
                 below = submounts.for_restore(folder, plan.container.volumes, known)
                 init = _restore_stopped(folder, runc, original, images, *below)
         finally:
@@ -88,6 +95,7 @@ def run(
         clock("criu")
         steps.begin(Step.RESTORE_MEMORY)
         pids = processes.by_inner_pid(init)
+        _require_none_killed(init, pids.values())
         stall, until = plan.settings.store.timeout, plan.fetch_until or math.inf
         await_pack = incoming.pack_waiter(log, manifest, stall, until)
         cuda = manifest.gpu.pids if gpus.takes_parents_first else manifest.gpu.pids[::-1]
@@ -105,6 +113,8 @@ def run(
         )
         before.pod.put_back_names()
         repairs.apply(manifest.repairs, pids)
+        owners = repairs.socket_owners(manifest.repairs, pids)
+        agents.tell_of_source(folder, manifest.source_env, owners)
         oom_score.follow(pids.values(), leeway.oom_score(manifest), original)
         runc.give_stdio_to(original["process"]["user"]["uid"])
         detachment.allow()
@@ -126,6 +136,7 @@ def run(
             clock("verify")
         else:
             checked = manifest.answer_check or ""
+        _require_none_killed(init)
         head_start, notes = _head_start(plan, hooks, detachment)
         clock("hooks")
         # For `warmpod inspect`. The disk may be full.
@@ -164,7 +175,9 @@ def _continued(
 
     def go_on(some: list[int]) -> None:
         # Children first, so that no parent sees one of them stopped.
-        for pid in reversed([pid for pid in stopped if pid in some]):
+        due = [pid for pid in stopped if pid in some]
+        _require_none_killed(next(iter(pids.values())), due)
+        for pid in reversed(due):
             os.kill(pid, signal.SIGCONT)
             stopped.remove(pid)
 
@@ -203,10 +216,34 @@ def _restored(
 
 
 def _caveats(layout: Layout, manifest: Manifest, accepted: tuple[str, ...]) -> Iterator[Outcome]:
-    if found := [finding for finding in manifest.audit if finding.kind not in accepted]:
+    """Only a snapshot of an earlier release has any."""
+    if found := hazards.unchecked(manifest.audit, accepted):
         name = os.path.basename(layout.path)
         detail = " ".join(f"({finding.kind}) {finding.what}" for finding in found).rstrip(".")
         yield Outcome(Event.CAVEAT, detail, snapshot=name, sequel=f"See: warmpod inspect {name}")
+
+
+def _require_none_killed(init: int, stopped: Iterable[int] = ()) -> None:
+    for pid in stopped:
+        if procfs.was_killed(pid):
+            raise SnapshotError(
+                Reason.INTERRUPTED, f"{procfs.named(pid)} was killed during the restore"
+            )
+    if cgroups.oom_kills(init):
+        raise SnapshotError(Reason.MEMORY_LIMIT, _OUT_OF_MEMORY)
+
+
+@contextmanager
+def _blaming_the_oom_killer() -> Iterator[None]:
+    """A failed restore's cgroup is gone, so this goes by the count of the whole node."""
+    before = cgroups.oom_kills_on_node()
+    try:
+        yield
+    except (SnapshotError, OSError) as error:
+        is_vague = not isinstance(error, SnapshotError) or error.reason in _MAY_FOLLOW_A_KILL
+        if is_vague and cgroups.oom_kills_on_node() > before:
+            raise SnapshotError(Reason.MEMORY_LIMIT, _OUT_OF_MEMORY) from None
+        raise
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 from warmpod.gpu import room
 from warmpod.gpu.sharing import EngineReport
@@ -17,7 +17,8 @@ from warmpod.shim import audit, identity, oom_score, randomness
 from warmpod.shim.fs.files import Files
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.memory.page_sink import PageSink
-from warmpod.shim.net import readiness
+from warmpod.shim.net import peers, readiness
+from warmpod.shim.net.calls import Calls
 from warmpod.shim.net.gate import Gate
 from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.prober import Prober
@@ -31,7 +32,9 @@ from warmpod.shim.verify import SourceCheck
 from warmpod.snapshot import hazards, inputs, ondisk
 from warmpod.snapshot.manifest import (
     FORMAT,
+    RULES,
     WITHOUT_GPU_MAP,
+    Fetched,
     Finding,
     GpuState,
     Leeway,
@@ -39,6 +42,8 @@ from warmpod.snapshot.manifest import (
     Repairs,
 )
 from warmpod.snapshot.ondisk import Layout, Snapshot
+
+_MAX_PEERS = 16
 
 
 def _parent(folder: StateDir, plan: CapturePlan) -> Snapshot | None:
@@ -87,7 +92,14 @@ class SourceContainer:
         pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
         self._prober = Prober(pod, runc, addresses)
         self.gate = until_exit.enter_context(Gate(pod, plan.liveness, addresses, self._give_way))
-        self._survey = Survey(plan, init)
+        self._calls = None if self._is_on_demand else Calls(pod, plan.container, init)
+        if self._calls:
+            until_exit.callback(self._calls.close)
+        self._began = time.time()
+        self._fetched: tuple[str, ...] = ()
+        self._reached: identity.Reached = {}
+        survey = Survey(plan, init, self._other_findings, self._is_on_demand)
+        self._survey = until_exit.enter_context(closing(survey))
         earlier = inputs.load(self._parent.layout.inputs) if self._parent else {}
         self.files = Files(plan, init, self.pause.rootfs, earlier if self._is_on_demand else None)
         self._post_start: PostStartWatch | None = None
@@ -107,13 +119,26 @@ class SourceContainer:
         self._supervision.cancel("the kubelet called a lifecycle hook of the pod")
         self._supervision.say(messages.Terminating())
 
+    def _other_findings(self, connections: list[peers.Outbound]) -> Iterator[Finding]:
+        """The survey asks for them before the pause, and again when the container is frozen."""
+        plan, hook = self._plan, self._post_start
+        yield from identity.findings(plan, self._init, self._reached, self.hooks.agents.spent)
+        calls = self._calls.so_far() if self._calls else []
+        yield from peers.still_open(connections, calls)
+        # The hook has a finding of its own, and a pod that accepts that runs it again.
+        own = (call for call in calls if not (hook and hook.may_have_made(call.own_port)))
+        api_server = plan.container.identity.get("KUBERNETES_SERVICE_HOST")
+        verdict = peers.judge(own, (*plan.container.addresses, *filter(None, [api_server])))
+        self._fetched = verdict.fetched
+        yield from verdict.findings
+
     def take(self, staged: Layout, sink: PageSink | None) -> Manifest:
         plan, container, capture = self._plan, self._plan.container, self._plan.capture
         fingerprint = plan.fingerprint
         cold_start = self._cold_start()
         clock = self.clock = Clock()
         with self._probes_covered(), locked(self._folder.lock) as lock:
-            hazards.require_safe(peers := self.gate.findings(), plan.accept)
+            hazards.require_safe(callers := self.gate.findings(), plan.accept)
             steps.begin(Step.HOOKS, self.hooks.time_limit(capture.warmup))
             self.hooks.recognise_engine()
             self.hooks.run("warmup", capture.warmup)
@@ -121,9 +146,7 @@ class SourceContainer:
             self._supervision.check()
             with self.check.around_pause(self._is_back_on_gpu), self._prepared() as gpu_use:
                 steps.begin(Step.REHEARSE)
-                reached = self.hooks.agents.rehearse()
-                own = identity.findings(plan, self._init, reached, self.hooks.agents.spent)
-                hazards.require_safe(own, plan.accept)
+                reached = self._reached = self.hooks.agents.rehearse()
                 if not self._is_on_demand:
                     others = identity.busy(self._init, reached)
                     misses = self.hooks.agents.misses(self.pause.command, others)
@@ -132,13 +155,15 @@ class SourceContainer:
                 clock("hooks")
                 gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine)
         clock("hooks")
+        if self._calls:
+            self._calls.close()
         self.check.save(staged)
-        dump = images.generalise(staged.images, container.addresses, self.files.may_differ)
+        network = images.generalise(staged.images, container.addresses, self.files.may_differ)
         vmas.rewrite(staged.images, list(pids), self._survey.inherited)
-        findings = (*audit.findings(capture, dump, self.files.usages), *self.files.findings, *own)
+        findings = self.files.findings
         if self._is_on_demand:
             findings += (audit.REQUESTS, *(() if self._parent else (audit.UNWATCHED,)))
-        findings = hazards.merged((*peers, *surveyed, *self._hook_findings, *findings))
+        findings = hazards.merged((*callers, *surveyed, *self._hook_findings, *findings))
         hazards.require_safe(findings, plan.accept)
         variables = {name for reads in reached.values() for name in reads}
         return Manifest(
@@ -162,7 +187,14 @@ class SourceContainer:
             gpu=_with_room_for(gpu, gpu_use),
             engine=self.hooks.engine,
             answer_check=self.check.summary,
-            network=dump.network,
+            network=network,
+            fetched=self._what_was_fetched(),
+            rules=RULES,
+            source_env={
+                name: container.identity[name]
+                for name in (*capture.downward_env, *capture.recurring_env)
+                if name in container.identity
+            },
             agents=tuple(inner for inner, pid in pids.items() if pid in reached),
             kept_env=identity.kept_env(plan, reached),
             oom_score=self._oom_score,
@@ -172,6 +204,10 @@ class SourceContainer:
             has_post_start=bool(container.post_start) and not self._hook_findings,
             audit=findings,
         )
+
+    def _what_was_fetched(self) -> Fetched | None:
+        revision = self._plan.container.revision
+        return Fetched(self._fetched[:_MAX_PEERS], self._began, revision) if self._fetched else None
 
     def with_later_gpu_use(self, manifest: Manifest) -> Manifest:
         """A workload that uses the control directory frees its cache before warmpod can look."""
@@ -233,6 +269,9 @@ class SourceContainer:
                 hazards.require_safe(self._hook_findings, self._plan.accept)
             self.clock("pause")
             findings, repairs = self._survey.when_frozen()
+            if not self._is_on_demand:
+                findings += audit.files_read(self._plan.capture, self.files.usages)
+                hazards.require_safe(findings, self._plan.accept)
             self.clock("survey")
             with sink.running() if sink else nullcontext():
                 self.pause.dump(staged.images, lock)
@@ -240,7 +279,7 @@ class SourceContainer:
             # The pages of a cancelled dump were thrown away.
             self._supervision.check()
             self.pause.begin(Step.SAVE_FILES)
-            self.files.save(staged, images.second_names(staged.images))
+            self.files.save(staged, images.second_names(staged.images), bool(self._fetched))
             self.clock("files")
         self.clock("resume")
         self._paused = time.monotonic() - self._pause_began

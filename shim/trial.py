@@ -36,6 +36,7 @@ def require_restorable(
     staged: Layout,
     manifest: Manifest,
     init: int,
+    writes_to_volume: bool,
     supervision: Supervision,
 ) -> None:
     """Raises SnapshotError only if the runtime or CRIU refuses the snapshot."""
@@ -48,7 +49,7 @@ def require_restorable(
     needs_the_pod = (
         any(limit["limit"] for limit in limits)
         or any(volumes.mounts_below(plan.container.volumes).values())
-        or any(finding.kind == "shared-file" for finding in manifest.audit)
+        or writes_to_volume
         or images.reaches_outside(staged.images)
     )
     if not plan.settings.capture.trial or needs_the_pod or not has_room:

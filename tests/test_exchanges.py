@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod.shim.sleep import exchanges, packets
+from warmpod.shim.net import packets
+from warmpod.shim.sleep import exchanges
 
 GET = b"GET /a HTTP/1.1\r\nHost: x\r\n\r\n"
 OK = b"HTTP/1.1 200 OK\r\n"

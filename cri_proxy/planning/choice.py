@@ -1,19 +1,20 @@
 """Restore or cold, and why."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 
 from warmpod.api import address
-from warmpod.api.annotations import Annotations, Mode
+from warmpod.api.annotations import DEFAULT_MAX_AGE, Annotations, Mode
 from warmpod.api.errors import SnapshotError, first_few, printable, quoted
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
 from warmpod.lifecycle.plan import CapturePlan, KeyedPlan, Owner, Plan
 from warmpod.snapshot import fingerprint, hazards, leeway
 from warmpod.snapshot.host import misfits
-from warmpod.snapshot.manifest import Manifest
+from warmpod.snapshot.manifest import RULES, Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
 from warmpod.transfer.client import RemoteSnapshot
 
@@ -154,10 +155,8 @@ def _objection(
         return _miss(
             Reason.SNAPSHOT_UNUSABLE, f"{name} was set aside: {snapshot.problem}", snapshot
         )
-    # Its engine may also serve routes that warmpod turned on, and its GPU size lacks the cache.
-    if manifest.engine and manifest.answer_check is None and not request.source:
-        detail = f"{name} is from an earlier release of warmpod, which kept no answer to check"
-        return _miss(Reason.SNAPSHOT_UNUSABLE, detail, snapshot)
+    if not request.source and (outdated := _outdated(snapshot, manifest, request, plan)):
+        return outdated
     if manifest.gpu.has_map and not plan.settings.gpu.custom_storage:
         return _miss(Reason.HOST_DIFFERS, f"{name} needs gpu.custom_storage", snapshot)
     if problems := misfits(manifest.host, plan.fingerprint.host):
@@ -169,6 +168,29 @@ def _objection(
     except SnapshotError as failure:
         return failure.outcome(Event.MISS, snapshot.id)
     return _miss(Reason.FILES_CHANGED, f"{change} since {name}", snapshot) if change else None
+
+
+def _outdated(
+    snapshot: Snapshot, manifest: Manifest, request: Annotations, plan: KeyedPlan
+) -> Outcome | None:
+    """What only a pod that names the snapshot can want."""
+    name, fetched, container = f"snapshot {snapshot.id}", manifest.fetched, plan.container
+    if manifest.rules < RULES:
+        detail = f"{name} is from an earlier release of warmpod, which checked less"
+        return _miss(Reason.SNAPSHOT_UNUSABLE, detail, snapshot)
+    if fetched:
+        # A promoted snapshot is meant for another namespace's template.
+        is_restarted = container.restarted_at > fetched.time
+        if is_restarted if manifest.promoted_from else fetched.revision != container.revision:
+            peers = first_few([printable(peer, 60) for peer in fetched.peers], _MAX_NAMED)
+            detail = f"{name} holds what it fetched from {peers} under another pod template"
+            # A rollout is meant to do this, so it is no warning.
+            return _miss(Reason.NO_SNAPSHOT, detail, snapshot)
+    most = request.max_age or (DEFAULT_MAX_AGE if fetched else math.inf)
+    if time.time() - (fetched.time if fetched else manifest.created) > most:
+        detail = f"{name} is more than {format_duration(most)} old"
+        return _miss(Reason.SNAPSHOT_TOO_OLD, detail, snapshot)
+    return None
 
 
 def _differences(plan: KeyedPlan, manifest: Manifest) -> list[str]:

@@ -73,6 +73,9 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
         name=record.name,
         pod=record.pod,
         controller=pod.controller if pod else "",
+        revision=pod.revision if pod else "",
+        restarted_at=pod.restarted_at if pod else 0,
+        has_company=pod.has_company if pod else True,
         attempt=record.attempt,
         addresses=info.addresses,
         control_dir=_control_dir(info.variables) if uses_control_dir else "",
@@ -88,14 +91,13 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
         gpu_sharing=request.gpu_sharing or (GpuSharing.NONE if refuses_job else None),
     )
     volumes = mounts.volumes(info.spec, container, devices.gpu_paths(info.paths))
-    # Such a pod is told of each restore, and can look its name and address up again.
     copes = request.after_restore is not None or uses_control_dir
     return ColdPlan(
         settings=settings,
         container=msgspec.structs.replace(container, volumes=volumes),
         liveness=pod.liveness(record.name, signal) if pod else LivenessProbes(any_path=True),
         ignore_paths=request.ignore_paths,
-        accept=(*request.accept, hazards.OWN_NAME) if copes else request.accept,
+        accept=(*request.accept, *hazards.RENEWABLE) if copes else request.accept,
     )
 
 
@@ -178,6 +180,7 @@ def for_capture(
         warmup=request.warmup,
         per_pod_files=config.per_pod,
         tokens=config.tokens,
+        naming_files=config.naming if not record.member else (),
         config_versions=config.versions,
         downward_env=own,
         recurring_env=recurring,

@@ -27,6 +27,7 @@ class Config(NamedTuple):
     files: dict[str, bytes]
     per_pod: tuple[str, ...]
     tokens: tuple[str, ...]
+    naming: tuple[str, ...]
     # The kubelet writes a new folder for each update, even for one that undoes the last.
     versions: tuple[str, ...]
 
@@ -61,7 +62,7 @@ def _kind(source: str, container: Container) -> tuple[VolumeKind, str]:
 
 
 def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) -> Config:
-    files, per_pod, tokens, versions = {}, [], [], set()
+    files, per_pod, tokens, naming, versions = {}, [], [], [], set()
     mounts = pod.container(container.name).get("volumeMounts", []) if pod else []
     subpaths = {os.path.normpath(m["mountPath"]): m.get("subPath", "") for m in mounts}
     for volume in container.volumes:
@@ -75,10 +76,11 @@ def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) 
             if recipe := recipes.get(os.path.normpath(os.path.join(subpath, relative))):
                 per_pod.append(path)
                 tokens += [path] if recipe.startswith("token") else []
+                naming += [path] if recipe in OWN_FIELDS and not is_ignored(path, ignored) else []
             if not is_ignored(path, ignored):
                 files[path] = recipe.encode() if recipe else content
                 versions |= set() if recipe else {version}
-    return Config(files, tuple(per_pod), tuple(tokens), tuple(sorted(versions)))
+    return Config(files, tuple(per_pod), tuple(tokens), tuple(naming), tuple(sorted(versions)))
 
 
 def _recipes(volume: dict[str, Any]) -> dict[str, str]:

@@ -1,10 +1,11 @@
 """Decides how a container starts: from a snapshot, cold for a capture, or just cold."""
 
 import asyncio
+import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -66,7 +67,7 @@ class PlannedCapture(NamedTuple):
     claim: Claim
 
 
-@dataclass
+@dataclasses.dataclass
 class Start:
     """The supervisor must end the turn, and the capture's claim."""
 
@@ -75,14 +76,14 @@ class Start:
     deadline: float
     # None for a container that the wrapper is to leave alone.
     plan: Plan | None = None
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[Outcome] = dataclasses.field(default_factory=list)
     capture: PlannedCapture | None = None
     end_turn: Callable[[], None] = lambda: None
     # Seconds spent waiting for another pod's capture.
     waited: float = 0
 
 
-@dataclass
+@dataclasses.dataclass
 class Planner:
     settings: Settings
     secret: bytes
@@ -204,9 +205,13 @@ class Planner:
                 start.plan = start.capture.plan
             except SnapshotError as failure:
                 refusal = failure
+        cause = refusal or conflict
+        if chosen.reason is Reason.SNAPSHOT_TOO_OLD and isinstance(cause, CaptureInProgress):
+            # One pod renews it, and the others restore meanwhile.
+            lenient = dataclasses.replace(info, request=replace(request, max_age=math.inf))
+            return await self._decide(folder, lenient, plan, start, until)
         start.outcomes = [choice.reported(chosen, request, start.plan or plan, notes)]
         start.outcomes += [refusal.outcome(Event.NOT_CAPTURED)] if refusal else []
-        cause = refusal or conflict
         if (
             not isinstance(cause, CaptureInProgress)
             or request.mode is Mode.CAPTURE

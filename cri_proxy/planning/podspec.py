@@ -1,6 +1,8 @@
 """What warmpod needs of a pod's spec that CRI does not carry."""
 
 import re
+from contextlib import suppress
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from warmpod.api.annotations import PREFIX, Annotations
@@ -16,6 +18,14 @@ Json = dict[str, Any]
 _VITAL = ("livenessProbe", "startupProbe")
 _PROBES = ("readinessProbe", "startupProbe", "livenessProbe")
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
+# Of a Deployment, a StatefulSet or DaemonSet, an Argo Rollout, and a Knative Service.
+_TEMPLATE_HASHES = (
+    "pod-template-hash",
+    "controller-revision-hash",
+    "rollouts-pod-template-hash",
+    "serving.knative.dev/revision",
+)
 _MAX_LABELS = 32
 _MESHES = {"istio-proxy", "linkerd-proxy"}
 # Prometheus scrapes a pod that is not ready, too.
@@ -81,6 +91,20 @@ class PodSpec:
             return f"Deployment/{name.removesuffix('-' + labels['pod-template-hash'])}"
         # A CronJob names each of its Jobs after the minute that it is due.
         return f"{kind}/{re.sub(r'-[0-9]{8,}$', '', name) if kind == 'Job' else name}"
+
+    @property
+    def revision(self) -> str:
+        """Controllers label a pod with a hash of its template. A Job's cannot change."""
+        labels, annotations = (self._metadata.get(part, {}) for part in ("labels", "annotations"))
+        hashes = (labels[name] for name in _TEMPLATE_HASHES if name in labels)
+        return " ".join(filter(None, (*hashes, annotations.get(_RESTARTED_AT))))
+
+    @property
+    def restarted_at(self) -> float:
+        with suppress(KeyError, ValueError):
+            written = self._metadata["annotations"][_RESTARTED_AT]
+            return datetime.fromisoformat(written.replace("Z", "+00:00")).timestamp()
+        return 0
 
     @property
     def labels(self) -> dict[str, str]:

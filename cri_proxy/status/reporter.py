@@ -50,6 +50,9 @@ class Reporter:
             began = (created or time_ns / 1e9) if is_new else None
             noting = self.starts.note(pod, container, outcome, began)
             posts.append(tasks.spawn("noting a start", noting))
+        elif outcome.event is Event.NOT_CAPTURED:
+            noting = self.starts.note_not_captured(pod, container, outcome, is_new)
+            posts.append(tasks.spawn("noting a start", noting))
         return tasks.spawn("reporting an outcome", asyncio.wait(posts))
 
     def _note(self, pod: Pod, container: str, outcome: Outcome) -> None:

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 import tenacity
 
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError, printable
-from warmpod.api.events import Event, Outcome
+from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import failing_open
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 replace = msgspec.structs.replace
 
 EVENTS = (Event.RESTORED, Event.MISS, Event.FALLBACK)
+# These say nothing of whether the workload can be captured.
+_PASSING = (Reason.CAPTURE_IN_PROGRESS, Reason.INTERRUPTED)
 # The pod is read after this many seconds, or after this share of the wait so far.
 _POLL, _POLL_SHARE, _LONGEST_START = 1, 0.2, 7200
 _MAX_FAILURES = 5
@@ -59,6 +62,21 @@ class Starts:
         except (SnapshotError, ApiError) as error:
             log.info("%s: no condition was set: %s", printable(str(pod)), printable(str(error)))
 
+    async def note_not_captured(self, pod: Pod, name: str, outcome: Outcome, is_new: bool) -> None:
+        """That a workload has no snapshot says less than why it gets none."""
+        start = latest_starts(self._entries(pod)).get(name)
+        if not (start and start.refusal == outcome and self._kube.is_configured):
+            return
+        with suppress(SnapshotError, ApiError):
+            found = await self._kube.pod(pod)
+            if is_new and start.outcome.reason and start.reason:
+                key = pod.namespace, printable(PodSpec(found).controller, 300) or usage.BARE, name
+                before = COUNTERS.usage.of(*key)
+                moved = _added(_added(before.misses, start.outcome.reason, -1), start.reason, 1)
+                COUNTERS.usage.put(pod.namespace, replace(before, misses=moved))
+                self.touch()
+            await self._set_condition(pod, found)
+
     def touch(self) -> None:
         self._unsaved.set()
         self.changed.set()
@@ -72,10 +90,12 @@ class Starts:
 
     async def _set_condition(self, pod: Pod, found: Json) -> None:
         async with self._writing:
-            past = history.read(self._settings, str(pod))
-            entries = past.entries if past and past.uid == pod.uid else ()
-            if wanted := condition(entries, _chosen(found)):
+            if wanted := condition(self._entries(pod), _chosen(found)):
                 await self._kube.set_condition(found["metadata"], wanted)
+
+    def _entries(self, pod: Pod) -> tuple[history.HistoryEntry, ...]:
+        past = history.read(self._settings, str(pod))
+        return past.entries if past and past.uid == pod.uid else ()
 
     async def _count(
         self, pod: Pod, name: str, outcome: Outcome, began: float, found: Json
@@ -87,8 +107,7 @@ class Starts:
         if is_restored:
             after = replace(after, restored=before.restored + 1)
         elif outcome.reason:
-            count = before.misses.get(outcome.reason.value, 0) + 1
-            after = replace(after, misses=before.misses | {outcome.reason.value: count})
+            after = replace(after, misses=_added(before.misses, outcome.reason, 1))
         COUNTERS.usage.put(pod.namespace, after)
         self.touch()
         if not outcome.has_restarted and (seconds := await self._time_to_ready(pod, began)):
@@ -115,15 +134,46 @@ class Starts:
         return None
 
 
+def _added(misses: dict[str, int], reason: Reason, change: int) -> dict[str, int]:
+    changed = misses | {reason.value: misses.get(reason.value, 0) + change}
+    return {name: count for name, count in changed.items() if count}
+
+
+class Start(NamedTuple):
+    outcome: Outcome
+    # Why a container that started cold was not captured either.
+    refusal: Outcome | None = None
+
+    @property
+    def reason(self) -> Reason | None:
+        return (self.refusal.cause or self.refusal.reason) if self.refusal else self.outcome.reason
+
+    def message(self) -> str:
+        return (self.refusal or self.outcome).message()
+
+
+def latest_starts(entries: tuple[history.HistoryEntry, ...]) -> dict[str, Start]:
+    starts: dict[str, Start] = {}
+    previous: dict[str, Event] = {}
+    for entry in entries:
+        name, outcome = entry.container, entry.outcome
+        # Any later one is that of a capture on demand.
+        follows_miss = outcome.event is Event.NOT_CAPTURED and previous.get(name) is Event.MISS
+        if outcome.event in EVENTS:
+            starts[name] = Start(outcome)
+        elif follows_miss and outcome.reason not in _PASSING:
+            starts[name] = starts[name]._replace(refusal=outcome)
+        previous[name] = outcome.event
+    return starts
+
+
 def condition(entries: tuple[history.HistoryEntry, ...], chosen: list[str]) -> Json | None:
     """By the latest start of each container. None while that is true of only some of them."""
-    latest = {e.container: e.outcome for e in entries if e.outcome.event in EVENTS}
-    cold = [outcome for outcome in latest.values() if outcome.event is not Event.RESTORED]
+    latest = latest_starts(entries)
+    cold = [start for start in latest.values() if start.outcome.event is not Event.RESTORED]
     if not latest or not (cold or latest.keys() >= set(chosen)):
         return None
-    texts = (
-        f"{name}: " * (len(latest) > 1) + outcome.message() for name, outcome in latest.items()
-    )
+    texts = (f"{name}: " * (len(latest) > 1) + start.message() for name, start in latest.items())
     return {
         "type": annotations.CONDITION,
         "status": str(not cold),

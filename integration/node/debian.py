@@ -58,6 +58,18 @@ def chroot(folder, *command):
     return done.stdout.strip()
 
 
+def compile_for_bookworm(folder, place):
+    """A cold start that compiles its imports would flatter every ratio.
+
+    The status is ignored, because some packages ship files in a newer syntax.
+    """
+    root = bookworm()
+    (loader,) = root.glob("usr/lib/*-linux-gnu/ld-linux-*.so.*")
+    python = [loader, "--library-path", loader.parent, root / "usr/bin/python3.11"]
+    command = [*python, "-m", "compileall", "-qq", "-j2", "-d", place, folder]
+    subprocess.run(command, env={"PYTHONHOME": root / "usr"}, check=False)
+
+
 def pip(action, python_version, *arguments):
     """Run the host's pip, with the host's index settings, for another Python."""
     command = [sys.executable, "-m", "pip", action, "--quiet", "--only-binary=:all:"]

@@ -14,6 +14,7 @@ from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.linux import trees
 from warmpod.shim.fs.usage import Usage
+from warmpod.shim.fs.watcher import MAX_FILES
 from warmpod.snapshot import inputs
 from warmpod.snapshot.inputs import Input, Use
 from warmpod.snapshot.volumes import Volume
@@ -24,8 +25,13 @@ def of_files(root: int, usage: Usage, skip: Container[str] = ()) -> Iterator[Inp
         if touch.is_folder or path in skip or usage.ignores(path):
             continue
         status = trees.status_of(root, path)
-        is_own = touch.inode in usage.written or bool(status and usage.has_written(status))
-        if not is_own and (status is None or inputs.stamp(status) != touch.first):
+        if status is None:
+            is_current = touch.inode in usage.written
+        elif usage.has_written(status):
+            is_current = usage.volume.is_scratch or usage.is_as_left(path, status)
+        else:
+            is_current = inputs.stamp(status) == touch.first
+        if not is_current:
             raise changed(usage.volume, path)
         if status and stat.S_ISREG(status.st_mode):
             use = Use.WRITTEN if usage.is_log(path) else Use.READ
@@ -42,11 +48,31 @@ def of_listings(root: int, usage: Usage, folders: Iterable[str]) -> Iterator[Inp
             before, names = names, set(trees.names(root, path))
             for entry in (os.path.normpath(f"{path}/{name}") for name in before ^ names):
                 now = trees.status_of(root, entry)
-                # A new link or directory is taken to be the container's own.
-                if not usage.has_made(entry, now) and (not now or stat.S_ISREG(now.st_mode)):
+                if not usage.has_made(entry, now) and not (now and may_be_own(usage, entry, now)):
                     raise changed(usage.volume, path)
         checksum = inputs.checksum_of_names(names)
         yield Input(os.fsencode(path), Use.LISTED, inputs.stamp(status), checksum)
+
+
+def may_be_own(usage: Usage, path: str, status: os.stat_result) -> bool:
+    """For a new link or directory. The kernel does not say who made one."""
+    if stat.S_ISREG(status.st_mode) or usage.volume.read_only:
+        return False
+    if usage.volume.is_scratch or not inputs.matters(os.path.basename(path), status.st_mode):
+        return True
+    with inputs.opened(usage.volume) as root, suppress(OSError, trees.TooLarge):
+        is_link = stat.S_ISLNK(status.st_mode)
+        if is_link:
+            target = os.path.join(
+                usage.place, os.path.dirname(path), os.readlink(path, dir_fd=root)
+            )
+            path = usage.relative(os.path.normpath(target)) or path
+        # By inode, because a file is often written under one name and kept under another.
+        below = (entry for _, entry in trees.walk(root, path, MAX_FILES))
+        files = [e for e in (trees.status_of(root, path), *below) if e and stat.S_ISREG(e.st_mode)]
+        # own_files.py judges a directory without files.
+        return any(map(usage.has_written, files)) or not (files or is_link)
+    return False
 
 
 def with_checksum(root: int, volume: Volume, item: Input, reader: inputs.Reader) -> Input:

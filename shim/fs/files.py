@@ -1,6 +1,7 @@
 """Save a frozen container's files, and record the ones that it depends on."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
@@ -12,14 +13,14 @@ from warmpod.lifecycle.plan import CapturePlan
 from warmpod.linux import processes
 from warmpod.linux.syscalls import closing
 from warmpod.shim import control
-from warmpod.shim.fs import changes, dependencies, submounts, usage
+from warmpod.shim.fs import changes, dependencies, own_files, submounts, usage
 from warmpod.shim.fs.changes import Writer
 from warmpod.shim.fs.folders import Folders
 from warmpod.shim.fs.overlay import Overlay
 from warmpod.shim.fs.scratch import Scratch
 from warmpod.shim.fs.usage import Usage
 from warmpod.shim.fs.watcher import Watcher
-from warmpod.snapshot import hazards, inputs, supplied
+from warmpod.snapshot import hazards, inputs, origins, supplied
 from warmpod.snapshot.inputs import Folder, Input, Inputs, Use, VolumeInputs
 from warmpod.snapshot.manifest import Finding
 from warmpod.snapshot.ondisk import Layout
@@ -55,6 +56,7 @@ class Files:
     ) -> None:
         self._earlier = earlier or {}
         self._plan, self._init = plan, init
+        self._began = time.time_ns() if earlier is None else 0
         self._overlay = Overlay.at(rootfs)
         volumes = plan.container.volumes
         self._scratch = [
@@ -70,7 +72,7 @@ class Files:
         self.watcher = Watcher(init, [*places.values(), *(mount.path for mount in self._mounts)])
         self._checks_names = earlier is None and _UNOPENED not in plan.accept
         kinds = (VolumeKind.PERSISTENT, VolumeKind.EMPTY_DIR)
-        others = [volume for volume in volumes if volume.kind in kinds and not volume.is_scratch]
+        others = [v for v in volumes if v.kind in kinds and not (v.is_scratch or origins.digest(v))]
         self._folders = {volume: Folders(volume) for volume in others if earlier is None}
         self._open: list[processes.OpenFile] = []
         self._inputs: Inputs = {}
@@ -109,7 +111,7 @@ class Files:
                 shown = quoted(os.path.join(destination, path))
                 raise SnapshotError(Reason.INTERRUPTED, f"the mount at {shown} changed on the node")
 
-    def save(self, staged: Layout, second_names: dict[str, str]) -> None:
+    def save(self, staged: Layout, second_names: dict[str, str], has_fetched: bool = False) -> None:
         floor = self._plan.settings.store.min_free
         usages = {item.volume.destination: item for item in self.usages}
         with ExitStack() as stack:
@@ -139,6 +141,25 @@ class Files:
             misses = None if self.misses is None or not known.folders else _sought(known, used)
             folders = known.folders if self._checks_names else ()
             self._inputs[name] = replace(known, mounts=mounts, folders=folders, misses=misses)
+        self.findings += tuple(self._own_files(has_fetched))
+
+    @property
+    def _shared(self) -> list[Usage]:
+        return [used for used in self.usages if used.volume.kind is VolumeKind.PERSISTENT]
+
+    @property
+    def holds_shared_file(self) -> bool:
+        return any(used.held_for_writing for used in self._shared)
+
+    def _own_files(self, has_fetched: bool) -> Iterator[Finding]:
+        container = self._plan.container
+        names = tuple(filter(None, (container.pod.name, container.pod.uid)))
+        held = own_files.held_directories(processes.tree(self._init))
+        start = own_files.StartUp(self._began, names, has_fetched, held)
+        for used in (used for used in self._shared if not used.volume.read_only):
+            folders = self._folders.get(used.volume)
+            with inputs.opened(used.volume) as root:
+                yield from own_files.findings(root, used, folders.new if folders else {}, start)
 
     def _add_second_name(self, writer: Writer | None, name: str, original: str) -> None:
         """CRIU reopens a file whose name is gone through a hard link, which must be there."""
@@ -152,6 +173,8 @@ class Files:
     def _dependencies(self, used: Usage) -> VolumeInputs:
         if used.volume.is_kubelets:
             return VolumeInputs(supplied=dict(self._supplied_inputs(used)))
+        if digest := origins.digest(used.volume):
+            return VolumeInputs(digest=digest)
         with inputs.opened(used.volume) as root:
             files = dependencies.of_files(root, used)
             known = VolumeInputs((*files, *dependencies.of_listings(root, used, used.listed)))

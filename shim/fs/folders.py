@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from warmpod.linux import mounts, parallel, trees
 from warmpod.linux.syscalls import closing, open_in_root, through
-from warmpod.shim.fs.dependencies import changed
+from warmpod.shim.fs.dependencies import changed, may_be_own
 from warmpod.shim.fs.usage import Usage
 from warmpod.snapshot import checksums, inputs
 from warmpod.snapshot.inputs import Folder, Input, Use
@@ -39,6 +39,8 @@ class Folders:
 
     def __init__(self, volume: Volume) -> None:
         self._volume, self._started = volume, time.time_ns()
+        # Filled by `inputs`: the entries that the container may have made.
+        self.new: dict[str, os.stat_result] = {}
         self._before: dict[str, Listing] = {}
         self._stop = threading.Event()
         counts = itertools.accumulate(self._search())
@@ -72,11 +74,21 @@ class Folders:
                     continue
                 if (earlier := before.get(folder)) and earlier.stamp != now.stamp:
                     self._require_unchanged(usage, folder, earlier, now, checks_names)
+                if earlier or folder in self.new:
+                    self._note_new(usage, folder, earlier, now)
                 # What the container may have made must be there for a restored pod.
                 if earlier or (len(pending) < MAX_SEARCH and now.stamp[3] > self._started):
                     known = {_join(folder, name) for name in (earlier.entries if earlier else ())}
                     pending += sorted(set(_subfolders(folder, now)) - known - set(pending))
                 yield from described(root, usage, folder, now.entries, now.stamp)
+
+    def _note_new(self, usage: Usage, folder: str, before: Listing | None, now: Listing) -> None:
+        for name in now.entries.keys() - (before.entries if before else ()):
+            path, status = _join(folder, name), now.entries[name]
+            # An agent notes the name of each directory that its process makes.
+            is_others = before and _is_unasked(usage, name) and not usage.has_used(path)
+            if _matters(usage, path, status) and not is_others:
+                self.new[path] = status
 
     def _require_unchanged(
         self, usage: Usage, folder: str, before: Listing, now: Listing, checks_names: bool
@@ -90,13 +102,12 @@ class Folders:
             assert status
             if not _matters(usage, path, status) or usage.has_made(path, new):
                 continue
-            is_unasked = not old and usage.misses is not None and name not in usage.misses
+            is_unasked = not old and _is_unasked(usage, name)
             if is_unasked or not (checks_names or stat.S_ISLNK(status.st_mode)):
                 continue
-            # A file that was opened is compared by its content. A new link or directory is taken
-            # to be the container's own.
+            # A file that was opened is compared by its content.
             is_opened = new and path in usage.touched and stat.S_ISREG(status.st_mode)
-            if not is_opened and (old or stat.S_ISREG(status.st_mode)):
+            if not is_opened and (old or not may_be_own(usage, path, status)):
                 raise changed(self._volume, path)
         has_written = any(
             (os.path.dirname(path) or ".") == folder and usage.has_made(path, None)
@@ -126,6 +137,10 @@ def described(
             yield Input(path, Use.READ, now, rights=inputs.rights(status))
 
 
+def _is_unasked(usage: Usage, name: str) -> bool:
+    return usage.misses is not None and name not in usage.misses
+
+
 def _matters(usage: Usage, path: str, status: os.stat_result) -> bool:
     is_ours = path in usage.leads_to_mounts or usage.ignores(path)
     return not is_ours and inputs.matters(os.path.basename(path), status.st_mode)
@@ -149,7 +164,8 @@ def _near(usage: Usage, before: dict[str, Listing], container: int) -> set[str]:
             with suppress(OSError), closing(open_in_root(container, link, os.O_PATH)) as fd:
                 if os.readlink(through(fd)) in places:
                     used |= {folder, *trees.ancestors(folder)}
-    return {".", *used}
+    sought = (folder for folder in before if os.path.basename(folder) in (usage.misses or ()))
+    return {".", *used, *sought}
 
 
 def _listing(root: int, folder: str) -> Listing | None:

@@ -18,12 +18,15 @@ class Usage:
     ignored: tuple[str, ...]
     # Inodes, because a file is often written under one name and kept under another.
     written: set[tuple[int, int]]
+    # The size and modification time in which it left those that it changed.
+    left: dict[tuple[int, int], tuple[int, int]]
     # The folders in it that lead to other volumes. The runtime makes those that are missing.
     leads_to_mounts: set[str] = field(default_factory=set)
     # The names that the container has looked for in vain, if they are known.
     misses: frozenset[str] | None = None
     touched: dict[str, Access] = field(default_factory=dict)
     held_for_writing: set[str] = field(default_factory=set)
+    held_to_overwrite: set[str] = field(default_factory=set)
     appended: set[str] = field(default_factory=set)
     mapped: set[str] = field(default_factory=set)
 
@@ -42,6 +45,19 @@ class Usage:
         """Whether the container wrote the file that is at this path, or one that was."""
         touch = self.touched.get(path)
         return bool(now and self.has_written(now)) or bool(touch and touch.inode in self.written)
+
+    def has_used(self, path: str) -> bool:
+        """Whether it opened that path, or anything below it."""
+        return any(f"{name}/".startswith(f"{path}/") for name in self.touched)
+
+    def is_as_left(self, path: str, now: os.stat_result) -> bool:
+        """For a file that the container opened to write: whether nobody else has changed it."""
+        touch = self.touched[path]
+        size, _, modified, _ = touch.first
+        known = (self.left.get((now.st_dev, now.st_ino)), (size, modified))
+        is_unread = not (touch.is_read or path in self.mapped)
+        is_mapped = path in self.mapped and path in self.held_for_writing
+        return is_unread or is_mapped or (now.st_size, now.st_mtime_ns) in known
 
     def is_log(self, path: str) -> bool:
         is_named_so = bool(inputs.LOG_NAME.fullmatch(self.volume.inside(path)))
@@ -76,7 +92,9 @@ def of(
 ) -> list[Usage]:
     held = {(f.status.st_dev, f.status.st_ino) for f in files if f.writable}
     written = watcher.written | held
-    usages = [Usage(volume, place, ignored, written) for volume, place in places.items()]
+    usages = [
+        Usage(volume, place, ignored, written, watcher.left) for volume, place in places.items()
+    ]
     usages.sort(key=lambda usage: len(usage.place), reverse=True)
     for usage in usages:
         for inner in filter(None, map(usage.relative, places.values())):
@@ -90,6 +108,7 @@ def of(
             usage.touched.setdefault(path, Access.of(file.status))
             for paths, applies in (
                 (usage.held_for_writing, file.writable),
+                (usage.held_to_overwrite, file.writable and not file.appends),
                 (usage.appended, file.appends),
                 (usage.mapped, file.mapped),
             ):

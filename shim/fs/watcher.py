@@ -66,6 +66,8 @@ class Watcher:
         self.touched: dict[str, Access] = {}
         # Each as its device and inode.
         self.written: set[tuple[int, int]] = set()
+        # For those that it changed: the size and modification time that it left them with.
+        self.left: dict[tuple[int, int], tuple[int, int]] = {}
         # The paths that a process outside the container's tree may have opened, as a hook is.
         # True for each that it wrote.
         self.visited: dict[str, bool] = {}
@@ -136,6 +138,11 @@ class Watcher:
             self.touched[path] = Access.of(status)
         touch = self.touched[path]
         touch.events |= events
+        inode = status.st_dev, status.st_ino
+        # Writes through a mapping raise no event. They count if the file is new or was changed.
+        is_own = inode in self.left or not touch.first[0]
+        if events & _MODIFY or (events & _CLOSE_WRITE and is_own):
+            self.left[inode] = status.st_size, status.st_mtime_ns
         if self.notes_visitors and pid not in self._members:
             self.visited[path] = self.visited.get(path, False) or bool(events & _WRITES)
         if stat.S_ISDIR(status.st_mode) and events & _ACCESS and touch.names is None:

@@ -5,7 +5,6 @@ ports, and the gate notes whether any has sent more than a scrape. From when it 
 port is closed.
 """
 
-import re
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -173,7 +172,9 @@ class Gate:
         return self.findings()
 
     def findings(self) -> list[Finding]:
-        ports = self._ports("entered") | (self._ports("received") & self._pod.udp_listeners())
+        ports = self._table.ports("entered") | (
+            self._table.ports("received") & self._pod.udp_listeners()
+        )
         what = "A peer reached port {} before the container was ready."
         return [finding("inbound-traffic", what.format(port)) for port in sorted(ports)]
 
@@ -199,7 +200,9 @@ class Gate:
             self._busy = now, used
         elif now - since > _IDLE_SECONDS:
             # Only the responder can tell a peer from a scrape or a scan.
-            for port in (closed & self._ports("knocked")) - self._redirected - self._suspected:
+            for port in (
+                (closed & self._table.ports("knocked")) - self._redirected - self._suspected
+            ):
                 ours = self._pod.run(self._responder.answer_for(port))
                 self._table.run(f"add element {self._table.name} suspected {{ {port} : {ours} }}")
                 self._suspected.add(port)
@@ -208,7 +211,3 @@ class Gate:
                     f"a peer is waiting for port {min(ports)}, and the unready container is idle"
                 )
                 raise SnapshotError(Reason.START_NEEDS_TRAFFIC, detail)
-
-    def _ports(self, name: str) -> set[int]:
-        listing = self._table.run(f"list set {self._table.name} {name}").partition("elements")[2]
-        return set(map(int, re.findall(r"[{,]\s*(\d+)", listing)))

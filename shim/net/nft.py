@@ -6,6 +6,7 @@ socket closes, so no crash can leave a pod cut off.
 
 import ctypes
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,9 @@ from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.linux import syscalls
 from warmpod.snapshot.manifest import Network
+
+# CRIU marks the packets that it sends to restore a connection's state.
+_CRIUS_MARK = 0xC114
 
 
 class Table:
@@ -39,6 +43,11 @@ class Table:
             raise SnapshotError(Reason.NODE_NOT_SET_UP, f"nftables: {printable(error)}")
         return str(self._library.nft_ctx_get_output_buffer(self._context).decode())
 
+    def ports(self, name: str) -> set[int]:
+        """The elements of a set."""
+        listing = self.run(f"list set {self.name} {name}").partition("elements")[2]
+        return set(map(int, re.findall(r"[{,]\s*(\d+)", listing)))
+
     def close(self) -> None:
         self._library.nft_ctx_free(self._context)
 
@@ -50,6 +59,23 @@ def family(address: str) -> str:
 def ports(numbers: Iterable[int]) -> str:
     """Port 0 stands in for an empty set, which nftables does not allow."""
     return "{ " + (", ".join(str(int(number)) for number in numbers) or "0") + " }"
+
+
+@contextmanager
+def holding_closing_connections(network: str, saved: Network) -> Iterator[None]:
+    """CRIU replays a FIN to one end before the other is back, and the answer would draw a reset."""
+    if not saved.closing_ports:
+        yield
+        return
+    table, both = Table(network, "closing"), ports(saved.closing_ports)
+    try:
+        table.create(f"""chain input {{
+            type filter hook input priority -20
+            meta iiftype loopback meta mark != {_CRIUS_MARK} tcp sport {both} tcp dport {both} drop
+        }}""")
+        yield
+    finally:
+        table.close()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import re
 import socket
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
@@ -28,15 +28,9 @@ FILES = "files.img"
 HEADER_BYTES = 8
 _EXTERNAL = 1
 _UNUSED_MOUNT_GROUPS = 1 << 30
-_TCP_CLOSE, _TCP_LISTEN = 7, 10
+_TCP_ESTABLISHED, _TCP_CLOSE, _TCP_LISTEN = 1, 7, 10
 # The kubelet keeps a volume's files in a folder named after the time, which ..data points to.
 _DATED = re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/|$)")
-
-
-class Summary(NamedTuple):
-    network: Network
-    # The far ends of the connections that were closed, other than those within the pod.
-    lost: list[str]
 
 
 def frames(file: BinaryIO) -> Iterator[bytes]:
@@ -69,7 +63,7 @@ class Image:
 
 def generalise(
     folder: str, addresses: tuple[str, ...], may_differ: Callable[[str], bool]
-) -> Summary:
+) -> Network:
     """Take out of a fresh dump what ties it to the source pod, other than its addresses."""
     path = os.path.join(folder, FILES)
     image = Image(path, pb.file_entry)
@@ -91,15 +85,11 @@ def generalise(
             timer.vsec, timer.vnsec = timer.isec, timer.insec
     own = set(map(ipaddress.ip_address, addresses))
     sockets = image.each("isk")
-    lost = [
-        f"{address} port {port}"
-        for address, port in _close_outside_connections(folder, sockets)
-        if not address.is_loopback and address not in own
-    ]
+    _close_outside_connections(folder, sockets)
     network = _network(sockets, addresses, own)
     image.write(path)
     _generalise_mounts(folder)
-    return Summary(network, sorted(set(lost)))
+    return network
 
 
 def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ...]) -> None:
@@ -164,7 +154,7 @@ def _ends(item: Any) -> tuple[Endpoint, Endpoint]:
     return (_address(item.src_addr), item.src_port), (_address(item.dst_addr), item.dst_port)
 
 
-def _close_outside_connections(folder: str, sockets: list[Any]) -> Iterator[Endpoint]:
+def _close_outside_connections(folder: str, sockets: list[Any]) -> None:
     """A connection goes on only if both ends are in the dump. The rest read as closed."""
     connected = [item for item in sockets if item.proto == socket.IPPROTO_TCP and item.dst_port]
     present = {_ends(item) for item in connected}
@@ -172,7 +162,6 @@ def _close_outside_connections(folder: str, sockets: list[Any]) -> Iterator[Endp
         near, far = _ends(item)
         if (far, near) in present:
             continue
-        yield far
         item.state, item.shutdown, item.src_port, item.dst_port = _TCP_CLOSE, pb.BOTH, 0, 0
         for words in (item.src_addr, item.dst_addr):
             words[:] = [0] * len(words)
@@ -187,9 +176,12 @@ def _network(sockets: list[Any], addresses: tuple[str, ...], own: set[Address]) 
             detail = f"a socket is bound to {quoted(str(address))}, which is not the pod's address"
             raise SnapshotError(Reason.DUMP_FAILED, detail)
     udp = {item.src_port for item in sockets if item.proto == socket.IPPROTO_UDP}
+    connected = (item for item in sockets if item.proto == socket.IPPROTO_TCP and item.dst_port)
+    closing = [item for item in connected if item.state != _TCP_ESTABLISHED]
     return Network(
         addresses,
         uses_addresses=bool(used & own),
         tcp_ports=tuple(sorted({item.src_port for item in sockets if item.state == _TCP_LISTEN})),
         udp_ports=tuple(sorted(udp - {0})),
+        closing_ports=tuple({port for item in closing for _, port in _ends(item)}),
     )

@@ -1,7 +1,7 @@
 """Hide the kernel features that CRIU cannot save, and that libraries can do without.
 
 Told that the kernel has no io_uring, they use epoll. Told that it has no Multipath TCP, as Go asks
-for every listener, they use TCP.
+for every listener, they use TCP. Told that it has no SO_ZEROCOPY, gRPC copies.
 """
 
 import errno
@@ -12,7 +12,9 @@ from typing import Any
 Rule = dict[str, Any]
 
 _IO_URING = ["io_uring_setup", "io_uring_enter", "io_uring_register"]
-_PROTOCOL_ARGUMENT, _MPTCP = 2, 262
+# A call, its error, and the values of its arguments, by their index.
+_MPTCP = "socket", errno.EPROTONOSUPPORT, {2: 262}
+_ZEROCOPY = "setsockopt", errno.ENOPROTOOPT, {1: 1, 2: 60}
 _ARCHITECTURES = {
     "x86_64": ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"],
     "aarch64": ["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
@@ -26,22 +28,23 @@ def for_snapshot(linux: dict[str, Any]) -> dict[str, Any]:
         "architectures": _ARCHITECTURES.get(os.uname().machine, []),
     }
     rules = [*_without(profile.get("syscalls") or [], _IO_URING), _refusal(_IO_URING, errno.ENOSYS)]
-    return {**profile, "syscalls": _without_mptcp(rules)}
+    return {**profile, "syscalls": _refusing(_refusing(rules, *_MPTCP), *_ZEROCOPY)}
 
 
-def _without_mptcp(rules: list[Rule]) -> list[Rule]:
-    sockets = [rule for rule in rules if "socket" in rule["names"]]
-    for rule in sockets:
-        tested = [_PROTOCOL_ARGUMENT, *(condition["index"] for condition in rule.get("args") or [])]
+def _refusing(rules: list[Rule], call: str, code: int, arguments: dict[int, int]) -> list[Rule]:
+    own = [rule for rule in rules if call in rule["names"]]
+    for rule in own:
+        tested = [*arguments, *(condition["index"] for condition in rule.get("args") or [])]
         # Given two conditions on one argument, runc applies the rule if any one condition holds.
         if len(set(tested)) < len(tested):
             return rules
     narrowed = (
-        {**rule, "names": ["socket"], "args": [*(rule.get("args") or []), _protocol("NE")]}
-        for rule in sockets
+        {**rule, "names": [call], "args": [*(rule.get("args") or []), _condition(*pair, "NE")]}
+        for rule in own
+        for pair in arguments.items()
     )
-    refusal = {**_refusal(["socket"], errno.EPROTONOSUPPORT), "args": [_protocol("EQ")]}
-    return [*_without(rules, ["socket"]), *narrowed, refusal]
+    equal = [_condition(*pair, "EQ") for pair in arguments.items()]
+    return [*_without(rules, [call]), *narrowed, {**_refusal([call], code), "args": equal}]
 
 
 def _without(rules: list[Rule], calls: list[str]) -> Iterator[Rule]:
@@ -54,5 +57,5 @@ def _refusal(calls: list[str], code: int) -> Rule:
     return {"names": calls, "action": "SCMP_ACT_ERRNO", "errnoRet": code}
 
 
-def _protocol(comparison: str) -> dict[str, Any]:
-    return {"index": _PROTOCOL_ARGUMENT, "value": _MPTCP, "op": f"SCMP_CMP_{comparison}"}
+def _condition(index: int, value: int, comparison: str) -> dict[str, Any]:
+    return {"index": index, "value": value, "op": f"SCMP_CMP_{comparison}"}

@@ -13,9 +13,9 @@ from enum import Enum, auto
 
 from warmpod.lifecycle.plan import LivenessProbes, Sleep
 from warmpod.shim.net import nft, prober
+from warmpod.shim.net.packets import PASSED, PROBE, RST, Packet, Tap
 from warmpod.shim.net.responder import Responder
 from warmpod.shim.sleep import routines, sockets
-from warmpod.shim.sleep.packets import PASSED, PROBE, RST, Packet, Tap
 from warmpod.shim.sleep.routines import Metrics, Routines
 from warmpod.shim.sleep.sockets import Kubelet, Sockets
 from warmpod.shim.sleep.traffic import Connection, Key, Traffic

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from warmpod.api.probes import Protocol
 from warmpod.lifecycle.plan import Sleep
+from warmpod.shim.net.packets import FIN, RST, Packet
 from warmpod.shim.net.responder import PROBE_AGENT, Get
 from warmpod.shim.sleep.exchanges import Exchanges, beginning_with
-from warmpod.shim.sleep.packets import FIN, RST, Packet
 
 _MAX_CONNECTIONS, _MAX_SCRAPED = 1 << 16, 8
 _SPACE = 1 << 32

@@ -25,8 +25,8 @@ SPECIAL_MAPPINGS = ("[anon", "[heap]", "[stack]", "[vdso]", "[vsyscall]", "[vvar
 MAPPING_FLAGS = frozenset(
     "ac bt dc dd de dp dw ex gd gu hg ht lo me mg mr ms mw nh nr rd rr sd sh sr ss wf wr".split()  # noqa: SIM905
 )
-# Those that it drops, and whose loss changes no result.
-HARMLESS_MAPPING_FLAGS = {"lf": "lock-on-fault", "sl": "a seal"}
+# Those that it drops.
+LOST_MAPPING_FLAGS = {"lf": "lock-on-fault", "sl": "a seal"}
 
 # The socket options that a program can set and read back, other than those that CRIU saves in
 # criu/sockets.c, sk-inet.c and sk-tcp.c. A restore sets them again.
@@ -39,7 +39,7 @@ REPAIRED_OPTIONS = {
         45: "SO_SELECT_ERR_QUEUE",
         46: "SO_BUSY_POLL",
         47: "SO_MAX_PACING_RATE",
-        # gRPC sets it on every listener. sockets.py refuses it where it may be in use.
+        # Only a container that started cold can set it. sockets.py refuses it where it is in use.
         60: "SO_ZEROCOPY",
         69: "SO_PREFER_BUSY_POLL",
         74: "SO_TXREHASH",

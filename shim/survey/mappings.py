@@ -50,17 +50,17 @@ def _findings(pid: int, path: str, link: str, flags: set[str], key: int) -> Iter
     if is_plain and not key and flags <= known.MAPPING_FLAGS:
         return
     what = f"{procfs.named(pid)} has mapped {quoted(path) if path else 'memory'}"
-    harmless = [text for flag, text in known.HARMLESS_MAPPING_FLAGS.items() if flag in flags]
+    lost = [text for flag, text in known.LOST_MAPPING_FLAGS.items() if flag in flags]
     if not is_plain or flags & {"io", "pf"}:
         yield finding("mapping", f"{what}, which CRIU cannot save.")
     elif flags & _USERFAULT:
         yield finding("mapping", f"{what} under a userfaultfd, which CRIU cannot save.")
-    elif unknown := flags - known.MAPPING_FLAGS - set(known.HARMLESS_MAPPING_FLAGS):
+    elif unknown := flags - known.MAPPING_FLAGS - set(known.LOST_MAPPING_FLAGS):
         # The kernel sets this one on every file of a filesystem with direct access.
         if unknown != {"mm"}:
             yield finding("unknown-state", f"{what} with the flags {' '.join(sorted(unknown))}.")
     else:
-        yield finding("memory-settings", f"{what} with {(*harmless, 'a protection key')[0]}.")
+        yield finding("memory-settings", f"{what} with {(*lost, 'a protection key')[0]}.")
 
 
 def _is_plain(path: str, link: str) -> bool:

@@ -39,6 +39,16 @@ class Surroundings(NamedTuple):
                 yield finding("pod-state", f"a restored pod would lack {name}.")
 
 
+def semaphores(init: int) -> Iterator[Finding]:
+    """The kernel does not show whether an operation was made with SEM_UNDO, and CRIU drops that."""
+    with syscalls.inside("ipc", processes.namespace(init, "ipc")):
+        rows = atomicfile.read_text("/proc/sysvipc/sem").splitlines()[1:]
+    for _, number, *_, operated, _ in map(str.split, rows):
+        if int(operated):
+            what = f"the System V semaphore {number} is in use, and would lose any SEM_UNDO."
+            yield finding("unknown-state", what)
+
+
 def _queues(init: int) -> Iterator[str]:
     flags = os.O_RDONLY | os.O_DIRECTORY
     with (

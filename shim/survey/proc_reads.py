@@ -1,18 +1,17 @@
-"""Notices a program that reads its start time, its CPU times or its memory limit."""
+"""Notices a program that sets a sysctl, or reads its memory limit."""
 
 import ctypes
 import os
-import re
 import struct
 from collections.abc import Iterable
 
-from warmpod.linux import mounts, processes, procfs, syscalls
+from warmpod.api.errors import quoted
+from warmpod.linux import mounts, processes, syscalls
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
 
-_CLOEXEC_NONBLOCK, _ADD_MOUNT, _OPEN, _AT_FDCWD = 0x3, 0x11, 0x20, -100
+_CLOEXEC_NONBLOCK, _ADD_MOUNT, _CLOSE_WRITE, _OPEN, _AT_FDCWD = 0x3, 0x11, 0x8, 0x20, -100
 _EVENT = struct.Struct("IBBHQii")
-_STAT = re.compile(r"/proc/\d+(/task/\d+)?/stat")
 # Each event that is read costs an open. The first ones are those of the start-up.
 _MOST_EVENTS = 1024
 
@@ -20,7 +19,7 @@ _MOST_EVENTS = 1024
 class _Opens:
     """The kernel queues the events, up to its own limit, until they are asked for."""
 
-    def __init__(self, init: int, places: Iterable[str]) -> None:
+    def __init__(self, init: int, places: Iterable[str], event: int = _OPEN) -> None:
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
         self._fd = syscalls.call("fanotify_init", _CLOEXEC_NONBLOCK, flags)
         self._is_complete = True
@@ -30,7 +29,7 @@ class _Opens:
                     syscalls.closing(processes.root(init)) as root,
                     syscalls.closing(syscalls.open_in_root(root, place, os.O_PATH)) as mount,
                 ):
-                    path, mask = syscalls.through(mount).encode(), ctypes.c_uint64(_OPEN)
+                    path, mask = syscalls.through(mount).encode(), ctypes.c_uint64(event)
                     syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path)
             except OSError:
                 # Not every kernel lets these filesystems be watched.
@@ -56,16 +55,13 @@ class _Opens:
         return found
 
 
-class ProcReads(_Opens):
+class SysctlWrites(_Opens):
     def __init__(self, init: int) -> None:
-        super().__init__(init, ["/proc"])
+        super().__init__(init, ["/proc"], _CLOSE_WRITE)
 
-    def finish(self, pids: list[int]) -> list[Finding]:
-        readers = {pid for pid, path in self._finish() if _STAT.fullmatch(path)}
-        what = "{} has read a process's start time or CPU time. Both begin anew at a restore."
-        return [
-            finding("process-times", what.format(procfs.named(p))) for p in pids if p in readers
-        ]
+    def finish(self) -> list[Finding]:
+        paths = (path for _, path in self._finish() if path.startswith("/proc/sys/"))
+        return [finding("pod-state", f"the container has set {quoted(path)}.") for path in paths]
 
 
 class LimitReads(_Opens):

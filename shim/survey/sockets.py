@@ -13,11 +13,12 @@ from typing import NamedTuple
 from warmpod.api.errors import quoted
 from warmpod.lifecycle.plan import Container
 from warmpod.linux import atomicfile, procfs, syscalls, unix_diag
+from warmpod.shim.net.peers import Outbound
 from warmpod.shim.survey import known
 from warmpod.shim.survey.descriptors import Descriptor, has_input
 from warmpod.shim.survey.socket_options import Options
 from warmpod.snapshot.hazards import finding
-from warmpod.snapshot.manifest import Finding, SocketOption
+from warmpod.snapshot.manifest import Finding, SocketOption, SocketOwner
 from warmpod.snapshot.volumes import VolumeKind
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -27,6 +28,7 @@ _Ends = set[tuple[Endpoint, Endpoint | None]]
 
 _ESTABLISHED, _SYN_SENT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 2, 7, 8, 10
 _SO_PEERNAME, _SO_ZEROCOPY, _UDP_CORK, _MPTCP = 28, 60, 1, 262
+_PEER = struct.Struct("iii")
 _IP = (socket.AF_INET, socket.AF_INET6)
 
 
@@ -50,7 +52,7 @@ class Sockets:
         self._options = Options(init)
         self._tcp: list[_Tcp] = []
 
-    def survey(self) -> Iterator[Finding | SocketOption]:
+    def survey(self) -> Iterator[Finding | SocketOption | SocketOwner | Outbound]:
         has_unix, zero_copy = False, []
         for held in self._by_inode.values():
             # Before the pause, a socket may close at any moment.
@@ -62,6 +64,7 @@ class Sockets:
                     continue
                 if line.family == socket.AF_UNIX:
                     yield from self._bound(held, line.getsockname())
+                    yield from _owner(held, line)
                 is_connected = False
                 if line.type == socket.SOCK_STREAM and line.family in _IP:
                     self._tcp.append(_tcp(held, line))
@@ -97,7 +100,7 @@ class Sockets:
     def _is_local(self, address: Address) -> bool:
         return address.is_loopback or address in self._own
 
-    def _connections(self, ends: _Ends) -> Iterator[Finding]:
+    def _connections(self, ends: _Ends) -> Iterator[Finding | Outbound]:
         """A connection survives only if the container holds both of its ends."""
         listeners = {item.near[1]: item for item in self._tcp if item.state == _LISTEN}
         for held, state, near, far, unread in self._tcp:
@@ -105,8 +108,11 @@ class Sockets:
                 if unread and self._has_closed_caller(near[1]):
                     what = f"{held.holder} has not accepted a message for its port {near[1]}."
                     yield finding("lost-data", what)
-            elif far is None or not self._is_local(far[0]) or (far, near) in ends:
+            elif far is None or (far, near) in ends:
                 continue
+            elif not self._is_local(far[0]):
+                if state == _ESTABLISHED and near[1] not in listeners:
+                    yield Outbound(held.holder, *far, near[1])
             elif state in (_CLOSE, _CLOSE_WAIT):
                 if unread:
                     what = f"{held.holder} has not read the last {unread} bytes of a connection"
@@ -114,9 +120,8 @@ class Sockets:
             elif far[1] in listeners and (state in (_ESTABLISHED, _SYN_SENT) or self._waits(near)):
                 what = f"{listeners[far[1]].held.holder} has not accepted a connection"
                 yield finding("lost-data", f"{what} that {held.holder} made to port {far[1]}.")
-            elif near[1] not in listeners and far[1] not in listeners:
-                what = f"the connection of {held.holder} to another container's port {far[1]}"
-                yield finding("outside-connection", f"{what} reads as closed in a restored pod.")
+            elif state == _ESTABLISHED and not listeners.keys() & {near[1], far[1]}:
+                yield Outbound(held.holder, *far, near[1])
 
     def _waits(self, caller: Endpoint) -> bool:
         return any(far == caller and state == _CLOSE_WAIT for _, far, state, _ in self._queued())
@@ -160,6 +165,13 @@ def _taken(held: Descriptor) -> socket.socket:
         if os.readlink(syscalls.through(fd)) != held.path:
             raise FileNotFoundError(f"descriptor {held.fd} is another file by now")
         return socket.socket(fileno=os.dup(fd))
+
+
+def _owner(held: Descriptor, line: socket.socket) -> Iterator[SocketOwner]:
+    _, uid, gid = _PEER.unpack(line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+    # A socket without a peer has -1 for both.
+    if uid > 0 or gid > 0:
+        yield SocketOwner(held.inner, held.fd, uid, gid)
 
 
 def _obstacle(line: socket.socket) -> str:

@@ -74,7 +74,7 @@ def _process(pid: int, init: int) -> Iterator[Finding]:
         policy = b"".join(file.read(64).split()[1:2]).decode()
     if policy not in ("default", ""):
         what = f"{procfs.named(pid)} loses its NUMA policy, {printable(policy)}."
-        yield finding("memory-settings", what)
+        yield finding("numa-policy", what)
 
 
 def _thread(pid: int, tid: int) -> Iterator[Finding]:

@@ -31,6 +31,7 @@ NAMES = (
     "verify",
     "from",
     "version",
+    "max-age",
     "ignore-env",
     "ignore-paths",
     "gpu-sharing",
@@ -41,7 +42,9 @@ NAMES = (
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
 _MAX_PROBLEMS = 4
-_LONGEST_IDLE = 30 * 86400
+_DAY = 86400
+# For a snapshot whose start-up fetched anything.
+DEFAULT_MAX_AGE = 7 * _DAY
 # Seconds by default and at most. The kubelet is waiting while the last two run.
 _CALL_TIMEOUTS = {
     "warmup": (600, 3600),
@@ -92,6 +95,8 @@ class Annotations(msgspec.Struct, frozen=True):
     verify: Probe | None = None
     source: str = ""
     version: str = ""
+    # In seconds. None if the pod sets none.
+    max_age: float | None = None
     ignore_env: tuple[str, ...] = ()
     ignore_paths: tuple[str, ...] = ()
     gpu_sharing: GpuSharing | None = None
@@ -169,15 +174,15 @@ def _sharing(word: str) -> GpuSharing:
         raise _bad(f"{PREFIX}gpu-sharing cannot be {quoted(word)}; it takes none or ipc") from None
 
 
-def _idle_time(text: str) -> float:
+def _duration(name: str, text: str, most_days: int) -> float:
     """A bare number is refused, because 5 could mean seconds or minutes."""
     with suppress(ValueError):
         parts = re.findall(r"[0-9.]+\s*[^0-9.]*", text)
         seconds = sum(map(parse_duration, parts))
-        if "".join(parts) == text and text[-1:].isalpha() and 1 <= seconds <= _LONGEST_IDLE:
+        if "".join(parts) == text and text[-1:].isalpha() and 1 <= seconds <= most_days * _DAY:
             return seconds
     raise _bad(
-        f"{PREFIX}sleep-after cannot be {quoted(text)}; it takes a duration from 1s to 30d with"
+        f"{PREFIX}{name} cannot be {quoted(text)}; it takes a duration from 1s to {most_days}d with"
         " its unit, such as 90s, 5m or 1h30m"
     )
 
@@ -193,7 +198,7 @@ def _depth(given: Mapping[str, str]) -> Depth:
 
 def _kinds(items: tuple[str, ...]) -> tuple[str, ...]:
     for item in items:
-        if item.lower() not in hazards.KINDS:
+        if item.lower() not in (*hazards.KINDS, *hazards.FORMER_KINDS):
             raise _bad(
                 f"{PREFIX}accept names {quoted(item)}, which is not a kind of finding;"
                 f" the nearest is {nearest(item, hazards.KINDS)}"
@@ -300,10 +305,11 @@ _READERS: dict[str, Callable[[Mapping[str, str], str], object]] = {
     "verify": _verify,
     "from": lambda given, name: _source(given[name]),
     "version": lambda given, name: given[name],
+    "max-age": lambda given, name: _duration(name, given[name], 3650),
     "ignore-env": _items,
     "ignore-paths": lambda given, name: _paths(_items(given, name, separators=r"[,\n]")),
     "gpu-sharing": lambda given, name: _sharing(given[name]),
     "accept": lambda given, name: _kinds(_items(given, name)),
-    "sleep-after": lambda given, name: _idle_time(given[name]),
+    "sleep-after": lambda given, name: _duration(name, given[name], 30),
     "sleep-to": lambda given, _: _depth(given),
 }

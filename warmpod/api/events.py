@@ -26,6 +26,7 @@ class Reason(Enum):
     CAPTURE_REQUESTED = "CaptureRequested"
     WORKLOAD_CHANGED = "WorkloadChanged"
     FILES_CHANGED = "FilesChanged"
+    SNAPSHOT_TOO_OLD = "SnapshotTooOld"
     HOST_DIFFERS = "HostDiffers"
     SNAPSHOT_UNUSABLE = "SnapshotUnusable"
     BAD_ANNOTATION = "BadAnnotation"
@@ -70,6 +71,7 @@ ADVICE = {
     Reason.CAPTURE_REQUESTED: "",
     Reason.WORKLOAD_CHANGED: "",
     Reason.FILES_CHANGED: "If that file does not matter, list it in warmpod.io/ignore-paths.",
+    Reason.SNAPSHOT_TOO_OLD: "To keep snapshots for longer, set warmpod.io/max-age.",
     Reason.HOST_DIFFERS: "",
     Reason.SNAPSHOT_UNUSABLE: "",
     Reason.BAD_ANNOTATION: "Correct the annotation and create the pod again.",
@@ -120,6 +122,13 @@ _OPENING = {
     Event.NOT_ASLEEP: "It could not fall asleep",
     Event.WAKE_FAILED: "It could not wake, and is restarted",
 }
+# Every workload meets these, so they are no warning.
+_EXPECTED = (
+    Reason.NO_SNAPSHOT,
+    Reason.SNAPSHOT_TOO_OLD,
+    Reason.CAPTURE_REQUESTED,
+    Reason.CAPTURE_IN_PROGRESS,
+)
 # A container can have any number of these.
 RECURRING = (Event.ASLEEP, Event.AWAKE)
 # For a sleep, the advice on other reasons would speak of snapshots.
@@ -144,11 +153,12 @@ class Outcome(msgspec.Struct, frozen=True):
     is_unwanted: bool = False
     # For a fallback: the restore was detached, so the cold start is that of a new container.
     has_restarted: bool = False
+    # For a backoff: why the last capture failed.
+    cause: Reason | None = None
 
     @property
     def is_warning(self) -> bool:
-        expected = (Reason.NO_SNAPSHOT, Reason.CAPTURE_REQUESTED, Reason.CAPTURE_IN_PROGRESS)
-        is_usual = self.event is not Event.CAVEAT and self.reason in (None, *expected)
+        is_usual = self.event is not Event.CAVEAT and self.reason in (None, *_EXPECTED)
         return self.is_unwanted or not is_usual
 
     def message(self) -> str:

@@ -9,11 +9,7 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 _self = sys.modules[__name__]
 
-if sys.version_info >= (3, 7):  # noqa: UP036
-    try:  # noqa: SIM105
-        __import__("warmpod_agent").start(os.path.dirname(_here))
-    except Exception:  # noqa: BLE001 - the program matters more than the agent
-        pass
+__import__("warmpod_start")
 
 sys.path[:] = [_entry for _entry in sys.path if _entry != _here]
 del sys.modules[__name__]

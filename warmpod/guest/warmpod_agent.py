@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from warmpod.guest import warmpod_clocks as clocks
+    from warmpod.guest import warmpod_ids as ids
     from warmpod.guest.warmpod_engines import Engines
     from warmpod.guest.warmpod_imports import Imports
     from warmpod.guest.warmpod_misses import Misses
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from warmpod.guest.warmpod_seeds import Seeds
 else:
     import warmpod_clocks as clocks
+    import warmpod_ids as ids
     from warmpod_engines import Engines
     from warmpod_imports import Imports
     from warmpod_misses import Misses
@@ -40,6 +42,8 @@ SIGNAL = 61
 MARK = "agent.mark"
 ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
+SOURCE = "agent.source"
+TOKEN = "a token"
 MAX_ANSWER = 60_000
 _MAX_RESULT = 50_000
 
@@ -57,7 +61,13 @@ class Agent:
         imports = Imports()
         self._engines = Engines(orders["has_gpus"], imports)
         self._names, self._seeds = Names(), Seeds(imports)
-        self._misses = Misses()
+        self._misses, self._ids = Misses(), ids.Ids()
+        if orders["restored"]:
+            # Its parent may have no agent, and so have passed the source pod's variables on.
+            source = self._source()["environment"]
+            for name in source.keys() & self._given.keys():
+                if os.environ.get(name) == source[name]:
+                    os.environ[name] = self._given[name]
         if "watched" in orders:
             self._misses.watch()
             self._names.watch(orders, imports)
@@ -68,10 +78,13 @@ class Agent:
         _signal.signal(SIGNAL, self._on_signal)
         sys.meta_path.insert(0, imports)
 
-    def _orders(self) -> dict[str, Any]:
-        with open(os.path.join(self._folder, ORDERS), "rb") as file:
+    def _orders(self, name: str = ORDERS) -> dict[str, Any]:
+        with open(os.path.join(self._folder, name), "rb") as file:
             orders: dict[str, Any] = marshal.load(file)
         return orders
+
+    def _source(self) -> dict[str, Any]:
+        return self._orders(SOURCE)
 
     def _on_signal(self, *_: object) -> None:
         """A process can be dumped in here, so a signal that comes meanwhile may be a restore's."""
@@ -96,7 +109,10 @@ class Agent:
             # A restored process can be captured in its turn.
             self._is_renewed = False
             self._seeds.find()
-            if self._answer("\n".join(["ready", *self._names.taken(self._engines.vouched())])):
+            self._ids.find()
+            taken = self._names.taken(self._engines.vouched())
+            token = [f"{TOKEN}="] if self._ids.has_generated_token else []
+            if self._answer("\n".join(["ready", *taken, *token])):
                 self._last_rehearsal = orders["rehearsal"]
 
     def _answer(self, text: str) -> bool:
@@ -113,8 +129,11 @@ class Agent:
     def _renew(self, environment: dict[str, str]) -> None:
         if not self._is_renewed:
             self._names.refresh(self._given, environment)
-            self._given = environment
             self._seeds.renew()
+            self._ids.renew(self._given, environment)
+            ids.keep_socket_owners(self._source()["socket_owners"])
+            clocks.renew()
+            self._given = environment
             self._is_renewed = True
 
     def _begin(self, task: str, verb: str, *arguments: str) -> None:

@@ -35,6 +35,7 @@ _DRAWS = {
 }
 _MODULI = (2**31, 2**31 - 1, 2**32 - 1, 2**63 - 1, 10**6, 10**9)
 _LOW = 2**32
+_CUTS = (2**32, 2**32 - 1, 2**31, 2**31 - 1)
 # People choose small numbers. Below the first, a seed is never taken for drawn. Below the second,
 # only the seeding statement itself is believed.
 _TINY, _SMALL = 256, 10_000
@@ -130,6 +131,9 @@ def _callers(frame: FrameType | None) -> list[FrameType]:
 def _is_now(seed: Any) -> bool:
     """The clock counts as entropy, because it too differs between cold starts."""
     is_number = isinstance(seed, (int, float)) and abs(seed) < 2**64
+    # NumPy takes 32 bits, so programs cut the milliseconds down.
+    if is_number and any((time.time() * 1e3 - seed) % cut < 5000 for cut in _CUTS):
+        return True
     return is_number and any(abs(seed / unit - time.time()) < 60 for unit in (1, 1e3, 1e6, 1e9))
 
 

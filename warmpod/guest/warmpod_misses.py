@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 TOO_MANY = "/"
 _MAX_BYTES = 50_000
 _CALLS = ("stat", "lstat", "access", "open", "readlink", "listdir", "scandir", "chdir", "statvfs")
+# The names that these make were missing, too.
+_MAKERS = {"mkdir": 0, "symlink": 1}
 _ABILITIES = (
     "supports_dir_fd",
     "supports_fd",
@@ -31,6 +33,7 @@ class Watched:
         functools.update_wrapper(self, real)
         self.__module__ = "builtins" if real is io.open else "os"
         self._real, self._misses = real, misses
+        self._made = _MAKERS.get(real.__name__)
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         try:
@@ -38,7 +41,9 @@ class Watched:
         except (FileNotFoundError, NotADirectoryError) as error:
             self._misses.note(error.filename)
             raise
-        if result is False:
+        if self._made is not None:
+            self._misses.note((*arguments, *named.values())[self._made])
+        elif result is False:
             self._misses.note(arguments[0] if arguments else named["path"])
         return result
 
@@ -53,7 +58,7 @@ class Misses:
         self._replaced: list[tuple[Any, str, Watched]] = []
 
     def watch(self) -> None:
-        for name in _CALLS:
+        for name in (*_CALLS, *_MAKERS):
             real = getattr(os, name)
             watched = Watched(real, self)
             self._replaced.append((os, name, watched))

@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from typing import Any
 
     from warmpod.guest import warmpod_program as program
+    from warmpod.guest.warmpod_ids import PACKAGES
     from warmpod.guest.warmpod_imports import Imports
 else:
     import warmpod_program as program
+    from warmpod_ids import PACKAGES
 
 # These modules read on their caller's behalf.
 _GO_BETWEENS = {
@@ -35,8 +37,9 @@ _BINDING = (
     *("bind", "create_server", "start_server", "uvicorn"),
     *("HTTPServer", "ThreadingHTTPServer", "TCPServer", "ThreadingTCPServer", "UDPServer"),
 )
-# warmpod sets it in every container, so code that goes through all the variables reads it too.
-_WITNESS = "PYTHONPATH"
+# Every container has these, so code that goes through all the variables reads one too.
+_WITNESS = "PYTHONPATH" if "PYTHONPATH" in os.environ else "PATH"
+_ADDRESS = "its own address"
 _MAX_READS = 10_000
 _LISTENING = "0A"
 
@@ -46,10 +49,15 @@ class Read:
 
     def __init__(self, frame: FrameType, name: str, value: str) -> None:
         self.code, self.offset, self.line = frame.f_code, frame.f_lasti, frame.f_lineno
-        self.package = str(frame.f_globals.get("__package__")).partition(".")[0]
+        module = frame.f_globals.get("__package__") or frame.f_globals.get("__name__")
+        self.package = str(module).partition(".")[0]
         self.is_librarys = program.is_installed(self.code.co_filename)
         self.name, self.value = name, value
         self.is_for_request = name != _WITNESS and _is_serving()
+
+    def place(self) -> str:
+        line = f"{os.path.basename(self.code.co_filename)[-40:]}:{self.line}"
+        return f"{line} in the package {self.package[:40]}" if self.is_librarys else line
 
     def users(self) -> int:
         # The other references are this object's and the argument.
@@ -57,7 +65,7 @@ class Read:
 
     def is_taken(self, witness: Read | None) -> bool:
         """`witness` is the read that shows this one to be part of a pass through all variables."""
-        if self.package in _HARMLESS_PACKAGES:
+        if self.package in (*_HARMLESS_PACKAGES, *PACKAGES):
             return False
         is_named = not (self.is_for_request or (self.is_librarys and self.name == "HOSTNAME"))
         if witness:
@@ -83,6 +91,7 @@ class Names:
         self._copies: list[dict[str, str]] = []
         self._reads: dict[tuple[str, int, int], Read] = {}
         self._watched: tuple[str, ...] = ()
+        self._addresses: tuple[str, ...] = ()
         # Variables that a parent, such as a shell script, made from another: that one's name.
         self._derived: dict[str, str] = {}
 
@@ -92,7 +101,7 @@ class Names:
                 _, found, rest = os.environ[name].partition(text)
                 if found and not rest[:1].isalnum():
                     self._derived[name] = source
-        watched = self._watched = (*orders["watched"], *self._derived, _WITNESS)
+        watched = self._watched = (*orders["watched"], *self._derived, _ADDRESS, _WITNESS)
         kind: Any = type(os.environ)
         get, note = kind.__getitem__, self._note
 
@@ -107,7 +116,27 @@ class Names:
         for module in filter(None, (_socket, sys.modules.get("socket"))):
             program.observe(module, "gethostname", lambda at, name: note(at, "HOSTNAME", name))
         program.observe(os, "uname", self._note_uname)
+        self._addresses = orders["addresses"]
+        imports.after["socket"] = self._watch_sockets
+        if "socket" in sys.modules:
+            self._watch_sockets(sys.modules["socket"])
         imports.after["platform"] = lambda found: program.observe(found, "uname", self._note_uname)
+
+    def _watch_sockets(self, module: Any) -> None:
+        """Programs learn their address by connecting a datagram socket, which sends nothing."""
+        real = module.socket.getsockname
+
+        def getsockname(line: Any) -> Any:
+            name = real(line)
+            with suppress(Exception):
+                frame = sys._getframe(1)
+                is_own = name[0] in self._addresses and line.getpeername()[0] not in self._addresses
+                is_programs = not program.is_installed(frame.f_code.co_filename)
+                if is_own and is_programs and line.type == _socket.SOCK_DGRAM:
+                    return (self._note(frame, _ADDRESS, name[0]), *name[1:])
+            return name
+
+        module.socket.getsockname = getsockname
 
     def _note_uname(self, frame: FrameType, result: Any) -> None:
         """Most callers want only the system or the machine."""
@@ -141,7 +170,7 @@ class Names:
             if name == _WITNESS or (engine and (read.is_librarys or read.package == engine)):
                 continue
             if name not in found and read.is_taken(self._reads.get((_WITNESS, code, offset))):
-                found[name] = f"{name}={os.path.basename(read.code.co_filename)[-40:]}:{read.line}"
+                found[name] = f"{name}={read.place()}"
         kept = {id(r.value) for r in self._reads.values() if r.name == _WITNESS and r.users()}
         copies = program.held(dict) if kept else []
         self._copies = [copy for copy in copies if id(dict.get(copy, _WITNESS)) in kept]

@@ -57,6 +57,11 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     pod: Pod
     # What made the pod, such as Deployment/llm. Empty for a bare pod.
     controller: str = ""
+    # It changes with the pod's template. Empty for a bare pod.
+    revision: str = ""
+    # When `kubectl rollout restart` was last run on that template. 0 if never.
+    restarted_at: float = 0
+    has_company: bool = True
     attempt: int = 0
     addresses: tuple[str, ...] = ()
     # The variables that differ between replicas.
@@ -109,6 +114,8 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     # Paths in the container of the files that the kubelet makes anew for each pod.
     per_pod_files: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
+    # Those of them that hold the pod's name or UID.
+    naming_files: tuple[str, ...] = ()
     # The folders in which the kubelet keeps the current content of its ConfigMaps and Secrets.
     config_versions: tuple[str, ...] = ()
     # Names of the variables that hold the pod's own name or address, which no later pod has.

@@ -32,6 +32,28 @@ def memory_room(pid: int) -> int | None:
     return min(rooms, default=None)
 
 
+def oom_kills(pid: int) -> int:
+    """How many processes of that cgroup the kernel has killed for want of memory."""
+    name = "memory.oom_control" if is_v1() else "memory.events"
+    return _oom_kills_in(f"{_memory_folder(pid)}/{name}")
+
+
+def oom_kills_on_node() -> int:
+    return _oom_kills_in("/proc/vmstat")
+
+
+def _oom_kills_in(path: str) -> int:
+    return int(dict(map(str.split, atomicfile.read_text(path).splitlines())).get("oom_kill", 0))
+
+
+def unified(pid: int, container_id: str) -> str:
+    """The container's own cgroup v2, relative to /sys/fs/cgroup. Empty if it has none."""
+    rows = atomicfile.read_text(f"/proc/{pid}/cgroup").splitlines()
+    path = next((row.removeprefix("0::") for row in rows if row.startswith("0::")), "")
+    # A node with cgroup v1 has that hierarchy in a folder of its own.
+    return f"{'unified' * is_v1()}{path}".lstrip("/") if container_id in path else ""
+
+
 def members(pid: int) -> set[int]:
     """The processes in the cgroup of `pid`."""
     return set(map(int, atomicfile.read_text(f"{_memory_folder(pid)}/cgroup.procs").split())) - {0}

@@ -1,6 +1,7 @@
 """Read /proc for one process. The results are empty if the process has exited."""
 
 import os
+import signal
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -38,6 +39,12 @@ def threads(pid: int) -> list[int]:
 
 def is_alive(pid: int) -> bool:
     return not status(pid).get("State", "Z").startswith("Z")
+
+
+def was_killed(pid: int) -> bool:
+    """Whether it is gone, or SIGKILL has been sent to it. That stays pending in its zombie."""
+    pending = status(pid).get("ShdPnd")
+    return pending is None or bool(int(pending, 16) >> (signal.SIGKILL - 1) & 1)
 
 
 def resident_bytes(pid: int) -> int:

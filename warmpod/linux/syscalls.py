@@ -14,6 +14,12 @@ _PR_SET_PDEATHSIG = 1
 _SYS_OPENAT2 = 437
 # On x86-64, and in the table that arm64 and newer architectures share.
 _NUMBERS = {
+    "fsopen": (430, 430),
+    "fsconfig": (431, 431),
+    "fsmount": (432, 432),
+    "perf_event_open": (298, 241),
+    "setresuid": (117, 147),
+    "setresgid": (119, 149),
     "ioprio_set": (251, 30),
     "ioprio_get": (252, 31),
     "kcmp": (312, 272),
@@ -111,10 +117,15 @@ def mapped(size: int, rights: int, flags: int, fd: int = -1, offset: int = 0) ->
         call("munmap", ctypes.c_void_p(address), ctypes.c_size_t(size))
 
 
-def is_in_ram(path: str) -> bool:
+def filesystem_type(path: str) -> int:
+    """Its magic number."""
     status = ctypes.create_string_buffer(256)
     call("statfs", os.fsencode(path), status)
-    return bool(struct.unpack_from("l", status)[0] == _TMPFS_MAGIC)
+    return int(struct.unpack_from("l", status)[0]) & 0xFFFFFFFF
+
+
+def is_in_ram(path: str) -> bool:
+    return filesystem_type(path) == _TMPFS_MAGIC
 
 
 def fallocate(fd: int, mode: int, offset: int, size: int) -> None:

@@ -4,8 +4,9 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 
-from warmpod.linux.syscalls import closing, open_beneath
+from warmpod.linux.syscalls import closing, open_beneath, open_in_root, through
 
 _VANISHED = (FileNotFoundError, NotADirectoryError)
 
@@ -58,6 +59,16 @@ def status_of(root: int, path: str) -> os.stat_result | None:
         if isinstance(error, _VANISHED) or error.errno == errno.ELOOP:
             return None
         raise
+
+
+def small_file(root: int, path: str, most: int) -> bytes:
+    """Its content, as a process whose root that is would read it. Empty if it is no such file."""
+    with suppress(OSError), closing(open_in_root(root, path, os.O_PATH)) as place:
+        status = os.fstat(place)
+        if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= most:
+            with open(through(place), "rb") as file:
+                return file.read(most)
+    return b""
 
 
 def ancestors(path: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ MODULES = (
     "warmpod_clocks.py",
     "warmpod_engines.py",
     "warmpod_entropy.py",
+    "warmpod_ids.py",
     "warmpod_imports.py",
     "warmpod_misses.py",
     "warmpod_names.py",
@@ -20,6 +21,7 @@ MODULES = (
     "warmpod_seeds.py",
     "warmpod_sglang.py",
     "warmpod_sharing.py",
+    "warmpod_start.py",
     "warmpod_vllm.py",
 )
 # Part of the fingerprint, because a snapshot's memory holds the source pod's agent. Change it only

@@ -13,8 +13,8 @@ from warmpod.snapshot.manifest import Finding
 
 
 class Grade(Enum):
-    # A harmless difference. Each restored pod gets a SnapshotCaveat event.
-    CAVEAT = "caveat"
+    # It changes no result. The snapshot notes it, and no pod gets a warning.
+    HARMLESS = "harmless"
     # It could lose data or change an answer. Only a pod that accepts the kind is restored.
     WRONG = "wrong"
     # CRIU cannot dump it, or cannot restore it. No pod can accept that.
@@ -28,30 +28,46 @@ class Kind(NamedTuple):
 
 
 _MAX_SENTENCES = 3
-_REFRESH = "in warmpod.io/after-restore; /.warmpod/identity.json has the new values"
 OWN_NAME, POST_START = "own-name", "post-start"
+# A pod with an after-restore hook or the control directory is told of a restore, and renews these.
+RENEWABLE = (OWN_NAME, "peer-call", "outside-connection", "token-read", "pod-file-read")
+# Snapshots of earlier releases have findings of these kinds, and pods that name them accept them.
+FORMER_KINDS = ("own-address", "process-times")
 
 KINDS = {
-    # Processes, memory, descriptors and sockets.
+    # The network.
+    "peer-call": Kind(
+        Grade.WRONG,
+        "Start-up called a peer, and not for a download or telemetry. A login or a registration"
+        " would hold for the source pod alone.",
+        "Make that call in warmpod.io/after-restore too, or only once the pod is ready.",
+    ),
     "outside-connection": Kind(
-        Grade.CAVEAT,
-        "A connection to another host reads as closed.",
-        "Make sure that the program reconnects.",
+        Grade.WRONG,
+        "A connection to another host or container is open, and would read as closed. HTTP clients"
+        " expect that, but database and broker clients often do not.",
+        "Connect at the first request, or again in warmpod.io/after-restore.",
     ),
-    "own-address": Kind(
-        Grade.CAVEAT,
-        "A socket is bound to the pod's address. It moves, but a copy of the address does not.",
-        f"If the program tells others its address, have it look again {_REFRESH}.",
-    ),
-    "process-times": Kind(
-        Grade.CAVEAT,
-        "The program read a process's start time or CPU time. Both begin anew at a restore.",
-        "If it compares them with later readings, read them again in warmpod.io/after-restore.",
+    # Processes, memory, descriptors and sockets.
+    "numa-policy": Kind(
+        Grade.HARMLESS,
+        "A NUMA policy is not set again. That can only cost speed.",
+        "If the program needs it, set it again in warmpod.io/after-restore.",
     ),
     "memory-settings": Kind(
-        Grade.CAVEAT,
-        "A NUMA policy, protection key, seal or lock-on-fault is not set again.",
-        "If the program needs it, set it again in warmpod.io/after-restore.",
+        Grade.WRONG,
+        "A mapping has a protection key, a seal or lock-on-fault, which it would lose.",
+        "Set it only after the container is ready.",
+    ),
+    "shared-pages": Kind(
+        Grade.WRONG,
+        "Forked workers share memory that their parent no longer has. Each would get its own copy.",
+        "Have the parent keep what it loaded before the fork.",
+    ),
+    "sandbox": Kind(
+        Grade.WRONG,
+        "A process has restricted itself with Landlock, and would be free of those rules.",
+        "Restrict it only after the container is ready, or with the pod's securityContext.",
     ),
     "lost-data": Kind(
         Grade.WRONG,
@@ -75,12 +91,13 @@ KINDS = {
     ),
     "pod-state": Kind(
         Grade.WRONG,
-        "The container made a POSIX message queue, a route or a network interface in its pod.",
+        "The container made a POSIX message queue, a route, a network interface, a firewall rule"
+        " or a kernel key, or set a sysctl.",
         "Make it in an init container, or in warmpod.io/after-restore.",
     ),
     "unknown-state": Kind(
         Grade.WRONG,
-        "A socket option, descriptor or mapping has state that is not known to survive.",
+        "A socket option, descriptor, mapping or semaphore has state that is not known to survive.",
         "Set it up after the container is ready, or in warmpod.io/after-restore.",
     ),
     "inbound-traffic": Kind(
@@ -122,19 +139,21 @@ KINDS = {
     ),
     # Files.
     "token-read": Kind(
-        Grade.CAVEAT,
+        Grade.WRONG,
         "The program read its service account token, which ends with the source pod.",
-        "Read the file again for each use, or in warmpod.io/after-restore.",
+        "Read the file where it is used, or again in warmpod.io/after-restore.",
     ),
     "pod-file-read": Kind(
-        Grade.CAVEAT,
-        "The program read a downward API file, and may remember the content.",
-        "Read the file again for each use, or in warmpod.io/after-restore.",
+        Grade.WRONG,
+        "The program read its pod's name or UID from a file.",
+        "Read the file where it is used, or again in warmpod.io/after-restore.",
     ),
     "shared-file": Kind(
-        Grade.CAVEAT,
-        "A file on a persistent volume is open for writing, so every restored pod writes to it.",
-        "If each needs a file of its own, use an emptyDir or reopen it after the restore.",
+        Grade.WRONG,
+        "Start-up made a file or directory for itself on a persistent volume, or holds a file"
+        " there open to overwrite it. All restored pods would use that one.",
+        "Put it in an emptyDir, or make it at the first request. If pods are meant to share it,"
+        " open it to append.",
     ),
     "unopened-files": Kind(
         Grade.WRONG,
@@ -148,29 +167,34 @@ KINDS = {
         "Read it where it is used, or again in warmpod.io/after-restore. If the program only"
         " logs it or listens on it, list the variable in warmpod.io/ignore-env.",
     ),
+    "generated-token": Kind(
+        Grade.WRONG,
+        "Jupyter generated its own access token, which would open every restored pod.",
+        "Set JUPYTER_TOKEN, from a Secret.",
+    ),
+    "random-state": Kind(
+        Grade.WRONG,
+        "A process runs without the agent, and is not a program that is known to restore rightly.",
+        "Check that it draws ids and secrets from the kernel, and does not use its pod's name.",
+    ),
     "random-pool": Kind(
         Grade.WRONG,
         "Node.js has loaded its crypto module, which draws UUIDs and integers ahead of their use.",
-        "Load the module after the pod is ready.",
+        "Check that start-up calls neither crypto.randomUUID nor crypto.randomInt.",
     ),
     "stale-environment": Kind(
-        Grade.CAVEAT,
-        "A process without the agent keeps the source pod's name or address in its variables.",
-        f"If the program uses it, tell it the new one {_REFRESH}.",
+        Grade.WRONG,
+        "A shell's loop uses the pod's name or address, and would keep the source pod's.",
+        "Have the loop read the value from /.warmpod/identity.json.",
     ),
-    "random-state": Kind(
-        Grade.CAVEAT,
-        "A process without the agent has the same generators in every restored pod, but OpenSSL's.",
-        "Draw secrets from the kernel (getrandom), or reseed in warmpod.io/after-restore.",
-    ),
-    # Captures on demand.
+    # Captures on demand. Only a pod that names such a snapshot gets it, and it wants that state.
     "request-data": Kind(
-        Grade.CAVEAT,
+        Grade.HARMLESS,
         "The snapshot was captured on demand, and may hold users' requests.",
         "Name it in warmpod.io/from only for pods whose users may see that data.",
     ),
     "files-unwatched": Kind(
-        Grade.CAVEAT,
+        Grade.HARMLESS,
         "The snapshot was captured on demand, and only files that were open then are checked.",
         "Capture again when a file that it read while it started has changed.",
     ),
@@ -180,7 +204,7 @@ KINDS = {
 def finding(kind: str, what: str) -> Finding:
     """`what` is a sentence that names the process and the thing."""
     sentence = what[0].upper() + what[1:]
-    return Finding(kind, sentence, KINDS[kind].fix, KINDS[kind].grade is not Grade.CAVEAT)
+    return Finding(kind, sentence, KINDS[kind].fix, KINDS[kind].grade is not Grade.HARMLESS)
 
 
 def merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -198,17 +222,30 @@ def _first_few(sentences: list[str]) -> str:
 
 def refusal(findings: Iterable[Finding], accepted: tuple[str, ...]) -> SnapshotError | None:
     """A snapshot of a later release may have kinds that this one does not know."""
-    unsupported = {name for name, kind in KINDS.items() if kind.grade is Grade.UNSUPPORTED}
-    for found in sorted(findings, key=lambda found: found.kind not in unsupported):
-        what = f"{found.what[0].lower()}{found.what[1:]} {found.advice}"
-        if found.kind in unsupported:
-            return SnapshotError(Reason.DUMP_FAILED, what.rstrip("."))
-        if found.is_wrong and found.kind not in accepted:
-            is_peer = found.kind == "inbound-traffic"
-            reason = Reason.START_NEEDS_TRAFFIC if is_peer else Reason.UNSAFE
-            fix = f"If it does not matter, list {found.kind} in warmpod.io/accept"
-            return SnapshotError(reason, f"{what} {fix}")
-    return None
+    refused = [found for found in findings if found.is_wrong]
+    for found in refused:
+        if found.kind in KINDS and KINDS[found.kind].grade is Grade.UNSUPPORTED:
+            return SnapshotError(Reason.DUMP_FAILED, _told(found).rstrip("."))
+    refused = [found for found in refused if found.kind not in accepted]
+    if not refused:
+        return None
+    # All kinds at once, or a user who follows the advice would only meet the next one.
+    kinds = list(dict.fromkeys(found.kind for found in refused))
+    first, *others = (next(found for found in refused if found.kind == kind) for kind in kinds)
+    sentences = [_told(first), *(f"{found.what} {found.advice}" for found in others[:2])]
+    fix = f"If it does not matter, list {', '.join(kinds)} in warmpod.io/accept"
+    reason = Reason.START_NEEDS_TRAFFIC if first.kind == "inbound-traffic" else Reason.UNSAFE
+    return SnapshotError(reason, " ".join((*sentences, fix)))
+
+
+def _told(found: Finding) -> str:
+    return f"{found.what[0].lower()}{found.what[1:]} {found.advice}"
+
+
+def unchecked(findings: Iterable[Finding], accepted: tuple[str, ...]) -> list[Finding]:
+    """What an earlier release let pass, and this one would not."""
+    wrong = {name for name, kind in KINDS.items() if kind.grade is Grade.WRONG}
+    return [found for found in findings if found.kind in wrong and found.kind not in accepted]
 
 
 def require_safe(findings: Iterable[Finding], accepted: tuple[str, ...]) -> None:

@@ -14,7 +14,7 @@ import msgspec
 from warmpod.api.errors import quoted
 from warmpod.linux import atomicfile, parallel, trees
 from warmpod.linux.syscalls import closing, open_beneath, through
-from warmpod.snapshot import checksums, supplied
+from warmpod.snapshot import checksums, origins, supplied
 from warmpod.snapshot.volumes import Volume, is_ignored, mounts_below
 
 Stamp = tuple[int, int, int, int]
@@ -64,6 +64,8 @@ class VolumeInputs(msgspec.Struct, frozen=True):
     mounts: dict[bytes, str] = {}
     # The checksum of each file that the kubelet wrote for the source pod alone.
     supplied: dict[bytes, str] = {}
+    # That of an image volume, which stands for all its files.
+    digest: str = ""
 
 
 class Reader(NamedTuple):
@@ -87,7 +89,7 @@ def load(path: str) -> Inputs:
     return msgspec.msgpack.decode(atomicfile.read_bytes(path), type=Inputs)
 
 
-# An equal stamp means an untouched file: no program can set a change time.
+# An equal stamp means an untouched file: no program can set a change time. But see origins.py.
 stamp: Callable[[os.stat_result], Stamp] = attrgetter(
     "st_size", "st_ino", "st_mtime_ns", "st_ctime_ns"
 )
@@ -112,9 +114,7 @@ def checksum_of_names(names: Iterable[str]) -> str:
 
 def checksum(root: int, path: str, use: Use, reader: Reader = _PLAIN) -> str:
     """Raises OSError unless the path is a file, folder or link, as its use implies."""
-    # A volume that is one file has nothing beneath it.
-    place = os.dup(root) if path == "." else open_beneath(root, path, os.O_PATH | os.O_NOFOLLOW)
-    with closing(place):
+    with _place(root, path) as place:
         if use is Use.LINK:
             return checksums.of_bytes(os.readlink(b"", dir_fd=place))
         if use is Use.LISTED:
@@ -154,6 +154,8 @@ def _changes(
     restarted: bool,
     reader: Reader,
 ) -> Iterator[tuple[bytes, str]]:
+    if known.digest and known.digest != origins.digest(volume):
+        yield b".", "is another image"
     for path, flags in known.mounts.items():
         if mounts.get(os.fsdecode(path)) != flags:
             yield path, "is not mounted as it was"
@@ -195,21 +197,36 @@ def _other_entries(root: int, folder: Folder) -> Iterator[tuple[bytes, str]]:
 
 def _touched(root: int, items: Iterable[_Stamped]) -> Iterator[_Stamped]:
     """A model can have thousands of files, and nearly always this loop is all that they cost."""
-    lstat = os.lstat
+    lstat, is_built = os.lstat, dict[int, bool]()
     for item in items:
         try:
-            if stamp(lstat(item.path, dir_fd=root)) == item.stamp:
+            status = os.fstat(root) if item.path == b"." else lstat(item.path, dir_fd=root)
+            if status.st_dev not in is_built:
+                is_built[status.st_dev] = _is_built(root, os.fsdecode(item.path))
+            is_telling = not (is_built[status.st_dev] or origins.has_fixed_time(status))
+            if is_telling and stamp(status) == item.stamp:
                 continue
         except OSError:
             pass
         yield item
 
 
+def _is_built(root: int, path: str) -> bool:
+    with _place(root, path) as place:
+        return origins.is_built(place)
+
+
+def _place(root: int, path: str) -> AbstractContextManager[int]:
+    # A volume that is one file has nothing beneath it.
+    flags = os.O_PATH | os.O_NOFOLLOW
+    return closing(os.dup(root) if path == "." else open_beneath(root, path, flags))
+
+
 def _change(root: int, item: Input, reader: Reader) -> str | None:
     try:
         whole = item.path == b"."
         status = os.fstat(root) if whole else os.lstat(item.path, dir_fd=root)
-        if item.use is Use.WRITTEN or stamp(status) == item.stamp:
+        if item.use is Use.WRITTEN:
             return None
         if item.rights not in ((), rights(status)):
             return "has changed"

@@ -7,6 +7,9 @@ from warmpod.snapshot.host import Gpu, Host
 FORMAT = 4
 # Only a snapshot with a GPU map needs format 4. Nodes with an earlier release can use any other.
 WITHOUT_GPU_MAP = 3
+# Raise it when the survey begins to refuse what it let pass. Older snapshots are then used only by
+# pods that name them.
+RULES = 1
 
 
 class File(msgspec.Struct, frozen=True):
@@ -79,6 +82,17 @@ class Network(msgspec.Struct, frozen=True):
     uses_addresses: bool = False
     tcp_ports: tuple[int, ...] = ()
     udp_ports: tuple[int, ...] = ()
+    # Those of the connections within the container that one end has begun to close.
+    closing_ports: tuple[int, ...] = ()
+
+
+class Fetched(msgspec.Struct, frozen=True):
+    """What start-up took from the network. Nothing can tell whether that is still current."""
+
+    peers: tuple[str, ...]
+    time: float
+    # Of the source pod's template.
+    revision: str
 
 
 class ThreadSettings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -100,6 +114,15 @@ class SocketOption(msgspec.Struct, frozen=True):
     value: bytes
 
 
+class SocketOwner(msgspec.Struct, frozen=True):
+    """What SO_PEERCRED gives for a Unix socket. CRIU makes every socket as root."""
+
+    pid: int
+    fd: int
+    uid: int
+    gid: int
+
+
 class Repairs(msgspec.Struct, frozen=True):
     """What CRIU drops, and a restore sets again."""
 
@@ -107,6 +130,7 @@ class Repairs(msgspec.Struct, frozen=True):
     cpus: tuple[int, ...] = ()
     threads: tuple[ThreadSettings, ...] = ()
     socket_options: tuple[SocketOption, ...] = ()
+    socket_owners: tuple[SocketOwner, ...] = ()
 
 
 class Leeway(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -171,6 +195,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # What restored pods' answers are checked on, or why not. None before such checks existed.
     answer_check: str | None = None
     network: Network = Network()
+    fetched: Fetched | None = None
+    # The version of the rules that its survey applied.
+    rules: int = 0
+    # The source pod's values of the variables that name a pod or its node.
+    source_env: dict[str, str] = {}
     # Python processes that answer when told of their new identity, by container pid.
     agents: tuple[int, ...] = ()
     # What start-up read of the variables that only some pods share, such as the node's name.

@@ -5,7 +5,7 @@ import os
 import msgspec
 
 from warmpod.api.errors import SnapshotError
-from warmpod.api.events import Reason
+from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
 from warmpod.linux import atomicfile
 from warmpod.snapshot.host import Host
@@ -25,6 +25,15 @@ class Failures(msgspec.Struct, frozen=True):
     blames_loader: bool = False
     # What the last pod listed in warmpod.io/accept. A pod that lists more deserves a fresh try.
     accepted: tuple[str, ...] = ()
+
+
+class Backoff(SnapshotError):
+    def __init__(self, detail: str, why: str) -> None:
+        super().__init__(Reason.CAPTURE_BACKOFF, f"{detail}; the last: {why}")
+        self._cause = next((r for r in Reason if why.startswith(f"{r.value}: ")), None)
+
+    def outcome(self, event: Event, snapshot: str | None = None) -> Outcome:
+        return msgspec.structs.replace(super().outcome(event, snapshot), cause=self._cause)
 
 
 def load(folder: str, host: Host) -> Failures | None:
@@ -60,7 +69,4 @@ def require_due(failures: Failures | None, now: float, accepted: tuple[str, ...]
         when = f"the next is due in {format_duration(wait)}"
     else:
         return
-    raise SnapshotError(
-        Reason.CAPTURE_BACKOFF,
-        f"{failures.count} attempts in a row failed and {when}; the last: {failures.why}",
-    )
+    raise Backoff(f"{failures.count} attempts in a row failed and {when}", failures.why)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from warmpod.linux import atomicfile, parallel
 from warmpod.linux.syscalls import closing
-from warmpod.snapshot import checksums, inputs
+from warmpod.snapshot import checksums, inputs, origins
 
 MAX_ENTRIES = 50_000
 # A smaller file is read as quickly as its entry is.
@@ -26,7 +26,7 @@ class ChecksumCache:
 
     def known(self, fd: int) -> str | None:
         with suppress(OSError):
-            found = atomicfile.read_text(self._entry(os.fstat(fd)))
+            found = atomicfile.read_text(self._entry(fd))
             return found if len(found) == _CHECKSUM_LENGTH and found.isalnum() else None
         return None
 
@@ -36,7 +36,7 @@ class ChecksumCache:
             return checksums.of_file(fd)
         try:
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
-            entry = os.open(self._entry(before), os.O_WRONLY | os.O_CREAT, 0o600)
+            entry = os.open(self._entry(fd), os.O_WRONLY | os.O_CREAT, 0o600)
         except OSError:
             return _in_parallel(fd)
         with closing(entry):
@@ -59,10 +59,15 @@ class ChecksumCache:
                 for entry in entries[: -MAX_ENTRIES // 2]:
                     os.unlink(entry)
 
-    def _entry(self, status: os.stat_result) -> str:
-        return os.path.join(
-            self._folder, "-".join(map(str, (status.st_dev, *inputs.stamp(status))))
-        )
+    def _entry(self, fd: int) -> str:
+        """Raises OSError if nothing tells the file from another with its stamp."""
+        status = os.fstat(fd)
+        parts: list[object] = [status.st_dev, *inputs.stamp(status)]
+        if origins.is_built(fd) or origins.has_fixed_time(status):
+            if not (medium := origins.medium(status)):
+                raise FileNotFoundError("the file's disk has no sequence number")
+            parts.append(medium)
+        return os.path.join(self._folder, "-".join(map(str, parts)))
 
 
 def _in_parallel(fd: int) -> str:

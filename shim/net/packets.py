@@ -19,7 +19,33 @@ _SOL_PACKET, _PACKET_STATISTICS = 263, 6
 _BUFFER, _LARGEST = 8 << 20, 1 << 19
 # A jump in a filter goes at most 255 instructions.
 _MAX_PORTS = 100
+_HEAD = 4096
 _TCP = struct.Struct("!HHI4xBB")
+
+# Classic BPF. A line is a label, or an opcode and its operand, with the labels to go to if true and
+# if false.
+_BYTE, _WORD, _HALF_AT_X, _BYTE_AT_X, _LENGTH = 0x30, 0x20, 0x48, 0x50, 0x80
+_HEADER_LENGTH_TO_X, _SET_X, _ADD_X, _TO_X = 0xB1, 0x01, 0x0C, 0x07
+_EQUALS, _HAS_BITS, _EXCEEDS_X, _KEEP, _SHIFT_LEFT, _SHIFT_RIGHT = (
+    0x15,
+    0x45,
+    0x2D,
+    0x06,
+    0x64,
+    0x74,
+)
+_PROTOCOL, _MARK = 0xFFFFF000, 0xFFFFF014
+# Drops all but TCP packets that are not ours, and leaves the offset of the TCP header in X.
+_TO_TCP = (
+    (_WORD, _MARK),
+    *((_EQUALS, own, "drop", "") for own in (prober.MARK, PASSED, PROBE)),
+    *((_WORD, _PROTOCOL), (_EQUALS, _ETH_IP, "", "v6")),
+    *((_BYTE, 9), (_HEADER_LENGTH_TO_X, 0), (_EQUALS, socket.IPPROTO_TCP, "tcp", "drop")),
+    *("v6", (_EQUALS, _ETH_IPV6, "", "drop")),
+    *((_BYTE, 6), (_SET_X, 40), (_EQUALS, socket.IPPROTO_TCP, "tcp", "drop")),
+    "tcp",
+)
+_TO_PAYLOAD = ((_BYTE_AT_X, 12), (_SHIFT_RIGHT, 4), (_SHIFT_LEFT, 2), (_ADD_X, 0), (_TO_X, 0))
 
 
 class Packet(NamedTuple):
@@ -80,7 +106,17 @@ class Tap:
 
     def watch(self, ports: Collection[int]) -> None:
         """With no port, it watches all."""
-        code = ctypes.create_string_buffer(_filter(ports if len(ports) <= _MAX_PORTS else ()))
+        self._attach(_for_ports(ports if len(ports) <= _MAX_PORTS else ()))
+
+    def watch_payloads(self, openings: Collection[bytes]) -> None:
+        """Watch the start of each packet whose data begins with one of these pairs of bytes."""
+        self._attach(_for_payloads(openings))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _attach(self, lines: list[Any]) -> None:
+        code = ctypes.create_string_buffer(_assembled([*_TO_TCP, *lines, "drop", (_KEEP, 0)]))
         program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
@@ -108,30 +144,24 @@ class Tap:
             self._senders[family, mark].sendto(with_checksum(packet), socket.MSG_DONTWAIT, address)
 
 
-def _filter(ports: Collection[int]) -> bytes:
-    """Classic BPF for TCP packets that open or close a connection or carry data, and are not ours.
-
-    A line is a label, or an opcode and its operand, with the labels to go to if true and if false.
-    """
-    load_byte, load_header_length, load_x = 0x30, 0xB1, 0x01
-    load_word, load_half_at_x, load_byte_at_x, load_length = 0x20, 0x48, 0x50, 0x80
-    equals, has_bits, exceeds_x, keep, add_x, to_x = 0x15, 0x45, 0x2D, 0x06, 0x0C, 0x07
-    shift_left, shift_right, protocol, mark = 0x64, 0x74, 0xFFFFF000, 0xFFFFF014
-    wanted = [(equals, port, "port", "") for port in ports]
-    lines: list[Any] = [
-        (load_word, mark),
-        *((equals, own, "drop", "") for own in (prober.MARK, PASSED, PROBE)),
-        *((load_word, protocol), (equals, _ETH_IP, "", "v6")),
-        *((load_byte, 9), (load_header_length, 0), (equals, socket.IPPROTO_TCP, "tcp", "drop")),
-        *("v6", (equals, _ETH_IPV6, "", "drop")),
-        *((load_byte, 6), (load_x, 40), (equals, socket.IPPROTO_TCP, "tcp", "drop")),
-        "tcp",
-        *([(load_half_at_x, 0), *wanted, (load_half_at_x, 2), *wanted, (keep, 0)] if ports else []),
-        *("port", (load_byte_at_x, 13), (has_bits, FIN | SYN | RST, "keep", "")),
-        *((load_byte_at_x, 12), (shift_right, 4), (shift_left, 2), (add_x, 0), (to_x, 0)),
-        *((load_length, 0), (exceeds_x, 0, "keep", "drop")),
-        *("keep", (keep, _LARGEST), "drop", (keep, 0)),
+def _for_ports(ports: Collection[int]) -> list[Any]:
+    """Packets that open or close a connection, or carry data."""
+    wanted = [(_EQUALS, port, "port", "") for port in ports]
+    return [
+        *([(_HALF_AT_X, 0), *wanted, (_HALF_AT_X, 2), *wanted, (_KEEP, 0)] if ports else []),
+        *("port", (_BYTE_AT_X, 13), (_HAS_BITS, FIN | SYN | RST, "keep", "")),
+        *(*_TO_PAYLOAD, (_LENGTH, 0), (_EXCEEDS_X, 0, "keep", "drop")),
+        *("keep", (_KEEP, _LARGEST)),
     ]
+
+
+def _for_payloads(openings: Collection[bytes]) -> list[Any]:
+    """A load past a packet's end drops it."""
+    wanted = [(_EQUALS, int.from_bytes(opening, "big"), "keep", "") for opening in openings]
+    return [*_TO_PAYLOAD, (_HALF_AT_X, 0), *wanted, (_KEEP, 0), "keep", (_KEEP, _HEAD)]
+
+
+def _assembled(lines: list[Any]) -> bytes:
     places, program = {}, list[Any]()
     for line in lines:
         if isinstance(line, str):
