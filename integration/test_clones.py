@@ -1,8 +1,5 @@
 """With the one annotation, a restored pod is right and has no warning, or the pod starts cold."""
 
-import sqlite3
-from contextlib import closing
-
 import pytest
 
 from integration import cluster, expect
@@ -66,8 +63,8 @@ def test_workload_that_cannot_be_captured_shows_why_and_the_advice_works(namespa
         pod = expect.not_captured(namespace.start(case("login")), words)
 
     assert "peer-call" in condition(pod, "Unsafe")["message"]
-    (row,) = cluster.warmpod_json("status", "--namespace", namespace.name)
-    assert row["misses"] == {"Unsafe": 3}
+    rows = cluster.warmpod_json("status")["workloads"]
+    assert [row["misses"] for row in rows if row["namespace"] == namespace.name] == [{"Unsafe": 3}]
     hook = {**AUTO, "warmpod.io/after-restore": "python __main__:login"}
     expect.without_warning(expect.cloned(namespace, case("login", annotations=hook))[1])
 
@@ -143,12 +140,15 @@ def test_one_pod_renews_an_old_snapshot_while_another_restores(namespace, case, 
 
 
 def test_row_that_another_writer_changes_during_the_load_is_noticed(namespace, case, shared):
-    with closing(sqlite3.connect(shared[1] / "rows.db", isolation_level=None)) as rows:
-        rows.execute("create table rows as select 'old' as value")
-        pod = namespace.start(case("slow_reader"))
-        cluster.wait_for(lambda: pod.age and "read" in pod.logs(), "the pod to read the row")
+    def execute(statement):
+        code = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])"
+        cluster.run("python3", "-c", code, f"{shared[0]}/rows.db", statement)
 
-        rows.execute("update rows set value = 'new'")
+    execute("create table rows as select 'old' as value")
+    pod = namespace.start(case("slow_reader"))
+    cluster.wait_for(lambda: pod.age and "read" in pod.logs(), "the pod to read the row")
+
+    execute("update rows set value = 'new'")
 
     expect.not_captured(pod, "FilesChanged", "rows.db")
 

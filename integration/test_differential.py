@@ -24,7 +24,7 @@ ANYWHERE = {
 }
 RESTORED = {
     r"^hostname$": "A restored pod has its own name.",
-    r"thread/\d+/start$|^clock/PROCESS_CPUTIME_ID": "The process-times caveat says so.",
+    r"thread/\d+/start$|^clock/PROCESS_CPUTIME_ID": "The kernel starts them anew.",
     r"fd/\d+/(ino|mnt_id|eventfd-id)$": "Files, pipes and mounts are made anew.",
     r"^mount//proc/(keys|timer_list|kcore|\w+_(stats|debug))$": "Another /dev/null masks it.",
     r"connection/6/(2|10|26)$": "TCP measures its segment size, window and rate again.",
@@ -63,8 +63,7 @@ def test_restored_program_observes_what_a_cold_one_does(namespace, seed):
     found = [unexplained(source, ANYWHERE), unexplained(restored, ANYWHERE | RESTORED)]
     print(*(f"{name}: {pair}" for some in found for name, pair in some.items()), sep="\n")
     assert found == [{}, {}]
-    caveat = restored.event("SnapshotCaveat")
-    assert (caveat["type"], "(process-times)" in caveat["message"]) == ("Warning", True)
+    expect.without_warning(restored)
 
 
 def test_wrong_state_starts_cold_until_the_pod_accepts_it(namespace):

@@ -70,13 +70,16 @@ def _taken(plan: CapturePlan, commands: dict[int, str], reached: Reached) -> Ite
     ]
     watched = plan.capture.downward_env + plan.capture.recurring_env
     ignored = [value for name, value in plan.container.identity.items() if name not in watched]
+    sources = dict.fromkeys(plan.container.addresses, "the pod's address")
     for name, value in agents.telling_values(plan).items():
+        sources[value] = f"the value of {printable(name, 60)}"
+    for value, source in sources.items():
         text = rf"{re.escape(value)}(?![a-zA-Z0-9])"
         # The value may have come by way of a variable in warmpod.io/ignore-env.
         if re.search(text, " ".join(ignored)):
             continue
         causes += [
-            f"{procfs.named(pid)} got the value of {printable(name, 60)} on its command line"
+            f"{procfs.named(pid)} got {source} on its command line"
             for pid, command in commands.items()
             if re.search(text, re.sub(_LISTENING_OPTION + text, "", command))
         ]

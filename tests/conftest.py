@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from tests.cluster_of_two import HOST
 from warmpod.api.settings import Settings
-from warmpod.snapshot.manifest import Manifest
+from warmpod.snapshot.manifest import RULES, Manifest
 from warmpod.store.local import Store
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -36,7 +36,7 @@ def publish(store):
             host=host,
             cold_start_seconds=60,
             pause_seconds=2,
-            **dict(facts),
+            **{"rules": RULES, **dict(facts)},
         )
         with store.staging() as staged:
             os.mkdir(staged.images)

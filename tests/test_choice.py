@@ -1,3 +1,4 @@
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
 from warmpod.lifecycle.plan import ColdPlan, Container, Fingerprint, Owner, Pod, RestorePlan
 from warmpod.linux import atomicfile
-from warmpod.snapshot.manifest import Engine, Leeway
+from warmpod.snapshot.manifest import Fetched, Leeway
 from warmpod.snapshot.ondisk import Arrival, Snapshot
 from warmpod.store import local as stores
 
@@ -18,9 +19,9 @@ KEY = {"namespace": "prod", "container": "server"}
 NOBODY = Owner()
 
 
-def choose(store, host=HOST, changed=None, request=None, owner=NOBODY, **fields):
+def choose(store, host=HOST, changed=None, request=None, owner=NOBODY, pod=(), **fields):
     wanted = request or Annotations(Mode.AUTO)
-    container = Container(id="", name="server", pod=Pod("prod", "llm-1", "1"))
+    container = Container(id="", name="server", pod=Pod("prod", "llm-1", "1"), **dict(pod))
     known = Fingerprint(key=KEY | fields, workload="", portable_key={}, host=host, owner=owner)
     plan = RestorePlan(settings=Settings(), container=container, fingerprint=known, snapshot="")
     return choice.choose(wanted, plan, store.find(), lambda _: changed)
@@ -71,13 +72,41 @@ def test_other_host_is_a_miss(store, publish, change):
     assert choose(store, replace(HOST, **change)).reason is Reason.HOST_DIFFERS
 
 
-def test_engines_snapshot_from_before_answers_were_kept_is_used_only_by_name(store, publish):
-    old = publish(facts={"engine": Engine("vLLM 0.35.0", True)})
+def test_snapshot_from_before_the_present_rules_is_used_only_by_name(store, publish):
+    old = publish(facts={"rules": 0})
 
-    assert "kept no answer" in choose(store).detail
+    assert "earlier release" in choose(store).detail
     assert choose(store, request=Annotations(Mode.RESTORE, source=old.id)) == old
-    new = publish(facts={"engine": Engine("vLLM 0.30.0"), "answer_check": ""}, created=2)
-    assert choose(store) == new
+
+
+DAY = 86400
+
+
+@pytest.mark.parametrize(
+    ("fetched", "promoted", "pod", "max_age", "reason"),
+    [
+        (None, "", {"revision": "b"}, None, None),
+        (None, "", {}, 29 * DAY, Reason.SNAPSHOT_TOO_OLD),
+        (6, "", {"revision": "a"}, None, None),
+        (6, "", {"revision": "b"}, None, Reason.NO_SNAPSHOT),
+        (8, "", {"revision": "a"}, None, Reason.SNAPSHOT_TOO_OLD),
+        (8, "", {"revision": "a"}, 9 * DAY, None),
+        (6, "dev/1", {"revision": "b", "restarted_at": 1}, None, None),
+        (6, "dev/1", {"revision": "b", "restarted_at": time.time()}, None, Reason.NO_SNAPSHOT),
+        (8, "dev/1", {}, None, Reason.SNAPSHOT_TOO_OLD),
+    ],
+)
+def test_what_was_fetched_lasts_for_one_template_and_a_week(
+    store, publish, fetched, promoted, pod, max_age, reason
+):
+    what = fetched and Fetched(("10.0.0.9 port 80",), time.time() - fetched * DAY, "a")
+    facts = {"fetched": what, "promoted_from": promoted}
+    found = publish(created=time.time() - 30 * DAY, facts=facts)
+
+    chosen = choose(store, request=Annotations(Mode.AUTO, max_age=max_age), pod=pod)
+
+    assert chosen.reason is reason if reason else chosen == found
+    assert choose(store, request=Annotations(Mode.RESTORE, source=found.id), pod=pod) == found
 
 
 def test_named_snapshot_must_still_fit(store, publish):

@@ -335,6 +335,7 @@ def test_snapshot_that_read_the_nodes_name_fits_only_on_that_node(node, publish,
 
 def test_pod_says_how_it_copes_with_its_name():
     assert plan_of(WORKLOAD, REPLICA).accept == ()
-    assert plan_of(WORKLOAD, REPLICA, **{"after-restore": "exec true"}).accept == ("own-name",)
-    assert plan_of(WORKLOAD, REPLICA, ready="control-dir").accept == ("own-name",)
+    for told in ({"after-restore": "exec true"}, {"ready": "control-dir"}):
+        accepted = plan_of(WORKLOAD, REPLICA, **told).accept
+        assert "own-name" in accepted and "random-state" not in accepted
     assert "URL" not in plan_of(WORKLOAD, REPLICA, **{"ignore-env": "URL"}).capture.downward_env

@@ -31,6 +31,8 @@ FIRST = {"HOSTNAME": "web-5d8-first", "POD_IP": "127.0.0.7", "NODE": "node-1"}
 SECOND = {"HOSTNAME": "web-5d8-second", "POD_IP": "127.0.0.8", "NODE": "node-2"}
 THIRD = {"HOSTNAME": "web-5d8-third", "POD_IP": "127.0.0.9", "NODE": "node-3"}
 HEAD = "import http.server, json, logging, os, platform, socket, subprocess, sys\n"
+# Under the agent's observer. The machine's own name may be part of any other word.
+NAMED = "socket.gethostname._real = lambda: b'web-5d8-first'.decode()\n"
 TAIL = """
 print("ready", flush=True)
 for line in sys.stdin:
@@ -56,7 +58,7 @@ def start(node, tmp_path, monkeypatch):
     def start(code, shell="", flags="-B", **libraries):
         for name, text in libraries.items():
             (site / name).mkdir(parents=True)
-            (site / name / "__init__.py").write_text(HEAD + text)
+            (site / name / "__init__.py").write_text(HEAD + NAMED + text)
             (site / name / "version.py").write_text("__version__ = '0.32.0'")
         (tmp_path / "app.py").write_text(HEAD + code + TAIL)
         command = [sys.executable, flags, str(tmp_path / "app.py")]
@@ -165,7 +167,9 @@ def test_read_that_keeps_nothing_raises_nothing(start, code):
     [
         ("client", "is_local = socket.gethostname() == 'localhost'", False),
         ("client", "saved = dict(os.environ)", False),
-        ("client", "name = socket.gethostname()", True),
+        ("client", "name = socket.gethostname(); me = f'worker@{name}'", True),
+        ("client", "names = (socket.gethostname(), 80)", True),
+        ("client", "class Client: name = socket.gethostname()", True),
         ("client", "url = 'http://' + os.environ['POD_IP']", True),
         ("vllm", "url = 'tcp://' + os.environ['POD_IP']", False),
     ],
@@ -174,6 +178,25 @@ def test_library_counts_if_it_keeps_the_value_and_no_adapter_vouches(
     start, library, code, is_wrong
 ):
     assert bool(start(f"import {library}", **{library: code}).found) is is_wrong
+
+
+LOGGER = """
+class Logger:
+    def __init__(self):
+        self.host = socket.gethostname()
+        self.fields = {"host": self.host, "tags": [self.host]}
+logger = Logger()
+"""
+
+
+def test_librarys_plain_copies_of_the_hostname_are_replaced(start):
+    program = start("from logs import logger", logs=LOGGER)
+    assert program.found == {}
+
+    program.restore()
+
+    new = SECOND["HOSTNAME"]
+    assert program.ask("vars(logger)") == {"host": new, "fields": {"host": new, "tags": [new]}}
 
 
 def test_adapter_does_not_vouch_for_the_program_around_its_engine(start):
@@ -298,14 +321,14 @@ real = signal.signal({agents.SIGNAL}, answer)
 """
 
 
-def test_earlier_releases_agent_is_a_caveat_once_it_has_been_restored(start):
+def test_earlier_releases_agent_counts_as_none_once_it_has_been_restored(start):
     program = start(EARLIER_AGENT)
     assert program.found == {}
 
     program.restore()
 
     reached, found = program.capture_again()
-    assert (list(reached), found.keys()) == ([program.pid], {"stale-environment", "random-state"})
+    assert (list(reached), found.keys()) == ([program.pid], {"random-state"})
 
 
 @pytest.mark.parametrize(
@@ -315,20 +338,24 @@ def test_earlier_releases_agent_is_a_caveat_once_it_has_been_restored(start):
         ('ME=$HOSTNAME exec "$@"', "me = os.environ['ME']", {"own-name"}),
         ('exec "$@" --host $POD_IP --peer ${POD_IP}1', "", set()),
         ('"$@" | cat; true', "", set()),
-        ('"$@"; : $POD_IP', "", {"stale-environment"}),
+        ('"$@"; : $POD_IP', "", set()),
+        ('for n in 1; do "$@"; : ${POD_IP}; done', "", {"stale-environment"}),
     ],
 )
 def test_shell_counts_only_for_what_it_passes_on(start, shell, code, kinds):
     assert start(code, shell=shell).found.keys() == kinds
 
 
-def test_process_without_the_agent_is_a_caveat(start):
+def test_process_without_the_agent_is_wrong(start):
     found = start("", flags="-BI").found
 
-    assert {kind: f.is_wrong for kind, f in found.items()} == {
-        "stale-environment": False,
-        "random-state": False,
-    }
+    assert {kind: f.is_wrong for kind, f in found.items()} == {"random-state": True}
+
+
+def test_finding_in_a_library_names_its_package(start):
+    found = start("import rooms", rooms="me = os.environ['POD_IP']").found
+
+    assert "in the package rooms" in found["own-name"].what
 
 
 SEEDING = """

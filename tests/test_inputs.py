@@ -131,7 +131,7 @@ CHANGES = [
         ("os.path.exists(V + '/a/b/c')", "mkdir -p a/b/c", "a"),
         ("os.makedirs(V + '/a/b')", "rmdir a/b", "a/b"),
         (AT + "os.mkdir('a', dir_fd=fd)", "rmdir a", "a"),
-        ("os.symlink('v1', V + '/a')", "rm a", "a"),
+        ("open(V + '/f', 'w').write('1'); os.symlink('f', V + '/a')", "rm a", "a"),
         (
             "os.mkdir(V + '/t'); open(V + '/t/f', 'w').write('1'); os.rename(V + '/t', V + '/a')",
             "printf 2 >a/f",
@@ -156,7 +156,11 @@ def test_change_after_the_capture_is_a_miss_that_names_the_entry(source, use, ch
         *CHANGES,
         ("open(V + '/model/w').read()", f"{TURN}; ln -sfn v1 model", "model"),
         ("os.path.exists(V + '/flag')", "rm flag; touch flag", "flag"),
-        ("os.stat(V + '/v1/w')", "mv v1 old; mv v2 v1", "v1"),
+        ("os.stat(V + '/v1/w')", "mv v1 ../old; mv v2 v1", "v1"),
+        ("open(V + '/v1/w', 'r+').read()", "echo 7 >v1/w", "v1/w"),
+        ("open(V + '/v1/w', 'r+').read()", "echo 7 >../w; mv ../w v1/w", "v1/w"),
+        ("os.path.exists(V + '/v3')", "cp -r v1 v3", "v3"),
+        ("os.path.exists(V + '/latest')", "ln -s v1 latest", "latest"),
         ("os.listdir(V + '/v1')", "touch v1/new; rm v1/new", "v1"),
     ],
 )
@@ -182,6 +186,35 @@ def test_own_changes_and_harmless_ones_during_the_load_are_no_miss(source):
     source.others("touch flag later; echo 3 >>pod.log; echo 4 >v2/w")
 
     assert source.change() is None
+
+
+HOLD = "globals()['held'] = "
+
+
+@pytest.mark.parametrize(
+    ("use", "entry"),
+    [
+        (HOLD + "open(V + '/out', 'w')", "out"),
+        (HOLD + "open(V + '/v1/w', 'w')", "v1/w"),
+        (HOLD + "open(V + '/3f9a07be.jsonl', 'a')", "3f9a07be.jsonl"),
+        ("import tempfile; os.close(tempfile.mkstemp(dir=V)[0])", "tmp"),
+        ("import tempfile; open(tempfile.mkdtemp(dir=V) + '/a', 'w').write('1')", "tmp"),
+        ("os.makedirs(V + '/out')", "out"),
+        ("os.makedirs(V + '/runs/7'); open(V + '/runs/7/settings', 'w').write('1')", "runs/7"),
+        ("os.mkdir(V + '/work'); os.chdir(V + '/work'); open('a', 'w').write('1')", "work"),
+        (HOLD + "open(V + '/v1/w', 'r+'); held.read()", None),
+        (HOLD + "open(V + '/events.jsonl', 'a'), open(V + '/2026-01-01.log', 'a')", None),
+        ("os.makedirs(V + '/cache/3f9a07'); open(V + '/cache/3f9a07/k', 'w').write('1')", None),
+        ("open(V + '/3f9a07be.so', 'w').write('1'); open(V + '/3f9a07.lock', 'w').close()", None),
+        ("os.makedirs(V + '/v1', exist_ok=True)", None),
+    ],
+)
+def test_what_start_up_made_for_its_own_pod_is_a_finding(source, use, entry):
+    source.start().does(use)
+    source.capture()
+
+    said = " ".join(found.what for found in source.files.findings if found.kind == "shared-file")
+    assert f"/volume/{entry}" in said if entry else not said
 
 
 def test_new_name_matters_only_if_it_was_missed_where_the_misses_are_known(source):

@@ -26,12 +26,25 @@ def test_pinned_thread_keeps_its_place_among_the_containers_cpus(pinned, now, ex
 
 
 def test_worst_grade_decides_and_only_wrong_can_be_accepted():
-    caveat, wrong, hopeless = (finding(k, "it.") for k in ("own-address", "multicast", "task"))
+    harmless, wrong, hopeless = (finding(k, "it.") for k in ("numa-policy", "multicast", "task"))
 
-    assert hazards.refusal([caveat], ()) is None
-    assert hazards.refusal([caveat, wrong], ("lost-data",)).reason is Reason.UNSAFE
-    assert hazards.refusal([caveat, wrong], ("multicast",)) is None
+    assert hazards.refusal([harmless], ()) is None
+    assert hazards.refusal([harmless, wrong], ("lost-data",)).reason is Reason.UNSAFE
+    assert hazards.refusal([harmless, wrong], ("multicast",)) is None
     assert hazards.refusal([wrong, hopeless], ("task",)).reason is Reason.DUMP_FAILED
+
+
+def test_refusal_lists_every_kind_that_the_pod_would_have_to_accept():
+    found = [finding(kind, "it.") for kind in ("random-state", "peer-call", "peer-call", "sandbox")]
+
+    assert "list random-state, sandbox in" in hazards.refusal(found, ("peer-call",)).detail
+
+
+def test_caveats_of_an_earlier_release_still_warn_unless_they_are_harmless():
+    old = [Finding(kind, "It.", "Do.") for kind in ("random-state", "process-times", "token-read")]
+
+    assert hazards.refusal(old, ()) is None
+    assert hazards.unchecked(old, ("token-read",)) == old[:1]
 
 
 def test_wrong_kind_of_a_later_release_is_refused():

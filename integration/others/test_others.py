@@ -7,7 +7,7 @@ import pytest
 
 from integration import cluster, expect, model
 from integration.cluster import AUTO, field, host_path, template
-from integration.engines import test_vllm
+from integration.engines.test_vllm import template as vllm_template
 from integration.node import engines, images, packaged, paths
 from integration.test_servers import TOMCAT
 from integration.workloads import clones
@@ -118,8 +118,8 @@ def test_ray_serve(compared):
 
     assert answer == {"double": 42}
     # Ray starts a new worker for a replica that has died.
-    kill = 'for p in /proc/[0-9]*; do grep -qa "^ray::.*Doubler" $p/cmdline && kill -9 ${p#/proc/}; done'
-    restored.execute("sh", "-c", f"{kill}; true")
+    kill = 'grep -qa "^ray::.*Doubler" $p/cmdline && kill -9 ${p#/proc/}'
+    restored.execute("sh", "-c", f"for p in /proc/[0-9]*; do {kill}; done; true")
     assert restored.get("/?number=4", timeout=120) == {"double": 8}
 
 
@@ -174,7 +174,7 @@ def test_llama_cpp(compared):
 
 
 def test_vllm(compared):
-    assert "Paris" in compared("vLLM", test_vllm.template("vllm"), model.complete)[1]
+    assert "Paris" in compared("vLLM", vllm_template("vllm"), model.complete)[1]
 
 
 def test_jupyterlab_restores_only_with_a_given_token(namespace, compared):

@@ -18,8 +18,6 @@ from concurrent.futures import ProcessPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from serve import serve
-
 PEER = os.environ.get("PEER", "127.0.0.1")
 ROWS, FILES = 9000, 9001
 libc = ctypes.CDLL(None, use_errno=True)
@@ -140,11 +138,14 @@ def own_directory():
 
 
 def slow_reader():
+    """It is still loading when someone else changes the row."""
+    began = time.time()
     rows = sqlite3.connect("/data/rows.db")
     kept.append(rows.execute("select * from rows").fetchall())
     rows.close()
     print("read", flush=True)
-    time.sleep(2)
+    while not os.stat("/data/rows.db").st_mtime > began:
+        time.sleep(0.05)
 
 
 def model_size():
@@ -204,6 +205,7 @@ def peer_identity():
     listener.bind("\0api")
     listener.listen()
     first.connect("\0api")
+    kept.append(listener)
     lines = [first, listener.accept()[0], *socket.socketpair()]
 
     def answer():
@@ -247,6 +249,8 @@ def later_child():
 
 
 if __name__ == "__main__":
+    from serve import serve
+
     answer = globals()[sys.argv[1]]() or (lambda: None)
     answer.__name__ = "answer"
     serve(answer)

@@ -404,6 +404,34 @@ def zero_copy():
     keep(door.accept())
 
 
+@cold("unknown-state", "SEM_UNDO")
+def taken_semaphore():
+    assert libc.semop(libc.semget(0, 1, 0o600), struct.pack("Hhh", 0, 1, 0x1000), 1) == 0
+
+
+@cold("unknown-state", "TCP MD5")
+def signed_segments():
+    peer = struct.pack("H2x4s120x", socket.AF_INET, socket.inet_aton("127.0.0.1"))
+    # The attempt counts, also on a kernel that is built without them.
+    libc.setsockopt(keep(socket.socket()).fileno(), 6, 14, peer + struct.pack("2xH84x", 1), 216)
+
+
+@cold("pod-state", "keyring")
+def kernel_key():
+    libc.syscall(248 if IS_X86 else 217, b"user", b"name", b"secret", 6, -2)
+
+
+@cold("pod-state", "firewall")
+def firewall_rules():
+    socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 12).close()
+
+
+@cold("pod-state", "somaxconn")
+def own_sysctl():
+    with open("/proc/sys/net/core/somaxconn", "w") as setting:
+        setting.write("99")
+
+
 @cold("unknown-state", "32 bits")
 def large_event_count():
     os.eventfd_write(os.eventfd(0), 1 << 40)

@@ -63,7 +63,10 @@ def ports(numbers: Iterable[int]) -> str:
 
 @contextmanager
 def holding_closing_connections(network: str, saved: Network) -> Iterator[None]:
-    """CRIU replays a FIN to one end before the other is back, and the answer would draw a reset."""
+    """CRIU replays a FIN to one end before the other is back, and the answer would draw a reset.
+
+    It also cuts that packet's window to 16 bits, so 64 KiB becomes 0 and the next send would stall.
+    """
     if not saved.closing_ports:
         yield
         return
@@ -71,7 +74,8 @@ def holding_closing_connections(network: str, saved: Network) -> Iterator[None]:
     try:
         table.create(f"""chain input {{
             type filter hook input priority -20
-            meta iiftype loopback meta mark != {_CRIUS_MARK} tcp sport {both} tcp dport {both} drop
+            meta mark {_CRIUS_MARK} tcp window set 65535 accept
+            meta iiftype loopback tcp sport {both} tcp dport {both} drop
         }}""")
         yield
     finally:

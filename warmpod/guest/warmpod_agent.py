@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
     from warmpod.guest import warmpod_clocks as clocks
     from warmpod.guest import warmpod_ids as ids
+    from warmpod.guest import warmpod_ray as ray
     from warmpod.guest.warmpod_engines import Engines
     from warmpod.guest.warmpod_imports import Imports
     from warmpod.guest.warmpod_misses import Misses
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 else:
     import warmpod_clocks as clocks
     import warmpod_ids as ids
+    import warmpod_ray as ray
     from warmpod_engines import Engines
     from warmpod_imports import Imports
     from warmpod_misses import Misses
@@ -72,6 +74,7 @@ class Agent:
             self._misses.watch()
             self._names.watch(orders, imports)
             clocks.watch(imports)
+            imports.after[ray.MODULE] = ray.adjust
         # The mapping shows in /proc/PID/maps, survives fork and ends at exec. So does the handler.
         with open(os.path.join(folder, MARK), "rb") as mark:
             self._mark = mmap.mmap(mark.fileno(), 0, prot=mmap.PROT_READ)
@@ -133,6 +136,7 @@ class Agent:
             self._ids.renew(self._given, environment)
             ids.keep_socket_owners(self._source()["socket_owners"])
             clocks.renew()
+            self._names.replace_hostname(environment.get("HOSTNAME", ""))
             self._given = environment
             self._is_renewed = True
 

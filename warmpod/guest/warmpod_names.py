@@ -1,7 +1,8 @@
 """Notes where a process reads its pod's name or address, and gives it the new ones.
 
 Nothing can follow a value into all that is made of it. So a read counts if start-up asked for that
-very variable. Any other read counts if the string that it got is still in use.
+very variable. Any other read counts if the string that it got is still in use, unless that is a
+library's copy of the hostname which can be replaced everywhere.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ _BINDING = (
 # Every container has these, so code that goes through all the variables reads one too.
 _WITNESS = "PYTHONPATH" if "PYTHONPATH" in os.environ else "PATH"
 _ADDRESS = "its own address"
+# A longer string that only one of these holds is a message on its way.
+_FRAMES = ("coroutine", "generator", "async_generator", "frame")
 _MAX_READS = 10_000
 _LISTENING = "0A"
 
@@ -89,6 +92,9 @@ class Names:
     def __init__(self) -> None:
         # The program's copies of os.environ.
         self._copies: list[dict[str, str]] = []
+        # The dicts and lists that hold a library's copy of the hostname.
+        self._hostname_holders: list[Any] = []
+        self._hostname = ""
         self._reads: dict[tuple[str, int, int], Read] = {}
         self._watched: tuple[str, ...] = ()
         self._addresses: tuple[str, ...] = ()
@@ -165,16 +171,50 @@ class Names:
         `engine` is a package whose adapter vouches for it, and for the libraries that it uses.
         """
         self._watched = ()
-        found = {}
-        for (name, code, offset), read in list(self._reads.items()):
-            if name == _WITNESS or (engine and (read.is_librarys or read.package == engine)):
-                continue
-            if name not in found and read.is_taken(self._reads.get((_WITNESS, code, offset))):
-                found[name] = f"{name}={read.place()}"
+        taken = [
+            read
+            for (name, code, offset), read in list(self._reads.items())
+            if not (name == _WITNESS or (engine and (read.is_librarys or read.package == engine)))
+            if read.is_taken(self._reads.get((_WITNESS, code, offset)))
+        ]
+        copies = [read for read in taken if read.is_librarys and read.name == "HOSTNAME"]
+        if copies and self._find_holders(copies):
+            taken = [read for read in taken if read not in copies]
+        found = {read.name: f"{read.name}={read.place()}" for read in reversed(taken)}
         kept = {id(r.value) for r in self._reads.values() if r.name == _WITNESS and r.users()}
-        copies = program.held(dict) if kept else []
-        self._copies = [copy for copy in copies if id(dict.get(copy, _WITNESS)) in kept]
+        dicts = program.held(dict) if kept else []
+        self._copies = [copy for copy in dicts if id(dict.get(copy, _WITNESS)) in kept]
         return list(found.values())
+
+    def _find_holders(self, reads: list[Read]) -> bool:
+        """False if the hostname is part of a longer string, or is where it cannot be replaced."""
+        _forget_uname()
+        missing = {id(read.value): read.users() + 1 for read in reads}
+        hostname, holders = reads[0].value, {}
+        found = program.holders(hostname)
+        # `refresh` replaces these.
+        variables = set(os.environ.values())
+        for holder, text in found:
+            place = holder if isinstance(holder, (dict, list)) else getattr(holder, "__dict__", {})
+            if text == hostname and any(text is value for value in _values(place)):
+                holders[id(place)] = place
+                missing[id(text)] = missing.get(id(text), 0) - 1
+            elif text == hostname or not (text in variables or type(holder).__name__ in _FRAMES):
+                return False
+        # The others are a running function's, or those of C code.
+        if any(count > 0 for count in missing.values()):
+            return False
+        self._hostname, self._hostname_holders = hostname, list(holders.values())
+        return True
+
+    def replace_hostname(self, new: str) -> None:
+        old = self._hostname
+        for holder in self._hostname_holders:
+            keys = list(holder) if isinstance(holder, dict) else range(len(holder))
+            for key in keys:
+                if type(holder[key]) is str and holder[key] == old:
+                    holder[key] = new
+        self._hostname_holders = []
 
     def refresh(self, old: dict[str, str], new: dict[str, str]) -> None:
         for variables in (os.environ, *self._copies):
@@ -189,8 +229,19 @@ class Names:
             for name, source in self._derived.items():
                 if name in variables and source in new:
                     variables[name] = variables[name].replace(old[source], new[source])
-        if "platform" in sys.modules:
-            sys.modules["platform"]._uname_cache = None  # type: ignore[attr-defined]
+        _forget_uname()
+
+
+def _forget_uname() -> None:
+    if "platform" in sys.modules:
+        sys.modules["platform"]._uname_cache = None  # type: ignore[attr-defined]
+
+
+def _values(holder: Any) -> Any:
+    """Those that may be replaced. Python caches a class's attributes, so its dict must not change."""
+    if isinstance(holder, dict) and "__module__" not in holder:
+        return dict.values(holder)
+    return holder if type(holder) is list else ()
 
 
 def _is_serving() -> bool:

@@ -107,6 +107,20 @@ def instances(kind: type | tuple[type, ...]) -> list[Any]:
     return found
 
 
+def holders(text: str) -> list[tuple[Any, str]]:
+    """Each string on the heap that contains the text, with the object that refers to it."""
+    found, pending, seen = [], instances(object), set()
+    # The collector does not track a dict or tuple that holds only strings and numbers.
+    for item in pending:
+        for part in gc.get_referents(item):
+            if type(part) is str and text in part:
+                found.append((item, part))
+            elif type(part) in (dict, tuple) and not gc.is_tracked(part) and id(part) not in seen:
+                seen.add(id(part))
+                pending.append(part)
+    return found
+
+
 def held(kind: type) -> list[Any]:
     """Objects that `instances` cannot see, if the program's own modules lead to them."""
     spaces = [getattr(module, "__dict__", {}) for module in _modules()]

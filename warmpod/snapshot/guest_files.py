@@ -18,6 +18,7 @@ MODULES = (
     "warmpod_names.py",
     "warmpod_nvml.py",
     "warmpod_program.py",
+    "warmpod_ray.py",
     "warmpod_seeds.py",
     "warmpod_sglang.py",
     "warmpod_sharing.py",
