@@ -14,6 +14,8 @@ spec:
         app: triton
       annotations:
         warmpod.io/snapshot: auto
+        # Triton is not Python, so its random generators and variables are those of the captured pod.
+        warmpod.io/accept: random-state
     spec:
       containers:
         - name: server

@@ -30,6 +30,7 @@ from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import oci
 from warmpod.snapshot import fingerprint, guest_files, hazards
 from warmpod.snapshot.host import GpuSharing, Host
+from warmpod.snapshot.volumes import is_ignored
 
 DEFAULT_CONTROL_DIR = "/snapshot-control"
 _INVENTORY_TIMEOUT = 15
@@ -175,12 +176,14 @@ def for_capture(
     own, recurring = environment.naming(
         parts, record.pod.name, bool(record.member), request.ignore_env
     )
+    # A member of a set keeps its name.
+    naming = () if record.member else (*config.naming, *["/etc/hostname"] * ("HOSTNAME" in own))
     capture = CaptureOptions(
         image=info.image_name,
         warmup=request.warmup,
         per_pod_files=config.per_pod,
         tokens=config.tokens,
-        naming_files=config.naming if not record.member else (),
+        naming_files=tuple(p for p in naming if not is_ignored(p, request.ignore_paths)),
         config_versions=config.versions,
         downward_env=own,
         recurring_env=recurring,

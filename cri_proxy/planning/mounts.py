@@ -76,7 +76,7 @@ def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) 
             if recipe := recipes.get(os.path.normpath(os.path.join(subpath, relative))):
                 per_pod.append(path)
                 tokens += [path] if recipe.startswith("token") else []
-                naming += [path] if recipe in OWN_FIELDS and not is_ignored(path, ignored) else []
+                naming += [path] if recipe in OWN_FIELDS else []
             if not is_ignored(path, ignored):
                 files[path] = recipe.encode() if recipe else content
                 versions |= set() if recipe else {version}

@@ -131,6 +131,9 @@ def _caveats(pod: PodSpec, name: str, request: Annotations) -> _Found:
     if "tritonserver" in words and not _NO_GPU_METRICS.search(words):
         text = "Triton's GPU metrics stop a capture on a GPU. Add --allow-gpu-metrics=false."
         yield Grade.CAVEAT, (*here, "args"), text
+    if "tritonserver" in words and "random-state" not in request.accept:
+        text = f"Triton runs without the agent, so it needs random-state in {PREFIX}accept."
+        yield Grade.CAVEAT, (*here, "args"), text
     declared = own.get("env", [])
     variables = environment.own_variables(declared, request.ignore_env)
     for index, entry in enumerate(declared):

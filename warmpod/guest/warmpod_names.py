@@ -238,7 +238,7 @@ def _forget_uname() -> None:
 
 
 def _values(holder: Any) -> Any:
-    """Those that may be replaced. Python caches a class's attributes, so its dict must not change."""
+    """Those that may be replaced. Python caches what is in a class's dict, so not those."""
     if isinstance(holder, dict) and "__module__" not in holder:
         return dict.values(holder)
     return holder if type(holder) is list else ()

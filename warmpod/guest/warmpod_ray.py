@@ -27,9 +27,8 @@ def adjust(module: Any) -> None:
 
     @functools.wraps(real)
     def __init__(node: Any, *arguments: Any, **named: Any) -> None:
-        is_chosen = _VARIABLE in os.environ or getattr(
-            named.get("ray_params"), "node_ip_address", 1
-        )
+        address = getattr(named.get("ray_params"), "node_ip_address", "unknown")
+        is_chosen = _VARIABLE in os.environ or address is not None
         if named.get("ray_init_cluster") and not is_chosen and not sys.modules.keys() & _ENGINES:
             os.environ[_VARIABLE] = "0"
             module.ray_constants.ENABLE_RAY_CLUSTER = False
