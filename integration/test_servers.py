@@ -34,6 +34,8 @@ NGINX = (
     " sed -i 's/worker_processes auto/worker_processes 1/' /etc/nginx/nginx.conf;"
     " nginx -g 'daemon off;'"
 )
+# The probes of two of them read /etc/hostname, and V8 uses protection keys where the CPU has them.
+ACCEPTING = {**cluster.AUTO, "warmpod.io/accept": "random-state, pod-file-read, memory-settings"}
 HTTP_SERVERS = {
     "gunicorn": (
         ["gunicorn", "-w3", "-b:8000", "wsgiref.simple_server:demo_app"],
@@ -59,6 +61,8 @@ def image():
 
 def replica_of(namespace, command, probe, **more):
     probe = {**probe, "periodSeconds": 1}
+    is_known = any(name in " ".join(command) for name in ("nginx", "gunicorn", "python3"))
+    more["annotations"] = cluster.AUTO if is_known else ACCEPTING
     pod = template("", image=images.SERVERS, command=command, readinessProbe=probe, **more)
     expect.captured(namespace.start(pod))
     return expect.restored(namespace.start(pod))

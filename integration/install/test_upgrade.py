@@ -80,6 +80,7 @@ def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace,
     cluster.run("warmpod", "install")
     donor = expect.captured(namespace.start(PLAIN))
     birth = donor.get("/birth")
+    (old,) = namespace.snapshots()
     replicas = [expect.restored(pod) for pod in namespace.start_many(PLAIN, 4)]
     early, late = (waiting_for_its_capture(namespace, name) for name in ("early", "late"))
     running = [donor, early, late, *replicas]
@@ -96,7 +97,8 @@ def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace,
         assert containers[leaving] not in tasks
 
     def require_restore():
-        assert expect.restored(namespace.start(PLAIN)).get("/birth") == birth
+        named = cluster.template("plain", annotations={"warmpod.io/from": old["id"]})
+        assert expect.restored(namespace.start(named)).get("/birth") == birth
 
     upgrade_package(tmp_path)
 
