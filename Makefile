@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux
+HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 python3-venv util-linux erofs-utils
 # Folders of integration/ that have targets of their own.
 APART := clouds engines install others reboot
 ON_NODE := integration $(addprefix --ignore=integration/,$(APART))

@@ -77,6 +77,7 @@ def test_harmless_start_ups_restore_rightly_and_without_a_warning(namespace, cas
         "pool_with_model": case("pool_with_model", resources={"limits": {"memory": "128Mi"}}),
         "half_closed": case("half_closed"),
         "peer_identity": case("peer_identity", **as_user),
+        "killed_child": case("killed_child"),
         "cpu_clock": case("cpu_clock"),
         "later_child": case("later_child"),
     }
@@ -89,6 +90,7 @@ def test_harmless_start_ups_restore_rightly_and_without_a_warning(namespace, cas
     assert answers["pool_with_model"] == 40 << 20
     assert answers["half_closed"] == ["question?"] * 20
     assert answers["peer_identity"] == [[1000, 2000]] * 5
+    assert answers["killed_child"] == -9
     assert min(answers["cpu_clock"]) >= 0
     assert answers["later_child"] == pods["later_child"].name
 

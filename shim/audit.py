@@ -52,7 +52,7 @@ def _opened(usages: list[Usage]) -> set[str]:
 
 def files_read(capture: CaptureOptions, usages: list[Usage]) -> Iterator[Finding]:
     opened = _opened(usages)
-    if tokens := [quoted(path) for path in capture.tokens if path in opened]:
+    if tokens := [quoted(path) for path in capture.expiring_files if path in opened]:
         yield finding(
             "token-read",
             f"The source pod read {_some(tokens)}.",

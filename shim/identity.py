@@ -20,6 +20,7 @@ _IDLE = {
     *("sh", "ash", "bash", "dash", "busybox", "sleep", "pause", "tail", "cat", "tee", "timeout"),
     *("tini", "tini-static", "docker-init", "dumb-init", "catatonit", "su", "runuser", "sudo"),
     *("runsv", "runsvdir", "s6-svscan", "s6-supervise"),
+    *("zsh", "coreutils", "flock", "make", "uv", "uvx", "pixi", "micromamba"),
 }
 # Tests show that these answer as they do after a cold start.
 KNOWN_PROGRAMS = ("nginx", "llama-server", "ollama", "raylet", "gcs_server")
@@ -52,7 +53,8 @@ def busy(init: int, reached: Reached) -> list[int]:
 def kept_env(plan: CapturePlan, reached: Reached) -> dict[str, str]:
     """The variables that a restored pod must have with the same value."""
     taken = (name for reads in reached.values() for name in reads)
-    return {n: plan.container.identity[n] for n in taken if n in plan.capture.recurring_env}
+    may_recur = {*plan.capture.recurring_env, *plan.capture.service_env}
+    return {name: plan.container.identity[name] for name in taken if name in may_recur}
 
 
 def _command(pid: int) -> str:

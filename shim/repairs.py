@@ -34,7 +34,7 @@ def socket_owners(repairs: Repairs, pids: dict[int, int]) -> dict[int, tuple[int
     connected = {}
     for owner in repairs.socket_owners:
         with socket.socket(fileno=syscalls.take_descriptor(pids[owner.pid], owner.fd)) as line:
-            if line.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            if owner.backlog is not None:
                 Background(partial(_listen_as, line, owner)).result()
             else:
                 connected[os.fstat(line.fileno()).st_ino] = owner.uid, owner.gid
@@ -45,7 +45,7 @@ def _listen_as(line: socket.socket, owner: SocketOwner) -> None:
     """`listen` notes the caller's credentials. The raw calls change those of this thread alone."""
     syscalls.numbered("setresgid", -1, owner.gid, -1)
     syscalls.numbered("setresuid", -1, owner.uid, -1)
-    line.listen(socket.SOMAXCONN)
+    line.listen(owner.backlog or 0)
 
 
 def moved(pinned: tuple[int, ...], before: tuple[int, ...], now: list[int]) -> set[int]:

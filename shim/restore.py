@@ -95,7 +95,9 @@ def run(
         clock("criu")
         steps.begin(Step.RESTORE_MEMORY)
         pids = processes.by_inner_pid(init)
-        _require_none_killed(init, pids.values())
+        # A zombie has no memory. CRIU makes it one again with the signal that had killed it.
+        living = {p for n, p in pids.items() if os.path.exists(f"{layout.images}/mm-{n}.img")}
+        _require_none_killed(init, living)
         stall, until = plan.settings.store.timeout, plan.fetch_until or math.inf
         await_pack = incoming.pack_waiter(log, manifest, stall, until)
         cuda = manifest.gpu.pids if gpus.takes_parents_first else manifest.gpu.pids[::-1]
@@ -121,7 +123,7 @@ def run(
         hooks = Hooks(folder, plan, runc, init)
         stack.enter_context(gpus.blaming_a_full_gpu(init))
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
-            continued = _continued(wait, pids, cuda, manifest.gpu.has_map, clock)
+            continued = _continued(wait, pids, living, cuda, manifest.gpu.has_map, clock)
             if manifest.gpu.gpus:
                 files = device_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
                 gpus.finish(files, continued)
@@ -166,6 +168,7 @@ def _head_start(plan: RestorePlan, hooks: Hooks, detachment: Detachment) -> tupl
 def _continued(
     wait: Callable[[float], None],
     pids: dict[int, int],
+    living: set[int],
     cuda: tuple[int, ...],
     all_at_once: bool,
     clock: Clock,
@@ -176,7 +179,7 @@ def _continued(
     def go_on(some: list[int]) -> None:
         # Children first, so that no parent sees one of them stopped.
         due = [pid for pid in stopped if pid in some]
-        _require_none_killed(next(iter(pids.values())), due)
+        _require_none_killed(next(iter(pids.values())), living.intersection(due))
         for pid in reversed(due):
             os.kill(pid, signal.SIGCONT)
             stopped.remove(pid)

@@ -168,6 +168,8 @@ def test_read_that_keeps_nothing_raises_nothing(start, code):
         ("client", "is_local = socket.gethostname() == 'localhost'", False),
         ("client", "saved = dict(os.environ)", False),
         ("client", "name = socket.gethostname(); me = f'worker@{name}'", True),
+        ("client", "name = socket.gethostname(); seen = {name + ':1': 1}", True),
+        ("client", "name = socket.gethostname(); sent = name.encode()", True),
         ("client", "names = (socket.gethostname(), 80)", True),
         ("client", "class Client: name = socket.gethostname()", True),
         ("client", "url = 'http://' + os.environ['POD_IP']", True),

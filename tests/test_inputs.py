@@ -79,10 +79,10 @@ class Source:
     def goes_on_loading(self):
         time.sleep(0.02)
 
-    def capture(self):
+    def capture(self, has_fetched=False):
         staged = Layout(str(self._top))
         self.files.settle()
-        self.files.save(staged, {})
+        self.files.save(staged, {}, has_fetched)
         self.files.write_inputs(staged)
         self._saved = inputs.load(staged.inputs)
 
@@ -205,7 +205,8 @@ HOLD = "globals()['held'] = "
         (HOLD + "open(V + '/v1/w', 'r+'); held.read()", None),
         (HOLD + "open(V + '/events.jsonl', 'a'), open(V + '/2026-01-01.log', 'a')", None),
         ("os.makedirs(V + '/cache/3f9a07'); open(V + '/cache/3f9a07/k', 'w').write('1')", None),
-        ("open(V + '/3f9a07be.so', 'w').write('1'); open(V + '/3f9a07.lock', 'w').close()", None),
+        ("open(V + '/3f9a07be.so', 'w').write('1' * 9999); open(V + '/3f9a07.lock', 'w')", None),
+        ("open(V + '/state-3f9a07be.json', 'w').write('{}')", "state-3f9a07be.json"),
         ("os.makedirs(V + '/v1', exist_ok=True)", None),
     ],
 )
@@ -215,6 +216,26 @@ def test_what_start_up_made_for_its_own_pod_is_a_finding(source, use, entry):
 
     said = " ".join(found.what for found in source.files.findings if found.kind == "shared-file")
     assert f"/volume/{entry}" in said if entry else not said
+
+
+HUB_CACHE = """
+os.chdir(V); top = 'models--org--llm-7b'
+for name in ('.locks/' + top, top + '/blobs', top + '/snapshots/9f3a07be'): os.makedirs(name)
+open(f'.locks/{top}/3f9a07be.lock', 'w').close()
+open(f'{top}/blobs/3f9a07be.incomplete', 'w').write('1' * (1 << 20))
+os.rename(f'{top}/blobs/3f9a07be.incomplete', f'{top}/blobs/3f9a07be')
+os.symlink('../../blobs/3f9a07be', f'{top}/snapshots/9f3a07be/weights')
+os.mkdir('run-1'); open('run-1/settings', 'w').write('1'); os.chdir('/')
+"""
+
+
+def test_download_is_nobodys_own_and_excuses_no_other_directory(source):
+    source.start().does(f"exec({HUB_CACHE!r})")
+
+    source.capture(has_fetched=True)
+
+    (found,) = source.files.findings
+    assert "/volume/run-1'" in found.what
 
 
 def test_new_name_matters_only_if_it_was_missed_where_the_misses_are_known(source):

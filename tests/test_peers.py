@@ -37,6 +37,8 @@ def call(*payloads, to=NEAR, port=8000, sent=200, received=600):
         ([call(GET, FILE), call(GET, port=8001)], "cold"),
         ([call(GET, FILE.replace(b"200", b"401"))], "cold"),
         ([call(b"POST /v1/traces HTTP/1.1", POST)], "cold"),
+        ([call(POST, port=2000)], "cold"),
+        ([call(POST, to="169.254.1.1", port=8500)], "cold"),
         ([call(GET, JSON), call(GET, FILE)], "fetched"),
         ([call(HELLO, received=BIG)], "fetched"),
         ([call(HELLO, to=PUBLIC, port=443)], "fetched"),

@@ -11,7 +11,9 @@ SITES = [
     "usr/lib64/python3.9/site-packages",
     "app/.venv/lib/python3.13/site-packages",
     "opt/conda/envs/serve/lib/python3.10/site-packages",
-    "root/.cache/pypoetry/virtualenvs/app-x/lib/python3.11/site-packages",
+    "var/lib/app/venv/lib/python3.11/site-packages",
+    "home/u/.local/share/uv/python/cpython/lib/python3.12/site-packages",
+    "home/u/.cache/pypoetry/virtualenvs/app-x/lib/python3.11/site-packages",
 ]
 
 

@@ -183,6 +183,7 @@ def for_capture(
         warmup=request.warmup,
         per_pod_files=config.per_pod,
         tokens=config.tokens,
+        expiring_files=config.expiring,
         naming_files=tuple(p for p in naming if not is_ignored(p, request.ignore_paths)),
         config_versions=config.versions,
         downward_env=own,

@@ -19,6 +19,8 @@ _PLUGINS = {
     "projected": VolumeKind.CONFIG,
     "downward-api": VolumeKind.CONFIG,
 }
+# The clouds' own libraries read these tokens again whenever they renew their credentials.
+_CLOUD_AUDIENCES = ("sts.amazonaws.com", "pods.eks.amazonaws.com", "api://AzureADTokenExchange")
 _OWN_FILES = {*OWN_FIELDS, "metadata.labels", "metadata.annotations"}
 
 
@@ -27,6 +29,8 @@ class Config(NamedTuple):
     files: dict[str, bytes]
     per_pod: tuple[str, ...]
     tokens: tuple[str, ...]
+    # The tokens that a program might keep, and the files that name the pod.
+    expiring: tuple[str, ...]
     naming: tuple[str, ...]
     # The kubelet writes a new folder for each update, even for one that undoes the last.
     versions: tuple[str, ...]
@@ -62,7 +66,7 @@ def _kind(source: str, container: Container) -> tuple[VolumeKind, str]:
 
 
 def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) -> Config:
-    files, per_pod, tokens, naming, versions = {}, [], [], [], set()
+    files, per_pod, tokens, expiring, naming, versions = {}, [], [], [], [], set()
     mounts = pod.container(container.name).get("volumeMounts", []) if pod else []
     subpaths = {os.path.normpath(m["mountPath"]): m.get("subPath", "") for m in mounts}
     for volume in container.volumes:
@@ -76,11 +80,13 @@ def config(container: Container, pod: PodSpec | None, ignored: tuple[str, ...]) 
             if recipe := recipes.get(os.path.normpath(os.path.join(subpath, relative))):
                 per_pod.append(path)
                 tokens += [path] if recipe.startswith("token") else []
+                is_kept = recipe.startswith("token") and not recipe.endswith(_CLOUD_AUDIENCES)
+                expiring += [path] if is_kept else []
                 naming += [path] if recipe in OWN_FIELDS else []
             if not is_ignored(path, ignored):
                 files[path] = recipe.encode() if recipe else content
                 versions |= set() if recipe else {version}
-    return Config(files, tuple(per_pod), tuple(tokens), tuple(naming), tuple(sorted(versions)))
+    return Config(files, *map(tuple, (per_pod, tokens, expiring, naming, sorted(versions))))
 
 
 def _recipes(volume: dict[str, Any]) -> dict[str, str]:

@@ -39,6 +39,7 @@ from warmpod.lifecycle import history, policy
 from warmpod.lifecycle.plan import CapturePlan, ColdPlan, Container, Plan, RestorePlan
 from warmpod.lifecycle.policy import AfterMiss
 from warmpod.lifecycle.state_dir import StateDir
+from warmpod.snapshot import hazards
 from warmpod.snapshot.ondisk import Snapshot
 from warmpod.snapshot.volumes import VolumeKind
 
@@ -149,6 +150,7 @@ class Planner:
             raise SnapshotError(Reason.RESTARTED, detail)
         options = replace(now.capture, warmup=None, packs_memory=self.settings.memory.loader)
         plan = CapturePlan(**started.fields("fingerprint"), capture=options, on_demand=name)
+        plan = replace(plan, accept=(*plan.accept, *hazards.OF_A_SERVING_POD))
         plan = await self.inspector.pods.with_ties(plan, info.pod)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=False))
 

@@ -137,6 +137,11 @@ def own_directory():
     kept.append(tempfile.mkdtemp(dir="/data"))
 
 
+def weights():
+    model = Path("/model/weights").read_text()[:2]
+    return lambda: model
+
+
 def slow_reader():
     """It is still loading when someone else changes the row."""
     began = time.time()
@@ -219,6 +224,12 @@ def peer_identity():
     return answer
 
 
+def killed_child():
+    kept.append(child := subprocess.Popen(["sleep", "99"]))
+    child.kill()
+    return child.wait
+
+
 def cpu_clock():
     while time.process_time() < 0.5:
         pass
@@ -251,6 +262,9 @@ def later_child():
 if __name__ == "__main__":
     from serve import serve
 
-    answer = globals()[sys.argv[1]]() or (lambda: None)
-    answer.__name__ = "answer"
+    respond = globals()[sys.argv[1]]() or (lambda: None)
+
+    def answer(**query):
+        return respond(**query)
+
     serve(answer)

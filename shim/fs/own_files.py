@@ -7,6 +7,7 @@ If the name is the same for all, the next pod finds it there, makes nothing, and
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,10 +15,13 @@ from typing import NamedTuple
 from warmpod.api.errors import quoted
 from warmpod.linux import procfs, trees
 from warmpod.shim.fs.usage import Usage
+from warmpod.shim.net.peers import LEAST_DOWNLOAD
 from warmpod.snapshot import inputs
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
 
+# A larger file that has been closed counts as finished.
+_SMALL = 4096
 _KIND = "shared-file"
 # As a UUID, a date, a time or a random id has.
 _UNIQUE = re.compile(r"\d{4}-\d\d-\d\d|(?=[a-f]*\d)[0-9a-f]{6}|\d{4}", re.IGNORECASE)
@@ -68,35 +72,46 @@ def _held_files(root: int, usage: Usage, start: StartUp) -> Iterator[tuple[str, 
 def _new_entries(
     usage: Usage, new: dict[str, os.stat_result], start: StartUp
 ) -> Iterator[tuple[str, str]]:
-    files = (path for path, touch in usage.touched.items() if not touch.is_folder)
+    opened = {path for path, touch in usage.touched.items() if not touch.is_folder}
+    files = opened | {path for path, status in new.items() if not stat.S_ISDIR(status.st_mode)}
     filled = {folder for path in files for folder in trees.ancestors(path)}
+    # A directory of nothing but lock files is meant to be shared.
+    with_data = {up for path in files if not _LOCK.search(path) for up in trees.ancestors(path)}
+    sizes = Counter[str]()
+    for path, status in new.items():
+        sizes[_top(path, new)] += status.st_size if usage.has_written(status) else 0
     for path, status in new.items():
         name, place = os.path.basename(path), f"{usage.place}/{path}"
         # Downloads and caches are named after their content.
-        may_be_hashed = start.has_fetched or "cache" in place.lower()
+        is_download = start.has_fetched and sizes[_top(path, new)] >= LEAST_DOWNLOAD
+        may_be_hashed = is_download or "cache" in place.lower()
         if any(own in name for own in start.names):
-            is_own = path in filled or usage.has_written(status) or stat.S_ISDIR(status.st_mode)
+            is_own = usage.has_written(status) or stat.S_ISDIR(status.st_mode)
         elif stat.S_ISDIR(status.st_mode):
             # A number may count runs, as in version_3. mkdtemp gives a directory this mode.
             is_numbered = any(map(str.isdigit, name))
-            is_temporary = stat.S_IMODE(status.st_mode) == 0o700 and name.startswith("tmp")
-            if path in filled:
-                is_private = is_numbered or stat.S_IMODE(status.st_mode) == 0o700
-                is_own = is_temporary or place in start.held or (is_private and not may_be_hashed)
+            is_private = stat.S_IMODE(status.st_mode) == 0o700
+            if (is_private and name.startswith("tmp")) or place in start.held:
+                is_own = True
+            elif path in filled:
+                is_own = (is_numbered or is_private) and path in with_data and not may_be_hashed
             else:
-                is_own = is_temporary or is_numbered or os.path.dirname(path) not in new
+                is_own = is_numbered or os.path.dirname(path) not in new
         else:
-            is_own = usage.has_written(status) and _is_unfinished(usage, path, status)
-            is_own = is_own and (path in usage.appended or not may_be_hashed)
+            is_unfinished = path in usage.appended or not (may_be_hashed or status.st_size > _SMALL)
+            is_own = usage.has_written(status) and is_unfinished and _has_own_name(name, status)
         if is_own:
             yield path, "start-up may have made"
 
 
-def _is_unfinished(usage: Usage, path: str, status: os.stat_result) -> bool:
-    """Whether it is a file with a name of its own, which the program means to fill later."""
-    name = os.path.basename(path)
+def _top(path: str, new: dict[str, os.stat_result]) -> str:
+    """The highest new directory above it."""
+    return min((up for up in trees.ancestors(path) if up in new), key=len, default=path)
+
+
+def _has_own_name(name: str, status: os.stat_result) -> bool:
     if inputs.LOG_NAME.fullmatch(name) or _LOCK.search(name):
         return False
     # mkstemp gives a file this mode.
-    is_unique = bool(_UNIQUE.search(name)) or stat.S_IMODE(status.st_mode) == 0o600
-    return is_unique and (path in usage.appended or not status.st_size)
+    is_temporary = name.startswith("tmp") and stat.S_IMODE(status.st_mode) == 0o600
+    return is_temporary or bool(_UNIQUE.search(name))

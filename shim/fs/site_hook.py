@@ -19,10 +19,11 @@ _SITE = re.compile(r"(.+/)?lib(64)?/python3[^/]*/(site|dist)-packages")
 _ON_THE_WAY = re.compile(r"(.+/)?lib(64)?(/python3[^/]*)?")
 # These hold many directories, and no Python that a program would run.
 _SKIPPED = re.compile(
-    r"(.+/)?(lib(64)?/[^/]+(/[^/]+)?|usr/share|include|node_modules|pkgs|\.git)|proc|sys|dev|etc"
+    r"(.+/)?(python3[^/]*/[^/]+|[^/]+-linux-gnu|usr/share|include|node_modules|pkgs|\.git)"
+    r"|proc|sys|dev|etc"
 )
-# Poetry's environments lie deepest: /root/.cache/pypoetry/virtualenvs/NAME/lib/python3.12/...
-_MAX_DEPTH, _MAX_FOLDERS = 8, 5000
+# Among the deepest above a lib is /home/USER/.cache/pypoetry/virtualenvs/NAME.
+_MAX_DEPTH, _MAX_FOLDERS = 7, 10_000
 
 
 def line() -> bytes:
@@ -65,5 +66,5 @@ def _sites(root: int) -> Iterator[str]:
                 yield path
             elif _ON_THE_WAY.fullmatch(path):
                 pending.appendleft(path)
-            elif path.count("/") < _MAX_DEPTH - 3 and not _SKIPPED.fullmatch(path):
+            elif path.count("/") < _MAX_DEPTH and not _SKIPPED.fullmatch(path):
                 pending.append(path)

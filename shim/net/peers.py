@@ -20,10 +20,10 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 OPENINGS = (b"GE", b"HE", b"PO", b"PU", b"PA", b"DE", b"HT", b"PR", b"\x16\x03")
 # A peer that sent this much, and this many times what it got, served a download.
 LEAST_DOWNLOAD, _LEAST_RATIO = 256 << 10, 8
-# OTLP, Zipkin, Jaeger, Datadog, X-Ray, StatsD, syslog, Fluentd and GELF. NTP changes as little.
-TELEMETRY_PORTS = frozenset(
-    (4317, 4318, 9411, 6831, 6832, 14250, 14268, 8126, 2000, 8125, 9125, 514, 24224, 12201, 123)
-)
+# OTLP, Zipkin, Jaeger, Datadog, syslog, Fluentd and GELF.
+_TELEMETRY_PORTS = (4317, 4318, 9411, 14250, 14268, 8126, 514, 24224, 12201)
+# Jaeger, X-Ray and StatsD. NTP changes as little.
+_TELEMETRY_UDP_PORTS = (*_TELEMETRY_PORTS, 6831, 6832, 2000, 8125, 9125, 123)
 _TELEMETRY_PATH = re.compile(
     rb"(/v1/(traces|metrics|logs)|/api/\d+/(envelope|store)|/api/v2/spans)/?"
 )
@@ -37,7 +37,10 @@ _FILE_HEADER = re.compile(
 _HTTP_OFFER = re.compile(rb"\x08http/1\.1|\x02h2")
 _WEB_PORTS = (80, 443)
 # Clouds hand out credentials here. Their clients renew those by the wall clock.
-_METADATA = tuple(map(ipaddress.ip_network, ("169.254.0.0/16", "fd00:ec2::/32")))
+_METADATA = (
+    *("169.254.169.254", "169.254.169.252", "169.254.170.2", "169.254.170.23"),
+    *("fd00:ec2::254", "fd00:ec2::23"),
+)
 # By IP version: how much of its address a pod shares with its cluster's other pods and Services.
 _CLUSTER_PREFIX = {4: 16, 6: 48}
 
@@ -88,7 +91,9 @@ class Call(NamedTuple):
     @property
     def is_telemetry(self) -> bool:
         is_only_that = self.heard.has_telemetry and not (self.heard.reads or self.heard.writes)
-        return is_only_that or self.port in TELEMETRY_PORTS
+        return is_only_that or self.port in (
+            _TELEMETRY_UDP_PORTS if self.is_udp else _TELEMETRY_PORTS
+        )
 
 
 class Outbound(NamedTuple):
@@ -128,9 +133,8 @@ def still_open(connections: Iterable[Outbound], calls: Iterable[Call]) -> Iterat
     by_port = {(call.own_port, call.port): call for call in calls if not call.is_udp}
     for holder, address, port, own_port in connections:
         call = by_port.get((own_port, port))
-        heard = call.heard if call else Heard()
-        is_http = (heard.is_http or port in _WEB_PORTS) and not heard.is_upgraded
-        if not (is_http or port in TELEMETRY_PORTS):
+        is_http = call.heard.is_http and not call.heard.is_upgraded if call else port in _WEB_PORTS
+        if not (is_http or port in _TELEMETRY_PORTS):
             what = f"{holder} has a connection open to {_named(address, port)}."
             yield finding("outside-connection", what)
 
@@ -149,7 +153,7 @@ def _is_download(calls: list[Call]) -> bool:
 
 def _only_reads(calls: list[Call], is_public: bool) -> bool:
     """As far as can be seen of HTTPS. A host on the internet cannot call a pod back."""
-    if any(calls[0].address in network for network in _METADATA):
+    if str(calls[0].address) in _METADATA:
         return True
     is_web = all(call.heard.is_http or call.port in _WEB_PORTS for call in calls)
     return is_public and is_web and not any(call.heard.writes for call in calls)

@@ -171,7 +171,11 @@ def _owner(held: Descriptor, line: socket.socket) -> Iterator[SocketOwner]:
     _, uid, gid = _PEER.unpack(line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
     # A socket without a peer has -1 for both.
     if uid > 0 or gid > 0:
-        yield SocketOwner(held.inner, held.fd, uid, gid)
+        backlog = None
+        if line.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            # For a listener, the kernel gives it in place of the unsent bytes.
+            backlog = unix_diag.sockets()[os.fstat(line.fileno()).st_ino].unsent
+        yield SocketOwner(held.inner, held.fd, uid, gid, backlog)
 
 
 def _obstacle(line: socket.socket) -> str:

@@ -37,12 +37,14 @@ class Unseen:
         if _has_capability(procfs.status(init)["CapBnd"], _CAP_NET_ADMIN):
             calls += [(*call, "pod-state", "may have set firewall rules") for call in _FIREWALL]
         # A kernel that is built without these tracepoints leaves only the check of NoNewPrivs.
+        if is_running:
+            return
         with suppress(OSError):
-            if not is_running:
-                self._landlock = tracepoints.Counter(init, "landlock_restrict_self")
-                for call, condition, kind, deed in calls:
-                    counter = tracepoints.Counter(init, call, condition)
-                    self._counters.append((counter, finding(kind, f"the container {deed}.")))
+            self._landlock = tracepoints.Counter(init, "landlock_restrict_self")
+        for call, condition, kind, deed in calls:
+            with suppress(OSError):
+                counter = tracepoints.Counter(init, call, condition)
+                self._counters.append((counter, finding(kind, f"the container {deed}.")))
 
     def survey(self, pids: list[int]) -> Iterator[Finding]:
         yield from (found for counter, found in self._counters if counter.count())

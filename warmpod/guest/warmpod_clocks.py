@@ -41,7 +41,8 @@ class Continued:
             now = type(now)((*summed, *now[self._times :]))
         elif offset is not None:
             now += offset
-        self._latest[key] = now
+        # Another thread may read it after the restore, and before `go_on`.
+        self._latest[key] = max(now, self._latest.get(key, now))
         return now
 
     def __reduce__(self) -> str:

@@ -133,7 +133,8 @@ def keep_socket_owners(owners: dict[int, tuple[int, int]]) -> None:
     `owners` has the true user and group of each socket's peer, by the socket's inode.
     """
     kind: Any = getattr(sys.modules.get("socket"), "socket", None)
-    if not (kind and owners):
+    # eventlet's class has no such method.
+    if not (owners and hasattr(kind, "getsockopt")):
         return
     real = kind.getsockopt
 

@@ -17,7 +17,7 @@ TOO_MANY = "/"
 _MAX_BYTES = 50_000
 _CALLS = ("stat", "lstat", "access", "open", "readlink", "listdir", "scandir", "chdir", "statvfs")
 # The names that these make were missing, too.
-_MAKERS = {"mkdir": 0, "symlink": 1}
+_MAKERS = {"mkdir": (0, "path"), "symlink": (1, "dst")}
 _ABILITIES = (
     "supports_dir_fd",
     "supports_fd",
@@ -42,7 +42,8 @@ class Watched:
             self._misses.note(error.filename)
             raise
         if self._made is not None:
-            self._misses.note((*arguments, *named.values())[self._made])
+            place, keyword = self._made
+            self._misses.note(named[keyword] if keyword in named else arguments[place])
         elif result is False:
             self._misses.note(arguments[0] if arguments else named["path"])
         return result

@@ -41,8 +41,6 @@ _BINDING = (
 # Every container has these, so code that goes through all the variables reads one too.
 _WITNESS = "PYTHONPATH" if "PYTHONPATH" in os.environ else "PATH"
 _ADDRESS = "its own address"
-# A longer string that only one of these holds is a message on its way.
-_FRAMES = ("coroutine", "generator", "async_generator", "frame")
 _MAX_READS = 10_000
 _LISTENING = "0A"
 
@@ -193,13 +191,17 @@ class Names:
         hostname, holders = reads[0].value, {}
         found = program.holders(hostname)
         # `refresh` replaces these.
-        variables = set(os.environ.values())
+        variables = {*os.environ.values()}
         for holder, text in found:
+            if isinstance(text, bytes):
+                if os.fsdecode(text) not in variables or holder is not vars(os.environ)["_data"]:
+                    return False
+                continue
             place = holder if isinstance(holder, (dict, list)) else getattr(holder, "__dict__", {})
             if text == hostname and any(text is value for value in _values(place)):
                 holders[id(place)] = place
                 missing[id(text)] = missing.get(id(text), 0) - 1
-            elif text == hostname or not (text in variables or type(holder).__name__ in _FRAMES):
+            elif text == hostname or not (text in variables or _is_message(holder, text)):
                 return False
         # The others are a running function's, or those of C code.
         if any(count > 0 for count in missing.values()):
@@ -235,6 +237,11 @@ class Names:
 def _forget_uname() -> None:
     if "platform" in sys.modules:
         sys.modules["platform"]._uname_cache = None  # type: ignore[attr-defined]
+
+
+def _is_message(holder: Any, text: str) -> bool:
+    """JSON that only a paused function holds is on its way somewhere."""
+    return text.startswith("{") and type(holder).__name__ in ("coroutine", "generator", "frame")
 
 
 def _values(holder: Any) -> Any:

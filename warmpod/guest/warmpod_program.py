@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _STANDARD = (os.path.dirname(os.__file__) + "/", os.path.dirname(__file__) + "/", "<frozen ")
 _ENDS_STATEMENT = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 _DEPTH, _WIDTH = 5, 20_000
+_LONGEST_TEXT = 1 << 16
 _BULK = (list, tuple, dict, set)
 
 
@@ -107,13 +108,17 @@ def instances(kind: type | tuple[type, ...]) -> list[Any]:
     return found
 
 
-def holders(text: str) -> list[tuple[Any, str]]:
+def holders(text: str) -> list[tuple[Any, Any]]:
     """Each string on the heap that contains the text, with the object that refers to it."""
     found, pending, seen = [], instances(object), set()
+    wanted: dict[type, Any] = {str: text, bytes: text.encode()}
     # The collector does not track a dict or tuple that holds only strings and numbers.
     for item in pending:
+        # Nor does it visit keys that are strings. They are given without their holder.
+        if type(item) is dict:
+            found += [(None, key) for key in list(item) if type(key) is str and text in key]
         for part in gc.get_referents(item):
-            if type(part) is str and text in part:
+            if type(part) in wanted and len(part) < _LONGEST_TEXT and wanted[type(part)] in part:
                 found.append((item, part))
             elif type(part) in (dict, tuple) and not gc.is_tracked(part) and id(part) not in seen:
                 seen.add(id(part))

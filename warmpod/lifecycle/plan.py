@@ -114,7 +114,8 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     # Paths in the container of the files that the kubelet makes anew for each pod.
     per_pod_files: tuple[str, ...] = ()
     tokens: tuple[str, ...] = ()
-    # Those of them that hold the pod's name or UID.
+    # Those that start-up must not keep: most tokens, and those with the pod's name or UID.
+    expiring_files: tuple[str, ...] = ()
     naming_files: tuple[str, ...] = ()
     # The folders in which the kubelet keeps the current content of its ConfigMaps and Secrets.
     config_versions: tuple[str, ...] = ()

@@ -31,6 +31,9 @@ _MAX_SENTENCES = 3
 OWN_NAME, POST_START = "own-name", "post-start"
 # A pod with an after-restore hook or the control directory is told of a restore, and renews these.
 RENEWABLE = (OWN_NAME, "peer-call", "outside-connection", "token-read", "pod-file-read")
+# A running pod cannot be given more to accept. So a capture on demand only notes these, and the pod
+# that names the snapshot must accept them.
+OF_A_SERVING_POD = ("outside-connection", "shared-file", "random-state", "stale-environment")
 # Snapshots of earlier releases have findings of these kinds, and pods that name them accept them.
 FORMER_KINDS = ("own-address", "process-times")
 

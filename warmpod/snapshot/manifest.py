@@ -121,6 +121,8 @@ class SocketOwner(msgspec.Struct, frozen=True):
     fd: int
     uid: int
     gid: int
+    # For a listener.
+    backlog: int | None = None
 
 
 class Repairs(msgspec.Struct, frozen=True):

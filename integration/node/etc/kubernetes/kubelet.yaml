@@ -16,6 +16,7 @@ evictionHard:
 crashLoopBackOff:
   maxContainerRestartPeriod: 1s
 featureGates:
+  ImageVolume: true
   KubeletCrashLoopBackOffMax: true
 tlsCertFile: /etc/kubernetes/server.crt
 tlsPrivateKeyFile: /etc/kubernetes/server.key
