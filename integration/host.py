@@ -20,6 +20,7 @@ OURS = ("warmpod", "kubepods", "containerd", "k8s.io", "cni")
 CHANGING = re.compile(
     r"/var/lib/kubelet/pods/|/run/netns/|/var/lib/containerd/tmpmounts/"
     r"|/run/containerd/.*/(rootfs|shm|pinned-namespaces/\w+)$|/run/nvidia/driver$"
+    r"|/run/containerd/.*/image-volumes/"
 )
 
 

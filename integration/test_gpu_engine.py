@@ -115,6 +115,7 @@ def test_neighbour_that_wakes_does_not_take_the_memory_of_a_paused_pod(
 
 def test_restore_does_not_take_the_memory_of_a_paused_pod(namespace, driver_faults):
     pod = on_gpus(env={"MEBIBYTES": "16"})
+    give_next([6])
     expect.captured(namespace.start(pod))
     (driver_faults / "gpu-mebibytes").write_text("24")
     with cluster.delayed("checkpoint", 5) as is_dumping:

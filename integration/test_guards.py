@@ -124,7 +124,8 @@ def test_control_directory_leads_nowhere_on_the_node(namespace, shared):
         f'cd "$SNAPSHOT_CONTROL_DIR"; ln -s {shared[0]}/made restore-complete;'
         f" ln -s {shared[0]}/victim cuda-checkpoint-job; touch ready-for-snapshot; cd /"
     )
-    annotations = {**AUTO, "warmpod.io/ready": "control-dir"}
+    # They say that they are ready before their Python has started, and so before it has an agent.
+    annotations = {**AUTO, "warmpod.io/ready": "control-dir", "warmpod.io/accept": "random-state"}
     gpus.offer()
     one_gpu = {"limits": {"nvidia.com/gpu": 1}}
 

@@ -11,6 +11,7 @@ from integration.cluster import field, template
 from integration.node import images
 
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+KEEPS_TOKEN = {"warmpod.io/accept": "token-read"}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,8 @@ def pods():
         "PYTHONPATH": "/app",
     }
     items = [{"path": "name", **field("metadata.name")}]
-    pod = template("identity", env=env, volumes=[("/pod", {"downwardAPI": {"items": items}})])
+    volumes = [("/pod", {"downwardAPI": {"items": items}})]
+    pod = template("identity", env=env, volumes=volumes, annotations=cluster.AUTO | KEEPS_TOKEN)
     donor = expect.captured(namespace.start(pod))
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "newcomer"}}
     namespace.apply({**service, "spec": {"ports": [{"name": "web", "port": 80}]}})
@@ -70,7 +72,9 @@ def test_replicas_draw_different_random_numbers(pods, url):
 
 
 def test_pods_from_a_capture_of_a_replica_have_their_own_names_and_numbers(namespace):
-    serving = expect.cloned(namespace, template("identity"))[1]
+    serving = expect.cloned(
+        namespace, template("identity", annotations=cluster.AUTO | KEEPS_TOKEN)
+    )[1]
     cluster.run("warmpod", "capture", serving, "--name", "again")
 
     named = template("identity", annotations={"warmpod.io/from": "again"})

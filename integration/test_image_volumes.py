@@ -2,7 +2,9 @@
 
 import os
 import subprocess
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -15,11 +17,11 @@ from integration.node import images
 def mounted(shared, content):
     """As reproducible builds make it: every time is fixed."""
     inside, folder = shared
-    (folder / "files").mkdir(exist_ok=True)
-    (folder / "files/weights").write_bytes(content)
-    os.utime(folder / "files/weights", ns=(10**18 + 1, 10**18 + 1))
     image = folder / f"{content[:2].decode()}.erofs"
-    subprocess.run(["mkfs.erofs", "--quiet", image, folder / "files"], check=True)
+    with tempfile.TemporaryDirectory() as files:
+        Path(files, "weights").write_bytes(content)
+        os.utime(f"{files}/weights", ns=(10**18 + 1, 10**18 + 1))
+        subprocess.run(["mkfs.erofs", "--quiet", image, files], check=True)
     cluster.run("mount", "--mkdir", "-t", "erofs", f"{inside}/{image.name}", f"{inside}/model")
     try:
         yield cluster.run("stat", "-c", "%i %s %y %z", f"{inside}/model/weights").stdout

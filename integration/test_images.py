@@ -11,6 +11,10 @@ from integration.gpus import column, on_gpus
 RESTORE = {"warmpod.io/snapshot": "restore"}
 
 
+# A container that started cold has no agent.
+WITHOUT_AGENT = {"warmpod.io/accept": "random-state"}
+
+
 def naming(source):
     return {"warmpod.io/from": source}
 
@@ -113,7 +117,11 @@ def test_capture_on_demand_is_used_only_where_it_is_named(namespace, shared, slo
     with line:
         line.sendall(b"GET /health HTTP/1.0\r\n\r\n")
         assert b"200" in line.recv(100)
-    replica = expect.restored(namespace.start(pod(naming("tuned"))))
+    named = naming("tuned")
+    if origin == "cold":
+        expect.missed(namespace.start(pod(named)), "Unsafe", "random-state")
+        named |= WITHOUT_AGENT
+    replica = expect.restored(namespace.start(pod(named)))
     assert replica.get("/read?path=/scratch/request") == "private"
     assert (replica.get("/birth"), replica.get("/hostname")) == (
         serving.get("/birth"),
@@ -143,7 +151,9 @@ def test_capture_on_demand_holds_gpu_state_and_refuses_what_it_cannot_take(
 
     taken = json.loads(cluster.run("warmpod", "capture", serving.ready(), "--json").stdout)
 
-    replica = expect.restored(namespace.start(on_gpus(annotations=naming(taken["id"]))))
+    replica = expect.restored(
+        namespace.start(on_gpus(annotations=naming(taken["id"]) | WITHOUT_AGENT))
+    )
     assert column(replica, "bytes") == column(serving, "bytes")
     assert column(replica, "gpu") != column(serving, "gpu")
 

@@ -55,7 +55,8 @@ def test_first_pod_restores_once_its_namespace_holds_the_same_secret(namespace, 
 def test_snapshot_that_is_tied_to_its_namespace_is_refused(namespace, prod, env, words):
     about = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "db"}}
     namespace.apply({**about, "spec": {"ports": [{"port": 5432}]}})
-    expect.captured(namespace.start(template("plain", env=env)))
+    accepting = {**cluster.AUTO, "warmpod.io/accept": "token-read"}
+    expect.captured(namespace.start(template("plain", env=env, annotations=accepting)))
     (snapshot,) = namespace.snapshots()
 
     done = cluster.run(

@@ -17,6 +17,7 @@ def pair():
     env = {"POD_IPS": cluster.field("status.podIPs"), "OUTSIDE_HOST": ADDRESS}
     env["OUTSIDE_PORT"] = str(outside.getsockname()[1])
     only_listens = {**cluster.AUTO, "warmpod.io/ignore-env": "POD_IPS"}
+    only_listens["warmpod.io/accept"] = "outside-connection"
     pod = cluster.template("sockets", env=env, annotations=only_listens)
     donor = expect.captured(namespace.start(pod))
     to_donor, _ = outside.accept()
@@ -83,4 +84,4 @@ def test_audit_names_the_outside_connection(pair):
     }
 
     assert f"{ADDRESS} port {pair.outside.getsockname()[1]}" in audit["outside-connection"]["what"]
-    assert audit.keys() == {"outside-connection", "own-address"}
+    assert audit.keys() == {"outside-connection"}

@@ -203,9 +203,7 @@ def test_logs_of_other_replicas_and_an_equal_copy_are_no_miss(namespace, shared)
     (folder / "copy").write_text("same")
     (folder / "copy").rename(folder / "weights")
 
-    expect.restored(namespace.start(pod))
-    audit = cluster.warmpod_json("inspect", namespace.snapshots()[0]["id"])["audit"]
-    assert [item["kind"] for item in audit] == ["shared-file"]
+    expect.without_warning(expect.restored(namespace.start(pod)))
 
 
 @pytest.mark.slow

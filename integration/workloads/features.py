@@ -200,10 +200,10 @@ def tuned_listener():
         (socket.SOL_TCP, socket.TCP_NODELAY, 1),
         (socket.IPPROTO_IPV6, socket.IPV6_TCLASS, 0x28),
         (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-        # SO_ZEROCOPY, as gRPC sets it.
-        (socket.SOL_SOCKET, 60, 1),
     ):
         door.setsockopt(*option)
+    # SO_ZEROCOPY. As gRPC does, it carries on if that is refused.
+    libc.setsockopt(door.fileno(), socket.SOL_SOCKET, 60, struct.pack("i", 1), 4)
     return lambda: answers(door)
 
 

@@ -51,7 +51,7 @@ def findings(
     root: int, usage: Usage, new: dict[str, os.stat_result], start: StartUp
 ) -> list[Finding]:
     """`new` are the entries that were not on the volume when the container started."""
-    found = dict(_held_files(root, usage, start)) | dict(_new_entries(usage, new, start))
+    found = dict(_new_entries(usage, new, start)) | dict(_held_files(root, usage, start))
     return [
         finding(_KIND, f"{deed} {quoted(usage.volume.inside(path))}, on a volume that pods share.")
         for path, deed in found.items()

@@ -15,8 +15,8 @@ from warmpod.shim.survey.mappings import Inherited
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
 
-# Any parent changes a few pages after a fork. More than this, and this share of all, is a finding.
-_LEAST_BYTES, _LEAST_SHARE = 8 << 20, 0.1
+# Any parent changes a few pages after a fork. A finding needs both of these, or a tight limit.
+_LEAST_BYTES, _LEAST_SHARE = 32 << 20, 0.1
 _CHUNK = 4096 * mmap.PAGESIZE
 # Bits of an entry in /proc/PID/pagemap.
 _FRAME, _EXCLUSIVE, _FILE, _PRESENT = (1 << 55) - 1, 1 << 56, 1 << 61, 1 << 63
@@ -29,6 +29,7 @@ def survey(pids: dict[int, int], areas: list[Inherited]) -> Iterator[Finding]:
     with suppress(*procfs.GONE, KeyError), ExitStack() as stack:
         init = next(iter(pids.values()))
         enough = max(_LEAST_BYTES, _LEAST_SHARE * cgroups.memory(init))
+        enough = min(enough, cgroups.memory_room(init) or enough)
         maps = {}
         for pid in pids.values():
             # A zombie has none.

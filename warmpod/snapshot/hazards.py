@@ -155,8 +155,7 @@ KINDS = {
         Grade.WRONG,
         "Start-up made a file or directory for itself on a persistent volume, or holds a file"
         " there open to overwrite it. All restored pods would use that one.",
-        "Put it in an emptyDir, or make it at the first request. If pods are meant to share it,"
-        " open it to append.",
+        "Put it in an emptyDir, or make it at the first request.",
     ),
     "unopened-files": Kind(
         Grade.WRONG,
