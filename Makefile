@@ -56,7 +56,7 @@ test-reboot: host-packages node-down
 test-engines: host-packages node-down
 	$(BIN)/pytest -q integration/engines
 
-# Other people's servers, from their packages. It downloads about 5 GB, and prints their start times.
+# Other people's servers, from their packages. It prints their start times.
 test-servers: host-packages node-down
 	$(BIN)/pytest -q -s integration/others $(TESTS)
 

@@ -58,6 +58,14 @@ def test_start_up_that_holds_for_one_pod_is_not_captured(namespace, case):
         assert words in condition(pod, "Unsafe")["message"]
 
 
+def test_process_without_the_agent_would_take_its_client_for_root(namespace, case):
+    accepting = {**AUTO, "warmpod.io/accept": "random-state"}
+    command = ["python3", "-BS", "/app/clones.py", "peer_identity"]
+    pod = case("", command=command, annotations=accepting, securityContext={"runAsUser": 1000})
+
+    expect.not_captured(namespace.start(pod), "SO_PEERCRED", "user 1000")
+
+
 def test_workload_that_cannot_be_captured_shows_why_and_the_advice_works(namespace, case):
     for words in ("Unsafe", "Unsafe", "CaptureBackoff"):
         pod = expect.not_captured(namespace.start(case("login")), words)

@@ -11,7 +11,10 @@ from integration.node import engines, images, paths
 def test_all_reduce_is_right_after_a_restore(namespace):
     model.load()
     launcher = ["python3", "-B", "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    pod = template("", image=images.MODEL_SERVER, command=[*launcher, "/app/ranks.py"])
+    # The second rank waits in C code, where the agent cannot reach it.
+    accepting = {**cluster.AUTO, "warmpod.io/accept": "random-state"}
+    command = [*launcher, "/app/ranks.py"]
+    pod = template("", image=images.MODEL_SERVER, command=command, annotations=accepting)
 
     donor, replica = expect.cloned(namespace, pod)
 

@@ -68,7 +68,7 @@ def replica_of(namespace, command, probe, **more):
     return expect.restored(namespace.start(pod))
 
 
-@pytest.mark.slow
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", HTTP_SERVERS)
 def test_http_server_answers(namespace, name):
     command, port, url, words = HTTP_SERVERS[name]
@@ -86,6 +86,15 @@ def test_nginx_repeats_no_request_id(namespace):
     pods = (replica, cluster.Pod(namespace.name, "pod-0"))
 
     assert len({pod.get("/") for pod in pods for _ in range(50)}) == 100
+
+
+def test_nginx_that_serves_its_hostname_is_not_captured(namespace):
+    command = ["sh", "-c", NGINX.replace("$request_id", "$hostname")]
+    probe = {"httpGet": {"port": 8000}, "periodSeconds": 1}
+
+    pod = namespace.start(template("", image=images.SERVERS, command=command, readinessProbe=probe))
+
+    expect.not_captured(pod, "own-name", "$hostname")
 
 
 def test_node_that_has_loaded_crypto_is_not_captured(namespace):

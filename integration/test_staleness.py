@@ -142,6 +142,8 @@ def test_flag_alias_and_folder_that_start_up_relied_on_are_each_a_miss(namespace
         volumes = [("/data", host_path(inside))]
         return template("loader", command=["sh", "-c", script], volumes=volumes, pod=aliases)
 
+    # Only the second pod shows that the directory is not the first one's own.
+    expect.not_captured(namespace.start(aliased("10.9.9.1")), "shared-file", "'/data/out'")
     expect.captured(namespace.start(aliased("10.9.9.1")))
     (folder / "unrelated.log").touch()
     same, other = (only_restoring(aliased(address)) for address in ("10.9.9.1", "10.9.9.2"))

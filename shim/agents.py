@@ -33,6 +33,8 @@ _OLDEST_MARSHAL = 2
 # One whose main thread never returns to Python cannot answer.
 _CAPTURE_WAIT = 10
 _RESTORE_WAIT = 30
+# gunicorn waits up to 0.1 s between two workers.
+_BETWEEN_ROUNDS, _MOST_ROUNDS = 0.15, 30
 # A task that has timed out goes on, and can answer at any time.
 _TASK_ANSWER = re.compile("[0-9a-f]{8} (begun|done|failed|absent)")
 
@@ -111,7 +113,20 @@ class Agents:
 
         With each, the variables that it took the pod's identity from, and where it did so.
         """
-        candidates = self._candidates()
+        reached, asked, before = dict[int, dict[str, str]](), set[int](), [self._init]
+        # A server is often ready with its first worker, while it still starts the others.
+        for _ in range(_MOST_ROUNDS):
+            now = processes.tree(self._init)
+            new = [pid for pid in self._candidates() if pid not in asked]
+            asked.update(new)
+            reached |= self._rehearse(new) if new else {}
+            if len(now) == 1 or (set(now) <= set(before) and not new):
+                break
+            before = now
+            time.sleep(_BETWEEN_ROUNDS)
+        return reached
+
+    def _rehearse(self, candidates: list[int]) -> dict[int, dict[str, str]]:
         with self._listening() as line, self._ordered(rehearsal=os.urandom(4).hex()):
             _signal_main_threads(candidates)
             # A restore repeats its signal, so an answer to that can still be on its way.
@@ -119,7 +134,7 @@ class Agents:
         lines = {pid: answer.split("\n") for pid, answer in answers.items()}
         # An earlier release's agent says "ok" to everything. It takes one new identity only.
         if self._folder.read_state().restored_at:
-            self.spent = {pid for pid, (state, *_) in lines.items() if state == "ok"}
+            self.spent |= {pid for pid, (state, *_) in lines.items() if state == "ok"}
         return {
             pid: dict(read.partition("=")[::2] for read in reads)
             for pid, (state, *reads) in lines.items()

@@ -9,6 +9,7 @@ from warmpod.api.errors import first_few, printable, quoted
 from warmpod.lifecycle.plan import CapturePlan
 from warmpod.linux import atomicfile, processes, procfs, syscalls, trees
 from warmpod.shim import agents, randomness
+from warmpod.shim.survey import known
 from warmpod.snapshot.hazards import OWN_NAME, finding
 from warmpod.snapshot.manifest import Finding
 
@@ -22,8 +23,6 @@ _IDLE = {
     *("runsv", "runsvdir", "s6-svscan", "s6-supervise"),
     *("zsh", "coreutils", "flock", "make", "uv", "uvx", "pixi", "micromamba"),
 }
-# Tests show that these answer as they do after a cold start.
-KNOWN_PROGRAMS = ("nginx", "llama-server", "ollama", "raylet", "gcs_server")
 _LOOP = re.compile(r"\bdo\b.*?\bdone\b", re.DOTALL)
 _MAX_SCRIPT = 256 << 10
 # A socket moves to the new address.
@@ -85,6 +84,11 @@ def _taken(plan: CapturePlan, commands: dict[int, str], reached: Reached) -> Ite
             for pid, command in commands.items()
             if re.search(text, re.sub(_LISTENING_OPTION + text, "", command))
         ]
+    if "HOSTNAME" in plan.capture.downward_env:
+        # nginx keeps the words of its config in memory, and asks for the hostname once.
+        servers = (pid for pid in commands if procfs.program(pid) == "nginx")
+        if user := next((pid for pid in servers if randomness.holds(pid, b"$hostname")), None):
+            causes.append(f"{procfs.named(user)} took $hostname from its config")
     if causes:
         yield finding(OWN_NAME, f"During start-up, {first_few(causes, 3)}.")
 
@@ -109,7 +113,9 @@ def _without_agent(plan: CapturePlan, unreached: dict[int, str]) -> Iterator[Fin
         if used := [name for name in variables if re.search(rf"\$\{{?{re.escape(name)}\b", loops)]:
             listed = first_few([printable(name) for name in used], _MAX_LISTED)
             yield finding("stale-environment", f"A loop of {procfs.named(pid)} uses {listed}.")
-    if unknown := [pid for pid in unreached if _program(pid) not in (*_IDLE, *KNOWN_PROGRAMS, "")]:
+    if unknown := [
+        pid for pid in unreached if procfs.program(pid) not in (*_IDLE, *known.PROGRAMS, "")
+    ]:
         kept = "the same random generators in all restored pods, and the source pod's variables"
         yield finding(
             "random-state", f"Without warmpod's agent, {_names(unknown)} would have {kept}."
@@ -126,14 +132,7 @@ def _script(pid: int, command: str) -> str:
 
 
 def _is_idle(pid: int) -> bool:
-    return _program(pid) in (*_IDLE, "")
-
-
-def _program(pid: int) -> str:
-    """Empty for a process that has exited."""
-    with suppress(*procfs.GONE):
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    return ""
+    return procfs.program(pid) in (*_IDLE, "")
 
 
 def _names(pids: list[int]) -> str:

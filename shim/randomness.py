@@ -47,9 +47,13 @@ def expire_openssl(pids: Iterable[int]) -> None:
 
 def has_node_pool(pid: int) -> bool:
     """randomUUID and randomInt hand out bytes that they drew earlier, from the JavaScript heap."""
-    if _maps(pid, _NODE):
-        with suppress(*procfs.GONE), closing(os.open(f"/proc/{pid}/mem", os.O_RDONLY)) as memory:
-            return any(_search(pid, memory, _NODE_POOL))
+    return _maps(pid, _NODE) and holds(pid, _NODE_POOL)
+
+
+def holds(pid: int, wanted: bytes) -> bool:
+    """Whether those bytes are on the process's heap."""
+    with suppress(*procfs.GONE), closing(os.open(f"/proc/{pid}/mem", os.O_RDONLY)) as memory:
+        return any(_search(pid, memory, wanted))
     return False
 
 

@@ -5,6 +5,9 @@ The workloads page of the manual lists these tables.
 
 import socket
 
+# Tests show that these run without the agent as they do after a cold start.
+PROGRAMS = ("nginx", "llama-server", "ollama", "raylet", "gcs_server")
+
 # criu/files.c, dump_one_file. These are the names after "anon_inode:".
 ANONYMOUS_FILES = ("[eventfd]", "[eventpoll]", "[pidfd]", "[signalfd]", "[timerfd]", "inotify")
 # criu/files.c, dump_chrdev, by major number.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from warmpod.api.errors import quoted
 from warmpod.lifecycle.plan import Container
 from warmpod.linux import atomicfile, procfs, syscalls, unix_diag
+from warmpod.shim import agents
 from warmpod.shim.net.peers import Outbound
 from warmpod.shim.survey import known
 from warmpod.shim.survey.descriptors import Descriptor, has_input
@@ -167,7 +168,7 @@ def _taken(held: Descriptor) -> socket.socket:
         return socket.socket(fileno=os.dup(fd))
 
 
-def _owner(held: Descriptor, line: socket.socket) -> Iterator[SocketOwner]:
+def _owner(held: Descriptor, line: socket.socket) -> Iterator[SocketOwner | Finding]:
     _, uid, gid = _PEER.unpack(line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
     # A socket without a peer has -1 for both.
     if uid > 0 or gid > 0:
@@ -175,7 +176,15 @@ def _owner(held: Descriptor, line: socket.socket) -> Iterator[SocketOwner]:
         if line.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             # For a listener, the kernel gives it in place of the unsent bytes.
             backlog = unix_diag.sockets()[os.fstat(line.fileno()).st_ino].unsent
+        elif line.getsockname() and not _is_told_of_owners(held.pid):
+            what = f"{held.holder} has accepted a Unix connection from user {uid}"
+            yield finding("unknown-state", f"{what}, and SO_PEERCRED would give root for it.")
         yield SocketOwner(held.inner, held.fd, uid, gid, backlog)
+
+
+def _is_told_of_owners(pid: int) -> bool:
+    """The agent gives Python the true owner, and the known programs do not ask."""
+    return agents.has_agent(pid) or procfs.program(pid) in known.PROGRAMS
 
 
 def _obstacle(line: socket.socket) -> str:

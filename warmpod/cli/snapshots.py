@@ -227,6 +227,10 @@ def _facts(manifest: Manifest, last_restore: Phases | None) -> list[tuple[str, s
         ("Host", f"{host.architecture}, kernel {host.kernel}, CRIU {host.criu}"),
         ("GPU", on_gpus if gpu.gpus else "none"),
         ("Engine", str(manifest.engine or "none recognised")),
+        (
+            "Fetched from",
+            printable(", ".join(manifest.fetched.peers)) if manifest.fetched else "nobody",
+        ),
         ("Check", printable(manifest.answer_check or "none", 800)),
     ]
 

@@ -110,13 +110,16 @@ def instances(kind: type | tuple[type, ...]) -> list[Any]:
 
 def holders(text: str) -> list[tuple[Any, Any]]:
     """Each string on the heap that contains the text, with the object that refers to it."""
-    found, pending, seen = [], instances(object), set()
+    # No closure here may use `text`, or its cell would be one of the holders.
+    found: list[tuple[Any, Any]] = []
+    pending, seen = instances(object), set()
     wanted: dict[type, Any] = {str: text, bytes: text.encode()}
     # The collector does not track a dict or tuple that holds only strings and numbers.
     for item in pending:
         # Nor does it visit keys that are strings. They are given without their holder.
-        if type(item) is dict:
-            found += [(None, key) for key in list(item) if type(key) is str and text in key]
+        for key in list(item) if type(item) is dict else ():
+            if type(key) is str and text in key:
+                found.append((None, key))
         for part in gc.get_referents(item):
             if type(part) in wanted and len(part) < _LONGEST_TEXT and wanted[type(part)] in part:
                 found.append((item, part))

@@ -41,6 +41,13 @@ def is_alive(pid: int) -> bool:
     return not status(pid).get("State", "Z").startswith("Z")
 
 
+def program(pid: int) -> str:
+    """The name of the file that it runs."""
+    with suppress(*GONE):
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return ""
+
+
 def was_killed(pid: int) -> bool:
     """Whether it is gone, or SIGKILL has been sent to it. That stays pending in its zombie."""
     pending = status(pid).get("ShdPnd")
