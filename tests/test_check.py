@@ -157,11 +157,11 @@ def test_part_of_a_pod_and_a_helm_hook_are_not_workloads(head):
     assert (status, "has no pod template" in text) == (0, True)
 
 
-@pytest.mark.parametrize(("flag", "lines"), [("", [12]), ("--allow-gpu-metrics=false", [])])
-def test_tritons_gpu_metrics_are_a_caveat(flag, lines):
-    manifest = DEPLOYMENT.replace("env:", f"args: [tritonserver, '{flag}']")
+@pytest.mark.parametrize("flag", ["", "--allow-gpu-metrics=false"])
+def test_tritons_gpu_metrics_and_its_lack_of_the_agent_are_caveats(flag):
+    _, text, _ = check(DEPLOYMENT.replace("env:", f"args: [tritonserver, '{flag}']"))
 
-    assert list(remarks(manifest, "caveat")[1]) == lines
+    assert ("GPU metrics" in text, "random-state" in text) == (not flag, True)
 
 
 def test_escaped_emoji_in_json_is_read_and_printed_in_an_ascii_locale(monkeypatch):
