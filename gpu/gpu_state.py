@@ -7,13 +7,16 @@ import msgspec
 
 from warmpod.gpu import devices, job_file, passes, sharing, support, users
 from warmpod.gpu.client import Driver
-from warmpod.gpu.messages import Storage
+from warmpod.gpu.messages import DriverCall, DriverRequest, Storage
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle.plan import Plan
 from warmpod.linux import oci, processes, procfs
 from warmpod.linux.oci import Spec
 from warmpod.snapshot.host import GpuSharing
 from warmpod.snapshot.manifest import GpuState
+
+# A probe that calls CUDA takes no more of a GPU's time than this.
+_IDLE_PERCENT = 2
 
 
 def survey(
@@ -43,6 +46,14 @@ def survey(
     inner = tuple(number for number, pid in pids.items() if pid in cuda)
     paths = tuple(sorted(devices.gpu_paths(oci.paths(spec))))
     return GpuState(gpus, inner, sum(memory), memory, paths), cuda
+
+
+def is_computing(plan: Plan, init: int) -> bool:
+    if not plan.container.gpus:
+        return False
+    with Driver(plan.settings) as driver:
+        shares = driver.ask(DriverRequest(DriverCall.UTILISATION)).results
+    return any(shares[pid].value > _IDLE_PERCENT for pid in processes.tree(init) if pid in shares)
 
 
 def may_use_files(plan: Plan) -> bool:

@@ -53,6 +53,9 @@ class Session:
     def answer(self, request: DriverRequest) -> DriverReply:
         if request.call is DriverCall.INVENTORY:
             return DriverReply(inventory=inventory.read(self._libraries))
+        if request.call is DriverCall.UTILISATION:
+            shares = inventory.utilisation(self._libraries)
+            return DriverReply({pid: Result(value=share) for pid, share in shares.items()})
         if request.call is DriverCall.COLLECT:
             results: dict[int, Result] = {}
             while self._deferred:

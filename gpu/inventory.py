@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,26 @@ def read(found: Libraries) -> Inventory:
         )
     devices = tuple(_device(index) for index in range(pynvml.nvmlDeviceGetCount()))
     return Inventory(version, devices, found.cuda)
+
+
+def utilisation(found: Libraries) -> dict[int, int]:
+    """By pid: the most of any GPU's time that a process has had in the last second, in percent."""
+    _start(found.nvml)
+    since = int((time.time() - 1) * 1e6)
+    shares: dict[int, int] = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
+        except pynvml.NVMLError as error:
+            # It has no samples of a GPU that nobody has used.
+            if error.value not in (*_CANNOT_TELL, pynvml.NVML_ERROR_NOT_FOUND):
+                raise
+            continue
+        for sample in samples:
+            busiest = max(sample.smUtil, sample.encUtil, sample.decUtil)
+            shares[sample.pid] = max(shares.get(sample.pid, 0), busiest)
+    return shares
 
 
 @functools.cache

@@ -12,6 +12,8 @@ JOB_VARIABLE = "CUDA_CHECKPOINT_JOB_FILE"
 
 class DriverCall(Enum):
     INVENTORY = "inventory"
+    # For each process that has just used a GPU: the percentage of the time.
+    UTILISATION = "nvmlDeviceGetProcessUtilization"
     # Waits for the deferred requests, and gives all of their results.
     COLLECT = "a call of cuCheckpointProcessRestore"
     # Makes the helper able to restore. With persistence mode it has nothing to do.

@@ -55,6 +55,11 @@ def put_to_sleep(pod):
     return pod
 
 
+def condition(pod):
+    conditions = pod.read()["status"]["conditions"]
+    return next((c["status"] for c in conditions if c["type"] == "warmpod.io/Asleep"), None)
+
+
 def latest(pod, event):
     def found():
         return [o for o in cluster.warmpod_json("explain", pod)["outcomes"] if o["event"] == event]

@@ -11,9 +11,8 @@ import pytest
 from integration import cluster, expect, gpus, sleeping
 from integration.gpus import column
 from integration.sleeping import Client, asleep, latest, phase, put_to_sleep, stays
-from warmpod.lifecycle.sleep_calls import Call
 
-TIGHT = {"periodSeconds": 1, "failureThreshold": 1}
+TIGHT = {"periodSeconds": 1, "failureThreshold": 1, "initialDelaySeconds": 4}
 FETCH = "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health')"
 
 
@@ -27,25 +26,27 @@ def resident(pid):
 
 
 def test_request_wakes_it_on_a_new_connection_or_an_old_one_and_keeps_its_address(namespace):
-    pod = namespace.start(sleeping.template(env={"KEEP_ALIVE": "3"})).ready()
+    pod = namespace.start(sleeping.template()).ready()
     birth, body = pod.get("/birth"), os.urandom(3 << 20)
 
     with Client(pod.addresses[0]) as old:
         assert old.get("/count") == 1
-        # The server's own timer for that connection runs out meanwhile.
-        stays(asleep(pod), "Asleep", 3)
+        cluster.wait_for(lambda: sleeping.condition(pod) == "True", pod.story)
         assert old.get("/count") == 2
+        cluster.wait_for(
+            lambda: old.get("/birth") and sleeping.condition(pod) == "False", pod.story
+        )
     for address in pod.addresses:
         asleep(pod)
         with Client(address) as new:
             assert new.get(f"/client?body={len(body)}", body) == new.address
 
     assert (pod.get("/birth"), pod.restarts, pod.container()["ready"]) == (birth, 0, True)
-    assert "Woke in" in pod.event("Awake")["message"]
+    assert "Cause: traffic on port 8000." in pod.event("Awake")["message"]
     assert 'warmpod_wake_seconds_count{depth="ram"}' in cluster.get("127.0.0.1", "/metrics", 9478)
 
 
-def test_probes_of_every_kind_and_scrapes_neither_keep_it_awake_nor_wake_it(namespace):
+def test_probes_scrapes_and_a_load_balancers_polls_neither_keep_it_awake_nor_wake_it(namespace):
     keys = (cluster.path(f"/etc/kubernetes/server.{kind}").read_text() for kind in ("crt", "key"))
     secret = {"kind": "Secret", "metadata": {"name": "tls"}, "stringData": {"pem": "".join(keys)}}
     namespace.apply({"apiVersion": "v1", **secret})
@@ -64,34 +65,141 @@ def test_probes_of_every_kind_and_scrapes_neither_keep_it_awake_nor_wake_it(name
     pods, first = [pod.ready() for pod in pods], pods[0]
 
     with Client(first.addresses[0]) as scraper:
-        cluster.wait_for(lambda: scraper.get("/metrics") and phase(first) == "Asleep", first.story)
-        last = scraper.get("/metrics")
-        for pod in pods:
-            asleep(pod)
 
-        def scrape():
-            assert scraper.get("/metrics") == first.get("/metrics") == last
+        def poll():
+            assert scraper.get("/metrics") + 1 == first.get("/metrics")
+            assert scraper.get("/health") < first.get("/health")
             cluster.connect(first.addresses[0], cluster.PORT).close()
-            assert list(map(phase, pods)) == ["Asleep"] * 3
+            time.sleep(0.1)
+            return list(map(phase, pods)) == ["Asleep"] * 3
 
-        stays(first, "Asleep", 4, scrape)
-        assert scraper.get("/calls")["/metrics"] <= last + 2
+        cluster.wait_for(poll, first.story)
+        stays(first, "Asleep", 4, poll)
+
+        assert list(map(phase, pods)) == ["Asleep"] * 3
+        assert not [event for pod in pods for event in pod.events() if event["reason"] == "Awake"]
+        # It is the application's own route, whatever its name.
+        assert [first.get("/v1/runs/7/metrics") for _ in range(2)] == [1, 2]
+        first.event("Awake")
 
     for pod in pods:
         assert (pod.restarts, pod.container()["ready"]) == (0, True)
         assert not [event for event in pod.events("kubelet") if "Liveness" in event["message"]]
 
 
-def test_reply_that_is_slow_or_has_paused_keeps_it_awake(namespace):
-    pods = [pod.ready() for pod in namespace.start_many(sleeping.template(), 2)]
+def test_reply_that_is_slow_keeps_it_awake_and_one_that_has_paused_goes_on(namespace):
+    pods = [pod.ready() for pod in namespace.start_many(sleeping.template(depth="disk"), 2)]
 
     with ThreadPoolExecutor() as pool:
         replies = pool.map(lambda p, url: p.get(f"{url}?seconds=4"), pods, ("/slow", "/stream"))
-        time.sleep(0.5)
-        stays(pods[0], "Running", 3, lambda: stays(pods[1], "Running", 0.01))
+        assert "has no reply yet" in pods[0].event("KeptAwake")["message"]
+        asleep(pods[1])
 
         assert list(replies) == [1, []]
     assert all(map(asleep, pods))
+
+
+def working(name="work", **more):
+    return cluster.template("workers", name, annotations=sleeping.annotations("1s", "disk"), **more)
+
+
+def test_work_after_a_reply_a_stream_and_a_heartbeat_all_go_on(namespace):
+    pod = asleep(namespace.start(working()).ready())
+    assert re.search(r"freed [23]\d\d.* MiB of RAM", latest(pod, "Asleep")["message"])
+
+    pod.get("/job")
+    cluster.wait_for(lambda: phase(pod) == "Running", pod.story)
+    causes = set()
+    while "job finished" not in pod.logs():
+        causes.add(cluster.warmpod_json("explain", pod)["kept_awake_by"]["main"].split(",")[0])
+    assert "it uses more than 5% of a CPU" in causes
+    assert any("Cause: it uses more than 5%" in event["message"] for event in pod.events())
+
+    with cluster.connect(asleep(pod).addresses[0], 9000) as line:
+        line.sendall(b"speak\n")
+        words = [(word, phase(pod)) for word in line.makefile()]
+    assert words[3:] == [("word\n", "Running")] * 7
+    (longest_gap,) = asleep(pod).get("/results")
+    assert longest_gap < 1
+
+
+def test_memory_that_is_on_disk_behaves_as_ever(namespace, shared):
+    pod = namespace.start(working("churn", volumes=[("/signals", cluster.host_path(shared[0]))]))
+    assert re.search(r"freed \d\d.* MiB of RAM", latest(asleep(pod), "Asleep")["message"])
+
+    (shared[1] / "go").touch()
+
+    assert "Cause: it started a process" in pod.event("Awake")["message"]
+    cluster.wait_for(lambda: "fork" in pod.logs(), pod.story)
+    assert pod.get("/wrong_areas") == []
+
+
+def test_container_is_killed_if_its_pages_go_with_the_worker_and_the_proxy(namespace):
+    pod = asleep(namespace.start(sleeping.template(depth="disk")).ready())
+    init, worker = init_of(pod), cluster.shim_pid("sleep", pod.container_id)
+
+    with cluster.stopped("warmpod"):
+        cluster.run("kill", "-9", worker)
+
+        cluster.wait_for(lambda: not cluster.path(f"/proc/{init}").exists(), "its death")
+
+    pod.event("WakeFailed")
+    assert pod.ready(restarts=1).get("/digest")
+
+
+def test_gpu_work_keeps_it_awake_and_a_cuda_call_wakes_it_but_no_probe(namespace, driver_faults):
+    probe = {"httpGet": {"path": "/devices", "port": 8000}} | TIGHT
+    pod = namespace.start(gpus.on_gpus(annotations=sleeping.annotations(), livenessProbe=probe))
+    (right,) = pod.ready().get("/digests")
+
+    pod.get("/compute?seconds=4")
+    cluster.wait_for(lambda: "on its GPU" in latest(pod, "KeptAwake")["message"], pod.story)
+    pod.get("/devices_later?seconds=9")
+    stays(asleep(pod), "Asleep", 2)
+
+    cluster.wait_for(lambda: f"later: {right}" in pod.logs(), pod.story)
+    assert "calls CUDA" in latest(pod, "Awake")["message"]
+    assert pod.restarts == 0
+
+
+def test_stop_takes_no_other_models_place(namespace, driver_faults):
+    (driver_faults / "gpu-mebibytes").write_text("24")
+    hook = {"preStop": {"exec": {"command": ["python3", "-c", FETCH.replace("health", "devices")]}}}
+    more = {
+        "env": {"MEBIBYTES": "16"},
+        "annotations": sleeping.annotations("1h"),
+        "lifecycle": hook,
+    }
+    pods = []
+    for _ in range(2):
+        gpus.give_next([0])
+        pods.append(namespace.start(gpus.on_gpus(**more)).ready())
+        cluster.wait_for(lambda: sleeping.condition(pods[-1]), pods[-1].story)
+    stopped, other = pods
+
+    asleep(stopped).delete()
+
+    assert phase(other) == "Running"
+    assert not {"Asleep", "WakeFailed"} & {event["reason"] for event in other.events()}
+    assert "WakeFailed" not in {event["reason"] for event in stopped.events()}
+
+
+def test_wake_waits_for_a_cold_start_that_takes_its_memory_late(namespace, driver_faults):
+    (driver_faults / "gpu-mebibytes").write_text("24")
+    env, annotations = {"MEBIBYTES": "16"}, sleeping.annotations("1h")
+    gpus.give_next([0])
+    sleeper = namespace.start(gpus.on_gpus(env=env, annotations=annotations)).ready()
+    right = sleeper.get("/digests")
+    put_to_sleep(sleeper)
+    gpus.give_next([0])
+    slow = env | {"FIRST": "print('loading'); time.sleep(3)"}
+    cold = namespace.start(gpus.on_gpus(env=slow, annotations=annotations))
+    cluster.wait_for(lambda: "loading" in cold.story(), cold.story)
+
+    assert sleeper.get("/digests") == right
+
+    assert cold.ready().get("/digests")
+    assert (cold.restarts, sleeper.restarts) == (0, 0)
 
 
 def test_disk_gives_the_ram_back_and_writes_only_what_has_changed(namespace):
@@ -122,7 +230,7 @@ def test_no_request_is_lost_or_repeated_across_sleeps(namespace, depth):
 
 
 @pytest.mark.slow
-def test_exec_port_forward_and_deletion_wake_it(namespace, shared):
+def test_exec_and_port_forward_wake_it_and_its_pre_stop_hook_runs(namespace, shared):
     hook = {
         "preStop": {"exec": {"command": ["sh", "-c", f'python3 -c "{FETCH}" && touch /out/ran']}}
     }
@@ -207,22 +315,6 @@ def test_five_models_take_turns_on_a_gpu_that_fits_two(namespace, driver_faults,
 
 
 @pytest.mark.slow
-def test_probe_in_flight_does_not_keep_a_container_from_giving_way(namespace):
-    path = "/slow?seconds=0.03"
-    probe = {"httpGet": {"path": path, "port": 8000}, "periodSeconds": 1}
-    pod = namespace.start(sleeping.template("1h", readinessProbe=probe)).ready()
-    folder, address = f"/run/warmpod/containers/{pod.container_id}", pod.addresses[0]
-    cluster.wait_for(lambda: sleeping.call(folder, Call.STATUS), "its sleep worker")
-
-    with cluster.connect(address, cluster.PORT, 10) as line:
-        head = f"GET {path} HTTP/1.1\r\nHost: {address}:8000\r\nUser-Agent: kube-probe/1.30"
-        line.sendall(f"{head}\r\nAccept: */*\r\nConnection: close\r\n\r\n".encode())
-
-        assert sleeping.call(folder, Call.YIELD).problem == ""
-        assert line.recv(100).startswith(b"HTTP/1.1 200")
-
-
-@pytest.mark.slow
 def test_model_gets_its_turn_although_the_others_are_never_idle(namespace, driver_faults):
     last, *busy = sleeping.sharing_a_gpu(namespace, 3)
     right = {pod: column(pod, "bytes") for pod in (last, *busy)}
@@ -240,7 +332,7 @@ def test_model_gets_its_turn_although_the_others_are_never_idle(namespace, drive
 
 @pytest.mark.slow
 def test_probes_pass_during_a_slow_wake_and_a_failed_wake_restarts_it(namespace, driver_faults):
-    probe = {"httpGet": {"path": "/health", "port": 8000}} | TIGHT | {"initialDelaySeconds": 3}
+    probe = {"httpGet": {"path": "/health", "port": 8000}} | TIGHT
     template = gpus.on_gpus(annotations=sleeping.annotations("1h"), livenessProbe=probe)
     pod = namespace.start(template).ready()
     right = column(pod, "bytes")

@@ -11,7 +11,7 @@ from typing import Any
 # Each is a module, imported alone so that a restore pays for no other.
 UNSUPERVISED = ("create", "rollback", "ctr", "restore", "sleep")
 FOR_SUPERVISOR = ("capture", "checkpoint", "recover", "release", "health", "turn")
-_MODULES = {"restore": "restorer", "sleep": "sleep.worker", "turn": "sleep.turns"}
+_MODULES = {"restore": "restorer", "sleep": "sleep.worker", "turn": "start_turn"}
 # msgspec and tarfile load these if they can, and work without. They would add 25 ms to a restore.
 _OPTIONAL = ("typing_extensions", "bz2", "lzma", "compression.zstd")
 

@@ -3,10 +3,11 @@
 import marshal
 import os
 import re
+import select
 import socket
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -25,6 +26,7 @@ ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
 MAX_ANSWER = 60_000
 SOURCE = "agent.source"
+WAITING = "agent.waiting"
 TOO_MANY = "/"
 TOKEN = "a token"
 IDENTITY = "identity.json"
@@ -226,8 +228,16 @@ class Agents:
             _write_orders(self._folder, self._plan)
 
     @contextmanager
-    def _listening(self) -> Iterator[socket.socket]:
-        path = os.path.join(self._folder.guest, ANSWERS)
+    def waiting_requests(self) -> Iterator[Callable[[], bool]]:
+        """Yields what tells whether an engine has held a request back since the block began."""
+        with self._listening(WAITING) as line:
+            poll = select.poll()
+            poll.register(line, select.POLLIN)
+            yield lambda: bool(poll.poll(0))
+
+    @contextmanager
+    def _listening(self, name: str = ANSWERS) -> Iterator[socket.socket]:
+        path = os.path.join(self._folder.guest, name)
         # A capture that was killed has left its own.
         atomicfile.remove(path)
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:

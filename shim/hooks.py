@@ -121,6 +121,15 @@ class Hooks:
     def bring_back(self) -> None:
         self._ask_engine("bring-back")
 
+    def hold_requests(self) -> set[str]:
+        """Have new requests wait in the engine, and those in flight end. Returns the answers."""
+        return set(self._ask_engine("hold").values())
+
+    def resume_after_sleep(self) -> None:
+        """In two steps, because one API server brings the engine back for all."""
+        self.bring_back()
+        self._ask_engine("let-in")
+
     @contextmanager
     def prepared(self, keeps_cache: bool = False) -> Iterator[None]:
         """A container leaves its capture by the same steps as it would leave a restore."""

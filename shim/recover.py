@@ -11,10 +11,9 @@ from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
-from warmpod.shim import pause, rollback
+from warmpod.shim import gpu_queue, pause, rollback
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.oci.runc import Runc
-from warmpod.shim.sleep import turns
 from warmpod.shim.supervision import Supervision
 
 
@@ -39,19 +38,19 @@ def main(folder: StateDir, supervision: Supervision) -> None:
 
 
 def _wake(folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
-    """Its sleep worker has died, and so its threads run again."""
+    """Its sleep worker has died."""
     outcomes = []
     try:
         if not init or Undo.PAGES in folder.read_state().undo:
             raise SnapshotError(Reason.INTERRUPTED, "its sleep worker died, and took it along")
-        patience = plan.settings.sleep.wake_timeout
-        with turns.taken(plan, dict.fromkeys(plan.container.gpus), lambda: patience):
+        if plan.container.gpus:
+            gpu_queue.wait_to_wake(folder, plan, lambda: plan.settings.sleep.wake_timeout)
             gpu_state.unwind(plan, init)
-            if plan.container.gpus:
-                Hooks(folder, plan, runc, init).bring_back()
+            Hooks(folder, plan, runc, init).resume_after_sleep()
     except SnapshotError as failure:
         runc.kill()
-        outcomes.append(failure.outcome(Event.WAKE_FAILED))
+        if init or not folder.read_state().is_stopping:
+            outcomes.append(failure.outcome(Event.WAKE_FAILED))
     folder.update(lambda now: now.woken(*outcomes))
 
 

@@ -1,4 +1,4 @@
-"""The GPU memory that a container may take, and that a wake asks for."""
+"""The GPU memory that a container may take."""
 
 import os
 from types import SimpleNamespace
@@ -8,12 +8,10 @@ import pytest
 from warmpod.gpu import room
 from warmpod.gpu.messages import Device, Inventory
 from warmpod.lifecycle.plan import ColdPlan, Container, Pod
-from warmpod.lifecycle.state import Phase, Undo
+from warmpod.lifecycle.state import GpuClaim, Phase, Undo
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
-from warmpod.shim.sleep.cycle import Cycle
 from warmpod.snapshot.host import Gpu
-from warmpod.snapshot.manifest import GpuState
 
 GPU, OTHER = Gpu("GPU-0", 0, "H100"), Gpu("GPU-1", 1, "H100")
 PAUSED = {"phase": Phase.PAUSED, "undo": frozenset({Undo.HOOKS}), "gpu_use": (30,)}
@@ -29,7 +27,8 @@ def plan_on(node, gpu, digit):
     [
         (PAUSED, GPU, 50, 50),
         (PAUSED, GPU, 51, None),
-        (PAUSED, GPU, None, None),
+        ({"gpu_claim": GpuClaim({"GPU-0": 30}, is_granted=True)}, GPU, 51, None),
+        ({"gpu_claim": GpuClaim({"GPU-0": 30})}, GPU, 80, 80),
         (PAUSED, OTHER, 80, 80),
         (PAUSED | {"is_killed": True}, GPU, 80, 80),
         (PAUSED | {"undo": frozenset()}, GPU, 80, 80),
@@ -54,14 +53,3 @@ def test_paused_neighbours_memory_is_not_free(node, state, gpu, wanted, free):
             ask()
     else:
         assert ask() == free
-
-
-@pytest.mark.parametrize(
-    ("cuda", "held", "needs"), [((7,), 0, {GPU: 72}), ((), 16, {GPU: 56}), ((), 72, {})]
-)
-def test_wake_asks_only_for_what_its_sleep_has_freed(monkeypatch, cuda, held, needs):
-    monkeypatch.setattr(room, "in_use", lambda *_: (held,))
-    gpu = GpuState((GPU,), memory_by_gpu=(72,))
-    cycle = SimpleNamespace(_gpu=gpu, _cuda=cuda, _has_released=True, _plan=None, _init=0)
-
-    assert Cycle._needs(cycle) == needs

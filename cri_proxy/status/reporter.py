@@ -14,6 +14,7 @@ from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.kube import Kube
 from warmpod.cri_proxy.status import starts
 from warmpod.cri_proxy.status.counters import COUNTERS
+from warmpod.cri_proxy.status.sleep_condition import SleepConditions
 from warmpod.lifecycle import history
 from warmpod.lifecycle.plan import Pod
 
@@ -28,8 +29,9 @@ _RECURRING_PAUSE = 60
 class Reporter:
     def __init__(self, settings: Settings, kube: Kube) -> None:
         self._settings, self._kube, self.starts = settings, kube, starts.Starts(settings, kube)
+        self.sleeps = SleepConditions(kube)
         self._unsent = 0
-        self._recent: dict[tuple[str, Event], float] = {}
+        self._recent: dict[tuple[str, str], float] = {}
 
     def report(
         self, pod: Pod, container: str, outcome: Outcome, time_ns: int = 0, created: float = 0
@@ -72,15 +74,16 @@ class Reporter:
             COUNTERS.outcome(outcome)
             COUNTERS.save(self._settings)
 
-    def _is_too_soon(self, pod: Pod, event: Event) -> bool:
-        if event not in RECURRING:
+    def _is_too_soon(self, pod: Pod, outcome: Outcome) -> bool:
+        if outcome.event not in RECURRING:
             return False
+        kind = outcome.detail if outcome.event is Event.KEPT_AWAKE else outcome.event.value
         now = tasks.now()
         self._recent = {key: at for key, at in self._recent.items() if now - at < _RECURRING_PAUSE}
-        return self._recent.setdefault((pod.uid, event), now) != now
+        return self._recent.setdefault((pod.uid, kind), now) != now
 
     async def _post(self, pod: Pod, container: str, outcome: Outcome, time_ns: int) -> None:
-        if self._unsent >= _MAX_UNSENT or self._is_too_soon(pod, outcome.event):
+        if self._unsent >= _MAX_UNSENT or self._is_too_soon(pod, outcome):
             return
         self._unsent += 1
         waits = tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_AFTER))

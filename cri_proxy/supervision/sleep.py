@@ -14,24 +14,24 @@ from warmpod.cri_proxy.supervision.pause import Send
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.workers import WorkerLost
 from warmpod.lifecycle import channel, sleep_calls
-from warmpod.lifecycle.plan import Sleep
+from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.sleep_calls import Call, Status
-from warmpod.lifecycle.state import Undo
+from warmpod.lifecycle.state import Phase, Undo
 from warmpod.lifecycle.state_dir import StateDir
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30
 _POLL, _LONGEST_POLL = 0.005, 1
-# How long a worker may outlive its container, and a probe may wait for a worker.
-_WIND_UP, _PROBE_WAIT = 5, 0.5
-# The kubelet allows a stop its grace period and two minutes more.
-_STOP_WAIT = 90
+# How long a worker may outlive its container, and a probe or a stop may wait for a worker.
+_WIND_UP, _ANSWER_WAIT = 5, 0.5
 
 
 class SleepKeeper:
-    def __init__(self, services: Services, folder: StateDir, sleep: Sleep) -> None:
-        self._services, self._folder, self._sleep = services, folder, sleep
+    def __init__(self, services: Services, folder: StateDir, plan: Plan) -> None:
+        assert plan.container.sleep
+        self._services, self._folder = services, folder
+        self._plan, self._sleep = plan, plan.container.sleep
         self._is_leaving = False
 
     async def keep(
@@ -52,8 +52,14 @@ class SleepKeeper:
                     log.warning("%s: sleep worker: %s", self._folder.container_id[:12], error)
             await self._end_worker()
             await settle()
+            self._show(False)
             if await tasks.within(delay, exited) or self._is_leaving:
+                self._show(None)
                 return
+
+    def _show(self, is_asleep: bool | None) -> None:
+        container = self._plan.container
+        self._services.reporter.sleeps.note(container.pod, container.name, is_asleep)
 
     def _is_owed_a_wake(self) -> bool:
         return Undo.WAKE in self._folder.read_state().undo
@@ -76,6 +82,7 @@ class SleepKeeper:
                 self._is_leaving |= status.is_leaving
                 freed, before = status.freed_gpus, now
                 limit = min(limit, now + _WIND_UP) if exited.is_set() else limit
+                self._show(self._folder.read_state().phase is Phase.ASLEEP)
                 await flush()
 
     @asynccontextmanager
@@ -85,8 +92,10 @@ class SleepKeeper:
             yield
 
     async def leave(self) -> None:
+        """Its processes run, so they can be stopped as they are."""
         self._is_leaving = True
-        async with self._answered(Call.LEAVE, _STOP_WAIT):
+        self._folder.set(is_stopping=True)
+        async with self._answered(Call.LEAVE, _ANSWER_WAIT):
             pass
 
     async def exec_sync(self, send: Send, request: cri.ExecSyncRequest) -> bytes:
@@ -95,14 +104,17 @@ class SleepKeeper:
         written = self._sleep.commands if is_own else self._sleep.nearby
         # The kubelet gives every probe a timeout, and no hook.
         if request.timeout and any(pause.is_form_of(command, form) for form in written):
-            async with self._answered(Call.PROBE, _PROBE_WAIT) as status:
+            async with self._answered(Call.PROBE, _ANSWER_WAIT) as status:
                 is_ours = is_own or self._names_a_port(command)
                 return (
                     pause.answer(True)
                     if is_ours and status and not status.is_awake
                     else await send()
                 )
-        if not is_own:
+        is_pre_stop = pause.is_form_of(command, self._plan.liveness.pre_stop_command)
+        if is_own and is_pre_stop and not request.timeout:
+            await self.leave()
+        if not is_own or self._is_leaving:
             return await send()
         async with self.awake():
             return await send()

@@ -10,7 +10,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from typing import Any
 
 from warmpod.api.errors import SnapshotError, as_snapshot_error
@@ -227,7 +227,7 @@ class Supervisor:
             capture = await self._write_plan(start)
             if capture:
                 await tasks.within(_LISTEN_WAIT, capture.listening)
-            await self._take_turn(held, start)
+            await self._take_turn(start)
             if isinstance(self.plan, RestorePlan):
                 await self._begin_restore()
             self._planned.set()
@@ -265,18 +265,30 @@ class Supervisor:
         return capture
 
     def _note_sleep(self) -> None:
-        if self.plan and (sleep := self.plan.container.sleep):
-            self._sleep = SleepKeeper(self._services, self.folder, sleep)
+        if self.plan and self.plan.container.sleep:
+            self._sleep = SleepKeeper(self._services, self.folder, self.plan)
 
-    async def _take_turn(self, held: ExitStack, start: Start) -> None:
+    async def _take_turn(self, start: Start) -> None:
         """Have idle containers make room on its GPUs. Nobody else takes it during the start."""
-        if not (self.plan and self.plan.container.gpus):
-            return
-        if any(map(sleep_calls.has_worker, StateDir.all(self.plan.settings))):
+        if self.plan and sleep_calls.may_any_sleep_beside(self.plan):
             seconds = (start.deadline - tasks.now()) * _TURN_SHARE
-            with suppress(WorkerLost, OSError, asyncio.TimeoutError):
-                worker = await self._services.worker("turn", self.folder, seconds)
-                await asyncio.wait_for(held.enter_context(worker).next(), seconds)
+            is_granted = asyncio.Event()
+            self._own(self._watchers, self._hold_turn(seconds, is_granted))
+            await tasks.within(seconds + _CREATE_SLACK, is_granted)
+
+    async def _hold_turn(self, seconds: float, is_granted: asyncio.Event) -> None:
+        try:
+            with await self._services.worker("turn", self.folder, seconds) as worker:
+                await worker.next()
+                is_granted.set()
+                await self._answered.wait()
+                worker.send(messages.Proceed())
+                await worker.result()
+        except (WorkerLost, OSError) as error:
+            log.warning("%s: %s", self.folder.container_id[:12], error)
+        finally:
+            is_granted.set()
+            self._reports.record(lambda now: now.without_start_claim())
 
     async def _begin_restore(self) -> None:
         """Without this worker, the wrapper starts a Python of its own."""

@@ -38,7 +38,7 @@ RESTORE = [
     "restore-hooks",
     "committed",
 ]
-SLEEP = ["sleep-drain", "sleep-gpu", "sleep-hold", "sleep-save"]
+SLEEP = ["sleep-begin", "sleep-gpu", "sleep-save"]
 WAKE = ["asleep", "wake-memory", "take-turn", "wake-gpu"]
 STEPS = CAPTURE + PUSH + PULL + RESTORE
 # The proxy's part in a pod's life, which raises while /run/faults/bug names it.

@@ -1,11 +1,13 @@
 """Brings pods to a stop at chosen steps, strikes them all with one fault, and checks the node."""
 
 import itertools
+import json
 import os
+import re
 import shutil
 import signal
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from integration import cluster, expect, gpus
 from integration.faults.breakpoints import CAPTURE, FOLDER, PULL, PUSH, RESTORE, STEPS
@@ -181,18 +183,20 @@ class Rig:
         assert pod.restarts <= may_restart, f"{step}\n{pod.story()}"
 
     def _leftovers(self):
-        script = f"""
-            pgrep -af '[s]him (create|restore|rollback|capture|recover)'
-            pgrep -ax 'criu|runc'
-            find {STORE}/staging -mindepth 1 -maxdepth 1
-            find /run/warmpod/containers -name 'dirty.*'
-            grep -L '"undo":\\[\\]' /run/warmpod/containers/*/state.json 2>/dev/null
-            grep -lE 'Gated|Paused|Packing|Restoring' /run/warmpod/containers/*/state.json
-            cd /sys/fs/cgroup
-            grep -rlE 'FROZEN|FREEZING|frozen 1' --include=freezer.state --include=cgroup.events
-            for net in /run/netns/*; do nsenter --net=$net nft list tables; done 2>/dev/null
-        """
-        return cluster.run("sh", "-c", script, check=False).stdout.strip()
+        containers, staging = (
+            cluster.path("/run/warmpod/containers"),
+            cluster.path(f"{STORE}/staging"),
+        )
+        found = [*staging.iterdir(), *containers.glob("*/dirty.*"), *tables()]
+        found += _matches("pgrep", "-af", "[s]him (create|restore|rollback|capture|recover)")
+        found += _matches("pgrep", "-ax", "criu|runc")
+        for file in containers.glob("*/state.json"):
+            # Its container may just have been removed.
+            with suppress(FileNotFoundError):
+                state = json.loads(file.read_text())
+                if state["undo"] or state["phase"] in ("Gated", "Paused", "Packing", "Restoring"):
+                    found.append(f"{file}: {state}")
+        return "\n".join(map(str, [*found, *_frozen()]))
 
     def _require_whole_snapshots(self):
         """On the node, and in the shared store."""
@@ -234,6 +238,36 @@ def _require_events(pod, step, fault):
         return ""
 
     cluster.wait_for(lambda: not problem(), problem, RECOVERY, pause=0.5)
+
+
+def tables():
+    """The nftables tables in every pod's network."""
+    found = []
+    for network in cluster.path("/run/netns").iterdir():
+        command = "nsenter", f"--net=/run/netns/{network.name}", "nft", "list", "tables"
+        listing = cluster.run(*command, check=False)
+        assert listing.returncode == 0 or not os.path.ismount(network), listing.stderr
+        found += listing.stdout.splitlines()
+    return found
+
+
+def _frozen():
+    found, seen = [], 0
+    for folder, _, names in os.walk(cluster.path("/sys/fs/cgroup")):
+        for name in {"freezer.state", "cgroup.events"}.intersection(names):
+            # The cgroup may just have been removed.
+            with suppress(OSError), open(f"{folder}/{name}") as file:
+                found += [folder] if re.search("FROZEN|FREEZING|frozen 1", file.read()) else []
+                seen += 1
+    assert seen, "no cgroup could be read"
+    return found
+
+
+def _matches(*command):
+    """pgrep exits with 1 if nothing matches, and with more if it fails."""
+    done = cluster.run(*command, check=False)
+    assert done.returncode in (0, 1) and not done.stderr, done.stderr
+    return done.stdout.splitlines()
 
 
 def _processes(*pattern):

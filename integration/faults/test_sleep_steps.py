@@ -10,7 +10,7 @@ from integration.faults.breakpoints import SLEEP, WAKE
 from integration.gpus import column
 
 # At these steps only the worker has the container's memory.
-ON_DISK = ("asleep", "wake-memory", "take-turn", "wake-gpu")
+ON_DISK = ("asleep", "wake-memory")
 
 
 @pytest.mark.slow_after_first
@@ -18,7 +18,9 @@ ON_DISK = ("asleep", "wake-memory", "take-turn", "wake-gpu")
 def test_fault_at_each_step_of_a_sleep(namespace, driver_faults, fault):
     template = gpus.on_gpus(annotations=sleeping.annotations("1h", "disk"))
     with rig.breakpoints() as orders:
-        pods = dict(zip(SLEEP + WAKE, namespace.start_many(template, 8), strict=True))
+        pods = dict(
+            zip(SLEEP + WAKE, namespace.start_many(template, len(SLEEP + WAKE)), strict=True)
+        )
         right = {step: column(pod.ready(), "bytes") for step, pod in pods.items()}
         for step, pod in pods.items():
             (orders / f"stop-{pod.name}").write_text(step)
@@ -42,5 +44,4 @@ def test_fault_at_each_step_of_a_sleep(namespace, driver_faults, fault):
         else:
             cluster.wait_for(lambda pod=pod: sleeping.phase(pod) == "Running", pod.story)
             assert (column(pod, "bytes"), pod.restarts) == (right[step], 0), step
-    script = "for net in /run/netns/*; do nsenter --net=$net nft list tables; done"
-    cluster.wait_for(lambda: not cluster.run("sh", "-c", script, check=False).stdout, "open gates")
+    cluster.wait_for(lambda: not rig.tables(), "open gates")

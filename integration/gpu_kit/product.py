@@ -106,7 +106,7 @@ class Node:
         replica, clock = self._containers[-1], Clock()
         found["answer"] = replica.ask()
         clock("first answer")
-        sleep_calls.ask(folder := self._proxy.folder(replica), Call.LEAVE, None)
+        sleep_calls.ask(folder := self._proxy.folder(replica), Call.UNINSTALL, None)
         _require(proxy.outcome_in(folder), Event.AWAKE, found)
         rest = max(0, clock.phases["first answer"] - sum(found["phases"].values()))
         found["phases"]["first answer"] = round(rest, 4)

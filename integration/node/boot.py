@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from integration.node import cgroups, paths
-from warmpod.linux import syscalls
+from warmpod.linux import syscalls, userfault
 
 ROOT = paths.STATE / "root"
 CAP_SYS_RESOURCE = 24
@@ -68,6 +68,9 @@ def mount_devices():
     for name, number in DEVICES.items():
         os.mknod(ROOT / "dev" / name, stat.S_IFCHR, os.makedev(*number))
         (ROOT / "dev" / name).chmod(0o666)
+    if os.path.exists(userfault.DEVICE):
+        number = os.stat(userfault.DEVICE).st_rdev
+        os.mknod(ROOT / "dev/userfaultfd", stat.S_IFCHR | 0o600, number)
     mount("devpts", "/dev/pts", "-t", "devpts", "-o", "newinstance,ptmxmode=666")
     mount("tmpfs", "/dev/shm", "-t", "tmpfs")
     (ROOT / "dev/ptmx").symlink_to("pts/ptmx")

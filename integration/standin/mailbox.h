@@ -46,6 +46,8 @@ struct mailbox {
     /* For each GPU whose node the process could open: its minor number, and what is held there. */
     int count, gpu[GPUS], has_context[GPUS];
     uint64_t held[GPUS];
+    /* On the monotonic clock, in milliseconds: when the last kernel ends. */
+    volatile int64_t busy_until;
 };
 
 static inline int read_mailbox(int pid, struct mailbox *copy) {

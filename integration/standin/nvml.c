@@ -1,5 +1,6 @@
 /* libnvidia-ml: sixteen equal GPUs. A device's handle is its minor number plus one. */
 #include "mailbox.h"
+#include <time.h>
 
 struct memory {
     uint64_t total, free, used;
@@ -82,6 +83,26 @@ int nvmlDeviceGetMPSComputeRunningProcesses_v3(intptr_t handle, unsigned *count,
     if (*count)
         *out = (struct process){1, 0, -1, -1};
     return 0;
+}
+
+struct sample {
+    unsigned pid;
+    uint64_t time;
+    unsigned kernels, memory, encoder, decoder;
+};
+
+int nvmlDeviceGetProcessUtilization(intptr_t handle, struct sample *out, unsigned *count, uint64_t since) {
+    struct process found[64];
+    struct mailbox seen;
+    struct timespec now;
+    unsigned room = out ? *count : 0;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *count = 0;
+    for (unsigned i = list_processes(handle - 1, found, 64); i--;)
+        if (read_mailbox(found[i].pid, &seen) && seen.busy_until > now.tv_sec * 1000 + now.tv_nsec / 1000000)
+            if ((*count)++ < room)
+                out[*count - 1] = (struct sample){found[i].pid, since + 1, 100};
+    return !*count ? 6 : *count > room ? 7 : 0;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count, struct process *out) {

@@ -10,7 +10,6 @@ const char profiles[] = "/usr/share/nvidia/nvidia-application-profiles-" VERSION
 
 pthread_mutex_t api = PTHREAD_MUTEX_INITIALIZER;
 int init_result = -1, is_in_job, uses_ipc, has_exported, has_managed;
-volatile int64_t busy_until;
 /* For each ordinal, its place in the mailbox. CUDA_VISIBLE_DEVICES can hide some. */
 static int visible, place[GPUS];
 __thread int current;
@@ -225,7 +224,7 @@ int cuModuleGetFunction(void **function, void *module, const char *name) { retur
 int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, void *stream, void **arguments, void **extra) {
     int is_in = enter_context();
-    busy_until = now() + *(uint64_t *)arguments[0] / 1000000;
+    MAILBOX->busy_until = now() + *(uint64_t *)arguments[0] / 1000000;
     return leave(is_in);
 }
 

@@ -15,8 +15,6 @@ extern pthread_mutex_t api;
 /* What cuInit gave, or -1 before it. */
 extern int init_result;
 extern int is_in_job, uses_ipc, has_exported, has_managed;
-/* On the monotonic clock, in milliseconds: when the last kernel ends. */
-extern volatile int64_t busy_until;
 
 /* The place in the mailbox of this thread's context. */
 extern __thread int current;

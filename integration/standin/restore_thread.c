@@ -18,9 +18,9 @@ static int lock(unsigned milliseconds) {
         return 801;
     int64_t limit = milliseconds ? now() + milliseconds : INT64_MAX;
     pthread_mutex_lock(&api);
-    while (now() < busy_until && now() < limit)
+    while (now() < MAILBOX->busy_until && now() < limit)
         usleep(1000);
-    if (now() >= busy_until)
+    if (now() >= MAILBOX->busy_until)
         return 0;
     pthread_mutex_unlock(&api);
     return 600;

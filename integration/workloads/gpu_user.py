@@ -52,7 +52,9 @@ def work(line, name):
         neighbours = Handle.from_buffer_copy(line.recv())
         pointers.append(ctypes.c_uint64())
         assert cuda.cuIpcOpenMemHandle_v2(ctypes.byref(pointers[-1]), neighbours, 1) == 0
-    while line.recv():
+    while order := line.recv():
+        if isinstance(order, float):
+            launch(cuda, order)
         found = []
         for ordinal, pointer in enumerate(pointers):
             data = ctypes.create_string_buffer(SAMPLE.value)
@@ -66,6 +68,11 @@ def work(line, name):
             # So that a snapshot can hold the bytes only by way of the driver.
             ctypes.memset(data, 0, len(data))
         line.send(found)
+
+
+def launch(cuda, seconds):
+    arguments = ctypes.pointer(ctypes.pointer(ctypes.c_uint64(int(seconds * 10**9))))
+    assert cuda.cuLaunchKernel(None, 1, 1, 1, 1, 1, 1, 0, None, arguments, None) == 0
 
 
 def use_more(cuda, pointer):
@@ -86,8 +93,7 @@ def use_more(cuda, pointer):
     if "gdrdrv" in USES:
         os.open("/dev/gdrdrv", os.O_PATH)
     if "busy" in USES:
-        arguments = ctypes.pointer(ctypes.pointer(ctypes.c_uint64(3600 * 10**9)))
-        assert cuda.cuLaunchKernel(None, 1, 1, 1, 1, 1, 1, 0, None, arguments, None) == 0
+        launch(cuda, 3600)
     if "pinned" not in USES:
         return b""
     assert cuda.cuMemHostAlloc(ctypes.byref(out), SIZE, 0) == 0
@@ -126,8 +132,19 @@ def devices():
     with ONE_AT_A_TIME:
         for line in lines:
             line.send(True)
-        assert all(line.poll(5) for line in lines), "a CUDA call is blocked"
+        assert all(line.poll(30) for line in lines), "a CUDA call is blocked"
         return [found for line in lines for found in line.recv()]
+
+
+def devices_later(seconds):
+    """Nothing but a timer leads to this CUDA call."""
+    threading.Timer(float(seconds), lambda: print("later:", *digests(), flush=True)).start()
+
+
+def compute(seconds):
+    """Keeps the GPU busy, and no CPU."""
+    lines[0].send(float(seconds))
+    lines[0].recv()
 
 
 def digests():
@@ -173,4 +190,6 @@ if "ipc" in USES:
     for number, line in enumerate(lines):
         line.send(handles[number - 1])
 devices()
-serve(devices, digests, gpu_files, allowed, visible, helpers_result, uvm_major)
+serve(
+    devices, devices_later, compute, digests, gpu_files, allowed, visible, helpers_result, uvm_major
+)

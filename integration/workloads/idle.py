@@ -1,8 +1,4 @@
-"""idle.py MEBIBYTES: a server with state, keep-alive connections, and slow and streaming replies.
-
-It closes a connection after KEEP_ALIVE idle seconds, with a timer as uvicorn's. With that
-variable, it is also slow to get from its sockets to its timers, as on a busy node.
-"""
+"""idle.py MEBIBYTES: a server with state, keep-alive connections, and slow replies."""
 
 import asyncio
 import hashlib
@@ -10,16 +6,13 @@ import json
 import mmap
 import os
 import random
-import selectors
 import signal
 import ssl
 import sys
-import time
 from collections import Counter
 from urllib.parse import parse_qsl, urlsplit
 
 BLOCK, BIRTH = 1 << 20, os.urandom(8).hex()
-KEEP_ALIVE = float(os.environ.get("KEEP_ALIVE", "3600"))
 calls = Counter()
 
 
@@ -41,25 +34,19 @@ async def answer(path, query, writer):
         private[:BLOCK] = bytes(BLOCK)
     if path in ("/digest", "/change"):
         return [hashlib.sha1(memory).hexdigest() for memory in (private, shared)]
-    if path == "/slow":
-        await asyncio.sleep(float(query["seconds"]))
     known = {"/birth": BIRTH, "/calls": calls, "/client": writer.get_extra_info("peername")[:2]}
     return known.get(path, calls[path])
 
 
 async def serve(reader, writer):
-    def close_if_idle():
-        if not reader._buffer:
-            writer.transport.abort()
-
     try:
         while True:
-            timer = asyncio.get_running_loop().call_later(KEEP_ALIVE, close_if_idle)
             head = await reader.readuntil(b"\r\n\r\n")
-            timer.cancel()
             url = urlsplit(head.split()[1].decode())
             query = dict(parse_qsl(url.query))
             await reader.readexactly(int(query.get("body", 0)))
+            if url.path == "/slow":
+                await asyncio.sleep(float(query["seconds"]))
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\n")
             if url.path == "/stream":
                 writer.write(b"Transfer-Encoding: chunked\r\n\r\n1\r\n[\r\n")
@@ -82,13 +69,4 @@ async def main():
     await asyncio.Event().wait()
 
 
-class Selector(selectors.EpollSelector):
-    def select(self, timeout=None):
-        events = super().select(timeout)
-        until = time.monotonic() + 0.04 * (bool(events) and "KEEP_ALIVE" in os.environ)
-        while time.monotonic() < until:
-            pass
-        return events
-
-
-asyncio.SelectorEventLoop(Selector()).run_until_complete(main())
+asyncio.run(main())

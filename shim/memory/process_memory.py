@@ -62,6 +62,10 @@ class Target:
         """
         # The kernel collapses only a block that has a page.
         self._touch([start for start, _ in blocks])
+        return self.collapse(blocks)
+
+    def collapse(self, blocks: Sequence[Range]) -> bool:
+        """The blocks keep their content."""
         vectors = _vectors(blocks, self._base)
         try:
             syscalls.call(

@@ -15,8 +15,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.lifecycle.plan import Container
 from warmpod.linux import cgroups, processes, syscalls
-from warmpod.shim.net import nft, peers, prober
-from warmpod.shim.net.packets import Tap
+from warmpod.shim.net import nft, packets, peers, prober
 from warmpod.shim.net.peers import Call, Heard
 from warmpod.shim.net.pod_network import PodNetwork
 
@@ -48,8 +47,7 @@ class Calls:
         if not (container.has_company and self._is_exact):
             self._create(iter(["goto own"]))
         with syscalls.inside("net", pod.namespace):
-            self._tap = Tap()
-        self._tap.watch_payloads(peers.OPENINGS)
+            self._tap = packets.Tap(packets.beginning_with(peers.OPENINGS))
         self._is_open = True
         pod.run(self._listen())
 
@@ -97,11 +95,11 @@ class Calls:
         asyncio.get_running_loop().add_reader(self._tap, self._read)
 
     def _read(self) -> bool:
-        packets = list(self._tap.waiting(_PACKETS_AT_ONCE))
-        for packet in packets:
+        waiting = list(self._tap.waiting(_PACKETS_AT_ONCE))
+        for packet in waiting:
             is_reply = packet.payload.startswith(b"HTTP/")
             self._heard[packet.target_port if is_reply else packet.source_port].add(packet.payload)
-        return len(packets) == _PACKETS_AT_ONCE
+        return len(waiting) == _PACKETS_AT_ONCE
 
     async def _catch_up(self, is_last: bool = False) -> None:
         while self._read():

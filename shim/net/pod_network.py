@@ -39,17 +39,22 @@ class PodNetwork:
 
     def ports_of(self, inodes: set[int]) -> set[int]:
         """The local ports of these sockets."""
+        return {local for local, _ in self.ends_of(inodes)}
+
+    def ends_of(self, inodes: set[int]) -> set[tuple[int, int]]:
+        """The local and the remote port of each of these sockets."""
         sockets = (*self._sockets("tcp"), *self._sockets("udp"))
-        return {port for port, _, inode in sockets if inode in inodes}
+        return {(local, remote) for local, remote, _, inode in sockets if inode in inodes}
 
     def _ports(self, protocol: str, state: str) -> set[int]:
-        return {port for port, status, _ in self._sockets(protocol) if status == state}
+        return {port for port, _, status, _ in self._sockets(protocol) if status == state}
 
-    def _sockets(self, protocol: str) -> Iterator[tuple[int, str, int]]:
+    def _sockets(self, protocol: str) -> Iterator[tuple[int, int, str, int]]:
         for table in (protocol, f"{protocol}6"):
             try:
                 rows = atomicfile.read_text(f"/proc/{self._thread.native_id}/net/{table}")
             except FileNotFoundError:
                 continue
             for row in map(str.split, rows.splitlines()[1:]):
-                yield int(row[1].rpartition(":")[2], 16), row[3], int(row[9])
+                local, remote = (int(end.rpartition(":")[2], 16) for end in row[1:3])
+                yield local, remote, row[3], int(row[9])

@@ -28,7 +28,7 @@ PORTS = range(61900, 62000)
 RELAYED = 0x77700000
 _MAX_HEAD = 8192
 _MAX_HELD = 512
-PROBE_AGENT, _HOOK_AGENT = "kube-probe/", "kube-lifecycle/"
+_PROBE_AGENT, _HOOK_AGENT = "kube-probe/", "kube-lifecycle/"
 _LINGER = 600
 # A scanner that has said nothing hangs up within this many seconds.
 _GREETING_WAIT = 6
@@ -52,10 +52,9 @@ class Get(NamedTuple):
         is_get = len(words) == 3 and words[0] == "GET"
         return cls(words[1], agent[1] if agent else "") if is_get else None
 
-    def is_scrape(self, own_path: str = "") -> bool:
+    def is_scrape(self) -> bool:
         path = unquote(self.path.partition("?")[0])
-        is_named = path == own_path or bool(_METRICS.search(path))
-        return is_named or self.agent.startswith("prometheus/")
+        return bool(_METRICS.search(path)) or self.agent.startswith("prometheus/")
 
     def is_call(self, call: Probe, port: int, usual_agent: str) -> bool:
         own = [value.lower() for name, value in call.headers if name.lower() == "user-agent"]
@@ -64,7 +63,9 @@ class Get(NamedTuple):
 
 
 class Responder:
-    def __init__(self, liveness: LivenessProbes, address: str, on_hook: Callable[[], None]) -> None:
+    def __init__(
+        self, liveness: LivenessProbes, address: str, on_hook: Callable[[], None] = lambda: None
+    ) -> None:
         self._liveness, self._address, self._on_hook = liveness, address, on_hook
         self._covering, self._opened = asyncio.Event(), asyncio.Event()
         self._stops: list[Callable[[], object]] = []
@@ -192,9 +193,9 @@ class Responder:
         if (request := Get.parse(head)) is None:
             return None
         for probe in self._liveness.probes:
-            if request.is_call(probe, port, PROBE_AGENT):
+            if request.is_call(probe, port, _PROBE_AGENT):
                 return await self._passes(probe)
-        is_kubelet = request.agent.startswith(PROBE_AGENT)
+        is_kubelet = request.agent.startswith(_PROBE_AGENT)
         if is_kubelet and self._liveness.any_path:
             return await self._passes(Probe(Protocol.HTTP, port, request.path))
         # What is left is a readiness probe, and behind a closed gate the pod is not ready.

@@ -1,27 +1,27 @@
-"""Which of a held process's pages can be dropped, and written back later."""
+"""Which of a process's pages can be dropped, and supplied again later."""
 
 import mmap
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from warmpod.linux import atomicfile, procfs, syscalls
-from warmpod.shim.memory.spans import without
 
 # A start and an end.
 Span = tuple[int, int]
 
 _PAGE = mmap.PAGESIZE
-_SHARED_ANONYMOUS = "/dev/zero (deleted)"
-# Locked, a device's, watched by userfaultfd, hugetlb, sealed, or kept from a fork for DMA's sake.
-_UNSAFE = {"lo", "io", "pf", "mm", "um", "uw", "ui", "ht", "sl", "dc"}
+# A thread's stack has fewer pages than this. When a thread exits, the kernel writes there and does
+# not wait for a missing page.
+_SMALLEST = 256 << 10
+# Locked, a device's, watched by userfaultfd, hugetlb, sealed, not copied by a fork, or the stack.
+_UNSAFE = {"lo", "io", "pf", "mm", "um", "uw", "ui", "ht", "sl", "dc", "wf", "gd"}
 # With these the kernel may write to the memory although every thread is held.
 _ASYNCHRONOUS = ("/[aio]", "anon_inode:[io_uring]")
-_MAPPING = re.compile(
-    r"^(\w+)-(\w+) rw.([ps]) (\w+) \S+ (\d+) *(.*)\n(?:[A-Z].*\n)*?"
-    r"Anonymous: +(\d+) kB\n(?:[A-Z].*\n)*?VmFlags:(.*)",
+_ANONYMOUS = re.compile(
+    r"^(\w+)-(\w+) rw.p \w+ \S+ 0 .*\n(?:[A-Z].*\n)*?"
+    r"Anonymous: +(\d+) kB\n(?:[A-Z].*\n)*?AnonHugePages: +(\d+) kB\n(?:[A-Z].*\n)*?VmFlags:(.*)",
     re.MULTILINE,
 )
 # From the top byte of a pagemap entry: present, not a file's, and in no other process.
@@ -29,32 +29,36 @@ _IS_OWN = bytes(byte & 0xA1 == 0x81 for byte in range(256))
 _PAGES_AT_ONCE = 1 << 18
 
 
-class Area(NamedTuple):
-    start: int
-    end: int
-    advice: int
-    is_anonymous: bool
+class Droppable(NamedTuple):
+    spans: list[Span]
+    # Those of them whose mapping has huge pages.
+    huge: list[Span]
 
 
-def droppable(pid: int, keep: Span, shared: set[tuple[int, int, int]]) -> list[Area]:
-    """`shared` collects the shared memory that is accounted for, so that it is saved only once."""
-    text, found = atomicfile.read_text(f"/proc/{pid}/smaps"), []
-    if procfs.status(pid)["VmPin"].split()[0] != "0" or any(k in text for k in _ASYNCHRONOUS):
-        return []
-    kept = [(keep[0] - keep[0] % _PAGE, keep[1] + -keep[1] % _PAGE)]
-    for first, last, kind, offset, inode, path, anonymous, flags in _MAPPING.findall(text):
-        start, end = int(first, 16), int(last, 16)
-        if _UNSAFE & set(flags.split()):
+def droppable(pid: int) -> Droppable:
+    found = Droppable([], [])
+    smaps = atomicfile.read_text(f"/proc/{pid}/smaps")
+    for start, end, kibibytes, huge_kibibytes, flags in _ANONYMOUS.findall(smaps):
+        if int(kibibytes) << 10 < _SMALLEST or _UNSAFE & set(flags.split()):
             continue
-        if kind == "p" and int(anonymous):
-            spans = without(joined(list(_own_pages(pid, start, end))), kept)
-            found += [Area(*span, mmap.MADV_DONTNEED, inode == "0") for span in spans]
-        part = int(inode), int(offset, 16), end - start
-        if kind == "s" and path == _SHARED_ANONYMOUS and part not in shared:
-            shared.add(part)
-            spans = without(list(_allocated(pid, start, end, part[1])), kept)
-            found += [Area(*span, mmap.MADV_REMOVE, True) for span in spans]
+        own = joined(list(_own_pages(pid, int(start, 16), int(end, 16))))
+        large = [(first, last) for first, last in own if last - first >= _SMALLEST]
+        found.spans.extend(large)
+        found.huge.extend(large if int(huge_kibibytes) else ())
     return found
+
+
+def anonymous_mappings(pid: int) -> list[Span]:
+    """For a held process. Empty if anything but its threads could write to its memory."""
+    mappings = procfs.mappings(pid)
+    is_pinned = procfs.status(pid)["VmPin"].split()[0] != "0"
+    if is_pinned or any(mapping.path.startswith(_ASYNCHRONOUS) for mapping in mappings):
+        return []
+    return [
+        (mapping.start, mapping.end)
+        for mapping in mappings
+        if re.fullmatch("rw.p", mapping.rights) and re.match(r"$|\[heap|\[anon:", mapping.path)
+    ]
 
 
 def joined(spans: list[Span]) -> list[Span]:
@@ -75,13 +79,3 @@ def _own_pages(pid: int, start: int, end: int) -> Iterator[Span]:
             marks = os.pread(pagemap, 8 * count, base // _PAGE * 8)[7::8].translate(_IS_OWN)
             for run in re.finditer(b"\1+", marks):
                 yield base + run.start() * _PAGE, base + run.end() * _PAGE
-
-
-def _allocated(pid: int, start: int, end: int, offset: int) -> Iterator[Span]:
-    with syscalls.closing(os.open(f"/proc/{pid}/map_files/{start:x}-{end:x}", os.O_RDONLY)) as fd:
-        at, limit = offset, offset + end - start
-        # The search for data fails past the last of it.
-        with suppress(OSError):
-            while (first := os.lseek(fd, at, os.SEEK_DATA)) < limit:
-                at = min(limit, (hole := os.lseek(fd, first, os.SEEK_HOLE)) + -hole % _PAGE)
-                yield start + first - offset, start + at - offset

@@ -1,7 +1,5 @@
 """Answers the calls on a sleep worker's socket, each in a thread of its own."""
 
-import math
-import os
 import socket
 import threading
 import time
@@ -16,7 +14,6 @@ from warmpod.lifecycle.channel import Channel
 from warmpod.lifecycle.sleep_calls import Call, Status
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, syscalls
-from warmpod.shim.sleep.traffic import Traffic
 
 # A probe's packets are looked at a moment after they have passed.
 _LAG = 0.1
@@ -32,20 +29,20 @@ class Order:
 class Callers:
     """The worker reads and writes the public fields with `changed` held."""
 
-    def __init__(self, folder: StateDir, last_used: Callable[[], float]) -> None:
-        self._folder, self._last_used, self.changed = folder, last_used, threading.Condition()
-        self.traffic: Traffic | None = None
-        self.is_awake, self.freed_gpus = True, 0
-        # When a caller last needed it awake.
-        self.woken_at = 0.0
+    def __init__(self, status: Callable[[], Status], on_wake_call: Callable[[], None]) -> None:
+        self._status, self._on_wake_call = status, on_wake_call
+        self.changed = threading.Condition()
+        self.is_awake = True
+        self.is_leaving = self.is_uninstalling = False
         self.orders: list[Order] = []
-        self.is_wanted = self.is_leaving = self.is_uninstalling = False
+        # How many calls of each kind are open.
         self.wakes = self.probes = self.watchers = 0
+        self._probed_at = 0.0
 
-    def listen(self) -> None:
-        atomicfile.remove(self._folder.sleep_socket)
+    def listen(self, folder: StateDir) -> None:
+        atomicfile.remove(folder.sleep_socket)
         listener = socket.socket(socket.AF_UNIX)
-        with syscalls.short_path(self._folder.sleep_socket) as path:
+        with syscalls.short_path(folder.sleep_socket) as path:
             listener.bind(path)
         listener.listen(socket.SOMAXCONN)
 
@@ -62,33 +59,46 @@ class Callers:
             yield
             self.changed.notify_all()
 
-    def want(self) -> None:
-        if not self.is_wanted:
-            with self.changing():
-                self.is_wanted, self.woken_at = True, time.monotonic()
-
     def answer(self, order: Order | None, problem: str = "") -> None:
         with self.changing():
             if order and order.problem is None:
                 order.problem = problem
 
-    def _status(self, problem: str = "", used: float = 0) -> Status:
-        return Status(os.getpid(), self.is_awake, self.freed_gpus, used, problem, self.is_leaving)
+    @contextmanager
+    def probing(self) -> Iterator[bool]:
+        """Around a probe, which may call the server. Yields whether the container is awake."""
+        with self.changed:
+            is_awake = self.is_awake
+            self.probes += is_awake
+        try:
+            yield is_awake
+        finally:
+            with self.changing():
+                self.probes -= is_awake
+                self._probed_at = time.monotonic()
+
+    def is_probing(self) -> bool:
+        return self.probes > 0 or time.monotonic() < self._probed_at + _LAG
 
     def _serve(self, line: socket.socket) -> None:
+        # A caller may hang up at any time.
         with suppress(OSError, msgspec.DecodeError), closing(Channel[Call](line, Call)) as channel:
             call = channel.receive()
             if call is Call.WATCH:
                 self._watch(channel)
             elif call is Call.PROBE:
-                self._probe(channel)
-            elif call in (Call.WAKE, Call.LEAVE, Call.UNINSTALL):
+                with self.probing() as is_awake:
+                    channel.send(msgspec.structs.replace(self._status(), is_awake=is_awake))
+                    list(channel)
+            elif call in (Call.WAKE, Call.UNINSTALL):
                 self._wake(channel, call)
-            elif call is Call.STATUS:
-                used = self._last_used() if self.is_awake else 0
-                channel.send(self._status(used=max(used, self.woken_at)))
+            elif call in (Call.STATUS, Call.LEAVE):
+                with self.changing():
+                    self.is_leaving |= call is Call.LEAVE
+                channel.send(self._status())
             else:
-                channel.send(self._status(self._order(call)))
+                problem = self._order(call)
+                channel.send(msgspec.structs.replace(self._status(), problem=problem))
 
     def _watch(self, channel: Channel[Call]) -> None:
         with self.changed:
@@ -102,40 +112,21 @@ class Callers:
             with self.changed:
                 self.watchers -= 1
 
-    @contextmanager
-    def excusing(self) -> Iterator[bool]:
-        """Around a probe, which may call the server. Yields whether the container is awake."""
-        with self.changed:
-            is_awake = self.is_awake
-            self.probes += is_awake
-            if is_awake and self.traffic:
-                self.traffic.probing_until = math.inf
-        try:
-            yield is_awake
-        finally:
-            with self.changing():
-                self.probes -= is_awake
-                if is_awake and self.traffic and not self.probes:
-                    self.traffic.probing_until = time.monotonic() + _LAG
-
-    def _probe(self, channel: Channel[Call]) -> None:
-        with self.excusing() as is_awake:
-            channel.send(Status(os.getpid(), is_awake))
-            list(channel)
-
     def _wake(self, channel: Channel[Call], call: Call) -> None:
-        with self.changed:
+        with self.changing():
             self.wakes += 1
-            self.is_leaving |= call is not Call.WAKE
             self.is_uninstalling |= call is Call.UNINSTALL
-            self.changed.notify_all()
-            self.changed.wait_for(lambda: self.is_awake)
+            self.is_leaving |= self.is_uninstalling
         try:
+            self._on_wake_call()
+            with self.changed:
+                self.changed.wait_for(lambda: self.is_awake)
             channel.send(self._status())
             list(channel)
         finally:
+            self._on_wake_call()
             with self.changing():
-                self.wakes, self.woken_at = self.wakes - 1, time.monotonic()
+                self.wakes -= 1
 
     def _order(self, call: Call) -> str:
         with self.changed:

@@ -1,191 +1,244 @@
-"""Move a held container's memory to disk, and back into the same processes.
+"""Move a running container's memory to disk.
 
-The files have no names, so nobody else can open them, and they go when this process does. Pages
-that equal those in the container's snapshot are not written: its packs are kept open instead.
+Each batch is written while the container runs. Its threads are then held for a moment, and what is
+still the same is dropped. The files have no names, so they go when this process does. Pages that
+equal those in the container's snapshot are not written: its packs are kept open instead.
 """
 
 import bisect
 import mmap
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, cast
+from typing import NamedTuple
+
+import msgspec
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
-from warmpod.linux import page_cache, processes, syscalls
-from warmpod.linux.ptrace import Hold
-from warmpod.shim.memory import load, process_memory
-from warmpod.shim.memory.reader import Reader
+from warmpod.linux import page_cache, parallel, processes, procfs, ptrace, syscalls, userfault
+from warmpod.shim.memory import process_memory
 from warmpod.shim.memory.spans import without
-from warmpod.shim.sleep import areas
+from warmpod.shim.sleep import areas, pager
 from warmpod.shim.sleep.areas import Span
+from warmpod.shim.sleep.extents import Extent, Extents
 from warmpod.snapshot import memory_map, ondisk
-from warmpod.snapshot.memory_map import MAX_STEP, Batch, Block, Range
+from warmpod.snapshot.memory_map import MAX_STEP, Block
 from warmpod.snapshot.ondisk import Layout
 from warmpod.store import local
 
 _PAGE, _PACK = mmap.PAGESIZE, 32 << 20
+# Comparing and dropping this much holds the threads for about a tenth of a second.
+_BATCH = 256 << 20
+_MADVISE = 28
 _ZEROS = bytes(MAX_STEP)
+_MOST_THREADS = 8
 
 
-class _Packs:
-    """To the loader it is a Layout."""
+class _Saved(NamedTuple):
+    """Up to MAX_STEP bytes of a process, and the checksum that they had when they were saved."""
 
-    def __init__(self, name: str) -> None:
-        self.path, self.fds = name, dict[int, int]()
+    spans: list[Span]
+    checksum: int
+    # Empty if they were zeros.
+    extents: list[Extent]
 
-    def pack(self, number: int) -> str:
-        return syscalls.through(self.fds[number])
+
+def is_possible() -> bool:
+    return ptrace.HAS_REGISTERS and os.path.exists(userfault.DEVICE)
 
 
 class Pages(ExitStack):
-    """`check` raises to give up. Nothing has been dropped by then."""
+    """After any failure, `load` still brings back what has been dropped."""
 
-    def __init__(self, settings: Settings, hold: Hold, check: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, init: int, need_wake: Callable[[str], None]) -> None:
         super().__init__()
-        self._settings, self._hold, self._check = settings, hold, check
-        self._reused, self._own = _Packs("of this container"), _Packs("of this sleep")
-        # The container's own pages are loaded second, over those of the snapshot.
-        self._batches: dict[_Packs, list[Batch]] = {self._reused: [], self._own: []}
-        self._areas: dict[int, list[areas.Area]] = {}
+        self._settings, self._init = settings, init
+        self._files = self.enter_context(ExitStack())
+        self.pager = self.enter_context(pager.Pager(init, need_wake))
+        self._reader = pager.new_reader()
         self._buffer = page_cache.aligned_buffer(MAX_STEP)
+        # Descriptors: the userfaultfd of each pid, each pack of the snapshot, and our own packs.
+        self._faults: dict[int, int] = {}
+        self._lent: dict[str, int] = {}
+        self._packs: list[int] = []
+        self._huge: dict[int, list[Span]] = {}
         self.size = self.written = 0
 
-    def save(self, init: int, snapshot: str) -> None:
-        inner = {pid: number for number, pid in processes.by_inner_pid(init).items()}
-        shared: set[tuple[int, int, int]] = set()
-        for pid in filter(self._hold.may_advise, self._hold.pids):
-            found = self._areas[pid] = areas.droppable(pid, self._hold.kernel_writes(pid), shared)
-            self.size += sum(area.end - area.start for area in found)
-        lent = self._snapshot_batches(snapshot)
-        for pid, found in self._areas.items():
-            spans = areas.joined([(area.start, area.end) for area in found])
-            covered, changed = self._reuse(pid, spans, lent.get(inner[pid], []), snapshot)
-            # A page that is left out reads as zeros, unless a file lies behind it.
-            for is_anonymous in (True, False):
-                some = [(a.start, a.end) for a in found if a.is_anonymous is is_anonymous]
-                self._write(pid, without(areas.joined(some), covered), skips_zeros=is_anonymous)
-            self._write(pid, areas.joined(changed), skips_zeros=False)
-        for fd in self._own.fds.values():
-            self._check()
-            os.fdatasync(fd)
-
-    def drop(self) -> None:
-        self._hold.guard()
-        for pid, found in self._areas.items():
-            self._hold.advise(pid, [(a.start, a.end - a.start, a.advice) for a in found])
+    def save(self, snapshot: str, check: Callable[[], None]) -> None:
+        """`check` raises to give up."""
+        for inner, pid in processes.by_inner_pid(self._init).items():
+            # A process may exit at any time.
+            with suppress(*procfs.GONE):
+                batch: list[_Saved] = []
+                spans, self._huge[pid] = areas.droppable(pid)
+                for saved in self._save(pid, spans, snapshot, _steps_in(snapshot, inner)):
+                    check()
+                    batch.append(saved)
+                    if len(batch) * MAX_STEP >= _BATCH:
+                        self._drop(pid, batch)
+                        batch = []
+                if batch:
+                    self._drop(pid, batch)
 
     def load(self) -> None:
-        pids = {pid: pid for pid in self._areas}
-        for packs, batches in self._batches.items():
-            load.fill(cast(Any, packs), batches, pids, self._settings.memory)
+        self.pager.load_all(self._settings.memory.threads or min(parallel.cores(), _MOST_THREADS))
 
-    def _snapshot_batches(self, path: str) -> dict[int, list[Batch]]:
-        found: dict[int, list[Batch]] = {}
+    def regain_huge_pages(self) -> None:
+        """userfaultfd supplies small pages. Joining them copies them, so nothing waits for it."""
+
+        def collapse() -> None:
+            for pid, spans in self._huge.items():
+                with suppress(ProcessLookupError), process_memory.opened(pid) as target:
+                    for start, end in spans:
+                        for block in range(start + -start % MAX_STEP, end - MAX_STEP + 1, MAX_STEP):
+                            target.collapse([(block, MAX_STEP)])
+
+        threading.Thread(target=collapse, daemon=True).start()
+
+    def _save(
+        self, pid: int, spans: list[Span], snapshot: str, steps: list[Block]
+    ) -> Iterator[_Saved]:
+        reused: list[Span] = []
+        for step in steps:
+            if saved := self._reuse(pid, spans, snapshot, step):
+                reused += saved.spans
+                yield saved
+        for group in _groups(without(spans, areas.joined(reused))):
+            if data := self._read(pid, group):
+                checksum = memory_map.checksum(data)
+                is_zero = _ZEROS.startswith(data)
+                yield _Saved(group, checksum, [] if is_zero else self._write(group, data, checksum))
+
+    def _reuse(self, pid: int, spans: list[Span], snapshot: str, step: Block) -> _Saved | None:
+        """Those whole pages of a step of the snapshot that the process has not changed."""
+        covered = [(start, start + size) for start, size in step.ranges]
+        if not all(_enclosing(spans, span) for span in covered):
+            return None
+        live, same = bytes(self._read(pid, covered)), []
+        # A snapshot that is damaged or gone only means more to write.
         with suppress(OSError, SnapshotError):
-            if path and (manifest := ondisk.load(path, "", "").manifest) and manifest.memory.loaded:
-                ondisk.verify_file(layout := Layout(path), manifest, layout.memory_map)
-                for batch in memory_map.batches(layout.memory_map, lambda head: not head.shared):
-                    found.setdefault(batch.pid, []).append(batch)
-        return found
+            block = msgspec.structs.replace(step, pack=self._lend(snapshot, step.pack))
+            for address, _ in self._reader.verified([block]):
+                same = _unchanged(block, live, page_cache.view_at(address, step.size))
+        if not same:
+            return None
+        kept = b"".join(live[each.offset : each.offset + each.end - each.start] for each in same)
+        return _Saved([(each.start, each.end) for each in same], memory_map.checksum(kept), same)
 
-    def _reuse(
-        self, pid: int, spans: list[Span], batches: list[Batch], snapshot: str
-    ) -> tuple[list[Span], list[Span]]:
-        """Returns what the snapshot's steps will cover, and which of those pages have changed."""
-        covered, changed = list[Span](), list[Span]()
-        self._reused.path = snapshot or self._reused.path
-        reader = Reader(cast(Any, self._reused), self._keep_open, lambda: None)
-        for batch in batches:
-            self._check()
-            kept = []
-            for step in (s for s in batch.steps if all(_within(spans, *r) for r in s.ranges)):
-                # A snapshot that is damaged or gone only means more to write.
-                with suppress(OSError, SnapshotError):
-                    differing = self._differing(pid, step, reader)
-                    if 2 * _PAGE * len(differing) <= step.size:
-                        kept.append(step)
-                        covered += [(start, start + size) for start, size in step.ranges]
-                        changed += [(page, page + _PAGE) for page in differing]
-            # Making a huge page clears its first byte, so the loader must write that one next.
-            whole = areas.joined([(at, at + size) for step in kept for at, size in step.ranges])
-            huge = [block for block in batch.huge if _within(whole, *block)]
-            self._batches[self._reused] += [Batch(0, pid, "", huge, kept)] if kept else []
-        return areas.joined(covered), changed
+    def _lend(self, snapshot: str, number: int) -> int:
+        path = Layout(snapshot).pack(number)
+        if path not in self._lent:
+            self._lent[path] = self._keep(os.open(path, os.O_RDONLY))
+        return self._lent[path]
 
-    def _keep_open(self, number: int) -> None:
-        if number not in self._reused.fds:
-            fd = os.open(Layout(self._reused.path).pack(number), os.O_RDONLY)
-            self._reused.fds[number] = self.enter_context(syscalls.closing(fd))
+    def _keep(self, fd: int) -> int:
+        return self._files.enter_context(syscalls.closing(fd))
 
-    def _differing(self, pid: int, step: Block, reader: Reader) -> list[int]:
-        """The addresses of the step's pages that the process has changed."""
-        live, found = bytes(self._read(pid, step.ranges)), []
-        for address, _ in reader.verified([step]):
-            stored = page_cache.view_at(address, step.size)
-            for at, offset, size in () if live.startswith(stored) else _pages_of(step.ranges):
-                if not live.startswith(stored[offset : offset + size], offset):
-                    found.append(at - at % _PAGE)
-        return found
-
-    def _read(self, pid: int, ranges: list[Range]) -> memoryview:
-        with process_memory.opened(pid) as target:
+    def _read(self, pid: int, spans: list[Span]) -> memoryview:
+        """Empty if the process has unmapped some of it, or has exited."""
+        ranges = [(start, end - start) for start, end in spans]
+        with suppress(OSError), process_memory.opened(pid) as target:
             return self._buffer[: target.read(page_cache.address_of(self._buffer), ranges)]
+        return self._buffer[:0]
 
-    def _write(self, pid: int, spans: list[Span], skips_zeros: bool) -> None:
-        batch = None
-        for ranges in _steps(spans):
-            self._check()
-            if _ZEROS.startswith(data := self._read(pid, ranges)) and skips_zeros:
-                continue
-            number, offset = self._append(data)
-            if batch is None or batch.steps[-1].pack != number:
-                self._batches[self._own].append(batch := Batch(0, pid, "", [], []))
-            if ranges == [(ranges[0][0], MAX_STEP)] and process_memory.huge_page_size() == MAX_STEP:
-                batch.huge += ranges
-            checksum = memory_map.checksum(data)
-            batch.steps.append(Block(number, offset, len(data), len(data), checksum, ranges))
-
-    def _append(self, data: memoryview) -> tuple[int, int]:
-        fds = self._own.fds
-        if not fds or os.lseek(fds[len(fds) - 1], 0, os.SEEK_CUR) + len(data) > _PACK:
-            store = local.Store(self._settings.store_dir)
-            store.require_room(_PACK, self._settings.store.min_free)
-            fd = os.open(self._settings.store_dir, os.O_TMPFILE | os.O_EXCL | os.O_WRONLY, 0o600)
-            fds[len(fds)] = self.enter_context(syscalls.closing(fd))
-        offset, left = os.lseek(fd := fds[len(fds) - 1], 0, os.SEEK_CUR), data
-        while left:
-            left = left[os.write(fd, left) :]
+    def _write(self, spans: list[Span], data: memoryview, checksum: int) -> list[Extent]:
+        if not self._packs or os.fstat(self._packs[-1]).st_size + len(data) > _PACK:
+            folder = self._settings.store_dir
+            local.Store(folder).require_room(_PACK, self._settings.store.min_free)
+            flags = os.O_TMPFILE | os.O_EXCL | os.O_WRONLY
+            self._packs.append(self._keep(os.open(folder, flags, 0o600)))
+        fd = self._packs[-1]
+        block = Block(fd, os.fstat(fd).st_size, len(data), len(data), checksum, [])
+        with open(fd, "wb", closefd=False) as file:
+            file.write(data)
         self.written += len(data)
-        return len(fds) - 1, offset
+        extents, offset = [], 0
+        for start, end in spans:
+            extents.append(Extent(start, end, block, offset))
+            offset += end - start
+        return extents
+
+    def _drop(self, pid: int, batch: list[_Saved]) -> None:
+        # A failed write shows only now.
+        for fd in {extent.block.pack for saved in batch for extent in saved.extents}:
+            os.fdatasync(fd)
+        with ptrace.Hold(self._init) as hold:
+            if not hold.may_call(pid):
+                return
+            mappings = areas.anonymous_mappings(pid)
+            usable = without(mappings, [hold.kernel_writes(pid)])
+            same = [saved for saved in batch if self._is_same(pid, saved, usable)]
+            spans = areas.joined([span for saved in same for span in saved.spans])
+            if not spans:
+                return
+            with hold.calling(pid) as call:
+                if pid not in self._faults:
+                    self._faults[pid] = userfault.create(pid, call)
+                    self.pager.adopt(self._faults[pid], Extents())
+                # Whole mappings, because a part would split one, and mremap would then refuse it.
+                for start, end in mappings:
+                    if any(first < end and start < last for first, last in spans):
+                        userfault.register(self._faults[pid], start, end)
+                extents = [extent for saved in same for extent in saved.extents]
+                with self.pager.dropping(self._faults[pid], extents):
+                    for start, end in spans:
+                        call(_MADVISE, start, end - start, mmap.MADV_DONTNEED)
+                        self.size += end - start
+
+    def _is_same(self, pid: int, saved: _Saved, usable: list[Span]) -> bool:
+        is_usable = all(_enclosing(usable, span) for span in saved.spans)
+        return is_usable and memory_map.checksum(self._read(pid, saved.spans)) == saved.checksum
 
 
-def _within(spans: list[Span], start: int, size: int) -> bool:
-    at = bisect.bisect_right(spans, (start, 1 << 64)) - 1
-    return at >= 0 and start + size <= spans[at][1]
+def _steps_in(snapshot: str, inner_pid: int) -> list[Block]:
+    # A snapshot that is damaged or gone only means more to write.
+    with suppress(OSError, SnapshotError):
+        manifest = ondisk.load(snapshot, "", "").manifest if snapshot else None
+        if manifest and manifest.memory.loaded:
+            layout = Layout(snapshot)
+            ondisk.verify_file(layout, manifest, layout.memory_map)
+            batches = memory_map.batches(
+                layout.memory_map, lambda head: head.pid == inner_pid and not head.shared
+            )
+            return [step for batch in batches for step in batch.steps]
+    return []
 
 
-def _pages_of(ranges: list[Range]) -> Iterator[tuple[int, int, int]]:
-    """The address of each page's part, its offset among the ranges' bytes, and its size."""
-    offset = 0
-    for start, size in ranges:
-        for at in (start, *range(start - start % _PAGE + _PAGE, start + size, _PAGE)):
-            length = min(_PAGE - at % _PAGE, start + size - at)
-            yield at, offset, length
-            offset += length
+def _unchanged(block: Block, live: bytes, stored: memoryview) -> list[Extent]:
+    """A block's ranges may begin and end inside a page. Such a page is left out."""
+    found: list[Extent] = []
+    base = 0
+    for start, size in block.ranges:
+        pages = range(start + -start % _PAGE, start + size - _PAGE + 1, _PAGE)
+        equal = []
+        for page in pages:
+            offset = base + page - start
+            if live.startswith(stored[offset : offset + _PAGE], offset):
+                equal.append((page, page + _PAGE))
+        found += [Extent(a, b, block, base + a - start) for a, b in areas.joined(equal)]
+        base += size
+    return found
 
 
-def _steps(spans: list[Span]) -> Iterator[list[Range]]:
-    """A whole aligned block is a step by itself, so that it can become a huge page."""
-    step, room = list[Range](), MAX_STEP
+def _enclosing(spans: list[Span], span: Span) -> bool:
+    at = bisect.bisect_right(spans, (span[0], 1 << 64)) - 1
+    return at >= 0 and span[1] <= spans[at][1]
+
+
+def _groups(spans: list[Span]) -> Iterator[list[Span]]:
+    """Parts of the spans, at most MAX_STEP bytes at a time."""
+    group: list[Span] = []
+    room = MAX_STEP
     for start, end in spans:
         while start < end:
             size = min(end - start, MAX_STEP - start % MAX_STEP)
-            if size > room or len(step) == MAX_STEP // _PAGE:
-                yield step
-                step, room = [], MAX_STEP
-            step.append((start, size))
-            start, room = start + size, room - size
-    if step:
-        yield step
+            if size > room:
+                yield group
+                group, room = [], MAX_STEP
+            group.append((start, start + size))
+            start += size
+            room -= size
+    if group:
+        yield group

@@ -1,205 +1,176 @@
-"""When a container was last used, and which of its connections have a request in flight."""
+"""Which of a pod's packets show that a container is in use.
 
-import socket
-from collections.abc import Collection
-from dataclasses import dataclass, field
+The container gets and answers every packet, whatever is decided here. A packet that is wrongly
+passed over delays a wake, and one that is wrongly counted delays a sleep.
+"""
+
+import ipaddress
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from warmpod.api.probes import Protocol
 from warmpod.lifecycle.plan import Sleep
-from warmpod.shim.net.packets import FIN, RST, Packet
-from warmpod.shim.net.responder import PROBE_AGENT, Get
-from warmpod.shim.sleep.exchanges import Exchanges, beginning_with
+from warmpod.shim.net.packets import Packet
 
-_MAX_CONNECTIONS, _MAX_SCRAPED = 1 << 16, 8
-_SPACE = 1 << 32
+# An address and a port.
+End = tuple[bytes, int]
+
+_MAX_FLOWS = 4096
+_REQUEST_LINE = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n")
+# A mesh passes the kubelet's probes on with their agent, and on a path that the spec has lost.
+_KUBELET = re.compile(rb"\r\nuser-agent: kube-(probe|lifecycle)/", re.IGNORECASE)
+# No reply follows a pong, or an acknowledgement of HTTP/2. Even in TLS they are no larger.
+_LARGEST_CONTROL_FRAME = 80
 # A probe's connection lasts no longer than this, beyond its timeout.
 _BRIEF = 1
 
 
-class Key(NamedTuple):
-    client: bytes
-    client_port: int
-    port: int
+class Sockets(NamedTuple):
+    # The ports on which any container of the pod listens.
+    served: Collection[int] = ()
+    # The local and the remote port of each of this container's sockets.
+    own: Collection[tuple[int, int]] = ()
 
-
-class Routine(NamedTuple):
-    """A probe or a scrape, which is answered in a sleeping container's place."""
-
-    path: str
-    size: int
-    is_scrape: bool
+    def has_port(self, port: int) -> bool:
+        return any(local == port for local, _ in self.own)
 
 
 @dataclass
-class Connection:
-    key: Key
-    seen_at: float
-    used_at: float = 0
-    # Until then, what it carries is taken for a probe.
+class _Flow:
+    # Until then it is taken for a probe, whatever it carries.
     excused_until: float = 0
-    exchanges: Exchanges | None = None
-    routine: Routine | None = None
-    # The next sequence number from the client, and from the server.
-    expected: list[int | None] = field(default_factory=lambda: [None, None])
-    has_ended: list[bool] = field(default_factory=lambda: [False, False])
-    # Whether some of its packets may have been missed since its last request began.
-    is_doubtful: bool = False
-    # It leads to the probe responder, or both of its ends are the container's.
-    is_ignored: bool = False
-
-    @property
-    def is_busy(self) -> bool:
-        is_open = bool(self.exchanges and self.exchanges.is_open)
-        return not self.is_ignored and (is_open or self.is_doubtful)
-
-    def has_seen(self, packet: Packet) -> bool:
-        return not self._new(packet, 0)[0]
-
-    def take(self, packet: Packet, side: int) -> tuple[bytes, int]:
-        """The packet's new bytes, and how many before them were not seen."""
-        data, skipped = self._new(packet, side)
-        if data:
-            self.expected[side] = (packet.sequence + len(packet.payload)) % _SPACE
-        return data, skipped
-
-    def _new(self, packet: Packet, side: int) -> tuple[bytes, int]:
-        if (expected := self.expected[side]) is None:
-            return packet.payload, 0
-        ahead = (packet.sequence - expected + _SPACE // 2) % _SPACE - _SPACE // 2
-        return packet.payload[max(0, -ahead) :], max(0, ahead)
+    # Its latest request was a probe or a scrape.
+    is_routine: bool = False
+    # How it uses the container. Empty if it does not, and None until that has been looked up.
+    use: str | None = None
+    # The server's port and the client's, while the client has asked and got nothing.
+    unanswered: tuple[int, int] | None = None
 
 
 class Traffic:
     """`own` are the pod's addresses, and `node` are those from which the kubelet probes it."""
 
     def __init__(
-        self, sleep: Sleep, own: Collection[bytes], node: Collection[bytes], now: float
+        self,
+        sleep: Sleep,
+        own: Collection[bytes],
+        node: Collection[bytes],
+        has_company: bool,
+        read_sockets: Callable[[], Sockets],
     ) -> None:
-        self._sleep, self._own, self.node = sleep, own, node
-        self.ports: Collection[int] = ()
-        self.connections: dict[Key, Connection] = {}
-        # The ports and paths of the latest scrapes.
-        self.scraped: dict[tuple[int, str], None] = {}
-        # Apart from the open connections, which have times of their own.
-        self.used_at = now
-        # A probe's command is running, and may call the server from inside the pod.
-        self.probing_until = 0.0
-        self._hidden = _HiddenProbes(sleep, now)
+        self._own, self._node, self._has_company = own, node, has_company
+        self._read_sockets, self._sockets = read_sockets, Sockets()
+        self._flows: dict[frozenset[End], _Flow] = {}
+        self._probed = {(probe.port, unquote(probe.path or "/")) for probe in sleep.probes}
+        self._metrics = {"/metrics", "/metrics/", sleep.metrics_path}
+        self._unreadable = _UnreadableProbes(sleep)
+        # While the kubelet's probes are told apart for certain: where they come from.
+        self.probers: Collection[End] | None = None
 
-    def is_local(self, address: bytes) -> bool:
-        return address in self._own or address[:1] + address[4:] == b"\x7f" or address == _LOOPBACK
+    def use(self, packet: Packet, now: float, is_probing: bool = False) -> str:
+        """Empty if the packet is no sign of use.
 
-    def inbound(self, packet: Packet, now: float) -> Connection | None:
-        """The connection of a client's packet. None for any other packet."""
-        key = Key(packet.source, packet.source_port, packet.target_port)
-        known, is_served = self.connections.get(key), packet.target_port in self.ports
-        if not self.is_local(packet.target):
-            return None
-        if packet.is_opening and (is_served or not self.ports):
-            if known and known.expected[0] == (packet.sequence + 1) % _SPACE:
-                return known
-            return self._opened(key, packet, now)
-        if known is None and is_served and packet.payload:
-            known = self._add(Connection(key, now))
-        return known
+        With `is_probing`, a probe's command runs, and may call the server from inside the pod.
+        """
+        source, target = (packet.source, packet.source_port), (packet.target, packet.target_port)
+        key = frozenset((source, target))
+        if packet.is_opening or key not in self._flows:
+            self._add(key, _Flow(self._excuse(packet, now, is_probing)))
+        flow = self._flows[key]
+        if not packet.size or now < flow.excused_until or not key.isdisjoint(self.probers or ()):
+            return ""
+        request = _REQUEST_LINE.match(packet.payload) if self._is_local(packet.target) else None
+        if request:
+            flow.is_routine = self._is_routine(packet, request[1], request[2])
+        elif self._is_inbound(packet):
+            flow.is_routine = False
+        if flow.is_routine:
+            return ""
+        if flow.use is None:
+            flow.use = self._look_up(packet)
+        if not self._is_inbound(packet):
+            flow.unanswered = None
+        elif flow.use and not packet.is_udp and (request or packet.size > _LARGEST_CONTROL_FRAME):
+            flow.unanswered = packet.target_port, packet.source_port
+        return flow.use
 
-    def note(self, packet: Packet, now: float) -> None:
-        if connection := self.inbound(packet, now):
-            self.note_inbound(connection, packet, now)
-        elif connection := self.connections.get(
-            Key(packet.target, packet.target_port, packet.source_port)
-        ):
-            self._note(connection, packet, 1, now)
+    def unanswered(self) -> str:
+        """A request that the container has received, and whose connection it still holds."""
+        flows = [flow for flow in self._flows.values() if flow.unanswered]
+        if flows:
+            self._sockets = self._read_sockets()
+        for flow in flows:
+            if flow.unanswered and flow.unanswered in self._sockets.own:
+                return f"a request on port {flow.unanswered[0]} has no reply yet"
+            flow.unanswered = None
+        return ""
 
-    def note_inbound(self, connection: Connection, packet: Packet, now: float) -> None:
-        self._note(connection, packet, 0, now)
+    def forget(self) -> None:
+        """Call it when packets have been missed."""
+        self._flows.clear()
 
-    def routine(self, data: bytes) -> Routine | None:
-        """Only if `data` is one whole request."""
-        is_whole = data.find(b"\r\n\r\n") == len(data) - 4
-        if not (data.startswith(b"GET ") and is_whole and (request := Get.parse(data))):
-            return None
-        is_scrape, probes = request.is_scrape(self._sleep.metrics_path), self._sleep.probes
-        if is_scrape or any(request.is_call(probe, probe.port, PROBE_AGENT) for probe in probes):
-            return Routine(request.path, len(data), is_scrape)
-        return None
+    def _add(self, key: frozenset[End], flow: _Flow) -> None:
+        if len(self._flows) >= _MAX_FLOWS:
+            del self._flows[next(iter(self._flows))]
+        self._flows[key] = flow
 
-    def doubt_all(self, now: float) -> None:
-        self.used_at = now
-        for connection in self.connections.values():
-            connection.is_doubtful = True
+    def _is_local(self, address: bytes) -> bool:
+        return address in self._own or ipaddress.ip_address(address).is_loopback
 
-    def last_used(self) -> float:
-        counted = (each.used_at for each in self.connections.values() if not each.is_ignored)
-        return max(self.used_at, max(counted, default=0))
+    def _is_inbound(self, packet: Packet) -> bool:
+        return packet.target_port in self._sockets.served and self._is_local(packet.target)
 
-    def is_busy(self, key: Key) -> bool:
-        """For a connection that the container holds. One that is not known is older than we are."""
-        return key not in self.connections or self.connections[key].is_busy
+    def _excuse(self, packet: Packet, now: float, is_probing: bool) -> float:
+        if not packet.is_opening:
+            return 0
+        is_command = is_probing and self._is_local(packet.source)
+        may_be_probe = packet.source in self._node and self.probers is None
+        if is_command or (may_be_probe and self._unreadable.takes(packet.target_port, now)):
+            return now + self._unreadable.longest + _BRIEF
+        return 0
 
-    def forget(self, key: Key) -> None:
-        if (gone := self.connections.pop(key, None)) and not gone.is_ignored:
-            self.used_at = max(self.used_at, gone.used_at)
+    def _is_routine(self, packet: Packet, method: bytes, target: bytes) -> bool:
+        if method not in (b"GET", b"HEAD"):
+            return False
+        if packet.target_port not in self._sockets.served:
+            self._sockets = self._read_sockets()
+        path = unquote(target.decode("latin-1"))
+        is_probe = (packet.target_port, path) in self._probed or _KUBELET.search(packet.payload)
+        return bool(is_probe) or path.partition("?")[0] in self._metrics
 
-    def _opened(self, key: Key, packet: Packet, now: float) -> Connection:
-        self.forget(key)
-        made = Connection(key, now, expected=[(packet.sequence + 1) % _SPACE, None])
-        is_command = now < self.probing_until and self.is_local(packet.source)
-        if is_command or (packet.source in self.node and self._hidden.takes(key.port, now)):
-            made.excused_until = now + self._hidden.longest + _BRIEF
-        return self._add(made)
-
-    def _add(self, connection: Connection) -> Connection:
-        if len(self.connections) >= _MAX_CONNECTIONS:
-            self.forget(next(iter(self.connections)))
-        self.connections[connection.key] = connection
-        return connection
-
-    def _note(self, connection: Connection, packet: Packet, side: int, now: float) -> None:
-        data, skipped = connection.take(packet, side)
-        connection.seen_at = now
-        if data and not connection.is_ignored:
-            self._carry(connection, data, skipped, side, now)
-        connection.has_ended[side] |= bool(packet.flags & (FIN | RST))
-        # After a client's reset, the connection may still be waiting to be accepted.
-        if connection.has_ended[1] and (connection.has_ended[0] or packet.flags & RST):
-            self.forget(connection.key)
-
-    def _carry(self, on: Connection, data: bytes, skipped: int, side: int, now: float) -> None:
-        if on.exchanges is None and side:
-            return
-        current = on.exchanges = on.exchanges or beginning_with(data)
-        was_open = current.is_open
-        if not side:
-            on.routine = None if was_open else self.routine(data)
-            on.is_doubtful = on.is_doubtful and was_open
-            if on.routine and on.routine.is_scrape:
-                self._note_scrape(on.key.port, on.routine.path)
-        (current.from_server if side else current.from_client)(data, skipped)
-        if (was_open or current.is_open) and not on.routine and now >= on.excused_until:
-            on.used_at = now
-
-    def _note_scrape(self, port: int, path: str) -> None:
-        self.scraped[port, path] = None
-        if len(self.scraped) > _MAX_SCRAPED:
-            del self.scraped[next(iter(self.scraped))]
+    def _look_up(self, packet: Packet) -> str:
+        is_inside = self._is_local(packet.source) and self._is_local(packet.target)
+        ends = [(packet.source_port, packet.target), (packet.target_port, packet.source)]
+        port, peer = ends[not self._is_local(packet.source)]
+        if is_inside or port not in self._sockets.served:
+            self._sockets = self._read_sockets()
+        sockets = self._sockets
+        if is_inside:
+            own = [port for port, _ in ends if sockets.has_port(port)]
+            served = min((port for port, _ in ends if port in sockets.served), default=port)
+            return f"traffic inside its pod on port {served}" if len(own) == 1 else ""
+        # A sidecar may pass a request on by a way that cannot be seen, such as a Unix socket.
+        if port in sockets.served:
+            return f"traffic on port {port}"
+        is_own = sockets.has_port(port) or not self._has_company
+        is_noise = packet.is_udp and not (sockets.has_port(port) or self._is_local(packet.source))
+        return f"traffic with {ipaddress.ip_address(peer)}" if is_own and not is_noise else ""
 
 
-_LOOPBACK = socket.inet_pton(socket.AF_INET6, "::1")
-
-
-class _HiddenProbes:
+class _UnreadableProbes:
     """HTTPS and gRPC probes look like requests. So as many as the kubelet sends are not counted."""
 
-    def __init__(self, sleep: Sleep, now: float) -> None:
+    def __init__(self, sleep: Sleep) -> None:
         self._rates: dict[int, float] = {}
         for probe, period in zip(sleep.probes, sleep.periods, strict=True):
             if probe.protocol in (Protocol.HTTPS, Protocol.GRPC):
                 self._rates[probe.port] = self._rates.get(probe.port, 0) + 1.05 / period
         self.longest = max((probe.timeout for probe in sleep.probes), default=0)
         self._most = 2.0 * len(sleep.probes)
-        self._credit = dict.fromkeys(self._rates, (self._most, now))
+        self._credit = dict.fromkeys(self._rates, (self._most, 0.0))
 
     def takes(self, port: int, now: float) -> bool:
         if port not in self._rates:

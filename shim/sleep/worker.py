@@ -5,40 +5,43 @@ It lives as long as the container, whatever happens to the proxy.
 
 import math
 import os
+import re
 import resource
-import signal
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from warmpod.api.errors import SnapshotError, as_snapshot_error
 from warmpod.api.events import Event, Outcome, Reason
-from warmpod.api.probes import Probe, Protocol
+from warmpod.api.probes import Protocol
 from warmpod.api.units import format_duration
+from warmpod.gpu import gpu_state
 from warmpod.lifecycle import messages, sleep_calls, steps
 from warmpod.lifecycle.channel import to_parent
-from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.sleep_calls import Call, Status
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir, locked
-from warmpod.linux import cgroups, processes, procfs
-from warmpod.shim.net import gate as capture_gate
+from warmpod.linux import processes, procfs
+from warmpod.shim.net import gate
 from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.prober import Prober
 from warmpod.shim.oci.runc import Runc
+from warmpod.shim.sleep.activity import COMMAND, Activity
 from warmpod.shim.sleep.callers import Callers, Order
 from warmpod.shim.sleep.cycle import Busy, Cycle
-from warmpod.shim.sleep.gate import Gate
+from warmpod.shim.sleep.probe_cover import ProbeCover
 
-_TICK, _POLL = 0.5, 0.01
+_TICK, _POLL = 0.5, 0.02
 # Seconds between looks at a container that is not ready, and after a sleep has failed.
 _UNREADY_PAUSE, _FAILURE_PAUSE = 2, 30
-_DRAIN = 30
-# How long a container that is asked for its GPU waits for a probe in flight.
-_PROBE_TIME = 0.1
+# How long each kind of order waits for the container's work to end.
+_PATIENCE = {Call.SLEEP: 30, Call.DRAIN: 1, Call.YIELD: 0}
+# A container that has been unused for this long gives way on its GPU at once.
+_QUIET = 0.5
 _UNINSTALL_PATIENCE = 10
-# Whoever stops a container without the proxy sends one of these.
-_STOP_SIGNALS = sum(1 << (n - 1) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT))
+# Until then, that a container is not ready needs no event.
+_LONGEST_START = 900
 
 
 def main(folder: StateDir) -> int:
@@ -47,6 +50,7 @@ def main(folder: StateDir) -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with locked(folder.sleep_lock), PodNetwork(processes.namespace(init, "net")) as pod:
         worker = _Worker(folder, init, pod)
+        # The proxy may have died meanwhile.
         with suppress(ConnectionError):
             to_parent(messages.Proceed).send(messages.Listening())
         # The container may be removed at any time, and its directory with it.
@@ -58,23 +62,29 @@ def main(folder: StateDir) -> int:
 class _Worker:
     def __init__(self, folder: StateDir, init: int, pod: PodNetwork) -> None:
         self._folder, self._init, self._pod = folder, init, pod
-        self._plan = plan = folder.read_plan()
-        assert plan.container.sleep
-        self._sleep, addresses = plan.container.sleep, plan.container.addresses
-        self._prober = Prober(pod, Runc(folder), addresses)
-        self._callers = Callers(folder, self._last_used)
-        node = capture_gate.node_addresses(addresses)
-
-        async def make() -> Gate:
-            return Gate(self._sleep, init, addresses, node, self._callers.want)
-
-        self._gate = pod.run(make())
-        self._callers.traffic = self._gate.traffic
-        self._is_ready, self._next_look, self._failed_at = False, 0.0, -math.inf
-        self._complaint, self._deadline, self._quiet_since = "", math.inf, time.monotonic()
+        self._plan = folder.read_plan()
+        container = self._plan.container
+        assert container.sleep
+        self._sleep, self._node = container.sleep, gate.node_addresses(container.addresses)
+        self._prober = Prober(pod, Runc(folder), container.addresses)
+        self._callers = Callers(
+            self._status, lambda: self._activity.note("a call from kubectl or warmpod")
+        )
+        # Set by any use. While the container sleeps, that wakes it.
+        self._is_wanted = threading.Event()
+        self._activity = Activity(
+            container, init, pod, self._node, self._is_wanted.set, self._callers.is_probing
+        )
+        self._awake_since, self._freed_gpus = time.monotonic(), 0
+        # Why it may not sleep at all.
+        self._obstacle, self._looked_at, self._failed_at = "it is not ready yet", 0.0, -math.inf
+        self._has_been_ready = False
+        # What its events have said since it last slept.
+        self._told: set[str] = set()
+        self._deadline = math.inf
         steps.listeners.append(self._note_step)
         threading.Thread(target=self._enforce_deadline, daemon=True).start()
-        self._callers.listen()
+        self._callers.listen(folder)
 
     def run(self) -> None:
         callers = self._callers
@@ -89,156 +99,212 @@ class _Worker:
             except Busy as busy:
                 callers.answer(order, str(busy))
 
-    def _last_used(self) -> float:
-        return self._pod.run(self._gate.last_used())
+    def _status(self) -> Status:
+        callers, activity = self._callers, self._activity
+        is_idle = time.monotonic() - activity.last_used > _QUIET + _TICK * activity.is_at_work
+        is_visited = callers.wakes or (activity.is_at_work and activity.cause == COMMAND)
+        # It may have become ready since the last look, and an order makes the worker look again.
+        is_in_doubt = time.monotonic() - self._looked_at > _TICK and not self._has_just_failed()
+        is_able = not self._obstacle or is_in_doubt
+        return Status(
+            os.getpid(),
+            callers.is_awake,
+            freed_gpus=self._freed_gpus,
+            last_used=activity.last_used,
+            is_leaving=callers.is_leaving,
+            init=self._init,
+            awake_since=self._awake_since,
+            is_idle=is_idle,
+            may_sleep=is_able and not (is_visited or callers.is_leaving),
+            kept_awake_by=self._obstacle or activity.cause,
+        )
 
     def _is_due(self) -> bool:
-        """Without a proxy nobody would answer its command probes, so it stays awake."""
-        if (now := time.monotonic()) < self._next_look or not self._callers.watchers:
-            return False
-        used = self._last_used()
-        if not self._is_ready:
-            self._next_look, self._is_ready = now + _UNREADY_PAUSE, not self._unready()
-            self._quiet_since = now
-            return False
-        self._next_look = max(used, self._quiet_since, self._callers.woken_at) + self._sleep.after
-        return now >= max(self._next_look, self._failed_at + _FAILURE_PAUSE)
+        activity, now = self._activity, time.monotonic()
+        activity.sample()
+        if self._obstacle and now >= self._looked_at + _UNREADY_PAUSE:
+            # Idleness is counted from when it could first have slept.
+            activity.last_used = max(activity.last_used, now)
+            self._look_for_obstacle()
+        allowed = self._sleep.after if self._has_been_ready else _LONGEST_START
+        if activity.last_used > self._awake_since + allowed and not self._has_just_failed():
+            self._tell_why_awake(self._obstacle or activity.cause)
+        # Without a proxy nobody would answer its command probes, so it stays awake.
+        may_sleep = self._callers.watchers and not self._obstacle
+        return bool(may_sleep) and now >= activity.last_used + self._sleep.after
+
+    def _look_for_obstacle(self) -> None:
+        if not self._has_just_failed():
+            self._obstacle, self._looked_at = self._unready(), time.monotonic()
+        if not (self._obstacle or self._has_been_ready):
+            self._has_been_ready, self._awake_since = True, time.monotonic()
+
+    def _has_just_failed(self) -> bool:
+        return time.monotonic() < self._failed_at + _FAILURE_PAUSE
 
     def _unready(self) -> str:
         """Its probes will be answered with success, so they must pass now."""
-        container, ports = self._plan.container, self._gate.traffic.ports
-        if (phase := self._folder.read_state().phase) is not Phase.RUNNING:
-            return f"it is in phase {phase.value}"
-        if not ports or (container.ready_ports and not set(ports) & set(container.ready_ports)):
-            return "it listens on no TCP port"
+        container, state = self._plan.container, self._folder.read_state()
+        if state.phase is not Phase.RUNNING or state.is_starting_on_gpu:
+            return "it is still starting, or being captured"
+        if container.ready_ports and self._pod.tcp_listeners().isdisjoint(container.ready_ports):
+            return f"nothing listens on port {container.ready_ports[0]}"
         probes = {container.ready, *(schedule.probe for schedule in container.schedules)}
         for probe in filter(None, probes):
-            is_sent = probe.protocol not in (Protocol.PORT, Protocol.CONTROL_DIR)
-            if is_sent and (failure := self._check(probe)):
-                return f"{probe} does not pass: {failure}"
+            if probe.protocol not in (Protocol.PORT, Protocol.CONTROL_DIR):
+                with self._callers.probing():
+                    failure = self._prober.check(probe)
+                if failure:
+                    return f"{probe} does not pass: {failure.why}"
         return ""
 
-    def _check(self, probe: Probe) -> str:
-        with self._callers.excusing():
-            failure = self._prober.check(probe)
-        return failure.why if failure else ""
+    def _tell_why_awake(self, cause: str) -> None:
+        """Once for each kind of cause, whatever its ports and addresses."""
+        kind = re.split(r"[\d:]", cause)[0]
+        if kind and kind not in self._told:
+            self._told.add(kind)
+            self._report(Outcome(Event.KEPT_AWAKE, f"It stays awake. Cause: {cause}"))
+
+    def _report(self, outcome: Outcome) -> None:
+        self._folder.update(lambda now: now.reporting(outcome))
 
     def _require_idle(self, order: Order | None) -> None:
-        is_patient = order and order.call is not Call.YIELD
-        if is_patient:
-            # It brings the list of ports up to date. So does `in_flight`, for the others.
-            self._last_used()
-        elif order:
-            self._let_probes_end(_PROBE_TIME)
-        if not is_patient and (busy := self._pod.run(self._gate.in_flight())):
-            raise Busy(busy)
-        has_failed = time.monotonic() < self._failed_at + _FAILURE_PAUSE
-        if has_failed and order and order.call is not Call.SLEEP:
-            raise Busy("its last sleep has failed")
-        if not self._callers.probes and self._has_visitor():
-            self._quiet_since = time.monotonic()
-            raise Busy("a command is running in it")
-        if why := self._unready():
-            self._is_ready = False
-            raise Busy(why)
-        if not is_patient:
-            self._let_probes_end(_TICK)
-
-    def _let_probes_end(self, seconds: float) -> None:
-        """A probe's connection counts as in flight until the server closes it."""
-        used, deadline = self._last_used(), time.monotonic() + seconds
-        while self._pod.run(self._gate.in_flight()) and time.monotonic() < deadline:
+        activity, call = self._activity, order.call if order else None
+        used_before = activity.last_used
+        if call is Call.SLEEP:
+            self._failed_at = -math.inf
+        # A busy container may be slow to answer a probe, and must give way all the same.
+        if call is not Call.DRAIN or self._obstacle:
+            self._look_for_obstacle()
+        if self._obstacle:
+            raise Busy(self._obstacle)
+        deadline = time.monotonic() + (_PATIENCE[call] if call else 0)
+        while (work := activity.sample() or self._gpu_work()) and time.monotonic() < deadline:
             time.sleep(_POLL)
-        if self._last_used() > used:
-            raise Busy("a request has arrived")
+        # A container that has had its turn gives way at its next CUDA call, and queues again.
+        if work and (call is not Call.DRAIN or work == COMMAND):
+            raise Busy(work)
+        self._pod.run(activity.listen())
+        self._is_wanted.clear()
+        if call in (None, Call.YIELD) and activity.last_used > used_before:
+            raise Busy(activity.cause)
 
-    def _has_visitor(self) -> bool:
-        """`kubectl exec` starts a process that is no descendant of the container's first."""
-        return any(
-            map(procfs.is_alive, cgroups.members(self._init) - {*processes.tree(self._init)})
-        )
+    def _gpu_work(self) -> str:
+        # If NVML does not answer, the sleep itself will fail, and say so.
+        with suppress(SnapshotError):
+            if gpu_state.is_computing(self._plan, self._init):
+                self._activity.note("it computes on its GPU")
+                return self._activity.cause
+        return ""
 
     def _sleep_once(self, order: Order | None) -> None:
         callers = self._callers
         with callers.changed:
-            callers.changed.wait_for(lambda: not callers.probes, _DRAIN if order else _TICK)
+            callers.changed.wait_for(lambda: not callers.probes, _PATIENCE[Call.SLEEP])
             if callers.wakes or callers.probes or callers.is_leaving:
-                raise Busy("a command is running in it")
-            callers.is_awake = callers.is_wanted = False
-        cycle, outcomes = Cycle(self._folder, self._plan, self._init, self._pod, self._gate), []
-        problem = ""
-        try:
-            self._fall_asleep(cycle, order)
-            self._stay_asleep(cycle)
-        except Busy as busy:
-            problem = str(busy)
-        except Exception as error:  # noqa: BLE001 - it stays awake, and the cause is reported
-            failure = _explained(error)
-            problem, self._failed_at = failure.detail, time.monotonic()
-            outcomes += self._complain(failure)
-        try:
-            outcomes += filter(None, [cycle.wake(self._patience)])
-        except Exception as error:  # noqa: BLE001 - it must not be left Ready and unable to serve
-            cycle.kill()
-            outcomes.append(_explained(error).outcome(Event.WAKE_FAILED))
-            callers.is_leaving = True
-        cycle.end(outcomes)
-        self._deadline, self._quiet_since = math.inf, time.monotonic()
+                raise Busy(COMMAND)
+            callers.is_awake = False
+        cycle, outcomes, problem = Cycle(self._folder, self._plan, self._init), [], ""
+        with ExitStack() as covered:
+            try:
+                cycle.begin()
+                self._cover_probes(covered)
+                self._fall_asleep(cycle, order)
+                self._stay_asleep(cycle)
+            except Busy as busy:
+                problem = str(busy)
+            except Exception as error:  # noqa: BLE001 - it stays awake, and the cause is reported
+                problem = self._note_failure(error)
+            try:
+                woke = cycle.wake(self._activity.cause, self._patience)
+                outcomes += [woke] if woke and not self._has_exited() else []
+            except Exception as error:  # noqa: BLE001 - it must not stay Ready and unable to serve
+                if not self._has_exited():
+                    outcomes.append(_explained(error).outcome(Event.WAKE_FAILED))
+                cycle.kill()
+                callers.is_leaving = True
+            cycle.end(outcomes)
+        self._activity.restart_cpu_meter()
+        self._activity.note(self._activity.cause)
+        self._deadline, self._awake_since, self._freed_gpus = math.inf, time.monotonic(), 0
         with callers.changing():
-            callers.is_awake, callers.freed_gpus = True, 0
+            callers.is_awake = True
         callers.answer(order, problem)
 
+    def _cover_probes(self, covered: ExitStack) -> None:
+        sockets, traffic = self._activity.sockets(), self._activity.traffic
+        probes = tuple(probe for probe in self._sleep.probes if (probe.port, 0) in sockets.own)
+        if probes:
+            cover = ProbeCover(probes, self._plan.container.addresses, self._node)
+            covered.callback(setattr, traffic, "probers", None)
+            covered.callback(lambda: self._pod.run(cover.end()))
+            self._pod.run(cover.begin(self._pod.namespace))
+            traffic.probers = cover.probers
+
     def _fall_asleep(self, cycle: Cycle, order: Order | None) -> None:
-        callers, call = self._callers, order.call if order else None
-        is_patient = call in (Call.DRAIN, Call.SLEEP)
+        call = order.call if order else None
+        gives_way = call in (Call.YIELD, Call.DRAIN)
 
         def require_unwanted() -> None:
-            if callers.is_wanted or callers.wakes:
-                raise Busy("a request has arrived")
+            if self._is_wanted.is_set():
+                raise Busy(self._activity.cause)
 
-        patience = _DRAIN if is_patient else _PROBE_TIME if call else 0
-        cycle.stop(patience, (lambda: None) if is_patient else require_unwanted)
-        callers.freed_gpus = cycle.freed_gpus
-        if call in (Call.YIELD, Call.DRAIN):
-            callers.answer(order)
+        cycle.leave_gpu((lambda: None) if call in (Call.DRAIN, Call.SLEEP) else require_unwanted)
+        self._freed_gpus = cycle.freed_gpus
+        if gives_way:
+            self._callers.answer(order)
         try:
+            # It is then asleep for a moment, and wakes.
             with suppress(Busy):
-                cycle.save(require_unwanted)
-            self._complaint = ""
+                cycle.save(require_unwanted, self._activity.note)
+            self._told.clear()
         except (SnapshotError, OSError) as error:
             # Its GPU has been promised to another, so it sleeps on in RAM.
-            if call not in (Call.YIELD, Call.DRAIN) or self._folder.read_state().is_killed:
+            if not gives_way:
                 raise
-            if told := self._complain(_explained(error)):
-                self._folder.update(lambda now: now.reporting(told[0]))
-        idle = f"after {format_duration(self._sleep.after)} without a request"
-        cycle.announce(
-            "on demand" if call is Call.SLEEP else "to make room on its GPU" if call else idle
-        )
-        callers.answer(order)
+            self._complain(_explained(error))
+        if gives_way:
+            cycle.announce("to make room on its GPU")
+        else:
+            idle = f"after {format_duration(self._sleep.after)} without use"
+            cycle.announce("on demand" if call else idle)
+        self._callers.answer(order)
 
     def _stay_asleep(self, cycle: Cycle) -> None:
         callers = self._callers
-        while True:
-            with callers.changed:
-                for order in callers.orders:
-                    order.problem = "" if order.call is Call.SLEEP else "it is not awake"
-                callers.orders.clear()
-                callers.changed.notify_all()
-                if callers.changed.wait_for(lambda: callers.is_wanted or callers.wakes, _TICK):
-                    return
-            pending = int(procfs.status(self._init).get("ShdPnd", "0"), 16)
-            if pending & _STOP_SIGNALS or cycle.has_lost_any() or self._has_visitor():
-                return
+        self._activity.restart_cpu_meter()
+        with callers.changing():
+            for order in callers.orders:
+                order.problem = "" if order.call is Call.SLEEP else "it is not awake"
+            callers.orders.clear()
+        while not self._is_wanted.wait(_TICK) and procfs.is_alive(self._init):
+            self._activity.sample(ours=cycle.guard)
+            if cause := cycle.reason_to_wake():
+                self._activity.note(cause)
 
     def _patience(self) -> float:
+        if not procfs.is_alive(self._init):
+            return 0
         usual = self._plan.settings.sleep.wake_timeout
         return min(usual, _UNINSTALL_PATIENCE) if self._callers.is_uninstalling else usual
 
-    def _complain(self, failure: SnapshotError) -> list[Outcome]:
-        """Once for each cause in a row."""
-        is_new, self._complaint = failure.reason.value != self._complaint, failure.reason.value
-        return [failure.outcome(Event.NOT_ASLEEP)] if is_new else []
+    def _has_exited(self) -> bool:
+        """By itself, or because it was stopped."""
+        return procfs.is_exiting(self._init) and not self._folder.read_state().is_killed
+
+    def _note_failure(self, error: Exception) -> str:
+        if self._has_exited():
+            return "it has exited"
+        failure = _explained(error)
+        self._obstacle = f"its last sleep has failed: {failure.detail}"
+        self._failed_at = time.monotonic()
+        self._complain(failure)
+        return failure.detail
+
+    def _complain(self, failure: SnapshotError) -> None:
+        if failure.reason.value not in self._told:
+            self._told.add(failure.reason.value)
+            self._report(failure.outcome(Event.NOT_ASLEEP))
 
     def _note_step(self, _: steps.Step, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds if seconds else self._deadline

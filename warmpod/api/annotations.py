@@ -21,6 +21,7 @@ from warmpod.snapshot.host import GpuSharing
 PREFIX = "warmpod.io/"
 # The type of the condition that warmpod sets on a pod.
 CONDITION = f"{PREFIX}Restored"
+SLEEP_CONDITION = f"{PREFIX}Asleep"
 NAMES = (
     "snapshot",
     "containers",

@@ -17,6 +17,7 @@ class Event(Enum):
     NOT_SHARED = "SnapshotNotShared"
     ASLEEP = "Asleep"
     NOT_ASLEEP = "NotAsleep"
+    KEPT_AWAKE = "KeptAwake"
     AWAKE = "Awake"
     WAKE_FAILED = "WakeFailed"
 
@@ -130,7 +131,7 @@ _EXPECTED = (
     Reason.CAPTURE_IN_PROGRESS,
 )
 # A container can have any number of these.
-RECURRING = (Event.ASLEEP, Event.AWAKE)
+RECURRING = (Event.ASLEEP, Event.AWAKE, Event.KEPT_AWAKE)
 # For a sleep, the advice on other reasons would speak of snapshots.
 _SLEEP_REASONS = (Reason.DISK_FULL, Reason.MEMORY_LIMIT, Reason.GPU_FULL, Reason.INTERNAL_ERROR)
 

@@ -1,16 +1,21 @@
 """warmpod explain."""
 
 import argparse
+import time
 from contextlib import suppress
 from typing import Any
 
 from warmpod.api.errors import WarmpodError, quoted
 from warmpod.api.settings import Settings
+from warmpod.api.units import format_duration
 from warmpod.cli import output
 from warmpod.cli.commands import Commands, add_scope, pod_of
-from warmpod.lifecycle import history
-from warmpod.lifecycle.state import MEANING, Phase
+from warmpod.lifecycle import history, sleep_calls
+from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.state import MEANING
 from warmpod.lifecycle.state_dir import StateDir
+
+_STATUS_WAIT = 2
 
 
 def register(commands: Commands) -> None:
@@ -27,10 +32,20 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
             "Give NAMESPACE/POD on the pod's own node, once its container has started."
             " The annotation warmpod.io/snapshot belongs on the pod, not on its Deployment.",
         )
-    phases = _phases(settings, found.uid)
+    folders = _latest_runs(settings, found.uid)
+    phases = {name: folder.read_state().phase for name, folder in folders.items()}
+    causes = {name: cause for name, folder in folders.items() if (cause := _kept_awake_by(folder))}
     if arguments.json:
         outcomes = list(map(_fields, found.entries))
-        output.json({"pod": pod, "uid": found.uid, "phases": phases, "outcomes": outcomes})
+        output.json(
+            {
+                "pod": pod,
+                "uid": found.uid,
+                "phases": phases,
+                "kept_awake_by": causes,
+                "outcomes": outcomes,
+            }
+        )
         return
     for entry in found.entries:
         outcome = entry.outcome
@@ -43,15 +58,28 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
     for container, phase in phases.items():
         print(f"Container {container} is in phase {phase.value}: {MEANING[phase]}.")
 
+        if container in causes:
+            print(f"  What keeps it awake: {causes[container]}.")
 
-def _phases(settings: Settings, uid: str) -> dict[str, Phase]:
-    """Of the latest run of each of the pod's containers that has a plan."""
+
+def _latest_runs(settings: Settings, uid: str) -> dict[str, StateDir]:
+    """Of each of the pod's containers that has a plan."""
     runs = []
     for folder in StateDir.all(settings):
         with suppress(OSError, ValueError):
             if (container := folder.read_plan().container).pod.uid == uid:
-                runs.append((container.attempt, container.name, folder.read_state().phase))
-    return {name: phase for _, name, phase in sorted(runs, key=lambda run: run[:2])}
+                runs.append((container.attempt, container.name, folder))
+    return {name: folder for _, name, folder in sorted(runs, key=lambda run: run[:2])}
+
+
+def _kept_awake_by(folder: StateDir) -> str:
+    status = sleep_calls.ask(folder, Call.STATUS, _STATUS_WAIT)
+    if not (status and status.is_awake and status.kept_awake_by):
+        return ""
+    if not status.may_sleep:
+        return status.kept_awake_by
+    seconds = max(0, time.monotonic() - status.last_used)
+    return f"{status.kept_awake_by}, last seen {format_duration(seconds)} ago"
 
 
 def _fields(entry: history.HistoryEntry) -> dict[str, Any]:

@@ -35,11 +35,36 @@ _PROMPT_WITHOUT_TOKENIZER = range(1100, 1106)
 TOKENS, TOP_TOKENS = 4, 5
 # Of an embedding. Each of its numbers depends on every layer.
 NUMBERS = 128
-_POLL, _IDLE_WAIT = 0.02, 5
+_POLL, _IDLE_WAIT, _DRAIN_WAIT = 0.02, 5, 60
 
 
 class Declined(Exception):
     """The engine cannot be asked for an answer. That says nothing against it."""
+
+
+class Entrance:
+    """Where requests wait while the container sleeps. Use it on the server's own event loop."""
+
+    def __init__(self, on_wait: Callable[[], None]) -> None:
+        self._on_wait = on_wait
+        self._opened = sys.modules["asyncio"].Event()
+        # Requests that have been let in, and that the engine may not have counted yet.
+        self.passing = 0
+
+    def close(self) -> None:
+        self._opened.clear()
+
+    async def open(self) -> None:
+        self._opened.set()
+
+    async def __aenter__(self) -> None:
+        while not self._opened.is_set():
+            self._on_wait()
+            await self._opened.wait()
+        self.passing += 1
+
+    async def __aexit__(self, *_: object) -> None:
+        self.passing -= 1
 
 
 class Adapter:
@@ -59,6 +84,8 @@ class Adapter:
     def __init__(self, has_gpus: bool) -> None:
         self.has_gpus = has_gpus
         self.changes: list[str] = []
+        # By the server's id.
+        self.entrances: dict[int, Entrance] = {}
         # Those that this process runs with. A helper process imports the engine, and has none.
         self.settings: Settings | None = None
 
@@ -141,6 +168,25 @@ class Adapter:
         tokenizer = server.tokenizer
         prompt = _PROMPT_WITHOUT_TOKENIZER if tokenizer is None else tokenizer.encode(_PROMPT)
         return await self.ask(server, list(prompt), has_served)
+
+    async def hold_requests(self, server: Any, on_wait: Callable[[], None]) -> bool:
+        """Whether those in flight have ended in time."""
+        if id(server) not in self.entrances:
+            self.entrances[id(server)] = Entrance(on_wait)
+            self.route_through(server, self.entrances[id(server)])
+        entrance = self.entrances[id(server)]
+        entrance.close()
+        loop = sys.modules["asyncio"].get_running_loop()
+        deadline = loop.time() + _DRAIN_WAIT
+        while entrance.passing or self.is_busy(server):
+            if loop.time() > deadline:
+                return False
+            await pause()
+        return True
+
+    def route_through(self, server: Any, entrance: Entrance) -> None:
+        """Have every request to this server pass the entrance."""
+        raise NotImplementedError
 
     def adjustments(self) -> dict[str, Callable[[Any], None]]:
         """What to do once each module is imported, by its name."""

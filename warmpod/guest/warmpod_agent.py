@@ -45,6 +45,7 @@ MARK = "agent.mark"
 ORDERS = "agent.orders"
 ANSWERS = "agent.sock"
 SOURCE = "agent.source"
+WAITING = "agent.waiting"
 TOKEN = "a token"
 MAX_ANSWER = 60_000
 _MAX_RESULT = 50_000
@@ -61,7 +62,7 @@ class Agent:
         self._given: dict[str, str] = orders["environment"]
         self._last_task = self._last_rehearsal = ""
         imports = Imports()
-        self._engines = Engines(orders["has_gpus"], imports)
+        self._engines = Engines(orders["has_gpus"], imports, self._tell_of_request)
         self._names, self._seeds = Names(), Seeds(imports)
         self._misses, self._ids = Misses(), ids.Ids()
         if orders["restored"]:
@@ -119,12 +120,18 @@ class Agent:
                 self._last_rehearsal = orders["rehearsal"]
 
     def _answer(self, text: str) -> bool:
+        # With many processes, warmpod's queue can be full for a moment.
+        return self._send(ANSWERS, text, 1)
+
+    def _tell_of_request(self) -> None:
+        self._send(WAITING, "request", 0)
+
+    def _send(self, name: str, text: str, seconds: float) -> bool:
         # The C module, because gevent and eventlet replace the Python one.
         line, sent = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM), 0
         with suppress(OSError):
-            # With many processes, warmpod's queue can be full for a moment.
-            line.settimeout(1)
-            line.connect(os.path.join(self._folder, ANSWERS))
+            line.settimeout(seconds)
+            line.connect(os.path.join(self._folder, name))
             sent = line.send(text.encode(errors="replace")[:MAX_ANSWER])
         line.close()
         return sent > 0

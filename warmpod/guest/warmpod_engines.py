@@ -33,8 +33,9 @@ _USUAL_START = "start the engine with its own command"
 
 
 class Engines:
-    def __init__(self, has_gpus: bool, imports: Imports) -> None:
-        self._has_gpus, self._imports = has_gpus, imports
+    def __init__(self, has_gpus: bool, imports: Imports, on_wait: Callable[[], None]) -> None:
+        """`on_wait` is called when a request has to wait for a sleep to end."""
+        self._has_gpus, self._imports, self._on_wait = has_gpus, imports, on_wait
         self._adapter: Adapter | None = None
         self._found = ""
         self._is_newer = False
@@ -138,9 +139,19 @@ class Engines:
         loops = [adapter.own_loop(server) or main for server in self._servers]
         # On a loop of ours, the server would start tasks that end with that loop.
         serving = [pair for pair in zip(self._servers, loops) if pair[1] and pair[1].is_running()]
+        if verb == "hold":
+            return functools.partial(self._hold, adapter, serving)
+        if verb == "let-in":
+            return functools.partial(_let_in, adapter, serving)
         if verb == "release":
             return functools.partial(self._release, adapter, serving)
         return functools.partial(_answer, adapter, serving, "has-served" in arguments)
+
+    def _hold(self, adapter: Adapter, serving: list[tuple[Any, Any]]) -> str:
+        ended = [
+            _run(adapter.hold_requests(server, self._on_wait), loop) for server, loop in serving
+        ]
+        return "held" if all(ended) else "busy"
 
     def _release(self, adapter: Adapter, serving: list[tuple[Any, Any]]) -> str:
         for server, loop in serving:
@@ -162,6 +173,13 @@ class Engines:
 def _servers(adapter: Adapter) -> list[Any]:
     kind = getattr(sys.modules.get(adapter.server_module), adapter.server_class, None)
     return [server for server in instances(kind) if type(server) is kind] if kind else []
+
+
+def _let_in(adapter: Adapter, serving: list[tuple[Any, Any]]) -> str:
+    for server, loop in serving:
+        if id(server) in adapter.entrances:
+            _run(adapter.entrances[id(server)].open(), loop)
+    return ""
 
 
 def _answer(adapter: Adapter, serving: list[tuple[Any, Any]], has_served: bool) -> str:

@@ -183,6 +183,21 @@ class Sglang(adapters.Adapter):
     def is_busy(self, server: Any) -> bool:
         return bool(server.rid_to_state)
 
+    def route_through(self, server: Any, entrance: adapters.Entrance) -> None:
+        generate_request = server.generate_request
+
+        async def waiting(*arguments: Any, **named: Any) -> Any:
+            async with entrance:
+                results = generate_request(*arguments, **named)
+                try:
+                    async for result in results:
+                        yield result
+                finally:
+                    # Its clean-up aborts a request whose client has left.
+                    await results.aclose()
+
+        server.generate_request = waiting
+
     async def ask(self, server: Any, prompt: list[int], has_served: bool) -> list[Any]:
         if server.is_pause:
             raise adapters.Declined("it was paused")

@@ -234,6 +234,15 @@ class Vllm(adapters.Adapter):
     def is_busy(self, server: Any) -> bool:
         return bool(server.output_processor.has_unfinished_requests())
 
+    def route_through(self, server: Any, entrance: adapters.Entrance) -> None:
+        add_request = server.add_request
+
+        async def waiting(*arguments: Any, **named: Any) -> Any:
+            async with entrance:
+                return await add_request(*arguments, **named)
+
+        server.add_request = waiting
+
     async def ask(self, server: Any, prompt: list[int], has_served: bool) -> list[Any]:
         if not _is_first(server):
             return []

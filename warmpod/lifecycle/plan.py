@@ -37,7 +37,7 @@ class Owner(msgspec.Struct, frozen=True):
 
 
 class Sleep(msgspec.Struct, frozen=True, kw_only=True):
-    # Seconds without a request.
+    # Seconds without use.
     after: float
     depth: Depth
     # The network probes of all of the pod's containers, and the period of each.

@@ -15,6 +15,7 @@ import msgspec
 from warmpod.api.errors import WarmpodError, quoted
 from warmpod.api.settings import Settings
 from warmpod.lifecycle.channel import Channel
+from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import syscalls
@@ -26,17 +27,17 @@ class Call(Enum):
     WATCH = "watch"
     # Answered once it is awake. It stays awake until the connection closes.
     WAKE = "wake"
-    # The same, and then the worker exits.
+    # The container is being stopped. It sleeps no more, and the worker exits once it is awake.
     LEAVE = "leave"
-    # As LEAVE, but with little patience for a full GPU, on which nobody will make room.
+    # As WAKE and LEAVE, with little patience for a full GPU, on which nobody will make room.
     UNINSTALL = "uninstall"
     # If it is awake, it stays so until the connection closes. This does not count as use.
     PROBE = "probe"
-    # Give up the GPU if nothing is in flight.
+    # Give up the GPU if it is idle.
     YIELD = "yield"
-    # The same, but hold new requests back until that is so.
+    # Give it up even if it is busy.
     DRAIN = "drain"
-    # As DRAIN, and answered only once all of the work is done.
+    # Sleep once its work has ended. Answered when it is asleep.
     SLEEP = "sleep"
 
 
@@ -45,12 +46,19 @@ class Status(msgspec.Struct, frozen=True):
     is_awake: bool
     # How many GPUs it has left.
     freed_gpus: int = 0
-    # On the monotonic clock. Only the answer to STATUS has it.
+    # On the monotonic clock.
     last_used: float = 0
     # Why the call could not be carried out.
     problem: str = ""
     # The worker is about to exit, and no other is wanted.
     is_leaving: bool = False
+    # The container's first process.
+    init: int = 0
+    awake_since: float = 0
+    is_idle: bool = False
+    may_sleep: bool = False
+    # Its latest use, or why it may not sleep at all.
+    kept_awake_by: str = ""
 
 
 def connect(folder: StateDir) -> socket.socket:
@@ -86,6 +94,17 @@ def has_worker(folder: StateDir) -> bool:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
+    return False
+
+
+def may_any_sleep_beside(plan: Plan) -> bool:
+    """Whether a container that shares one of the plan's GPUs has a sleep worker."""
+    gpus = set(plan.container.gpus)
+    for folder in filter(has_worker, StateDir.all(plan.settings)) if gpus else ():
+        # A container may be removed at any time, and a newer release's records cannot be read.
+        with suppress(OSError, ValueError):
+            if gpus & set(folder.read_plan().container.gpus):
+                return True
     return False
 
 

@@ -54,8 +54,8 @@ MEANING = {
     Phase.RESTORING: "it is being restored",
     Phase.VERIFYING: "it was restored, and has yet to pass its readiness probe",
     Phase.RUNNING: "warmpod is doing nothing to it",
-    Phase.FALLING_ASLEEP: "new requests wait while it leaves its GPU",
-    Phase.ASLEEP: "it is idle and uses no CPU or GPU, and a request will wake it",
+    Phase.FALLING_ASLEEP: "it is leaving its GPU, or moving its memory to disk",
+    Phase.ASLEEP: "it is idle and off its GPU, and any use will wake it",
     Phase.WAKING: "it is getting its memory back, or waiting for room on its GPU",
     Phase.STOPPED: "it has exited",
 }
@@ -98,6 +98,21 @@ class Report(msgspec.Struct, frozen=True):
     is_timeout: bool = False
 
 
+class GpuClaim(msgspec.Struct, frozen=True):
+    """A place in the GPUs' queue. Once it is granted, that memory does not count as free."""
+
+    # Bytes, by the GPU's UUID.
+    needs: dict[str, int]
+    # On the monotonic clock. Only the claim of a start runs out.
+    since: float = 0
+    until: float = 0
+    is_granted: bool = False
+    # How much a cold start takes is not known.
+    is_cold: bool = False
+    # It gets only room that is free, and that nobody else wants.
+    is_stopping: bool = False
+
+
 class BadTransition(Exception):
     pass
 
@@ -113,8 +128,11 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     # By how many seconds the kubelet is told that it started earlier than it did.
     head_start: float = 0
     post_start: PostStart = PostStart.DUE
-    # On each of its GPUs: the memory that it used before its latest capture began.
+    # On each of its GPUs: the memory that it used before its latest capture or sleep began.
     gpu_use: tuple[int, ...] = ()
+    gpu_claim: GpuClaim | None = None
+    # Whether the kubelet has begun to stop it. Noted only for a container that may sleep.
+    is_stopping: bool = False
     # The last worker that began to act on it.
     worker: int = 0
     # Whether a workload that uses the control directory has been told to go on.
@@ -127,6 +145,13 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     def is_detached(self) -> bool:
         """Whether a restore is going on behind containerd's back."""
         return self.phase is Phase.RESTORING and Undo.DISCARD in self.undo
+
+    @property
+    def is_starting_on_gpu(self) -> bool:
+        return self.gpu_claim is not None and self.gpu_claim.until > time.monotonic()
+
+    def without_start_claim(self) -> "ContainerState":
+        return replace(self, gpu_claim=None) if self.gpu_claim and self.gpu_claim.until else self
 
     def moved(self, to: Phase) -> "ContainerState":
         if to not in (*TRANSITIONS[self.phase], Phase.STOPPED):
@@ -151,7 +176,7 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
 
     def woken(self, *outcomes: Outcome) -> "ContainerState":
         phase = Phase.STOPPED if self.phase is Phase.STOPPED else Phase.RUNNING
-        state = replace(self, phase=phase, undo=self.undo - {Undo.WAKE, Undo.PAGES})
+        state = replace(self, phase=phase, undo=self.undo - {Undo.WAKE, Undo.PAGES}, gpu_claim=None)
         for outcome in outcomes:
             state = state.reporting(outcome)
         return state

@@ -39,9 +39,8 @@ class Step(Enum):
     RESTORE_HOOKS = "restore-hooks"
     COMMITTED = "committed"
 
-    SLEEP_DRAIN = "sleep-drain"
+    SLEEP_BEGIN = "sleep-begin"
     SLEEP_GPU = "sleep-gpu"
-    SLEEP_HOLD = "sleep-hold"
     SLEEP_SAVE = "sleep-save"
     ASLEEP = "asleep"
     WAKE_MEMORY = "wake-memory"

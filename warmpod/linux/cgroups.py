@@ -65,6 +65,16 @@ def share_memory_of(pid: int) -> None:
         members.write(str(os.getpid()))
 
 
+def join_all_of(member: int, pid: int) -> None:
+    """Move `pid` into every cgroup of `member`."""
+    for line in atomicfile.read_text(f"/proc/{member}/cgroup").splitlines():
+        _, names, path = line.split(":", 2)
+        hierarchy = names.removeprefix("name=") or "unified" * is_v1()
+        # A node need not mount every hierarchy.
+        with suppress(FileNotFoundError), open(f"{_ROOT}/{hierarchy}{path}/cgroup.procs", "w") as f:
+            f.write(str(pid))
+
+
 def empty(spec: Spec, container_id: str) -> None:
     """Kill whatever is in the container's cgroup, and wait a while for it to go."""
     own, deadline = folder(spec["linux"]["cgroupsPath"]), time.monotonic() + _EMPTYING

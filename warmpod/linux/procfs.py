@@ -41,6 +41,11 @@ def is_alive(pid: int) -> bool:
     return not status(pid).get("State", "Z").startswith("Z")
 
 
+def is_exiting(pid: int) -> bool:
+    """Also while it frees its memory, and while a container's first process awaits the others."""
+    return "VmRSS" not in status(pid) or was_killed(pid)
+
+
 def program(pid: int) -> str:
     """The name of the file that it runs."""
     with suppress(*GONE):
@@ -75,10 +80,15 @@ def mappings(pid: int) -> list[Mapping]:
     return found
 
 
-def open_paths(pid: int) -> set[str]:
-    found = set()
+def descriptors(pid: int) -> dict[int, str]:
+    """What each one refers to."""
+    found = {}
     with suppress(*GONE):
         for name in os.listdir(f"/proc/{pid}/fd"):
             with suppress(*GONE):
-                found.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+                found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
     return found
+
+
+def open_paths(pid: int) -> set[str]:
+    return set(descriptors(pid).values())

@@ -6,14 +6,16 @@ import os
 import signal
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from warmpod.linux import processes, procfs, syscalls
 
 T = TypeVar("T")
+# Takes the number of a system call and its arguments. Raises OSError.
+SystemCall = Callable[..., int]
 
 _CONT, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 7, 12, 13, 17, 24
 _SETOPTIONS, _SEIZE, _INTERRUPT = 0x4200, 0x4206, 0x4207
@@ -26,31 +28,31 @@ _STOP_WAIT = 2
 # Registers are read and written only on x86-64.
 HAS_REGISTERS = os.uname().machine == "x86_64"
 _Registers = ctypes.c_int64 * 27
-_RAX, _RDX, _RSI, _RDI, _ORIG_RAX, _RIP, _CS = 10, 12, 13, 14, 15, 16, 17
-_CS_64, _MADVISE, _RESTART_UNLESS_HANDLED = 0x33, 28, -514
-# A stop makes these fail with EINTR: the epoll waits, and reads and accepts that have a timeout.
-_INTERRUPTED = (232, 281, 441, 0, 19, 43, 45, 47, 288)
-# The kernel's results for a system call that it will restart.
-_RESTARTING = (-512, -513, _RESTART_UNLESS_HANDLED, -516)
+_RAX, _ORIG_RAX, _RIP, _CS = 10, 15, 16, 17
+# rdi, rsi, rdx, r10, r8 and r9.
+_ARGUMENTS = 14, 13, 12, 7, 9, 8
+_CS_64, _RESTART_UNLESS_HANDLED = 0x33, -514
+# A stop makes reads and accepts that have a timeout fail with EINTR, which few programs expect.
+_INTERRUPTED = (0, 19, 43, 45, 47, 288)
 
 
 class Hold:
-    """If this process dies, the threads run on, unless `guard` is in force."""
+    """If this process dies, the threads run on. A process that is inside `calling` is killed."""
 
     def __init__(self, init: int) -> None:
         # A tracer is one thread. When it ends, the kernel lets go of whatever it still has.
         self._init, self._tracer = init, ThreadPoolExecutor(1, "ptrace")
         self._stopped: set[int] = set()
-        self.pids: list[int] = []
-        # Whether every thread was waiting in a system call. True if that cannot be told.
-        self.was_at_rest = True
+
+    def __enter__(self) -> "Hold":
         try:
             self._do(self._stop_all)
         except BaseException:
-            self.release()
+            self.__exit__()
             raise
+        return self
 
-    def release(self) -> None:
+    def __exit__(self, *_: object) -> None:
         def detach() -> None:
             for thread in self._stopped:
                 with suppress(ProcessLookupError):
@@ -59,34 +61,27 @@ class Hold:
         self._do(detach)
         self._tracer.shutdown()
 
-    def guard(self) -> None:
-        """From now until `release`, the kernel kills the processes if this one dies."""
-
-        def set_option() -> None:
-            for thread in self._stopped:
-                _request(_SETOPTIONS, thread, data=_EXITKILL)
-
-        self._do(set_option)
-
-    def has_lost_any(self) -> bool:
-        """Whether a thread has been killed. Its parent hears of that only after `release`."""
-        flags = os.WEXITED | os.WNOHANG | os.WNOWAIT | _ALL_OF_THIS_THREAD
-        return self._do(lambda: os.waitid(os.P_ALL, 0, flags)) is not None
-
-    def may_advise(self, pid: int) -> bool:
-        return HAS_REGISTERS and self._do(lambda: _registers(self._caller(pid))[_CS]) == _CS_64
+    def may_call(self, pid: int) -> bool:
+        if not HAS_REGISTERS or pid not in self._stopped:
+            return False
+        return self._do(lambda: _registers(self._caller(pid))[_CS]) == _CS_64
 
     def kernel_writes(self, pid: int) -> tuple[int, int]:
-        """The addresses that the kernel updates while `advise` runs: its thread's rseq area."""
+        """The addresses that the kernel updates inside `calling`: its thread's rseq area."""
         found = ctypes.create_string_buffer(24)
         with suppress(OSError):
             self._do(lambda: _request(_GET_RSEQ, self._caller(pid), len(found), found))
         start, size = struct.unpack_from("QI", found)
         return start, start + size
 
-    def advise(self, pid: int, calls: Sequence[tuple[int, int, int]]) -> None:
-        """Have the process call madvise with each address, length and advice. It needs `guard`."""
-        self._do(lambda: _advise(self._caller(pid), _syscall_instruction(pid), calls))
+    @contextmanager
+    def calling(self, pid: int) -> Iterator[SystemCall]:
+        """Have one of the process's threads make system calls."""
+        caller = self._do(lambda: _Caller(self._caller(pid), _syscall_instruction(pid)))
+        try:
+            yield lambda *call: self._do(lambda: caller.call(*call))
+        finally:
+            self._do(caller.put_back)
 
     def _do(self, work: Callable[[], T]) -> T:
         return self._tracer.submit(work).result()
@@ -101,13 +96,12 @@ class Hold:
         while True:
             pids = processes.tree(self._init)
             if not (new := {thread for pid in pids for thread in procfs.threads(pid)} - seen):
-                self.pids = [pid for pid in pids if pid in self._stopped]
                 return
             seen |= new
             self._stopped |= (seized := set(filter(_seize, new)))
             for thread in seized:
                 if _await_stop(thread, deadline):
-                    self.was_at_rest &= _restart_wait(thread)
+                    _restart_wait(thread)
                 else:
                     self._stopped.remove(thread)
 
@@ -148,18 +142,12 @@ def _registers(thread: int) -> "ctypes.Array[ctypes.c_int64]":
     return found
 
 
-def _restart_wait(thread: int) -> bool:
-    """Otherwise a server would run its expired timers before it looks for the new request.
-
-    False if the thread was not waiting.
-    """
-    if not HAS_REGISTERS:
-        return True
-    now = _registers(thread)
-    if (now[_RAX], now[_CS]) == (-errno.EINTR, _CS_64) and now[_ORIG_RAX] in _INTERRUPTED:
-        now[_RAX] = _RESTART_UNLESS_HANDLED
-        _request(_SETREGS, thread, data=now)
-    return now[_ORIG_RAX] >= 0 and now[_RAX] in (*_RESTARTING, -errno.EINTR)
+def _restart_wait(thread: int) -> None:
+    if HAS_REGISTERS:
+        now = _registers(thread)
+        if (now[_RAX], now[_CS]) == (-errno.EINTR, _CS_64) and now[_ORIG_RAX] in _INTERRUPTED:
+            now[_RAX] = _RESTART_UNLESS_HANDLED
+            _request(_SETREGS, thread, data=now)
 
 
 def _syscall_instruction(pid: int) -> int:
@@ -168,25 +156,38 @@ def _syscall_instruction(pid: int) -> int:
         return vdso.start + os.pread(memory, vdso.end - vdso.start, vdso.start).index(b"\x0f\x05")
 
 
-def _advise(thread: int, instruction: int, calls: Sequence[tuple[int, int, int]]) -> None:
-    has_filter = procfs.status(thread)["Seccomp"] != "0"
-    _request(_SETOPTIONS, thread, data=_EXITKILL | _TRACESYSGOOD | _SUSPEND_SECCOMP * has_filter)
-    saved, mask = _registers(thread), ctypes.create_string_buffer(8)
-    _request(_GETSIGMASK, thread, len(mask), mask)
-    _request(_SETSIGMASK, thread, len(mask), b"\xff" * len(mask))
-    for address, length, advice in calls:
-        now = _Registers(*saved)
-        now[_RIP], now[_RAX], now[_ORIG_RAX] = instruction, _MADVISE, -1
-        now[_RDI], now[_RSI], now[_RDX] = address, length, advice
-        _request(_SETREGS, thread, data=now)
+class _Caller:
+    def __init__(self, thread: int, instruction: int) -> None:
+        self._thread, self._instruction = thread, instruction
+        has_filter = procfs.status(thread)["Seccomp"] != "0"
+        options = _EXITKILL | _TRACESYSGOOD | _SUSPEND_SECCOMP * has_filter
+        _request(_SETOPTIONS, thread, data=options)
+        self._saved = _registers(thread)
+        self._mask = ctypes.create_string_buffer(8)
+        _request(_GETSIGMASK, thread, len(self._mask), self._mask)
+        _request(_SETSIGMASK, thread, len(self._mask), b"\xff" * len(self._mask))
+
+    def call(self, number: int, *arguments: int) -> int:
+        now = _Registers(*self._saved)
+        now[_RIP], now[_RAX], now[_ORIG_RAX] = self._instruction, number, -1
+        for register, value in zip(_ARGUMENTS, arguments, strict=False):
+            now[register] = value
+        _request(_SETREGS, self._thread, data=now)
         for _ in ("entry", "exit"):
-            _request(_SYSCALL, thread)
-            if (status := os.waitpid(thread, _ALL_OF_THIS_THREAD)[1]) >> 8 != _SYSCALL_STOP:
-                raise OSError(f"{procfs.named(thread)} was disturbed (status {status:#x})")
-    # Only from this kind of stop does the kernel restart the thread's own system call.
-    _request(_INTERRUPT, thread)
-    _request(_CONT, thread)
-    _await_stop(thread, time.monotonic() + _STOP_WAIT)
-    _request(_SETREGS, thread, data=saved)
-    _request(_SETSIGMASK, thread, len(mask), mask)
-    _request(_SETOPTIONS, thread, data=_EXITKILL)
+            _request(_SYSCALL, self._thread)
+            status = os.waitpid(self._thread, _ALL_OF_THIS_THREAD)[1]
+            if status >> 8 != _SYSCALL_STOP:
+                raise OSError(f"{procfs.named(self._thread)} was disturbed (status {status:#x})")
+        result = int(_registers(self._thread)[_RAX])
+        if result < 0:
+            raise OSError(-result, f"system call {number}: {os.strerror(-result)}")
+        return result
+
+    def put_back(self) -> None:
+        # Only from this kind of stop does the kernel restart the thread's own system call.
+        _request(_INTERRUPT, self._thread)
+        _request(_CONT, self._thread)
+        _await_stop(self._thread, time.monotonic() + _STOP_WAIT)
+        _request(_SETREGS, self._thread, data=self._saved)
+        _request(_SETSIGMASK, self._thread, len(self._mask), self._mask)
+        _request(_SETOPTIONS, self._thread, data=0)

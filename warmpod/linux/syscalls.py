@@ -46,6 +46,12 @@ def numbered(name: str, *arguments: object) -> int:
     return call("syscall", _NUMBERS[name][os.uname().machine != "x86_64"], *arguments)
 
 
+def ioctl(fd: int, request: int, argument: bytearray) -> None:
+    """The kernel writes to `argument` in place, and other threads run meanwhile."""
+    view = (ctypes.c_char * len(argument)).from_buffer(argument)
+    call("ioctl", fd, ctypes.c_ulong(request), view)
+
+
 def take_descriptor(pid: int, fd: int) -> int:
     """A duplicate of another process's descriptor. Both refer to one open file."""
     with closing(os.pidfd_open(pid)) as handle:
