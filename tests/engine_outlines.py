@@ -40,6 +40,8 @@ class AsyncLLM:
         self.output_processor = Part(has_unfinished_requests=lambda: self.busy)
     async def is_sleeping(self): return False
     async def get_supported_tasks(self): return self.tasks
+    async def add_request(self):
+        noted("add_request")
     async def generate(self, prompt, options, name, data_parallel_rank):
         noted("generate")
         assert options.temperature == 0 and options.skip_reading_prefix_cache

@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -105,6 +107,39 @@ def test_vllm_drops_its_cache_for_the_capture_alone(start):
         "collective_rpc checkpoint_restore",
         "wake_up ['kv_cache']",
     ]
+
+
+REQUEST_ON_A_SIGNAL = """
+async def request():
+    if hasattr(server, "add_request"):
+        await server.add_request()
+    else:
+        [result async for result in server.generate_request({}, None)]
+def on_signal(*_):
+    loop = asyncio.get_running_loop()
+    loop.call_soon_threadsafe(loop.create_task, request())
+import signal; signal.signal(signal.SIGUSR1, on_signal)
+"""
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "call"),
+    [("vllm", "0.36.0", "add_request"), ("sglang", "1.0.1", "generate")],
+)
+def test_request_waits_in_a_sleeping_engine_and_asks_for_a_wake(start, package, version, call):
+    child, hooks = start(package, version, then=REQUEST_ON_A_SIGNAL)
+
+    with hooks.agents.waiting_requests() as is_waiting:
+        assert hooks.hold_requests() == {"held"}
+        hooks.release_engine()
+        assert not is_waiting()
+        child.send_signal(signal.SIGUSR1)
+        deadline = time.monotonic() + 10
+        while not is_waiting():
+            assert time.monotonic() < deadline
+        hooks.resume_after_sleep()
+
+    assert calls(child)[-2:] == ["checkpoint_restore", call]
 
 
 @pytest.mark.parametrize(

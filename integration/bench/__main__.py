@@ -34,6 +34,7 @@ CASES = {
         sleep.sleep_requests,
         sleep.sleep_turns,
         sleep.awake_throughput,
+        sleep.watch_cost,
         stream.stream,
         stores.fetch,
         stores.lookup,

@@ -1,11 +1,29 @@
 """Sleeping containers. A case records its runs, and yields each target and whether it is met."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from integration import cluster, expect, gpus, model, sleeping
 from integration.bench.running import RUNS, by_turns, start
 from integration.bench.starts import FIRST_TOKEN
+
+RATE, SECONDS = 6000, 10
+# Sends requests at that rate, 20 at a time on each tick, and prints the rate that it reached.
+LOAD = f"""
+import socket, sys, time
+lines = [socket.create_connection((sys.argv[1], 8000)) for _ in range(20)]
+began, count = time.monotonic(), 0
+while (now := time.monotonic()) < began + {SECONDS}:
+    time.sleep(max(0, began + count / {RATE} - now))
+    for line in lines:
+        line.sendall(b"GET /count HTTP/1.1\\r\\n\\r\\n")
+    for line in lines:
+        while b"\\r\\n\\r\\n" not in line.recv(4096):
+            pass
+    count += len(lines)
+print(count / (time.monotonic() - began))
+"""
 
 
 def _timed(call, *arguments):
@@ -83,3 +101,19 @@ def awake_throughput(namespace, record):
     median = record(by_turns(variants, before=None, runs=6 * RUNS))
     share = median["plain"] / median["warmpod"]
     yield f"it has {share:.1%} of a plain pod's throughput (at least 98%)", share >= 0.98
+
+
+def watch_cost(namespace, record):
+    pod = namespace.start(sleeping.template("1h")).ready()
+    cluster.wait_for(lambda: sleeping.condition(pod), pod.story)
+    stat = cluster.path(f"/proc/{cluster.shim_pid('sleep', pod.container_id)}/stat")
+
+    def cpu_seconds():
+        fields = stat.read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    before = cpu_seconds()
+    rate = float(cluster.run("python3", "-c", LOAD, pod.addresses[0]).stdout)
+    used = record({"warmpod": [cpu_seconds() - before]})["warmpod"]
+    text = f"at {rate:.0f} requests a second, watching takes {used / SECONDS:.1%} of a core (2%)"
+    yield text, used / SECONDS <= 0.02 and rate >= 0.95 * RATE

@@ -83,6 +83,7 @@ TEXTS = {
         ("v1.worker.gpu_worker", "class Worker(WorkerBase)"),
         ("envs", '"VLLM_WORKER_MULTIPROC_METHOD"'),
         ("v1.engine.async_llm", "class AsyncLLM("),
+        ("v1.engine.async_llm", "await self.add_request("),
         ("v1.engine.async_llm", "self.model_config = "),
         ("v1.engine.core", 'discard(("kv_cache",))'),
         ("v1.engine.core_client", "self.client_index = "),

@@ -11,6 +11,7 @@ PACKAGES = {
     "bentoml": ["bentoml==1.4.*"],
     "ray": ["ray[serve]==2.61.*"],
     "gradio": ["gradio==6.34.*"],
+    "gunicorn": ["gunicorn", "flask"],
     "jupyterlab": ["jupyterlab==4.7.*"],
     "fastapi": [
         *("fastapi", "uvicorn", "sentry-sdk", "pymongo", "psutil"),

@@ -23,6 +23,7 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 EXPRESS = "require('express')().get('/', (_, reply) => reply.send('hello')).listen(8000)"
+JUPYTER = "jupyter lab --ip=0.0.0.0 --port=8000 --allow-root --no-browser --notebook-dir=/tmp"
 SLOW = 300
 
 
@@ -133,14 +134,14 @@ def test_gradio(compared):
     assert compared("Gradio", pod, ask)[1] == [42]
 
 
-def test_ollama(compared):
+def ollama_template(**more):
     script = (
         "ollama serve & until ollama list; do sleep 0.2; done;"
         " echo FROM /model/model.gguf > /tmp/Modelfile; ollama create m -f /tmp/Modelfile;"
         " ollama run m '' < /dev/null; touch /tmp/loaded; wait"
     )
     variables = {"PATH": "/ollama/bin:/usr/bin", "HOME": "/root", "OLLAMA_HOST": "0.0.0.0:8000"}
-    pod = template(
+    return template(
         "",
         command=["sh", "-c", script],
         env=QUIET | variables | {"OLLAMA_KEEP_ALIVE": "-1", "OLLAMA_CONTEXT_LENGTH": "512"},
@@ -149,16 +150,18 @@ def test_ollama(compared):
             ("/model", software(engines.gguf_model())),
         ],
         readinessProbe={"exec": {"command": ["test", "-e", "/tmp/loaded"]}, "periodSeconds": 1},
+        **more,
     )
 
-    def ask(pod):
-        options = {"temperature": 0, "num_predict": 12}
-        question = {"model": "m", "prompt": "The capital of France is", "options": options}
-        return pod.get("/api/generate", document=question | {"raw": True, "stream": False})[
-            "response"
-        ]
 
-    assert "Paris" in compared("Ollama", pod, ask)[1]
+def ask_ollama(pod):
+    options = {"temperature": 0, "num_predict": 12}
+    question = {"model": "m", "prompt": "The capital of France is", "options": options}
+    return pod.get("/api/generate", document=question | {"raw": True, "stream": False})["response"]
+
+
+def test_ollama(compared):
+    assert "Paris" in compared("Ollama", ollama_template(), ask_ollama)[1]
 
 
 def test_llama_cpp(compared):
@@ -178,8 +181,7 @@ def test_vllm(compared):
 
 
 def test_jupyterlab_restores_only_with_a_given_token(namespace, compared):
-    command = "jupyter lab --ip=0.0.0.0 --port=8000 --allow-root --no-browser --notebook-dir=/tmp"
-    pod = server("jupyterlab", command, "/api", env={"JUPYTER_TOKEN": "given"})
+    pod = server("jupyterlab", JUPYTER, "/api", env={"JUPYTER_TOKEN": "given"})
 
     def ask(pod):
         with pytest.raises(RuntimeError, match="403"):
@@ -189,7 +191,7 @@ def test_jupyterlab_restores_only_with_a_given_token(namespace, compared):
         return len(pod.get("/api/kernels?token=given"))
 
     assert compared("JupyterLab", pod, ask)[1] == 1
-    expect.not_captured(namespace.start(server("jupyterlab", command, "/api")), "JUPYTER_TOKEN")
+    expect.not_captured(namespace.start(server("jupyterlab", JUPYTER, "/api")), "JUPYTER_TOKEN")
 
 
 def test_fastapi_with_sentry_and_opentelemetry_has_ids_of_its_own(namespace, compared):
