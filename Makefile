@@ -6,6 +6,9 @@ HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 pyt
 # Folders of integration/ that have targets of their own.
 APART := clouds engines install others reboot
 ON_NODE := integration $(addprefix --ignore=integration/,$(APART))
+# Each worker has a test node, and takes whole files, whose tests often share a config.
+NODES ?= 3
+SIDE_BY_SIDE := -n $(NODES) --dist loadfile
 PLATFORMS := integration/install/platforms
 UPGRADE := integration/install/test_upgrade.py
 
@@ -17,14 +20,14 @@ demo: node-up
 test: host-packages unit integration
 
 unit: .venv/installed
-	$(BIN)/pytest -q tests
+	$(BIN)/pytest -q -n $(NODES) tests
 
 # A node that is already up may run older code, so these start their own.
 integration: host-packages node-down
-	$(BIN)/pytest -q --durations=5 -m "not slow" $(ON_NODE)
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) --durations=5 -m "not slow" $(ON_NODE)
 
 test-slow: host-packages node-down
-	$(BIN)/pytest -q -m slow $(ON_NODE)
+	$(BIN)/pytest -q $(SIDE_BY_SIDE) -m slow $(ON_NODE)
 
 # 500 seeded faults, and damage to every file of a snapshot.
 test-faults: host-packages node-down

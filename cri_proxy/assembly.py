@@ -70,7 +70,7 @@ class Proxy:
             gpu_helper=GpuHelper(settings),
             kubelet=Kubelet(kube),
         )
-        self._resident = Resident(settings)
+        self._resident = Resident()
         slots = asyncio.Semaphore(settings.capture.concurrency)
         services = Services(
             planner, runtime, Processes(self._resident), Scores(catalog), reporter, slots, kube

@@ -77,6 +77,12 @@ class Containerd:
             return 0 if error.code() is grpc.StatusCode.NOT_FOUND else None
         return 0 if found.status.state == _EXITED else found.pid or None
 
+    async def has_started(self, container_id: str) -> bool:
+        """False only if containerd says that it never ran."""
+        with suppress(grpc.aio.AioRpcError):
+            return bool((await self.container(container_id)).status.started_at)
+        return True
+
     async def exit_code(self, container_id: str) -> int | None:
         """For one that has just exited, which containerd takes a moment to note."""
         with suppress(grpc.aio.AioRpcError):

@@ -18,6 +18,8 @@ import yaml
 from integration.node import images, paths, pki
 from integration.node.enter import read_record
 from integration.node.lifecycle import NODE_EXEC, PATIENCE, load_image
+from warmpod.lifecycle import roster
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import syscalls
 
 WORKLOADS = f"{paths.INSIDE_REPO}/integration/workloads"
@@ -124,13 +126,27 @@ def service_pid(name):
     return int(path(f"/run/services/{name}.pid").read_text())
 
 
+def matching(*arguments):
+    """What pgrep prints. It exits with 1 if nothing matches, and with more if it fails."""
+    done = run("pgrep", *arguments, check=False)
+    assert done.returncode in (0, 1) and not done.stderr, done.stderr
+    return done.stdout.splitlines()
+
+
+def workers(container_id, *commands):
+    """Their pids. With "*" for the id, those of every container."""
+    folders = path("/run/warmpod/containers").glob(container_id)
+    return [pid for folder in folders for pid in roster.pids(StateDir(str(folder)), commands)]
+
+
 def shim_pid(command, container_id):
-    return int(run("pgrep", "-f", f"shim {command} .*/{container_id}").stdout)
+    (pid,) = wait_for(lambda: workers(container_id, command), f"a {command} worker", pause=0.02)
+    return pid
 
 
 def resident():
     """The pid of the resident worker, once it takes requests. Otherwise 0."""
-    found = run("pgrep", "-f", "[s]him resident", check=False).stdout.split()
+    found = matching("-P", service_pid("warmpod"), "-f", "[s]him resident")
     ignored = path(f"/proc/{found[0]}/status").read_text() if len(found) == 1 else "SigIgn: 0"
     is_ready = int(ignored.partition("SigIgn:")[2].split()[0], 16) >> (signal.SIGCHLD - 1) & 1
     return int(found[0]) if is_ready else 0
@@ -302,10 +318,10 @@ class Pod:
     def event(self, *reasons, nth=0, timeout=40):
         """The first of warmpod's events that has one of these reasons."""
 
-        def matching():
+        def found():
             return [event for event in self.events() if event["reason"] in reasons][nth:]
 
-        return wait_for(matching, lambda: f"{reasons} on {self}\n{self.story()}", timeout)[0]
+        return wait_for(found, lambda: f"{reasons} on {self}\n{self.story()}", timeout)[0]
 
     def story(self):
         logs = run("kubectl", "-n", self.namespace, "logs", self.name, "--tail=30", check=False)

@@ -45,7 +45,7 @@ def node(request, fetched):
     yield
     assert host.state() == untouched, "the running node has changed its host"
     if request.session.testsfailed:
-        kept = paths.REPO / "build/node-logs"
+        kept = paths.REPO / f"build/node-logs{paths.SUFFIX}"
         shutil.rmtree(kept, ignore_errors=True)
         shutil.copytree(paths.LOGS, kept, ignore=shutil.ignore_patterns("pods", "containers"))
     if not was_running:

@@ -15,6 +15,7 @@ SYSCTLS = [
     "kernel/core_pattern",
 ]
 OURS = ("warmpod", "kubepods", "containerd", "k8s.io", "cni")
+NODES_CGROUP = re.compile("/warmpod-(node|second)")
 # The kubelet and containerd mount and unmount below these as pods come and go. The fake GPU
 # driver stays installed from one test to the next.
 CHANGING = re.compile(
@@ -39,7 +40,7 @@ def state():
         "files": ours(
             f"{top}/{name}" for top in ("/run", "/var/lib", "/etc") for name in os.listdir(top)
         ),
-        "cgroups": ours(str(top) for top in tops if cgroups.NAME not in str(top)),
+        "cgroups": ours(str(top) for top in tops if not NODES_CGROUP.search(str(top))),
     }
 
 

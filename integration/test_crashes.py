@@ -63,7 +63,7 @@ def test_pod_deleted_during_the_dump_goes_away(namespace, slow_dumps):
 
     pod.delete()
 
-    cluster.wait_for(lambda: not folder.exists(), "the container's folder to go")
+    cluster.wait_for(lambda: not folder.exists(), "the kubelet to remove the container", 90)
     assert nothing_is_left(namespace)
 
 

@@ -1,7 +1,9 @@
 """Finding the node's driver, naming one that will not do, and letting an operator upgrade it."""
 
 import json
-from contextlib import ExitStack
+import os
+import re
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -27,13 +29,15 @@ def doctors_line():
 
 def holders():
     """The node's own processes that have a library or a device file of the driver."""
-    script = """for p in /proc/[0-9]*; do
-        [ $p/ns/mnt -ef /proc/1/ns/mnt ] || continue
-        if grep -qs 'libcuda\\|libnvidia-ml' $p/maps || ls -l $p/fd | grep -q /dev/nvidia; then
-            tr '\\0' ' ' <$p/cmdline
-        fi
-    done 2>/dev/null"""
-    return cluster.run("sh", "-c", script, check=False).stdout
+    found, own = [], cluster.path("/proc/1/ns/mnt").readlink()
+    for process in cluster.path("/proc").glob("[0-9]*"):
+        # A process may exit, or close a descriptor, at any time.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if (process / "ns/mnt").readlink() == own:
+                held = [(process / "maps").read_text(), *map(os.readlink, process.glob("fd/*"))]
+                if re.search("libcuda|libnvidia-ml|/dev/nvidia", " ".join(held)):
+                    found.append((process / "cmdline").read_text().replace("\0", " "))
+    return "".join(found)
 
 
 def helpers():

@@ -164,9 +164,7 @@ def test_proxy_removes_what_has_expired_by_itself(namespace):
     pinned = expect.captured(namespace.start(template("plain", env={"KEEP": "1"})))
     kept, _ = (found["id"] for found in namespace.snapshots())
     cluster.run("warmpod", "pin", kept)
-    folders = [cluster.path(f"/run/warmpod/containers/{p.container_id}") for p in (donor, pinned)]
-    donor.kubectl("delete", "pods", "--all")
-    cluster.wait_for(lambda: not any(f.exists() for f in folders), "the containers to go", 90)
+    donor.kubectl("delete", "pod", donor.name, pinned.name)
 
     with cluster.with_store(expire_after="1s"):
         cluster.wait_for(lambda: len(namespace.snapshots()) < 2, "the housekeeping")
@@ -187,9 +185,7 @@ def test_quota_evicts_only_what_no_pod_uses(namespace):
     with cluster.with_store(max_size=str(int(1.7 * old["bytes"]))):
         expect.not_captured(namespace.start(version(2)), "DiskFull", "store.max_size")
         assert ids() == {old["id"]}
-        folder = cluster.path(f"/run/warmpod/containers/{first.container_id}")
         first.delete()
-        cluster.wait_for(lambda: not folder.exists(), "the container to be removed")
 
         expect.captured(namespace.start(version(2)))
 

@@ -148,7 +148,7 @@ def test_doctor_passes_a_sound_node_and_leaves_nothing_behind():
     assert details.count("captured and restored a container") == 2
     assert re.search(r"\d x .*, driver \d+", details)
     assert not list(cluster.path("/run").glob("warmpod-trial-*"))
-    assert cluster.run("pgrep", "-f", "out/remembered", check=False).stdout == ""
+    assert cluster.matching("-f", "out/remembered") == []
 
 
 def test_doctor_finds_a_criu_that_has_the_right_version_and_does_not_work(shared):

@@ -251,7 +251,7 @@ def test_exec_and_port_forward_wake_it_and_its_pre_stop_hook_runs(namespace, sha
     asleep(pod).delete()
 
     assert (shared[1] / "ran").exists()
-    assert not cluster.run("pgrep", "-f", "[s]him sleep", check=False).stdout
+    cluster.wait_for(lambda: not cluster.matching("-x", "warmpod sleep"), "the workers to exit")
 
 
 def test_it_wakes_while_there_is_no_proxy(namespace):

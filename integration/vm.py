@@ -9,12 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import tomli
-
 from integration import servers
 from integration.machine import software as machine
 from integration.node import debian, images, lifecycle, paths, software
 from integration.node.cache import cached
+from warmpod.api import toml
 
 PACKAGES = ["dbus", "gcc", "libc6-dev", "linux-image-amd64", "python3", "systemd-sysv"]
 TOOLS = ["grpcio-tools", "hatchling", "py-rattler", "pytest", "pyyaml"]
@@ -41,7 +40,7 @@ def has_kvm():
 
 
 def system():
-    project = tomli.loads((paths.REPO / "pyproject.toml").read_text())["project"]
+    project = toml.loads((paths.REPO / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], *TOOLS]
 
     def build(folder):

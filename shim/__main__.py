@@ -1,4 +1,7 @@
-"""python -m warmpod.shim COMMAND DIRECTORY [ARGUMENT...]. The wrapper and the proxy run this."""
+"""python -m warmpod.shim resident | COMMAND DIRECTORY [ARGUMENT...]
+
+The proxy starts the resident worker, whose forks are all of its workers. The wrapper runs the rest.
+"""
 
 import importlib
 import os
@@ -8,36 +11,41 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-# Each is a module, imported alone so that a restore pays for no other.
-UNSUPERVISED = ("create", "rollback", "ctr", "restore", "sleep")
-FOR_SUPERVISOR = ("capture", "checkpoint", "recover", "release", "health", "turn")
-_MODULES = {"restore": "restorer", "sleep": "sleep.worker", "turn": "start_turn"}
-# msgspec and tarfile load these if they can, and work without. They would add 25 ms to a restore.
-_OPTIONAL = ("typing_extensions", "bz2", "lzma", "compression.zstd")
+# The module of each command. It is imported alone, so that a start pays for no other.
+_FOR_WRAPPER = {"create": "create", "rollback": "rollback", "ctr": "ctr"}
+_DETACHED = {"restore": "restorer", "sleep": "sleep.worker"}
+_SUPERVISED = {
+    "capture": "capture",
+    "checkpoint": "checkpoint",
+    "health": "health",
+    "recover": "recover",
+    "release": "release",
+    "turn": "start_turn",
+}
 
 
 def main() -> None:
-    if len(sys.argv) < 3 or sys.argv[1] not in (*UNSUPERVISED, *FOR_SUPERVISOR, "resident"):
-        sys.exit(f"usage: {__doc__}")
-    name, directory, *arguments = sys.argv[1:]
-    if name == "resident":
+    arguments: list[str] = []
+    if sys.argv[1:] == ["resident"]:
         from warmpod.shim import resident
 
         name, directory = resident.serve()
-    hidden = [module for module in _OPTIONAL if name == "create" and module not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    from warmpod.lifecycle import steps
+    elif len(sys.argv) > 2 and sys.argv[1] in _FOR_WRAPPER:
+        name, directory, *arguments = sys.argv[1:]
+    else:
+        sys.exit(f"usage: {__doc__}")
+    from warmpod.lifecycle import roster, steps
     from warmpod.lifecycle.state_dir import StateDir
 
     folder = StateDir(directory)
+    # A container that is not a pod's has no directory.
+    with suppress(FileNotFoundError):
+        roster.join(folder, name)
     # A container can sleep any number of times, and its log is in RAM.
     if name != "sleep":
         steps.listeners.append(lambda step, _: _log(folder.log, f"{name}: {step.value}"))
-    if name in UNSUPERVISED:
-        run = _main_of(name)
-        for module in hidden:
-            del sys.modules[module]
-        status = run(folder, *arguments)
+    if name not in _SUPERVISED:
+        status = _main_of(name)(folder, *arguments)
     else:
         from warmpod.shim.supervision import Supervision
 
@@ -52,7 +60,7 @@ def main() -> None:
 
 
 def _main_of(name: str) -> Callable[..., Any]:
-    module = _MODULES.get(name, name)
+    module = (_FOR_WRAPPER | _DETACHED | _SUPERVISED)[name]
     run: Callable[..., Any] = importlib.import_module(f"warmpod.shim.{module}").main
     return run
 

@@ -44,13 +44,16 @@ def main(folder: StateDir, runtime: str, *arguments: str) -> int:
 
 
 def by_plan(folder: StateDir, runc: Runc, link: WrapperLink | None) -> bool:
-    """False if the container is yet to be rolled back. Only with a link can a restore detach."""
+    """False if the container is yet to be rolled back. A restore needs a link."""
     signal.signal(signal.SIGTERM, _cancelled)
     atomicfile.write(folder.launch, launch := runc.launch)
     steps.begin(Step.CREATE)
     plan, original = folder.read_plan(), spec.original(folder, launch.bundle)
     criu.configure_dump(folder)
     # The supervisor gives up on a start that takes too long, and may have done so already.
+    if isinstance(plan, RestorePlan) and not link:
+        detail = "its worker has died, or the node lacks sh, setsid or nsenter"
+        rollback.record(folder, plan, SnapshotError(Reason.INTERRUPTED, detail))
     if isinstance(plan, ColdPlan) or folder.read_state().phase is not Phase.PLANNED:
         if link:
             return False
@@ -60,6 +63,7 @@ def by_plan(folder: StateDir, runc: Runc, link: WrapperLink | None) -> bool:
     try:
         agents.prepare(folder, plan)
         if isinstance(plan, RestorePlan):
+            assert link
             _restore(folder, plan, runc, original, link)
         else:
             _create_for_capture(folder, plan, runc, original)
@@ -74,7 +78,7 @@ def by_plan(folder: StateDir, runc: Runc, link: WrapperLink | None) -> bool:
 
 
 def _restore(
-    folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec, link: WrapperLink | None
+    folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec, link: WrapperLink
 ) -> None:
     folder.update(lambda now: replace(now.moved(Phase.RESTORING), worker=os.getpid()))
     whole = spec.injected(folder, original)

@@ -9,7 +9,6 @@ import shutil
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import msgspec
 
@@ -18,7 +17,6 @@ from warmpod.api.settings import Settings
 from warmpod.gpu import device_files, devices, support, toolkit
 from warmpod.gpu.client import Driver
 from warmpod.gpu.gpu_restore import GpuRestore
-from warmpod.lifecycle import format_1
 from warmpod.lifecycle.plan import ColdPlan, Container, Plan, Pod
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.linux import atomicfile, binds, oci, processes
@@ -39,7 +37,7 @@ class Note(msgspec.Struct, frozen=True):
 
 
 def main(folder: StateDir, settings_path: str, verb: str, runtime: str, *arguments: str) -> int:
-    launch, settings = Launch(runtime, arguments), _settings(settings_path)
+    launch, settings = Launch(runtime, arguments), atomicfile.read(settings_path, Settings)
     if not {"--image-path", "--root"} <= set(arguments):
         return launch.run()
     with ExitStack() as stack:
@@ -128,11 +126,6 @@ def _plan(folder: StateDir, settings: Settings, config: Spec) -> tuple[Plan, str
         container = folder.read_plan().container
     container = msgspec.structs.replace(container, gpus=tuple(device.gpu for device in own))
     return ColdPlan(settings=settings, container=container), inventory.driver
-
-
-def _settings(path: str) -> Settings:
-    """Until the proxy restarts after an upgrade, they are as the last release wrote them."""
-    return format_1.settings(atomicfile.read(path, dict[str, Any]))
 
 
 def _note(launch: Launch) -> str:

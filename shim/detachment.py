@@ -20,7 +20,7 @@ class Detachment:
         self,
         folder: StateDir,
         plan: RestorePlan,
-        link: WrapperLink | None,
+        link: WrapperLink,
         give_up_at: Callable[[float], None],
     ) -> None:
         self._folder, self._times = folder, plan.detach
@@ -39,7 +39,8 @@ class Detachment:
             self._ended.set()
 
     def _run(self) -> None:
-        if not (self._link and (times := self._times)):
+        times = self._times
+        if times is None:
             return
         self._ended.wait(times.create - time.monotonic())
         with self._lock:

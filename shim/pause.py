@@ -16,7 +16,7 @@ from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
-from warmpod.linux import cgroups, processes
+from warmpod.linux import cgroups, processes, ptrace
 from warmpod.linux.oci import Spec
 from warmpod.shim.fs import submounts
 from warmpod.shim.oci import criu, sleeps, spec, uprobes
@@ -66,7 +66,7 @@ class Pause:
     ) -> None:
         self._folder, self._plan, self._runc, self._init = folder, plan, runc, init
         self._spec = config or spec.injected(folder, spec.original(folder, runc.launch.bundle))
-        self._sleepers: list[sleeps.Sleeper] = []
+        self._sleepers: list[ptrace.InterruptedCall] = []
         self.has_left_gpu = False
 
     @property
@@ -133,7 +133,7 @@ class Pause:
 
     def _thaw(self) -> None:
         if self._sleepers:
-            sleeps.rewind_in_source(self._sleepers, self._runc.thaw)
+            ptrace.restart_calls(self._sleepers, self._runc.thaw)
         else:
             self._runc.thaw()
 

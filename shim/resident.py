@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 
 from warmpod.api.errors import SnapshotError
-from warmpod.linux import atomicfile
+from warmpod.linux import syscalls
 
 # With those that a restore imports only if it needs them.
 _MODULES = ("restorer", "health", "sleep.worker", "net.prober", "memory.compression", "oci.images")
@@ -50,19 +50,10 @@ def serve() -> tuple[str, str]:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     command, _, directory = os.fsdecode(request).partition(" ")
-    _rename(command, directory)
+    syscalls.name_process(f"warmpod {command}")
     try:
         os.write(0, b"%d\n" % os.getpid())
     except ConnectionError:
-        # The proxy has stopped waiting, and has started another.
+        # The proxy has stopped waiting, and has replaced the resident.
         sys.exit()
     return command, directory
-
-
-def _rename(*words: str) -> None:
-    """Workers are found by their command lines. The resident's last two words leave room."""
-    end = int(atomicfile.read_text("/proc/self/stat").rpartition(")")[2].split()[46])
-    old, new = (os.fsencode("\0".join(some)) + b"\0" for some in (sys.argv[1:], words))
-    if len(new) > len(old):
-        raise ValueError(f"there is no room for the arguments {words}")
-    ctypes.memmove(end - len(old), new.ljust(len(old), b"\0"), len(old))

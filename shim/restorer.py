@@ -1,6 +1,6 @@
 """The worker that waits for the wrapper's `create`, and carries out a restore for it.
 
-It outlives the proxy. If it exits before it has begun, the wrapper starts a Python of its own.
+It outlives the proxy. If it exits before it has begun, the container starts cold.
 """
 
 import os

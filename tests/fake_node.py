@@ -32,7 +32,6 @@ from warmpod.lifecycle.state_dir import StateDir
 from warmpod.shim import rollback
 
 PRE_STOP, LIVENESS, NEARBY = ("drain", "now"), ("alive",), ("ask-the-server",)
-_DETACHED = ("restore", "sleep")
 _FINGERPRINT = plans.Fingerprint(key={}, workload="w", portable_key={}, host=HOST)
 
 
@@ -55,7 +54,7 @@ class Container:
         )
         self.status, self.exit_code, self.dump_seconds = "created", None, 2
         self.hook_seconds, self.workload, self.lock_lag = 1, "w", 0
-        self.is_alive = self.is_released = self.is_called = False
+        self.is_alive = self.is_released = self.is_called = self.has_started = False
         self.held, self.workers, self.lock = set(), [], asyncio.Lock()
         self.created, self.exited = asyncio.Event(), asyncio.Event()
         self.may_start = asyncio.Event()
@@ -82,7 +81,7 @@ class Container:
                 self.exit(128)
                 raise
         if self.status == "created":
-            self.status, self.is_alive = "running", True
+            self.status, self.is_alive, self.has_started = "running", True, True
 
     def _after_worker(self, task):
         is_made = not task.cancelled() and task.result()
@@ -187,6 +186,9 @@ class Node:
     async def pid(self, container_id):
         status = self.containers[container_id].status
         return {"created": None, "running": int(container_id, 16)}.get(status, 0)
+
+    async def has_started(self, container_id):
+        return self.containers[container_id].has_started
 
     async def exit_code(self, container_id):
         return self.containers[container_id].exit_code
@@ -293,14 +295,16 @@ class Proxy:
         self.children.append(worker := Worker(container, command))
         return worker
 
-    async def find(self, folder, commands):
+    def _workers(self, folder, commands):
         workers = self.node.containers[folder.container_id].workers
-        others = (w for w in workers if w not in self.children or w.command in _DETACHED)
-        return [w.pid for w in others if w.command in commands and not w.task.done()]
+        return [w for w in workers if w.command in commands and not w.task.done()]
 
-    def kill(self, pid):
-        workers = (w for container in self.node.containers.values() for w in container.workers)
-        next(worker for worker in workers if worker.pid == pid).kill()
+    def has(self, folder, commands):
+        return bool(self._workers(folder, commands))
+
+    def kill(self, folder, commands):
+        for worker in self._workers(folder, commands):
+            worker.kill()
 
     def lower_priority(self, pid, niceness):
         pass

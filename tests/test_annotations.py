@@ -89,7 +89,7 @@ def test_any_text_is_taken_or_refused_in_one_printable_line(given):
         assert refusal.detail.isprintable()
 
 
-@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), (" 5 M ", 300), ("1h30m", 5400)])
+@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), (" 5 m ", 300), ("1h30m", 5400)])
 def test_idle_time_is_read_as_people_write_it(text, seconds):
     given = {"warmpod.io/snapshot": "auto", "warmpod.io/sleep-after": text}
 

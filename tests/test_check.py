@@ -104,7 +104,7 @@ AS_JSON = json.dumps(yaml.safe_load(BLOCKED), indent="\t")
     ],
 )
 def test_manifest_reads_the_same_however_it_is_kept(data):
-    (found,), (plain,) = (manifests.templates(text, "f") for text in (data, BLOCKED.encode()))
+    (found,), (plain,) = (manifests.read(text, "f").templates for text in (data, BLOCKED.encode()))
 
     assert (found.kind, found.name, found.pod) == ("Deployment", "llm", plain.pod)
 
@@ -120,7 +120,7 @@ _BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
         ("\n" + "[" * 200 + "]" * 200, "f:2: nested more than"),
         ("\n" + "[" * 100_000, "f:2: .*nest"),
         (DEPLOYMENT.replace("env:", "env: &self [*self]"), "f:12: nested more than"),
-        (_BOMB + DEPLOYMENT.replace("env:", "env: *a12"), "more than 200000 values"),
+        (_BOMB + DEPLOYMENT.replace("env:", "env: *a12"), "more than 20,000 values in a pod"),
         ("kind: Pod\n\0", "f:2: "),
         (DEPLOYMENT.replace("kind: Deployment\n", ""), "f:1: this object has no kind"),
         (DEPLOYMENT.replace("  template", "\ttemplate"), "f:5: .*not with tabs"),
@@ -131,7 +131,7 @@ _BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
 )
 def test_broken_file_gets_its_name_and_line(text, words):
     with pytest.raises(WarmpodError, match=words):
-        manifests.templates(text.encode(), "f")
+        manifests.read(text.encode(), "f")
 
 
 def test_wrong_type_gets_its_line_and_the_other_files_are_still_checked(tmp_path):
@@ -152,9 +152,61 @@ def test_wrong_type_gets_its_line_and_the_other_files_are_still_checked(tmp_path
     ],
 )
 def test_part_of_a_pod_and_a_helm_hook_are_not_workloads(head):
-    status, text, _ = check(f"apiVersion: v1\n{head}\nspec: {{containers: [{{name: main}}]}}")
+    status, _, text = check(f"apiVersion: v1\n{head}\nspec: {{containers: [{{name: main}}]}}")
 
-    assert (status, "has no pod template" in text) == (0, True)
+    assert (status, "has no pod template" in text) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "nothing was checked"),
+        ("# only a comment\n---\n", "nothing was checked"),
+        ("replicaCount: 1\n", ":1: this object has no kind"),
+        (DEPLOYMENT.replace("\nspec:", "\nSpec:"), ":4: Spec must be written spec"),
+        (DEPLOYMENT.replace("    spec:", "    Spec:"), ":9: Spec must be written spec"),
+        (DEPLOYMENT.replace("kind: D", "kind: d"), "kind deployment must be written Deployment"),
+        (DEPLOYMENT.replace("startupProbe", "startup_probe"), ":13: startup_probe must be"),
+        (DEPLOYMENT.replace("annotations", "Annotations"), ":7: Annotations must be"),
+        (DEPLOYMENT.replace("containers", "container"), "has no spec.template.spec.containers"),
+        (BLOCKED + SERVICE, "has a second kind. Put a line of ---"),
+        (BLOCKED + DEPLOYMENT, "has a second kind. Put a line of ---"),
+    ],
+)
+def test_input_that_is_not_understood_never_passes(text, words):
+    status, _, said = check(text)
+
+    assert (status, words in said) == (2, True), said
+
+
+def test_operators_template_has_a_caveat_and_an_object_without_one_does_not_pass():
+    ray = DEPLOYMENT.replace("apps/v1", "ray.io/v1").replace("Deployment", "RayCluster")
+    served = "apiVersion: kserve.io/v1\nkind: InferenceService\n"
+    served += "spec: {predictor: {annotations: {warmpod.io/snapshot: auto}}}"
+
+    status, caveats = remarks(ray, "caveat")
+
+    assert (status, "An operator makes the pods of a RayCluster" in caveats[6]) == (0, True)
+    status, blockers = remarks(f"{DEPLOYMENT}---\n{served}", "blocker")
+    assert (status, "so it was not checked" in blockers[18]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param("[" + "1," * (4 << 20) + "]", id="a list of 8 MB"),
+        pytest.param(
+            "apiVersion: x/v1\nkind: X\na0: &a0 [1]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(3000))
+            + "spec: {template: {spec: {containers: *a3000}}}",
+            id="deep aliases",
+        ),
+    ],
+)
+def test_input_past_a_limit_is_refused(text):
+    status, _, said = check(text)
+
+    assert (status, "more than" in said, "Traceback" in said) == (2, True, False)
 
 
 @pytest.mark.parametrize("flag", ["", "--allow-gpu-metrics=false"])

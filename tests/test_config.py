@@ -72,7 +72,7 @@ def test_values_are_read_as_people_write_them(line, field, value):
         ("listen = ?", ["not valid TOML", "line 1"]),
         ("a = " + "[" * 5000, ["not valid TOML"]),
         (b"\n# caf\xe9", ["line 2 is not UTF-8"]),
-        (b"#" * (2 << 20), ["larger than 1 MiB"]),
+        (b"#" * (2 << 20), ["larger than 64 KiB"]),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -108,23 +108,20 @@ def test_any_value_is_taken_or_refused_by_name(key, value):
         ("min_free = 20", '"20%" or "20Gi"'),
         ("min_free = 0.2", '"20%"'),
         ('min_free = "200"', '"200Gi"'),
-        ("expire_after = 30", '"30d"'),
+        ("expire_after = 30", '"30d" or "30s"'),
+        ('expire_after = "6M"', '"6min" for minutes, or "180d" for months'),
+        ('expire_after = "6m"', '"6min" for minutes, or "180d" for months'),
+        ('timeout = "1 M"', '"1min" for minutes, or "30d" for months'),
     ],
 )
-def test_likely_slip_still_loads_and_is_named_with_its_likely_meaning(tmp_path, line, meant):
-    (file := tmp_path / "config.toml").write_text(f"[store]\n{line}\n")
+def test_ambiguous_value_is_refused_with_its_likely_meanings(line, meant):
+    with pytest.raises(WarmpodError, match=f"store.{line.split()[0]} = .* is ambiguous") as caught:
+        config.parse(f"[store]\n{line}\n".encode(), "f")
 
-    config.load(str(file))
-
-    (doubt,) = config.doubts(str(file))
-    assert doubt.startswith(f"store.{line.split()[0]} = ")
-    assert doubt.endswith(f"you may mean {meant}.")
+    assert str(caught.value).endswith(f"Write {meant}.")
 
 
-def test_share_needs_no_quotes_and_sound_values_raise_no_doubt(tmp_path):
-    (file := tmp_path / "config.toml").write_text(
-        "[store]\r\nmin_free = 15% # a\r\ntimeout = 3\r\n"
-    )
+def test_share_needs_no_quotes_and_a_short_timeout_no_unit():
+    settings = config.parse(b"[store]\r\nmin_free = 15% # a\r\ntimeout = 3\r\n", "f")
 
-    assert config.load(str(file)).store.min_free.share == 0.15
-    assert config.doubts(str(file)) == []
+    assert (settings.store.min_free.share, settings.store.timeout) == (0.15, 3)

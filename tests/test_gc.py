@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tests.cluster_of_two import MIB, capture, nodes
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Floor
+from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
@@ -139,6 +140,16 @@ def test_limits_are_met_unless_only_kept_snapshots_are_left(items, limits):
     assert all(item in rest for item in items if item.is_kept)
     assert all(item.is_kept or (is_met and item.last_used >= limits.unused_since) for item in rest)
     assert is_met == (passed is None)
+
+
+def test_container_that_has_exited_does_not_keep_its_snapshot(node):
+    (expired,) = aged(node, 40)
+    os.makedirs((folder := StateDir.of(node, "a" * 64)).path)
+
+    folder.set(phase=Phase.RUNNING, snapshot=expired.layout.path)
+    assert gc.collect(node) == []
+    folder.set(phase=Phase.STOPPED)
+    assert [removal.snapshot.id for removal in gc.collect(node)] == [expired.id]
 
 
 def test_commands_pin_collect_verify_and_move_snapshots(node, tmp_path):

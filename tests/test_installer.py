@@ -6,11 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import tomli
 import tomlkit
 import yaml
 
-from warmpod.api import config
+from warmpod.api import config, toml
 from warmpod.api.errors import WarmpodError
 from warmpod.api.settings import Settings
 from warmpod.installer import (
@@ -43,7 +42,7 @@ def handler(plugin, name, binary="", kind="io.containerd.runc.v2"):
 
 
 def runtimes(text, plugin=OLD):
-    return tomli.loads(text)["plugins"][plugin]["containerd"]["runtimes"]
+    return toml.loads(text)["plugins"][plugin]["containerd"]["runtimes"]
 
 
 class Node:
@@ -178,13 +177,13 @@ def test_config_that_cannot_take_handlers_is_refused_with_the_fix(host, text, wo
     "edit",
     [
         lambda text: f"{text}[debug]\nlevel = 'info'\n",
-        lambda text: tomlkit.dumps(tomli.loads(text) | {"debug": {"level": "info"}}),
+        lambda text: tomlkit.dumps(toml.loads(text) | {"debug": {"level": "info"}}),
     ],
     ids=["after", "rewritten-by-a-tool"],
 )
 @pytest.mark.parametrize("again", [False, True])
 def test_uninstall_keeps_what_the_operator_changed_since(host, edit, again):
-    original = tomli.loads(host.read("containerd/config.toml"))
+    original = toml.loads(host.read("containerd/config.toml"))
     host.install()
     host.write("containerd/config.toml", edit(host.read("containerd/config.toml")))
     host.write("kubelet/config.yaml", host.read("kubelet/config.yaml").replace("50", "60"))
@@ -195,7 +194,7 @@ def test_uninstall_keeps_what_the_operator_changed_since(host, edit, again):
     host.uninstall()
 
     usual = {"imports": [f"{host.top}/containerd/conf.d/*.toml"], "debug": {"level": "info"}}
-    assert tomli.loads(host.read("containerd/config.toml")) == original | usual
+    assert toml.loads(host.read("containerd/config.toml")) == original | usual
     assert not (host.top / OWN).exists()
     endpoint = f"containerRuntimeEndpoint: {DIRECT}\n"
     assert host.read("kubelet/config.yaml") == KUBELET.replace("50", "60") + endpoint

@@ -10,7 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-import tomli
+
+from warmpod.api import toml
 
 TOP = Path(__file__).parents[1]
 # pycriu comes with CRIU. The guest's modules import each other by their names in a container.
@@ -42,11 +43,8 @@ def files(tmp_path_factory):
     return contents(build(TOP, "wheel", tmp_path_factory.mktemp("wheel")))
 
 
-def test_wheel_has_one_package_with_the_linked_folders_and_the_stub(files):
-    assert {name for name in files if not name.startswith("warmpod/")} == {
-        "cli/__init__.py",
-        "cli/__main__.py",
-    }
+def test_wheel_has_one_package_with_the_linked_folders(files):
+    assert {name for name in files if not name.startswith("warmpod/")} == set()
     for file in (
         file for name in ("shim", "gpu", "cri_proxy") for file in (TOP / name).rglob("*.py")
     ):
@@ -77,7 +75,7 @@ def test_every_import_is_declared(files):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
-    project = tomli.loads((TOP / "pyproject.toml").read_text())["project"]
+    project = toml.loads((TOP / "pyproject.toml").read_text())["project"]
     declared, owners = set(map(plain, project["dependencies"])), metadata.packages_distributions()
     outside = imported - sys.stdlib_module_names - NOT_FROM_PYPI
 

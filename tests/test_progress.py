@@ -45,3 +45,10 @@ def test_resumed_fetch_counts_only_what_it_moves():
     pace.note(910, 1)
 
     assert (pace.moved, pace.seconds_left(1)) == (10, 9)
+
+
+def test_finished_fetch_that_waits_for_a_restore_has_not_stalled():
+    pace = Throughput(1000, began=0, window=3)
+    pace.note(1000, 1)
+
+    assert pace.seconds_left(60) == 0

@@ -137,7 +137,7 @@ def test_promotion_on_a_node_copies_no_bytes_and_replaces_the_last(clusters):
     assert Store(clusters.ci.store_dir).find("prod") == [made]
 
 
-SAMPLE = Path(__file__).with_name("samples") / "promotion-1.json"
+SAMPLES = [Path(__file__).with_name("samples") / f"promotion-{n}.json" for n in (1, 2)]
 SENDER, RECEIVER = (crypto.EncryptionKey(bytes([number]) * 32) for number in (1, 2))
 
 
@@ -145,14 +145,15 @@ def opened(data):
     return signing.verify([RECEIVER], [signing.public_key(SENDER)], "prod", data, "it")
 
 
-def test_promotion_of_format_1_opens():
-    assert opened(SAMPLE.read_bytes()) == b"the descriptor"
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_promotion_of_each_format_opens(sample):
+    assert opened(sample.read_bytes()) == b"the descriptor"
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.integers(0, 400), st.binary(min_size=1, max_size=3))
-def test_no_change_to_a_record_changes_what_it_says(offset, noise):
-    data = SAMPLE.read_bytes()
+@given(st.sampled_from(SAMPLES), st.integers(0, 400), st.binary(min_size=1, max_size=3))
+def test_no_change_to_a_record_changes_what_it_says(sample, offset, noise):
+    data = sample.read_bytes()
     try:
         body = opened(data[:offset] + noise + data[offset + len(noise) :])
     except WarmpodError:

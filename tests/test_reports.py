@@ -1,8 +1,10 @@
 """What a node tells the cluster: conditions, figures by workload, and its reports."""
 
+import argparse
 import asyncio
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import pytest
@@ -10,10 +12,13 @@ import pytest
 from tests.cluster_of_two import capture, nodes
 from warmpod.api.errors import WarmpodError
 from warmpod.api.events import Event, Outcome, Reason
-from warmpod.cri_proxy.cluster import reports
+from warmpod.cli.kubectl import snapshots
+from warmpod.cri_proxy import kube
+from warmpod.cri_proxy.cluster import reports, requests
 from warmpod.cri_proxy.status import metrics, starts
 from warmpod.cri_proxy.status.counters import COUNTERS, Totals
-from warmpod.kube import selectors
+from warmpod.kube import objects, selectors
+from warmpod.kube.api import ApiError
 from warmpod.kube.objects import Starts
 from warmpod.lifecycle.history import HistoryEntry
 from warmpod.store import local, usage
@@ -104,6 +109,54 @@ def test_only_a_change_is_written_even_after_a_restart(tmp_path, monkeypatch):
     assert writes(second) == ["PATCH"] and server.objects["prod"]["snapshots"][0]["isPinned"]
     store.remove(found)
     assert writes(second) == ["DELETE"]
+
+
+def test_refused_report_is_written_again_and_holds_up_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(COUNTERS, "usage", usage.Usage(workloads=[("idle", Starts("a", "b"))]))
+    node, server = nodes(tmp_path)[0], Server()
+    capture(node, 10)
+    publisher = reports.Publisher(server, Index(Store(node.store_dir)), asyncio.Event())
+    call = server.call
+
+    def refusing(method, path, *more):
+        if "/prod/" in path:
+            raise ApiError("exceeded quota", 403)
+        call(method, path, *more)
+
+    server.call = refusing
+    with pytest.raises(ApiError):
+        asyncio.run(publisher.publish())
+    assert list(server.objects) == ["idle"]
+    server.call = call
+    asyncio.run(publisher.publish())
+    assert list(server.objects) == ["idle", "prod"]
+
+
+def test_result_of_a_request_is_written_although_the_first_try_fails(monkeypatch):
+    phases, metadata = [], {"namespace": "prod", "name": "rm-1", "resourceVersion": "1"}
+
+    def call(method, path, body, kind):
+        phases.append(body["status"].phase)
+        if len(phases) == 2:
+            raise ApiError("etcd", 500)
+        return {"metadata": dict(metadata)}
+
+    serving = requests.Requests(None, mock.Mock(call=call), mock.AsyncMock())
+    monkeypatch.setattr(serving, "_run", mock.AsyncMock(return_value=objects.Status(objects.DONE)))
+    created = {"creationTimestamp": kube.now()}
+    item = {"metadata": metadata | created, "spec": {"node": "node", "action": "rm"}}
+
+    asyncio.run(serving._serve(item, 0))
+
+    assert phases == [objects.RUNNING, objects.DONE, objects.DONE]
+
+
+def test_rm_of_a_namespace_fails_if_no_node_can_be_asked():
+    client = mock.Mock(namespace="prod", reports=lambda _: [])
+    arguments = argparse.Namespace(ids=[], selector="", namespace="prod", json=False)
+
+    with pytest.raises(WarmpodError, match="shared store may still have its snapshots"):
+        snapshots.change(objects.Action.REMOVE, client, arguments)
 
 
 def test_report_fits_in_one_object():

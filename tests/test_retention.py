@@ -37,6 +37,7 @@ def test_deleted_namespace_takes_even_its_pinned_snapshots(node, may_read):
 
     assert removed(node, api) == {gone.id: Why.NAMESPACE}
     assert [found.id for found in Store(node.store_dir).find()] == [kept.id]
+    assert Store(node.store_dir).namespaces() == ["prod"]
 
 
 def test_namespace_that_was_made_anew_is_another(node):

@@ -1,6 +1,5 @@
 """A container's plan and state record, in every format, and the table of its phases."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -9,19 +8,15 @@ from pathlib import Path
 import pytest
 
 from warmpod.api.events import Event, Outcome, Reason
-from warmpod.api.settings import Floor, Settings
-from warmpod.lifecycle import state_dir
-from warmpod.lifecycle.plan import CapturePlan, ColdPlan, RestorePlan
+from warmpod.lifecycle.plan import RestorePlan
 from warmpod.lifecycle.state import (
     STARTING,
     TRANSITIONS,
     BadTransition,
     ContainerState,
     Phase,
-    Undo,
 )
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import atomicfile
 from warmpod.shim import rollback
 from warmpod.shim.oci.runc import Launch, Runc, RuncError
 
@@ -32,58 +27,6 @@ ID = "c" * 64
 def sample(name, node):
     shutil.copytree(SAMPLES / name, node.run_dir)
     return StateDir.of(node, ID)
-
-
-def of_format_1(node, *markers, **changes):
-    folder = sample("run-1", node)
-    atomicfile.write(folder.plan, atomicfile.read(folder.plan, dict) | changes)
-    for marker in ("launch.json", *markers):
-        Path(folder.at(marker)).write_text("/store/made")
-    return folder
-
-
-def test_plan_of_format_1_opens_whole(node):
-    plan = sample("run-1", node).read_plan()
-
-    assert isinstance(plan, CapturePlan)
-    assert plan.settings.store.min_free == Floor(0, 0.2)
-    assert plan.container.health_check.port == 8000
-    assert (plan.fingerprint.key["container"], plan.driver) == ("main", "580.0")
-    assert plan.capture.tokens == ("/token/token",)
-
-
-def test_flat_settings_of_format_1_keep_their_values(node):
-    flat = {"capture_dump_timeout": 7, "gpu_driver_root": "/driver", "store_shared": "/share"}
-
-    settings = of_format_1(node, settings=flat).read_plan().settings
-
-    assert settings == Settings().changed(**flat) != Settings()
-
-
-def test_plan_of_format_1_that_got_no_key_is_cold(node):
-    folder = of_format_1(node, capture=None, key={}, workload="", host=None)
-
-    assert isinstance(plan := folder.read_plan(), ColdPlan)
-    assert (plan.fingerprint, folder.read_state().phase) == (None, Phase.RUNNING)
-
-
-def test_marker_files_of_format_1_become_the_state_record(node):
-    folder = of_format_1(node, "paused", "prepared", "captured", "released")
-
-    folder.undone(Undo.THAW)
-
-    assert folder.read_state() == ContainerState(
-        phase=Phase.RUNNING, undo=frozenset({Undo.HOOKS}), snapshot="/store/made", is_released=True
-    )
-
-
-def test_restored_container_of_format_1_keeps_its_snapshot_in_use(node):
-    folder = of_format_1(node, "restored", capture=None, restore="/store/old")
-
-    state = folder.read_state()
-
-    assert isinstance(folder.read_plan(), RestorePlan)
-    assert (state.snapshot, state.restored_at > 0) == ("/store/old", True)
 
 
 def test_format_2_opens(node):
@@ -124,16 +67,6 @@ def test_rollback_completes_a_restore_that_was_committed(node):
     assert rollback.main(folder) == 0
 
     assert (os.path.exists(folder.restored), os.path.exists(folder.journal)) == (True, False)
-
-
-def test_stopped_process_inside_the_lock_does_not_hang_the_proxy(node, monkeypatch):
-    folder = sample("run-2", node)
-    monkeypatch.setattr(state_dir, "_LOCK_TRIES", 2)
-    fcntl.flock(held := os.open(folder.path, os.O_RDONLY), fcntl.LOCK_EX)
-
-    with pytest.raises(BlockingIOError):
-        folder.move(Phase.RUNNING)
-    os.close(held)
 
 
 def test_container_counts_as_stopped_only_if_the_runtime_has_no_record_of_it(node, tmp_path):

@@ -1,6 +1,7 @@
 """A container's supervisor, in virtual time, with workers that fail in every way."""
 
 import asyncio
+import fcntl
 import functools
 import inspect
 import os
@@ -21,6 +22,7 @@ from warmpod.api.events import Event, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import forward
+from warmpod.lifecycle import state_dir
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
@@ -173,11 +175,35 @@ async def test_killed_capture_on_a_full_disk_is_still_recovered_and_reported(nod
 
 
 @on_a_node
+async def test_worker_that_is_stopped_inside_the_lock_does_not_block_the_proxy(node):
+    container = node.create("capture", {Step.PACK: ["stop"]})
+    await at(node, container, Step.PACK)
+    fcntl.flock(held := os.open(container.folder.path, os.O_RDONLY), fcntl.LOCK_EX)
+
+    with mock.patch.object(state_dir.time, "sleep") as blocking_sleep:
+        await asyncio.sleep(60)
+
+    os.close(held)
+    assert node.reasons_of(container) == [MISS, ("SnapshotNotCaptured", "InternalError")]
+    assert not blocking_sleep.called
+
+
+@on_a_node
+async def test_restore_is_not_reported_if_the_proxys_death_has_failed_its_start(node):
+    container = node.create("restore", {Step.COMMITTED: ["hang"]})
+    await at(node, container, Step.COMMITTED)
+
+    node.restart_proxy()
+
+    assert await settled(node, container, start=False) == [("SnapshotFallback", "Interrupted")]
+
+
+@on_a_node
 async def test_outcome_that_cannot_be_written_is_still_reported(node):
     container = node.create("capture", {Step.PACK: ["stop"]})
     await at(node, container, Step.PACK)
 
-    def no_room(*_):
+    def no_room(*_, **__):
         raise OSError(28, "No space left on device")
 
     with pytest.MonkeyPatch.context() as patch:

@@ -1,6 +1,5 @@
-"""What the S3 and registry backends send, checked against fakes."""
+"""What the backends read and send, checked against fakes."""
 
-import io
 import os
 import subprocess
 import threading
@@ -8,16 +7,14 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from botocore.stub import Stubber
 from tenacity import wait_none
 
 from warmpod.api import address
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.transfer import resumable
-from warmpod.transfer.backends import connect, mirrors, registry_client
+from warmpod.transfer.backends import connect, credentials, mirrors, registry_client
 from warmpod.transfer.backends.interface import Blob
-from warmpod.transfer.backends.s3 import S3
 
 
 @pytest.mark.parametrize("store", ["/mnt/share", "s3://bucket", "oci://registry.example/a"])
@@ -25,20 +22,15 @@ def test_library_of_each_kind_of_store_loads(store):
     connect.load_library(address.store(store))
 
 
-def test_s3_records_are_read_and_listed_under_the_prefix(monkeypatch, tmp_path):
-    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(f"AWS_{name}", "fake")
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "none"))
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    remote, key = S3(address.store("s3://bucket/team")), "team/records/one"
+def test_aws_profile_gives_what_no_variable_does(monkeypatch, tmp_path):
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/config").write_text("[default]\nregion = a\n[profile ci]\nregion = b\n")
+    (tmp_path / ".aws/credentials").write_text("[ci]\naws_secret_access_key = 100%\n")
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), "AWS_PROFILE": "ci"})
 
-    with Stubber(remote._client) as stub:
-        stub.add_response(
-            "get_object", {"Body": io.BytesIO(b"1")}, {"Bucket": "bucket", "Key": key}
-        )
-        stub.add_response("list_objects_v2", {"Contents": [{"Key": key}]})
-
-        assert (remote.read("one"), remote.names("")) == (b"1", ["one"])
+    assert credentials.aws_profile() == {"AWS_REGION": "b", "AWS_SECRET_ACCESS_KEY": "100%"}
+    os.environ["AWS_ACCESS_KEY_ID"] = "of another key"
+    assert credentials.aws_profile() == {"AWS_REGION": "b"}
 
 
 @pytest.fixture

@@ -88,9 +88,18 @@ class Publisher:
         if time.monotonic() >= self._due:
             self._reread()
         wanted = contents(self._index.read(), usage)
+        refusals = []
         for namespace in self._published.keys() | wanted.keys():
-            if (content := wanted.get(namespace)) != self._published.get(namespace):
-                self._write(namespace, content)
+            try:
+                if wanted.get(namespace) != self._published.get(namespace):
+                    self._write(namespace, wanted.get(namespace))
+            except ApiError as error:
+                # One namespace's quota or policy must not hold up the others.
+                if error.code != HTTPStatus.FORBIDDEN:
+                    raise
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
 
     def _reread(self) -> None:
         node = self._api.node_name()
@@ -117,8 +126,8 @@ class Publisher:
                 query = "?fieldManager=warmpod&force=true"
                 self._api.call("PATCH", path + query, report | parts, APPLY)
         except ApiError as error:
-            # A namespace that is gone must not hold up the others. It is tried again later.
-            if error.code not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            # A namespace that is gone, or going, needs no report.
+            if error.code != HTTPStatus.NOT_FOUND and "is being terminated" not in str(error):
                 raise
         if content is None:
             del self._published[namespace]

@@ -5,8 +5,10 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from http import HTTPStatus
 
 import msgspec
+import tenacity
 
 from warmpod.api.errors import printable
 from warmpod.api.settings import Settings
@@ -25,6 +27,15 @@ _AT_ONCE, _MAX_WAITING = 4, 8
 # Seconds: after which a request that no node has taken is void, and that one may run.
 _STALE, _LIMIT = 120, 7200
 _LONGEST_PAUSE = 30
+# The work is done, and its result is nowhere else. A request that is gone needs none.
+_RETRYING = tenacity.AsyncRetrying(
+    retry=tenacity.retry_if_exception(
+        lambda error: isinstance(error, ApiError) and error.code != HTTPStatus.NOT_FOUND
+    ),
+    wait=tenacity.wait_exponential(0.2, _LONGEST_PAUSE),
+    stop=tenacity.stop_after_delay(600),
+    reraise=True,
+)
 
 
 class Requests:
@@ -77,7 +88,7 @@ class Requests:
             subject = f"{request.metadata.namespace}/{request.metadata.name}"
             log.info("request %s: %s: %s", subject, request.spec.action.value, status.error or "ok")
             del taken["metadata"]["resourceVersion"]
-            await self._answer(taken, status)
+            await _RETRYING.copy()(self._answer, taken, status)
 
     def _refusal(self, item: Json, ahead: int) -> str:
         try:

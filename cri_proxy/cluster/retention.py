@@ -13,6 +13,7 @@ from warmpod.cri_proxy.status.starts import Starts
 from warmpod.kube.api import Api, ApiError
 from warmpod.store import retention
 from warmpod.store.index import Index
+from warmpod.store.local import Store
 from warmpod.transfer.client import Operation, TransferClient, TransferRequest
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ async def _on_node(settings: Settings, api: Api, index: Index, reads_secrets: bo
     held = [(entry.snapshot, entry.holding) for entry in await asyncio.to_thread(index.read)]
     for name in counted - {snapshot.id for snapshot, _ in held}:
         del usage.restores[name]
-    if not held and not used:
+    if not used and not await asyncio.to_thread(Store(settings.store_dir).namespaces):
         return False
     judge = await asyncio.to_thread(retention.Judge, api, reads_secrets)
     removed = await asyncio.to_thread(retention.enforce, settings, judge, held, False)

@@ -12,7 +12,7 @@ import msgspec
 
 from warmpod.api import probes
 from warmpod.api.annotations import Annotations, Mode
-from warmpod.api.errors import SnapshotError, as_snapshot_error
+from warmpod.api.errors import SnapshotError, as_snapshot_error, quoted
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_duration
@@ -26,6 +26,7 @@ from warmpod.cri_proxy.planning import (
     detaching,
     head_start,
     node,
+    ties,
     waiting,
 )
 from warmpod.cri_proxy.planning.catalog import Catalog
@@ -152,6 +153,11 @@ class Planner:
         plan = CapturePlan(**started.fields("fingerprint"), capture=options, on_demand=name)
         plan = replace(plan, accept=(*plan.accept, *hazards.OF_A_SERVING_POD))
         plan = await self.inspector.pods.with_ties(plan, info.pod)
+        if info.pod and (secret := ties.changed_secret(plan, info.pod, info.variables)):
+            detail = (
+                f"Secret {quoted(secret)} has changed since the container started; use a new pod"
+            )
+            raise SnapshotError(Reason.RESTARTED, detail)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=False))
 
     async def is_current(self, capture: PlannedCapture) -> bool:

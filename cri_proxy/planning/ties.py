@@ -1,7 +1,7 @@
 """What ties a container to its namespace and cluster. Promotion and retention go by it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -58,6 +58,54 @@ def noted(get: facts.Get, plan: CapturePlan, pod: PodSpec) -> CaptureOptions:
         cluster_files=tuple(authority),
         service_env=environment.service_addresses(container.identity),
     )
+
+
+def changed_secret(plan: CapturePlan, pod: PodSpec, variables: Mapping[str, str]) -> str:
+    """A Secret whose recorded value is not the one that the running container has, if any."""
+    written = pod.container(plan.container.name)
+    recorded = plan.capture.ties.secrets if plan.capture.ties else {}
+    held = [*_in_variables(written, recorded, variables), *_in_files(plan, pod, written, recorded)]
+    changed = (key for key, value in held if recorded.get(key) not in (None, facts.digest(value)))
+    return next(changed, "").partition("/")[0]
+
+
+def _in_variables(
+    container: Json, keys: Collection[str], variables: Mapping[str, str]
+) -> Iterator[tuple[str, bytes]]:
+    """SECRET/KEY, and its value. A later source of a variable overrides an earlier one."""
+    origins: dict[str, str] = {}
+    for entry in container.get("envFrom", []):
+        # The keys of a ConfigMap are not known here, so it may override any.
+        origins = origins if "secretRef" in entry else {}
+        for key in keys:
+            if key.partition("/")[0] == entry.get("secretRef", {}).get("name"):
+                origins[entry.get("prefix", "") + key.partition("/")[2]] = key
+    for entry in container.get("env", []):
+        used = entry.get("valueFrom", {}).get("secretKeyRef")
+        origins[entry["name"]] = f"{used['name']}/{used['key']}" if used else ""
+    return (
+        (key, os.fsencode(variables[name])) for name, key in origins.items() if name in variables
+    )
+
+
+def _in_files(
+    plan: CapturePlan, pod: PodSpec, container: Json, keys: Collection[str]
+) -> Iterator[tuple[str, bytes]]:
+    """The kubelet updates a mounted Secret late, and one with a subPath never."""
+    places = {volume.destination: volume.source for volume in plan.container.volumes}
+    mounts = container.get("volumeMounts", [])
+    parts = {os.path.normpath(mount["mountPath"]): mount.get("subPath", "") for mount in mounts}
+    for top, source in _sources(pod, container):
+        used = source.get("secret", {})
+        name = used.get("secretName") or used.get("name")
+        own = [key.partition("/")[2] for key in keys if key.partition("/")[0] == name]
+        for item in used.get("items") or [{"key": key, "path": key} for key in own]:
+            inner = os.path.relpath(item["path"], parts[top] or ".")
+            if top in places and not inner.startswith("../"):
+                # An optional key has no file.
+                with suppress(OSError):
+                    path = os.path.normpath(f"{places[top]}/{inner}")
+                    yield f"{name}/{item['key']}", atomicfile.read_bytes(path)
 
 
 def _field(reference: Json) -> str:

@@ -28,7 +28,7 @@ class HealthWatch:
         services: Services,
         folder: StateDir,
         plan: RestorePlan,
-        report: Callable[[Outcome], None],
+        report: Callable[[Outcome], object],
     ) -> None:
         self._services, self._folder, self._plan, self._report = services, folder, plan, report
         self.checked, self._over = asyncio.Event(), asyncio.Event()

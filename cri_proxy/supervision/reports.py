@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from warmpod.api.errors import printable
 from warmpod.api.events import Outcome
+from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.status.reporter import Reporter
@@ -19,6 +20,7 @@ from warmpod.linux import atomicfile
 log = logging.getLogger(__name__)
 
 _MAX_LOG = 8000
+_LOCK_WAIT, _LOCK_PAUSE = 2, 0.005
 _STEP_LINE = re.compile(r"^step .*\n", re.MULTILINE)
 
 
@@ -32,6 +34,7 @@ class Reports:
     ) -> None:
         """`weigh` acts on an outcome before anyone hears of it, and may add to its text."""
         self._reporter, self._folder, self._record, self._weigh = reporter, folder, record, weigh
+        self._changes: list[Callable[[ContainerState], ContainerState]] = []
         self._taken: set[int] = set()
         # Those that could not be written, with /run full or a worker stopped inside the lock.
         self._unwritten: list[Report] = []
@@ -39,15 +42,37 @@ class Reports:
         self._flushing = asyncio.Lock()
 
     def record(self, change: Callable[[ContainerState], ContainerState]) -> None:
-        try:
-            self._folder.update(change)
-        except OSError as error:
-            log.warning("%s could not be written: %s", self._folder.state, error)
-            before = self._folder.read_state()
-            self._unwritten += change(before).reports[len(before.reports) :]
+        """It never waits: the proxy serves every pod. If a worker has the lock, `flush` waits."""
+        self._changes.append(change)
+        if not self._write_changes():
+            tasks.spawn("writing a state record", self._keep_writing())
+
+    def _write_changes(self, is_last_try: bool = False) -> bool:
+        while self._changes:
+            try:
+                self._folder.update(self._changes[0], patience=0)
+            except OSError as error:
+                if isinstance(error, BlockingIOError) and not is_last_try:
+                    return False
+                log.warning("%s could not be written: %s", self._folder.state, error)
+                before = self._folder.read_state()
+                self._unwritten += self._changes[0](before).reports[len(before.reports) :]
+            except BaseException:
+                del self._changes[0]
+                raise
+            del self._changes[0]
+        return True
+
+    async def _keep_writing(self) -> None:
+        deadline = tasks.now() + _LOCK_WAIT
+        while True:
+            if self._write_changes(is_last_try=tasks.now() > deadline):
+                return
+            await asyncio.sleep(_LOCK_PAUSE)
 
     async def flush(self) -> None:
         async with self._flushing:
+            await self._keep_writing()
             waiting, self._unwritten = [*self._folder.read_state().reports, *self._unwritten], []
             for report in waiting:
                 if report.time_ns not in self._taken:
@@ -57,6 +82,7 @@ class Reports:
     async def posted(self) -> None:
         """The directory may be removed after this."""
         await asyncio.gather(*self._posting)
+        await self._keep_writing()
 
     def log_complaints(self) -> None:
         with suppress(FileNotFoundError):
@@ -80,5 +106,5 @@ class Reports:
         def without(now: ContainerState) -> ContainerState:
             return replace(now, reports=tuple(r for r in now.reports if r != report))
 
-        with suppress(OSError):
-            self._folder.update(without)
+        if os.path.exists(self._folder.state):
+            self.record(without)

@@ -1,4 +1,4 @@
-"""Keeps the resident worker alive, and gets forks of it. Those start in milliseconds."""
+"""Keeps the resident worker alive. Every worker is a fork of it, and starts in milliseconds."""
 
 import asyncio
 import logging
@@ -8,7 +8,6 @@ import socket
 import sys
 from contextlib import suppress
 
-from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
 from warmpod.lifecycle import channel, messages
 from warmpod.lifecycle.child import Child
@@ -17,14 +16,14 @@ from warmpod.linux.syscalls import closing
 
 log = logging.getLogger(__name__)
 
-# It has only to fork. After this long, a new Python would have been quicker.
-_FORK_WAIT = 1
+# It has only to fork, so after this long it is stuck. A new one gets longer to start.
+_FORK_WAIT, _START_WAIT = 2, 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 30
 
 
 class Resident:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
+        self._is_up = asyncio.Event()
         self._serving: tuple[asyncio.subprocess.Process, socket.socket] | None = None
 
     async def forever(self) -> None:
@@ -39,11 +38,19 @@ class Resident:
                 pauses = tasks.backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
             await asyncio.sleep(next(pauses))
 
-    async def fork(self, command: str, folder: StateDir) -> Child[messages.FromWorker] | None:
-        """None if the resident is dead, stuck or still starting."""
+    async def fork(self, command: str, folder: StateDir) -> Child[messages.FromWorker]:
+        """Raises ConnectionError. A resident that is dead or stuck is replaced once."""
+        for _ in range(2):
+            await tasks.within(_START_WAIT, self._is_up)
+            if forked := await self._try_fork(command, folder):
+                return forked
+        raise ConnectionError("the resident worker does not answer")
+
+    async def _try_fork(self, command: str, folder: StateDir) -> Child[messages.FromWorker] | None:
         if self._serving is None:
             return None
-        (process, requests), (ours, theirs) = self._serving, socket.socketpair()
+        process, requests = self._serving
+        ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=channel.MAX_MESSAGE)
         try:
             with theirs:
@@ -53,6 +60,8 @@ class Resident:
             return Child(_Fork(pid), (reader, writer), messages.FromWorker)
         except (OSError, ValueError, asyncio.TimeoutError):
             writer.close()
+            if self._serving == (process, requests):
+                self._is_up.clear()
             with suppress(ProcessLookupError):
                 process.kill()
             return None
@@ -62,12 +71,10 @@ class Resident:
 
     async def _run(self) -> int:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        # A fork writes its own arguments over these two.
-        arguments = "resident", StateDir.of(self._settings, "0" * 64).path
         with ours:
             with theirs:
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-I", "-m", "warmpod.shim", *arguments),
+                    *(sys.executable, "-I", "-m", "warmpod.shim", "resident"),
                     stdin=theirs.fileno(),
                     stdout=sys.stderr,
                     start_new_session=True,
@@ -76,9 +83,11 @@ class Resident:
             try:
                 if await asyncio.get_running_loop().sock_recv(ours, 16):
                     self._serving = process, ours
+                    self._is_up.set()
                 return await process.wait()
             finally:
                 self._serving = None
+                self._is_up.clear()
 
 
 class _Fork:

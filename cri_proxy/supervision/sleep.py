@@ -65,10 +65,9 @@ class SleepKeeper:
         return Undo.WAKE in self._folder.read_state().undo
 
     async def _end_worker(self) -> None:
-        """A process that dies closes its socket, and loses its command line, before its lock."""
+        """A process that dies closes its socket before it loses its lock."""
         for delay in tasks.backoff(_POLL, _LONGEST_POLL):
-            for pid in await self._services.processes.find(self._folder, ("sleep",)):
-                self._services.processes.kill(pid)
+            self._services.processes.kill(self._folder, ("sleep",))
             if not sleep_calls.has_worker(self._folder):
                 return
             await asyncio.sleep(delay)
@@ -94,7 +93,9 @@ class SleepKeeper:
     async def leave(self) -> None:
         """Its processes run, so they can be stopped as they are."""
         self._is_leaving = True
-        self._folder.set(is_stopping=True)
+        # A full disk or a stopped worker must not hold up the stop.
+        with suppress(OSError):
+            await asyncio.to_thread(self._folder.set, is_stopping=True)
         async with self._answered(Call.LEAVE, _ANSWER_WAIT):
             pass
 

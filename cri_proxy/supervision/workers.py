@@ -3,26 +3,20 @@
 import asyncio
 import math
 import os
-import signal
 from contextlib import suppress
 
 from warmpod.api.units import format_duration
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.supervision.resident import Resident
-from warmpod.lifecycle import child, messages
+from warmpod.lifecycle import messages, roster
 from warmpod.lifecycle.child import Child
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import atomicfile, procfs
 from warmpod.linux.syscalls import closing
 
 # A worker that misses its heartbeats for this long has been stopped, or is stuck.
 SILENCE = 15
 # A step has timeouts of its own, which explain more. They get this long to act first.
 SLACK = 60
-# These run while a pod is waited for, so they are forks of the resident worker.
-_FORKED = ("restore", "health", "sleep", "turn")
-# These have no channel to the proxy, even if they are its children.
-_DETACHED = ("restore", "sleep")
 
 
 class WorkerLost(Exception):
@@ -97,10 +91,10 @@ class Worker:
         except asyncio.TimeoutError:
             raise self._lost(f"was silent for {SILENCE} s, and was killed") from None
         except ConnectionError:
-            status = None
+            # It lets go of its locks a moment after it has closed its channel.
             with suppress(asyncio.TimeoutError):
-                status = await asyncio.wait_for(self._process.wait(), SILENCE)
-            raise self._lost("ended" if status is None else f"ended with status {status}") from None
+                await asyncio.wait_for(self._process.wait(), SILENCE)
+            raise self._lost("ended") from None
 
     def _lost(self, how: str) -> WorkerLost:
         self._process.kill()
@@ -111,23 +105,13 @@ class Processes:
     """All that a supervisor does to processes. Tests put a fake in its place."""
 
     def __init__(self, resident: Resident) -> None:
-        self._resident = resident
-        # When the proxy starts, every supervisor searches at once.
-        self._searches: tasks.Once[list[tuple[int, str, str]]] = tasks.Once()
+        self.spawn = resident.fork
 
-    async def spawn(self, command: str, folder: StateDir) -> Child[messages.FromWorker]:
-        if command in _FORKED and (forked := await self._resident.fork(command, folder)):
-            return forked
-        return await child.spawn(messages.FromWorker, "warmpod.shim", command, folder.path)
+    def has(self, folder: StateDir, commands: tuple[str, ...]) -> bool:
+        return bool(roster.pids(folder, commands))
 
-    async def find(self, folder: StateDir, commands: tuple[str, ...]) -> list[int]:
-        """Workers that are not on a channel: those of a start, and an earlier proxy's."""
-        found = await self._searches.run("all", lambda: asyncio.to_thread(running))
-        return [pid for pid, command, path in found if command in commands and path == folder.path]
-
-    def kill(self, pid: int) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    def kill(self, folder: StateDir, commands: tuple[str, ...]) -> None:
+        roster.kill(folder, commands)
 
     def lower_priority(self, pid: int, niceness: int) -> None:
         with suppress(ProcessLookupError):
@@ -136,21 +120,3 @@ class Processes:
     async def exit_of(self, pid: int) -> None:
         with suppress(ProcessLookupError), closing(os.pidfd_open(pid)) as handle:
             await tasks.readable(handle)
-
-
-def running() -> list[tuple[int, str, str]]:
-    """The pid, command and directory of each, whichever release started it."""
-    found, ours = [], os.readlink("/proc/self/ns/pid")
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        # A pod's process can give itself any command line, but not the node's pid namespace.
-        with suppress(OSError):
-            if os.readlink(f"/proc/{name}/ns/pid") == ours:
-                words = atomicfile.read_text(f"/proc/{name}/cmdline").split("\0")
-                if words[2:4] in (["-m", "warmpod.shim"], ["-m", "shim"]) and len(words) > 5:
-                    is_child = procfs.status(int(name)).get("PPid") == str(os.getpid())
-                    found += (
-                        []
-                        if is_child and words[4] not in _DETACHED
-                        else [(int(name), words[4], words[5])]
-                    )
-    return found

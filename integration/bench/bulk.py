@@ -167,10 +167,10 @@ def _peak_of_shims():
         while not is_done.wait(0.02):
             for process in cluster.path("/proc").glob("[0-9]*"):
                 with suppress(OSError, TypeError):
-                    words = (process / "cmdline").read_text().split("\0")
-                    if words[2:4] == ["-m", "warmpod.shim"] and words[4] in peak:
+                    name = (process / "comm").read_text().strip().partition("warmpod ")[2]
+                    if name in peak:
                         found = re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())
-                        peak[words[4]] = max(peak[words[4]], int(found[1]) / 1024)
+                        peak[name] = max(peak[name], int(found[1]) / 1024)
 
     watcher = threading.Thread(target=watch)
     watcher.start()

@@ -58,7 +58,7 @@ BUGS = [
     "warmpod.shim.oci.spec:original",
 ]
 _OWN_PIDS = "/proc/self/ns/pid"
-_transfer = {}
+_transfer, _worker = {}, {}
 
 
 def _read(path):
@@ -70,8 +70,7 @@ def _read(path):
 
 
 def _folder():
-    """A fork of the resident worker has rewritten its command line."""
-    return _read("/proc/self/cmdline").split("\0")[5]
+    return _worker["folder"]
 
 
 def _whose():
@@ -130,6 +129,7 @@ def _fail(target, _arguments):
 _PATCHES = [
     ("warmpod.lifecycle.steps:begin", _pause),
     *((target, functools.partial(_fail, target)) for target in BUGS),
+    ("warmpod.lifecycle.roster:join", lambda arguments: _worker.update(folder=arguments[0].path)),
     ("warmpod.snapshot.ondisk:load", lambda arguments: _transfer.update(container=arguments[2])),
     (
         "warmpod.store.local:Store.with_id",

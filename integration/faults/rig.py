@@ -188,8 +188,8 @@ class Rig:
             cluster.path(f"{STORE}/staging"),
         )
         found = [*staging.iterdir(), *containers.glob("*/dirty.*"), *tables()]
-        found += _matches("pgrep", "-af", "[s]him (create|restore|rollback|capture|recover)")
-        found += _matches("pgrep", "-ax", "criu|runc")
+        found += cluster.workers("*", "create", "restore", "rollback", "capture", "recover")
+        found += cluster.matching("-ax", "criu|runc")
         for file in containers.glob("*/state.json"):
             # Its container may just have been removed.
             with suppress(FileNotFoundError):
@@ -261,13 +261,6 @@ def _frozen():
                 seen += 1
     assert seen, "no cgroup could be read"
     return found
-
-
-def _matches(*command):
-    """pgrep exits with 1 if nothing matches, and with more if it fails."""
-    done = cluster.run(*command, check=False)
-    assert done.returncode in (0, 1) and not done.stderr, done.stderr
-    return done.stdout.splitlines()
 
 
 def _processes(*pattern):

@@ -137,9 +137,7 @@ def test_proxy_that_restarts_goes_on_watching_a_new_replica(namespace):
 
     cluster.restart("warmpod", signal.SIGKILL)
     cluster.wait_for(
-        lambda: (
-            cluster.run("pgrep", "-f", f"shim health .*{replica.container_id}", check=False).stdout
-        ),
+        lambda: cluster.workers(replica.container_id, "health"),
         "the watch",
     )
     replica.get("/crash")

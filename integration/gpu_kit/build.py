@@ -9,13 +9,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import tomli
-
 from integration.gpu_kit import layout
 from integration.node import debian, software
 from integration.node.cache import cached
 from integration.node.paths import REPO
 from integration.standin import build as standin
+from warmpod.api import toml
 
 MAX_SIZE = 55 << 20
 TARGET_PYTHON = "3.12"
@@ -137,7 +136,7 @@ def _pack_fake(archive):
 
 
 def _wheels(python):
-    listed = tomli.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = toml.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
     wanted = [line for line in listed if re.match(r"[\w.-]+", line)[0] in DEPENDENCIES]
     return cached(
         f"gpu-kit-wheels-{python}",

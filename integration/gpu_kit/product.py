@@ -27,7 +27,7 @@ class Node:
         self._proxy = proxy.Proxy(
             proxy.settings_for(run, f"state-{os.urandom(4).hex()}", **settings)
         )
-        self._resident = proxy.Resident(self._proxy.settings)
+        self._resident = proxy.Resident()
         self._containers, self._answer = [], None
 
     def _container(self, name):
@@ -38,7 +38,7 @@ class Node:
         donor = self._container("donor")
         with self._logs(donor, "dump") as folder:
             self._proxy.plan_capture(donor)
-            capture = proxy.Capture(folder)
+            capture = proxy.Capture(self._resident, folder)
             try:
                 donor.start()
                 _require(capture.outcome(), Event.CAPTURED, found)

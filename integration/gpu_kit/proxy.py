@@ -114,12 +114,8 @@ def outcome_in(folder):
 class Capture:
     """Once this is made, the container may be started."""
 
-    def __init__(self, folder):
-        command = [sys.executable, "-I", "-m", "warmpod.shim", "capture", folder.path]
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(command, stdin=theirs, start_new_session=True)
-        self._folder, self._channel = folder, Channel(ours, messages.FromWorker)
+    def __init__(self, resident, folder):
+        self._folder, self._channel = folder, resident.channel_to("capture", folder)
         self._channel.send(folder.read_plan())
         if not any(isinstance(message, messages.Listening) for message in self._channel):
             raise Failure(f"the capture did not begin: {outcome_in(folder)}")
@@ -136,28 +132,33 @@ class Capture:
                 self._channel.send(messages.Proceed())
         if outcome := outcome_in(self._folder):
             return outcome
-        raise Failure(f"the capture ended with status {self._process.wait()}")
+        raise Failure("the capture ended without an outcome")
 
 
 class Resident:
     """The resident worker. It exits with this process."""
 
-    def __init__(self, settings):
+    def __init__(self):
         self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         command = [sys.executable, "-I", "-m", "warmpod.shim", "resident"]
         with theirs:
-            subprocess.Popen([*command, StateDir.of(settings, "0" * 64).path], stdin=theirs)
+            subprocess.Popen(command, stdin=theirs)
         if not self._requests.recv(16):
             raise Failure("the resident worker did not start")
 
-    def fork(self, command, folder):
+    def channel_to(self, command, folder):
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(
                 self._requests, [f"{command} {folder.path}".encode()], [theirs.fileno()]
             )
-        with closing(Channel(ours, int | messages.Listening)) as channel:
-            channel.receive()
+        channel = Channel(ours, int | messages.FromWorker)
+        # Its pid.
+        channel.receive()
+        return channel
+
+    def fork(self, command, folder):
+        with closing(self.channel_to(command, folder)) as channel:
             channel.receive()
 
 

@@ -1,14 +1,13 @@
 """An upgrade from the last release, with pods running and captures under way."""
 
-import json
 import subprocess
 from contextlib import suppress
 
-from integration import cluster, expect
+from integration import cluster, expect, sleeping
 from integration.machine import packages, state
-from integration.node import paths, pki, software
+from integration.node import paths, software
 
-RELEASE = "cfacc17"
+RELEASE = "98618b7"
 PLAIN = cluster.template("plain")
 INSTALLED = "/opt/pipx/venvs/warmpod/lib/python3*/site-packages"
 
@@ -21,16 +20,6 @@ def install_release():
     packages.pipx_install(f"git+file://localhost/srv/git@{RELEASE}", release=RELEASE)
 
 
-def let_the_release_reach_the_api_server():
-    """It refuses this cluster's old CA, so its operator has turned the check off."""
-    kubeconfig = json.loads(cluster.path(f"{pki.FOLDER}/kubelet.conf").read_text())
-    entry = kubeconfig["clusters"][0]
-    entry["cluster"] = {"server": entry["cluster"]["server"], "insecure-skip-tls-verify": True}
-    cluster.path("/srv/kubeconfig").write_text(json.dumps(kubeconfig))
-    with cluster.path(packages.CONFIG).open("a") as config:
-        config.write('[kubernetes]\nkubeconfig = "/srv/kubeconfig"\n')
-
-
 def upgrade_package(folder):
     software.build_package(folder, "sdist")
     (sdist,) = folder.iterdir()
@@ -40,7 +29,7 @@ def upgrade_package(folder):
 
 def top_level_names():
     listed = cluster.run("sh", "-c", f"ls {INSTALLED}").stdout.split()
-    return set(listed) & {"warmpod", "cli", "shim", "gpu", "cri_proxy", "guest", "installer"}
+    return set(listed) & {"warmpod", "cli"}
 
 
 def waiting_for_its_capture(namespace, name):
@@ -74,8 +63,7 @@ def restart_services():
 def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace, tmp_path):
     packages.prepare(chart_image)
     install_release()
-    let_the_release_reach_the_api_server()
-    assert "shim" in top_level_names()
+    assert top_level_names() == {"warmpod", "cli"}
     original = state.files()
     cluster.run("warmpod", "install")
     donor = expect.captured(namespace.start(PLAIN))
@@ -83,6 +71,9 @@ def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace,
     (old,) = namespace.snapshots()
     replicas = [expect.restored(pod) for pod in namespace.start_many(PLAIN, 4)]
     early, late = (waiting_for_its_capture(namespace, name) for name in ("early", "late"))
+    sleeper = namespace.start(sleeping.template(depth="disk")).ready()
+    digests = sleeper.get("/digest")
+    sleeping.asleep(sleeper)
     running = [donor, early, late, *replicas]
     containers = {pod: pod.container_id for pod in running}
 
@@ -102,25 +93,23 @@ def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace,
 
     upgrade_package(tmp_path)
 
-    assert top_level_names() == {"warmpod", "cli"}
+    assert top_level_names() == {"warmpod"}
     # The old proxy and its captures still run, and their files are gone.
     release(early)
     assert namespace.start(PLAIN).ready().restarts == 0
     require_undisturbed()
     assert not late.container()["ready"]
 
-    restart_services()
+    # The changelog's step. The old unit would start a module that is gone.
+    cluster.run("warmpod", "install")
 
     release(late)
     require_undisturbed()
     require_restore()
-
-    cluster.run("warmpod", "install")
-
-    require_undisturbed()
     restart_services()
     require_undisturbed()
     require_restore()
+    assert (sleeper.get("/digest"), sleeper.restarts) == (digests, 0)
     expect.cloned(namespace, cluster.template("plain", name="new"))
 
     cluster.run("warmpod", "uninstall")

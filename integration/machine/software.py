@@ -2,11 +2,10 @@
 
 import subprocess
 
-import tomli
-
 from integration.node import debian, software
 from integration.node.cache import cached
 from integration.node.paths import REPO
+from warmpod.api import toml
 
 COMMON = [
     "containerd",
@@ -54,9 +53,9 @@ def wheels(release=None):
     """What pip would download on the trixie machine, which has no network."""
     if release:
         command = ["git", "-C", REPO, "show", f"{release}:pyproject.toml"]
-        project = tomli.loads(subprocess.check_output(command, text=True))
+        project = toml.loads(subprocess.check_output(command, text=True))
     else:
-        project = tomli.loads((REPO / "pyproject.toml").read_text())
+        project = toml.loads((REPO / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"], "pip"]
     name = f"trixie-wheels-{release}" if release else "trixie-wheels"
     return cached(name, wanted, lambda to: debian.pip("download", "3.13", "--dest", to, *wanted))

@@ -2,9 +2,17 @@
 
 import os
 import shutil
+import subprocess
 import sys
 
-from integration.node import cgroups, lifecycle, second
+from integration.node import cgroups, lifecycle, paths, second
+
+
+def _remove_workers_nodes():
+    """A parallel run that was interrupted leaves them."""
+    for folder in () if paths.SUFFIX else paths.CACHE.glob("node-*"):
+        variables = os.environ | {"PYTEST_XDIST_WORKER": folder.name.removeprefix("node-")}
+        subprocess.run([sys.executable, "-m", __package__, "down"], env=variables, check=True)
 
 
 def main():
@@ -14,6 +22,7 @@ def main():
         if sys.argv[1] == "down":
             second.run("down")
             lifecycle.down()
+            _remove_workers_nodes()
         elif not cgroups.needs_delegation():
             lifecycle.up()
         elif shutil.which("systemd-run") and "--delegated" not in sys.argv:

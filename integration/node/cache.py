@@ -1,5 +1,6 @@
 """Build a folder once, and again only when its recipe changes."""
 
+import fcntl
 import hashlib
 import shutil
 import sys
@@ -20,6 +21,15 @@ def cached(name, recipe, build):
     if _allowed and name not in _allowed:
         raise LookupError(f"{name} was not fetched before the tests: add it to downloads.py")
     _asked_for.add(name)
+    SOFTWARE.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    SOFTWARE.mkdir(exist_ok=True)
+    # Tests that run side by side may ask for the same folder.
+    with open(SOFTWARE / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _built(name, recipe, build)
+
+
+def _built(name, recipe, build):
     folder = SOFTWARE / name
     stamp = SOFTWARE / f"{name}.recipe"
     digest = hashlib.sha256(repr(recipe).encode()).hexdigest()

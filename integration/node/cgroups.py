@@ -7,7 +7,7 @@ from pathlib import Path
 from integration.node import paths
 
 ROOT = Path("/sys/fs/cgroup")
-NAME = f"warmpod-{paths.NAME}"
+NAME = f"warmpod-{paths.NAME}{paths.SUFFIX}"
 MEMORY_CAP = 10 << 30
 V2_CONTROLLERS = ["cpu", "cpuset", "memory", "pids"]
 

@@ -28,7 +28,7 @@ def exclusive():
     if os.geteuid() != 0:
         sys.exit("The node is made of namespaces and cgroups, so this needs root. Use sudo.")
     paths.CACHE.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(paths.CACHE / "lock", "w") as lock:
+    with open(paths.CACHE / f"lock{paths.SUFFIX}", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 

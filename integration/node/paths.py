@@ -13,8 +13,11 @@ SOFTWARE = CACHE / "software"
 IS_SECOND = "WARMPOD_IS_SECOND_NODE"
 NAME = "second" if IS_SECOND in os.environ else "node"
 
+# Each of pytest's parallel workers has nodes of its own.
+SUFFIX = f"-{worker}" if (worker := os.environ.get("PYTEST_XDIST_WORKER")) else ""
+
 # That node while it runs; removed by `down`.
-STATE = CACHE / NAME
+STATE = CACHE / f"{NAME}{SUFFIX}"
 RECORD = STATE / "node.json"
 LOGS = STATE / "var/log"
 

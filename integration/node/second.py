@@ -14,12 +14,13 @@ from pathlib import Path
 from integration.node import images, lifecycle, paths, pki, software
 
 NAME = "second"
+_FIRST = paths.CACHE / f"node{paths.SUFFIX}"
 ENVIRONMENT = {**os.environ, paths.IS_SECOND: "1"}
 _COPIED = ("etc/kubernetes", "etc/warmpod", "root")
 
 
 def run(action):
-    if action == "up" or (paths.CACHE / NAME).exists():
+    if action == "up" or (paths.CACHE / f"{NAME}{paths.SUFFIX}").exists():
         command = [sys.executable, "-m", "integration.node.second", action]
         subprocess.run(command, cwd=paths.REPO, env=ENVIRONMENT, check=True)
 
@@ -31,8 +32,8 @@ def _ip(pid, commands):
 
 def _up():
     lifecycle.down()
-    first = json.loads((paths.CACHE / "node/node.json").read_text())["pid"]
-    shutil.copytree(paths.CACHE / "node/var/lib/wheel", paths.STATE / "var/lib/wheel")
+    first = json.loads((_FIRST / "node.json").read_text())["pid"]
+    shutil.copytree(_FIRST / "var/lib/wheel", paths.STATE / "var/lib/wheel")
     for folder in _COPIED:
         shutil.copytree(Path(f"/proc/{first}/root", folder), paths.STATE / "var/lib/seed" / folder)
     own = lifecycle.launch("forky", "integration.node.second_init")["pid"]

@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import rattler
-import tomli
 
 from integration.node import debian
 from integration.node.cache import cached
 from integration.node.paths import INSIDE_VENV, REPO, SOFTWARE
+from warmpod.api import toml
 
 PACKAGES = [
     "busybox-static",
@@ -42,7 +42,7 @@ UPSTREAM_PROTO = "usr/share/gocode/src/k8s.io/cri-api/pkg/apis/runtime/v1/api.pr
 
 def root_filesystem():
     """Debian forky, with warmpod's dependencies in a virtual environment."""
-    dependencies = tomli.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
+    dependencies = toml.loads((REPO / "pyproject.toml").read_text())["project"]["dependencies"]
 
     def build(folder):
         # Only the .proto file of this package is wanted, not its hundred dependencies.

@@ -5,12 +5,9 @@ import threading
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
-from warmpod.linux import atomicfile, syscalls
+from warmpod.linux import socket_tables, syscalls
 
 T = TypeVar("T")
-
-_TCP_LISTEN = "0A"
-_UDP_UNCONNECTED = "07"
 
 
 class PodNetwork:
@@ -32,10 +29,10 @@ class PodNetwork:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def tcp_listeners(self) -> set[int]:
-        return self._ports("tcp", _TCP_LISTEN)
+        return self._ports("tcp", socket_tables.LISTEN)
 
     def udp_listeners(self) -> set[int]:
-        return self._ports("udp", _UDP_UNCONNECTED)
+        return self._ports("udp", socket_tables.CLOSE)
 
     def ports_of(self, inodes: set[int]) -> set[int]:
         """The local ports of these sockets."""
@@ -43,18 +40,12 @@ class PodNetwork:
 
     def ends_of(self, inodes: set[int]) -> set[tuple[int, int]]:
         """The local and the remote port of each of these sockets."""
-        sockets = (*self._sockets("tcp"), *self._sockets("udp"))
-        return {(local, remote) for local, remote, _, inode in sockets if inode in inodes}
+        rows = (*self._rows("tcp"), *self._rows("udp"))
+        return {(row.near_port, row.far_port) for row in rows if row.inode in inodes}
 
-    def _ports(self, protocol: str, state: str) -> set[int]:
-        return {port for port, _, status, _ in self._sockets(protocol) if status == state}
+    def _ports(self, protocol: str, state: int) -> set[int]:
+        return {row.near_port for row in self._rows(protocol) if row.state == state}
 
-    def _sockets(self, protocol: str) -> Iterator[tuple[int, int, str, int]]:
-        for table in (protocol, f"{protocol}6"):
-            try:
-                rows = atomicfile.read_text(f"/proc/{self._thread.native_id}/net/{table}")
-            except FileNotFoundError:
-                continue
-            for row in map(str.split, rows.splitlines()[1:]):
-                local, remote = (int(end.rpartition(":")[2], 16) for end in row[1:3])
-                yield local, remote, row[3], int(row[9])
+    def _rows(self, protocol: str) -> Iterator[socket_tables.SocketRow]:
+        assert self._thread.native_id
+        return socket_tables.rows(self._thread.native_id, protocol)

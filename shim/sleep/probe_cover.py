@@ -17,7 +17,7 @@ from contextlib import suppress
 
 from warmpod.api.probes import Probe
 from warmpod.lifecycle.plan import LivenessProbes
-from warmpod.linux import atomicfile, processes, procfs, syscalls
+from warmpod.linux import processes, procfs, syscalls
 from warmpod.shim.net import nft, packets
 from warmpod.shim.net.responder import Responder
 from warmpod.shim.sleep.traffic import End
@@ -105,15 +105,7 @@ class ProbeCover:
 
 
 def _kubelets() -> list[int]:
-    """A pod's process can take any name, but not the node's PID namespace."""
-    found = []
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        # A process may exit at any time.
-        with suppress(OSError):
-            is_named = atomicfile.read_text(f"/proc/{pid}/comm").startswith(_KUBELETS)
-            if is_named and syscalls.is_own_namespace("pid", processes.namespace(pid, "pid")):
-                found.append(pid)
-    return found
+    return [pid for pid, name in processes.on_node().items() if name.startswith(_KUBELETS)]
 
 
 def _probing_from(pids: Collection[int]) -> Iterator[End]:

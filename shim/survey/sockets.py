@@ -12,7 +12,17 @@ from typing import NamedTuple
 
 from warmpod.api.errors import quoted
 from warmpod.lifecycle.plan import Container
-from warmpod.linux import atomicfile, procfs, syscalls, unix_diag
+from warmpod.linux import procfs, socket_tables, syscalls, unix_diag
+from warmpod.linux.socket_tables import (
+    CLOSE,
+    CLOSE_WAIT,
+    ESTABLISHED,
+    LISTEN,
+    SYN_SENT,
+    IpAddress,
+    SocketRow,
+    plain,
+)
 from warmpod.shim import agents
 from warmpod.shim.net.peers import Outbound
 from warmpod.shim.survey import known
@@ -22,12 +32,10 @@ from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding, SocketOption, SocketOwner
 from warmpod.snapshot.volumes import VolumeKind
 
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
-Endpoint = tuple[Address, int]
+Endpoint = tuple[IpAddress, int]
 # The near and the far end of each TCP socket that the container holds.
 _Ends = set[tuple[Endpoint, Endpoint | None]]
 
-_ESTABLISHED, _SYN_SENT, _CLOSE, _CLOSE_WAIT, _LISTEN = 1, 2, 7, 8, 10
 _SO_PEERNAME, _SO_ZEROCOPY, _UDP_CORK, _MPTCP = 28, 60, 1, 262
 _PEER = struct.Struct("iii")
 _IP = (socket.AF_INET, socket.AF_INET6)
@@ -69,7 +77,7 @@ class Sockets:
                 is_connected = False
                 if line.type == socket.SOCK_STREAM and line.family in _IP:
                     self._tcp.append(_tcp(held, line))
-                    is_connected = self._tcp[-1].state != _LISTEN and self._tcp[-1].far is not None
+                    is_connected = self._tcp[-1].state != LISTEN and self._tcp[-1].far is not None
                 elif _loses_datagrams(line):
                     yield finding(
                         "lost-data", f"{held.holder} has a datagram that it has not read."
@@ -98,51 +106,46 @@ class Sockets:
             if held not in silent:
                 yield finding("unknown-state", f"{held.holder} may have sent with SO_ZEROCOPY.")
 
-    def _is_local(self, address: Address) -> bool:
+    def _is_local(self, address: IpAddress) -> bool:
         return address.is_loopback or address in self._own
 
     def _connections(self, ends: _Ends) -> Iterator[Finding | Outbound]:
         """A connection survives only if the container holds both of its ends."""
-        listeners = {item.near[1]: item for item in self._tcp if item.state == _LISTEN}
+        listeners = {item.near[1]: item for item in self._tcp if item.state == LISTEN}
         for held, state, near, far, unread in self._tcp:
-            if state == _LISTEN:
+            if state == LISTEN:
                 if unread and self._has_closed_caller(near[1]):
                     what = f"{held.holder} has not accepted a message for its port {near[1]}."
                     yield finding("lost-data", what)
             elif far is None or (far, near) in ends:
                 continue
             elif not self._is_local(far[0]):
-                if state == _ESTABLISHED and near[1] not in listeners:
+                if state == ESTABLISHED and near[1] not in listeners:
                     yield Outbound(held.holder, *far, near[1])
-            elif state in (_CLOSE, _CLOSE_WAIT):
+            elif state in (CLOSE, CLOSE_WAIT):
                 if unread:
                     what = f"{held.holder} has not read the last {unread} bytes of a connection"
                     yield finding("lost-data", f"{what} within the pod.")
-            elif far[1] in listeners and (state in (_ESTABLISHED, _SYN_SENT) or self._waits(near)):
+            elif far[1] in listeners and (state in (ESTABLISHED, SYN_SENT) or self._waits(near)):
                 what = f"{listeners[far[1]].held.holder} has not accepted a connection"
                 yield finding("lost-data", f"{what} that {held.holder} made to port {far[1]}.")
-            elif state == _ESTABLISHED and not listeners.keys() & {near[1], far[1]}:
+            elif state == ESTABLISHED and not listeners.keys() & {near[1], far[1]}:
                 yield Outbound(held.holder, *far, near[1])
 
     def _waits(self, caller: Endpoint) -> bool:
-        return any(far == caller and state == _CLOSE_WAIT for _, far, state, _ in self._queued())
+        return any((row.far_address, row.far_port) == caller for row in self._closed_callers())
 
     def _has_closed_caller(self, port: int) -> bool:
         # The FIN counts as one byte.
         return any(
-            near[1] == port and self._is_local(far[0]) and state == _CLOSE_WAIT and unread > 1
-            for near, far, state, unread in self._queued()
+            row.near_port == port and self._is_local(row.far_address) and row.unread > 1
+            for row in self._closed_callers()
         )
 
-    def _queued(self) -> Iterator[tuple[Endpoint, Endpoint, int, int]]:
-        """The pod's connections that no process holds."""
-        for table in ("tcp", "tcp6"):
-            with suppress(FileNotFoundError):
-                rows = atomicfile.read_text(f"/proc/{self._init}/net/{table}").splitlines()[1:]
-                for _, near, far, state, queues, _, _, _, _, inode, *_ in map(str.split, rows):
-                    if inode == "0":
-                        unread = int(queues.partition(":")[2], 16)
-                        yield _listed(near), _listed(far), int(state, 16), unread
+    def _closed_callers(self) -> list[SocketRow]:
+        """The pod's connections that their client has closed before they were accepted."""
+        rows = socket_tables.rows(self._init, "tcp")
+        return [row for row in rows if not row.inode and row.state == CLOSE_WAIT]
 
     def _unix_connections(self) -> Iterator[Finding]:
         every = unix_diag.sockets()
@@ -219,25 +222,14 @@ def _loses_datagrams(line: socket.socket) -> bool:
 def _tcp(held: Descriptor, line: socket.socket) -> _Tcp:
     state = line.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 1)[0]
     host, port, *_ = line.getsockname()
-    near = _plain(ipaddress.ip_address(host.partition("%")[0])), port
-    if state == _LISTEN:
+    near = plain(ipaddress.ip_address(host.partition("%")[0])), port
+    if state == LISTEN:
         return _Tcp(held, state, near, None, has_input(line.fileno()))
     far, is_v4 = None, line.family == socket.AF_INET
     # Unlike getpeername, this answers while a connection is being made, and after it has ended.
     with suppress(OSError):
         name = line.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, 16 if is_v4 else 28)
         address = ipaddress.ip_address(name[4:8] if is_v4 else name[8:24])
-        far = _plain(address), int.from_bytes(name[2:4], "big")
+        far = plain(address), int.from_bytes(name[2:4], "big")
     (unread,) = struct.unpack("i", fcntl.ioctl(line, termios.FIONREAD, bytes(4)))
     return _Tcp(held, state, near, far, unread)
-
-
-def _listed(field: str) -> Endpoint:
-    """/proc/net/tcp prints an address in words of 32 bits."""
-    words, _, port = field.partition(":")
-    numbers = [int(words[at : at + 8], 16) for at in range(0, len(words), 8)]
-    return _plain(ipaddress.ip_address(struct.pack(f"{len(numbers)}I", *numbers))), int(port, 16)
-
-
-def _plain(address: Address) -> Address:
-    return getattr(address, "ipv4_mapped", None) or address

@@ -5,19 +5,24 @@ import ipaddress
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, get_args
 
 import msgspec
-import tomli
 
-from warmpod.api import address, units
+from warmpod.api import address, toml, units
 from warmpod.api.errors import WarmpodError, printable, quoted
 from warmpod.api.settings import Floor, Rule, Settings
 from warmpod.api.spelling import nearest
 
 DEFAULT_PATH = "/etc/warmpod/config.toml"
-MAX_BYTES = 1 << 20
+MAX_BYTES = 64 << 10
+_LONG_TIMEOUTS = (
+    "capture.dump_timeout",
+    "capture.ready_timeout",
+    "gpu.timeout",
+    "restore.timeout",
+    "sleep.wake_timeout",
+)
 _BARE_SHARE = re.compile(r"(?m)^([ \t]*(?:store\.)?min_free[ \t]*=[ \t]*)([0-9.]+ ?%)")
 
 
@@ -125,29 +130,24 @@ def load(path: str | None = None) -> Settings:
     return parse(data, printable(path))
 
 
-def doubts(path: str | None) -> list[str]:
-    """A sentence on each value that loads, but probably does not mean what its writer meant."""
-    found = []
-    with suppress(OSError, WarmpodError), open(path or DEFAULT_PATH, "rb") as file:
-        for key, value in _flatten(_document(file.read(MAX_BYTES + 1), "")):
-            with suppress(ValueError):
-                number, unit = units.split_quantity(str(value))
-                if number and not unit and (meant := _likely_meaning(key, number)):
-                    found.append(f"{key} = {number:g} is read as {meant}.")
-    return found
-
-
-def _likely_meaning(key: str, number: float) -> str:
+def _likely_meaning(key: str, written: object) -> str:
+    """What its writer may have meant, if a value is ambiguous."""
+    try:
+        number, unit = units.split_quantity(str(written))
+    except ValueError:
+        return ""
+    is_duration = KEYS[key][1].form == "duration"
+    if unit == "m" and is_duration and (key == "store.expire_after" or "M" in str(written)):
+        return f'"{number:g}min" for minutes, or "{30 * number:g}d" for months'
+    if unit or not number:
+        return ""
     if key == "store.min_free" and number < 1 << 20:
         size = f'"{number:g}Gi"'
         likely = f'"{100 * number:g}%"' if number < 1 else f'"{number:g}%" or {size}'
-        return f"{int(number)} bytes; you may mean {likely if number < 100 else size}"
+        return likely if number < 100 else size
     if key == "store.expire_after" and number < 3600:
-        return f'{number:g} seconds, so `gc` removes nearly all; you may mean "{number:g}d"'
-    is_long = key in ("capture.ready_timeout", "capture.dump_timeout", "restore.timeout")
-    if (is_long or key in ("gpu.timeout", "sleep.wake_timeout")) and number < 60:
-        return f'{number:g} seconds; you may mean "{number:g}m"'
-    return ""
+        return f'"{number:g}d" or "{number:g}s"'
+    return f'"{number:g}m" or "{number:g}s"' if key in _LONG_TIMEOUTS and number < 60 else ""
 
 
 def parse(data: bytes, path: str) -> Settings:
@@ -157,6 +157,10 @@ def parse(data: bytes, path: str) -> Settings:
             raise WarmpodError(
                 f"{path}: unknown key {quoted(key)}",
                 f"The nearest valid one is {nearest(key, KEYS)}. All of them: {', '.join(KEYS)}.",
+            )
+        if meant := _likely_meaning(key, value):
+            raise WarmpodError(
+                f"{path}: {key} = {quoted(str(value))} is ambiguous", f"Write {meant}."
             )
         kind, rule = KEYS[key]
         try:
@@ -183,13 +187,13 @@ def text_of(data: bytes) -> str:
 
 def _document(data: bytes, path: str) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
-        raise WarmpodError(f"{path}: larger than 1 MiB", "Check that this is warmpod's config.")
+        raise WarmpodError(f"{path}: larger than 64 KiB", "Check that this is warmpod's config.")
     try:
-        return tomli.loads(text_of(data))
+        return toml.loads(text_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise WarmpodError(f"{path}: line {line} is not UTF-8", "Save the file as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise WarmpodError(
             f"{path}: not valid TOML: {printable(str(error))}",
             'Write each setting as key = "value".',

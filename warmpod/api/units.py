@@ -20,7 +20,8 @@ def split_quantity(text: str) -> tuple[float, str]:
 
 def parse_duration(text: str) -> float:
     number, unit = split_quantity(text)
-    if unit not in _SECONDS:
+    # Elsewhere M means months.
+    if unit not in _SECONDS or text.rstrip().endswith("M"):
         raise ValueError(text)
     return number * _SECONDS[unit]
 

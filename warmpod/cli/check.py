@@ -48,10 +48,13 @@ def report(sources: list[Callable[[], list[Review]]], as_json: bool) -> None:
     else:
         for found in reviews:
             _print(found, is_trial)
-        if not reviews and not status:
-            print(
-                "The input has no pod template. If an operator makes the pods, check one of those."
-            )
+    if not reviews and not status:
+        print(
+            "warmpod: The input has no pod template, so nothing was checked. If an operator makes"
+            " the pods, check one of those: kubectl get pod NAME -o yaml | warmpod check",
+            file=sys.stderr,
+        )
+        status = _UNREADABLE
     sys.stdout.flush()
     is_blocked = any(remark.grade is Grade.BLOCKER for r in reviews for remark in r.remarks)
     if status or is_blocked:
@@ -71,13 +74,14 @@ def in_file(file: str) -> list[Review]:
 
 
 def in_text(data: bytes, shown: str) -> list[Review]:
-    templates = manifests.templates(data, shown)
+    templates, unread = manifests.read(data, shown)
     for template in templates:
         if problem := pod_schema.problem(template.pod):
             detail = f"{shown}:{template.line(*problem[0])}: {problem[1]}"
             raise WarmpodError(detail, "Kubernetes would refuse that too.")
     reviews = ((template, review.of(shown, template)) for template in templates)
-    return [found for template, found in reviews if found.mode or not _is_helm_hook(template)]
+    wanted = [found for template, found in reviews if found.mode or not _is_helm_hook(template)]
+    return [*wanted, *(review.of_unread(shown, *about) for about in unread)]
 
 
 def _is_helm_hook(template: manifests.Template) -> bool:
@@ -93,6 +97,8 @@ def _print(found: Review, is_trial: bool) -> None:
     count = sum(remark.grade is Grade.BLOCKER for remark in found.remarks)
     names = printable(" and ".join(found.containers))
     verdict = f"{count} blocker{'s' * (count > 1)}" if count else f"nothing blocks {names}"
+    if not count and found.kind not in manifests.TEMPLATE_PATHS:
+        verdict = f"nothing in its template blocks {names}"
     missing = "" if found.mode else f" Add {PREFIX}snapshot: auto to its pod template."
     print(f"{subject}: {verdict}.{missing}")
     for remark in found.remarks:

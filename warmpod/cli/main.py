@@ -55,7 +55,4 @@ def main() -> None:
     arguments = parser(("serve",) if sys.argv[1:2] == ["serve"] else _MODULES).parse_args()
     with reporting_errors("warmpod"):
         settings = arguments.load(arguments)
-        path = getattr(arguments, "with_config", None) or arguments.config
-        for doubt in config.doubts(path):
-            print(f"warmpod: warning: {path or config.DEFAULT_PATH}: {doubt}", file=sys.stderr)
         arguments.run(settings, arguments)

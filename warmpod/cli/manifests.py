@@ -1,23 +1,39 @@
 """Find the pod templates in Kubernetes manifests, and the line of each of their fields."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import yaml
 
+from warmpod.api.annotations import PREFIX
 from warmpod.api.errors import WarmpodError, printable
 
-MAX_BYTES = 32 << 20
+MAX_BYTES = 16 << 20
 MAX_DEPTH = 100
-# In one pod template, with its aliases expanded.
-MAX_VALUES = 200_000
+# In one file. Each takes about 400 bytes.
+MAX_VALUES = 400_000
+# In one pod template, and in all of a file's, with their aliases expanded.
+MAX_IN_POD, MAX_IN_PODS = 20_000, 200_000
 
 Path = tuple[str | int, ...]
 
 _TAG = "tag:yaml.org,2002:"
 # These hold schemas and text, in which anything may look like a pod.
 _WITHOUT_PODS = ("CustomResourceDefinition", "ConfigMap", "Secret")
+# Kubernetes makes these kinds' pods from the template at this path, and changes nothing in it.
+TEMPLATE_PATHS = {
+    "Pod": (),
+    "PodTemplate": ("template",),
+    "CronJob": ("spec", "jobTemplate", "spec", "template"),
+    **dict.fromkeys(
+        ("DaemonSet", "Deployment", "Job", "ReplicaSet", "ReplicationController", "StatefulSet"),
+        ("spec", "template"),
+    ),
+}
+_BUILT_IN_GROUPS = ("", "apps", "batch")
+_TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "template", "annotations", "items")
+_REFUSED = "Kubernetes would refuse that too."
 # JSON writes an emoji as two of these, which YAML lacks. No rule depends on such a character.
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 # What editors and web pages leave in a line, unseen.
@@ -45,15 +61,26 @@ class Template(NamedTuple):
         )
 
 
-def templates(data: bytes, file: str) -> list[Template]:
+class Contents(NamedTuple):
+    templates: list[Template]
+    # The line, kind and name of each annotated object whose pods have no template in it.
+    unread: list[tuple[int, str, str]]
+
+
+def read(data: bytes, file: str) -> Contents:
     """YAML or JSON. Raises WarmpodError with the file's name and the line."""
     if len(data) > MAX_BYTES:
         raise WarmpodError(f"{file}: larger than {MAX_BYTES >> 20} MiB", "Check it in parts.")
     data = _SURROGATE.sub(rb"\\ufffd", data)
     try:
-        _require_shallow(data, file)
+        _require_small(data, file)
+        search = _Search(file)
         documents = list(yaml.compose_all(data, yaml.CSafeLoader))
-        return [found for document in documents for found in _Document(file).search(document)]
+        found = [each for document in documents for each in search.in_document(document)]
+        return Contents(found, search.unread)
+    except RecursionError:
+        # Aliases can nest deeper than the text does.
+        raise _too_deep(file, 1) from None
     except yaml.MarkedYAMLError as error:
         lines = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
         began = f", {error.context} from line {lines[-1]}" if error.context else ""
@@ -68,14 +95,23 @@ def templates(data: bytes, file: str) -> list[Template]:
         raise WarmpodError(f"{file}:{line}: {error.reason}", "Save it as UTF-8 text.") from None
 
 
-def _require_shallow(data: bytes, file: str) -> None:
+def _require_small(data: bytes, file: str) -> None:
     """The library composes by recursion in C, which a deep file would crash."""
-    depth = 0
+    depth = values = 0
     for event in yaml.parse(data, yaml.CSafeLoader):
+        values += isinstance(event, yaml.NodeEvent)
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH and event.start_mark:
             raise _too_deep(file, event.start_mark.line + 1)
+        if values > MAX_VALUES:
+            raise WarmpodError(f"{file}: more than {MAX_VALUES:,} values", "Check it in parts.")
+
+
+def misspelling(name: str, known: Iterable[str]) -> str:
+    """The known name that differs from this one only in case, dashes or underscores, if any."""
+    plain = re.sub("[-_]", "", name).lower()
+    return next((each for each in known if each != name and each.lower() == plain), "")
 
 
 def _too_deep(file: str, line: int) -> WarmpodError:
@@ -87,30 +123,86 @@ def _line(node: yaml.Node) -> int:
     return int(node.start_mark.line) + 1
 
 
-class _Document:
+class _Search:
     def __init__(self, file: str) -> None:
         self._file, self._constructor = file, yaml.constructor.SafeConstructor()
+        self.unread: list[tuple[int, str, str]] = []
+        self._values = self._inherited = 0
         self._seen: set[int] = set()
+        self._scanned: set[int] = set()
         self._merged: dict[int, dict[str, tuple[yaml.Node, yaml.Node]]] = {}
 
-    def search(self, document: yaml.Node) -> Iterator[Template]:
+    def in_document(self, document: yaml.Node) -> Iterator[Template]:
         if isinstance(document, yaml.ScalarNode) and document.tag != f"{_TAG}null":
             raise WarmpodError(
                 f"{self._file}:{_line(document)}: this is text, and not a Kubernetes object",
                 "Give manifests, or the output of `helm template`.",
             )
-        if self._text(document, "apiVersion").endswith("v1") and not self._text(document, "kind"):
-            detail = f"{self._file}:{_line(document)}: this object has no kind"
-            raise WarmpodError(detail, "Kubernetes would refuse that too.")
+        for item in document.value if isinstance(document, yaml.SequenceNode) else [document]:
+            if item.tag != f"{_TAG}null":
+                self._require_spelling(item)
+                for field in ("kind", "apiVersion"):
+                    if not self._text(item, field):
+                        raise self._refused(item, f"this object has no {field}")
         return self._search(document, None)
+
+    def _refused(self, node: yaml.Node, what: str) -> WarmpodError:
+        return WarmpodError(f"{self._file}:{_line(node)}: {printable(what)}", _REFUSED)
+
+    def _require_spelling(self, node: yaml.Node | None) -> None:
+        for name, (key, _) in self._fields(node).items():
+            if meant := misspelling(name, _TOP_FIELDS):
+                raise self._refused(key, f"{name} must be written {meant}")
+
+    def _require_understood(self, node: yaml.Node) -> None:
+        """For an object. Of two that lack a --- between them, only the second would be read."""
+        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for key, _ in reversed(node.value if names.count("kind") > 1 else []):
+            if key.value == "kind":
+                detail = f"{self._file}:{_line(key)}: this object has a second kind"
+                raise WarmpodError(detail, "Put a line of --- between two manifests.")
+        self._require_spelling(node)
+        kind, group = self._text(node, "kind"), self._text(node, "apiVersion").rpartition("/")[0]
+        if group not in _BUILT_IN_GROUPS:
+            return
+        if meant := misspelling(kind, TEMPLATE_PATHS):
+            raise self._refused(node, f"kind {kind} must be written {meant}")
+        if kind in TEMPLATE_PATHS:
+            path = (*TEMPLATE_PATHS[kind], "spec", "containers")
+            for depth in range(len(path) + 1):
+                if not self._at(node, *path[:depth]):
+                    raise self._refused(node, f"this {kind} has no {'.'.join(path[:depth])}")
+                self._require_spelling(self._at(node, *path[:depth]))
 
     def _search(self, node: yaml.Node, owner: yaml.Node | None) -> Iterator[Template]:
         if id(node) in self._seen or isinstance(node, yaml.ScalarNode):
             return
-        if self._text(node, "kind") in _WITHOUT_PODS:
+        kind = self._text(node, "kind")
+        # A reference to an object has its kind too, and no metadata.
+        is_object = kind and self._text(node, "apiVersion") and self._at(node, "metadata")
+        if not (is_object or (kind and not owner)):
+            yield from self._search_inside(node, owner)
             return
-        if (self._text(node, "kind") and self._text(node, "apiVersion")) or not owner:
-            owner = node if self._text(node, "kind") else None
+        self._require_understood(node)
+        found = [] if kind in _WITHOUT_PODS else list(self._search_inside(node, node))
+        if not found and kind not in _WITHOUT_PODS and self._mentions_us(node):
+            self.unread.append((_line(node), kind, self._text(node, "metadata", "name")))
+        yield from found
+
+    def _mentions_us(self, node: yaml.Node) -> bool:
+        """Whether a key in it is one of warmpod's annotations."""
+        pending = [node]
+        for each in pending:
+            is_list = isinstance(each, yaml.SequenceNode)
+            fields = self._fields(each)
+            if any(name.lower().startswith(PREFIX) for name in fields):
+                return True
+            if id(each) not in self._scanned:
+                self._scanned.add(id(each))
+                pending += each.value if is_list else [value for _, value in fields.values()]
+        return False
+
+    def _search_inside(self, node: yaml.Node, owner: yaml.Node | None) -> Iterator[Template]:
         if owner and self._at(node, "spec", "containers"):
             # Any other kind with its own containers is only part of a pod that an operator makes.
             if owner is not node or self._text(node, "kind") == "Pod":
@@ -124,6 +216,7 @@ class _Document:
     def _template(self, node: yaml.Node, owner: yaml.Node) -> Template:
         lines: dict[Path, int] = {(): _line(node)}
         pod = {}
+        self._require_spelling(node)
         for name in ("metadata", "spec"):
             if (part := self._at(node, name)) and (value := self._value(part, (name,), lines)):
                 pod[name] = value
@@ -140,9 +233,11 @@ class _Document:
         lines.setdefault(path, _line(node))
         if len(path) > MAX_DEPTH:
             raise _too_deep(self._file, _line(node))
-        if len(lines) > MAX_VALUES:
-            detail = f"{self._file}:{lines[()]}: a pod with more than {MAX_VALUES} values"
-            raise WarmpodError(detail, "Check its aliases.")
+        self._values += 1
+        if len(lines) > MAX_IN_POD or self._values > MAX_IN_PODS:
+            limits = f"{MAX_IN_POD:,} values in a pod, or {MAX_IN_PODS:,} in all pods"
+            detail = f"{self._file}:{lines[()]}: more than {limits}"
+            raise WarmpodError(detail, "Check its aliases, or check the file in parts.")
         if isinstance(node, yaml.SequenceNode):
             items = (self._value(item, (*path, n), lines) for n, item in enumerate(node.value))
             return list(items)
@@ -180,6 +275,10 @@ class _Document:
                         "For a chart, check the output of `helm template`.",
                     )
             self._merged[id(node)] = inherited | own
+            self._inherited += len(inherited)
+            if self._inherited > MAX_VALUES:
+                detail = f"{self._file}:{_line(node)}: << merges more than {MAX_VALUES:,} values"
+                raise WarmpodError(detail, "Check its aliases.")
         return self._merged[id(node)]
 
     def _at(self, node: yaml.Node | None, *path: str) -> yaml.Node | None:

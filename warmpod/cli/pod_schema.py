@@ -1,13 +1,14 @@
 """The types of the fields that the rules read. On a node, the API server has checked them."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from warmpod.api.errors import printable
-from warmpod.cli.manifests import Path
+from warmpod.cli.manifests import Path, misspelling
 
 
 class _Header(Struct):
@@ -85,6 +86,10 @@ class _Volume(Struct):
 
 class _Spec(Struct, rename="camel"):
     containers: Annotated[list[_Container], Meta(min_length=1)]
+    host_network: bool = False
+    host_pid: bool = msgspec.field(default=False, name="hostPID")
+    host_ipc: bool = msgspec.field(default=False, name="hostIPC")
+    share_process_namespace: bool = False
     init_containers: list[_Container] = []
     volumes: list[_Volume] = []
     security_context: dict[str, Any] = {}
@@ -100,11 +105,23 @@ class _Pod(Struct):
 
 
 def problem(pod: dict[str, Any]) -> tuple[Path, str] | None:
-    """The first field that Kubernetes would refuse for its type, and why."""
+    """The first field that Kubernetes would refuse for its type or its spelling, and why."""
     try:
-        msgspec.convert(pod, _Pod)
+        return next(_misspelt(pod, msgspec.convert(pod, _Pod), ()), None)
     except msgspec.ValidationError as error:
         what, _, place = str(error).partition(" - at `$")
         path = tuple(int(w) if w.isdigit() else w for w in re.findall(r"\w+", place))
         return path, printable(f"{place.strip('.`') or 'the pod'}: {what[0].lower()}{what[1:]}")
-    return None
+
+
+def _misspelt(written: Any, parsed: object, path: Path) -> Iterator[tuple[Path, str]]:
+    if isinstance(parsed, list):
+        for index, item in enumerate(parsed):
+            yield from _misspelt(written[index], item, (*path, index))
+    elif isinstance(parsed, Struct):
+        fields = dict(zip(parsed.__struct_encode_fields__, parsed.__struct_fields__, strict=True))
+        for name, value in written.items():
+            if name in fields:
+                yield from _misspelt(value, getattr(parsed, fields[name]), (*path, name))
+            elif meant := misspelling(name, fields):
+                yield (*path, name), printable(f"{name} must be written {meant}")

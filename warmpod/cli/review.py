@@ -11,11 +11,12 @@ from warmpod.api import annotations, probes
 from warmpod.api.annotations import PREFIX, Annotations, Mode
 from warmpod.api.errors import SnapshotError, printable, quoted
 from warmpod.api.events import Reason
-from warmpod.cli.manifests import Path, Template
+from warmpod.cli.manifests import TEMPLATE_PATHS, Path, Template
 from warmpod.cri_proxy.planning import blockers, choice, environment, head_start
 from warmpod.cri_proxy.planning.podspec import PodSpec
 
 _ANNOTATIONS = ("metadata", "annotations")
+_CHECK_A_POD = "Check one of its pods: kubectl get pod NAME -o yaml | warmpod check"
 _SETS = ("StatefulSet", "LeaderWorkerSet", "JobSet")
 _NO_GPU_METRICS = re.compile("--allow-(gpu-)?metrics[= ](false|0|off)", re.IGNORECASE)
 
@@ -79,6 +80,12 @@ def of(file: str, template: Template) -> Review:
     return Review(file, template.line(), template.kind, template.name, mode, names, sorted(remarks))
 
 
+def of_unread(file: str, line: int, kind: str, name: str) -> Review:
+    text = f"this {kind} has warmpod's annotations and no pod template, so it was not checked."
+    remark = Remark(line, _sentence(f"{text} {_CHECK_A_POD}"), Grade.BLOCKER)
+    return Review(file, line, kind, name, Mode.AUTO, [], [remark])
+
+
 def _sentence(text: str) -> str:
     is_word = text.split()[0].isalpha() and text.split()[0].islower()
     return printable(text[0].upper() + text[1:] if is_word else text, 1000)
@@ -106,6 +113,9 @@ def _of_workload(
     if request.mode is Mode.CAPTURE and template.kind != "Pod":
         text = choice.LEFT_ON_CAPTURE.format(f"{template.kind}/{template.name}")
         yield Grade.CAVEAT, (*_ANNOTATIONS, keys["snapshot"]), f"{text} Set it to auto."
+    if template.kind not in TEMPLATE_PATHS:
+        text = f"an operator makes the pods of a {template.kind}, and may add a command or probes."
+        yield Grade.CAVEAT, (), f"{text} {_CHECK_A_POD}"
     if template.kind in _SETS:
         yield Grade.CAVEAT, (), "each member has its own snapshot, and so starts cold once."
     if pod.spec.get("hostIPC"):

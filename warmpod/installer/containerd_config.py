@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import tomli
 import tomlkit
 
+from warmpod.api import toml
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.handlers import OURS, is_ours
@@ -128,7 +128,7 @@ def _meaning(text: str) -> Table | None:
         return {key: value for key, value in inner.items() if value != {}}
 
     try:
-        document = tomli.loads(text)
+        document = toml.loads(text)
     except ValueError:
         return None
     for runtimes in _runtime_tables(document):
@@ -175,7 +175,7 @@ def _wrapped_copies(
 
 def _parse(path: str, data: bytes | None, fix: str) -> Table:
     try:
-        return tomli.loads(edits.text(data).removeprefix("\ufeff"))
+        return toml.loads(edits.text(data).removeprefix("\ufeff"))
     except ValueError as error:
         detail = f"{printable(path)} is not valid TOML: {printable(str(error))}"
         raise WarmpodError(detail, fix) from None

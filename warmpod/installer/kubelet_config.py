@@ -9,8 +9,7 @@ import os
 import re
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+import yaml
 
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.installer import edits
@@ -34,18 +33,11 @@ def config_files(command: CommandLine) -> list[str]:
 def document(path: str, data: bytes | None) -> dict[str, Any]:
     text = edits.text(data).removeprefix("\ufeff")
     try:
-        found = json.loads(text) if text.lstrip()[:2] in ('{"', "{\n") else _yaml(text)
-    except (ValueError, YAMLError) as error:
+        found = json.loads(text) if text.lstrip()[:2] in ('{"', "{\n") else yaml.safe_load(text)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = printable(" ".join(str(error).split()))
         raise WarmpodError(f"{printable(path)} cannot be read: {cause}", "Correct it.") from None
     return found if isinstance(found, dict) else {}
-
-
-def _yaml(text: str) -> object:
-    reader = YAML(typ="safe", pure=True)
-    # The kubelet accepts them too.
-    reader.allow_duplicate_keys = True
-    return reader.load(text)
 
 
 def configured(command: CommandLine, read: Read = edits.read) -> dict[str, Any]:

@@ -149,8 +149,7 @@ def _own_config(request: InstallOptions, containerd: str, runtimes: tuple[str, .
 
 
 def _units(request: InstallOptions, layout: NodeLayout) -> dict[str, bytes]:
-    # Every release has this name, so the proxy starts even after pip has gone back to an older one.
-    command = [sys.executable, "-I", "-m", "cli", "serve"]
+    command = [sys.executable, "-I", "-m", "warmpod.cli", "serve"]
     command += ["--config", request.config_path, "--fallback-config", LAST_GOOD]
     reconciling = [sys.executable, "-I", "-m", "warmpod.cli", "reconcile"]
     service = units.service(f"/bin/sh {LAUNCHER}", layout.kubelet_unit)

@@ -7,11 +7,12 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from warmpod.api import config
 from warmpod.api.errors import WarmpodError, printable
-from warmpod.cri_proxy.supervision import workers
+from warmpod.api.settings import Settings
 from warmpod.installer import cri, edits, health, record, systemd, units
 from warmpod.installer.edits import Edit, Role
-from warmpod.installer.proposal import Proposal
+from warmpod.installer.proposal import LAST_GOOD, Proposal
 from warmpod.installer.record import Record
 from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.sleep_calls import Call
@@ -187,8 +188,11 @@ def uninstall(node: Record, changes: list[Edit], step: ShowStep, timeout: float)
 
 
 def _wake_all() -> None:
-    """Their workers exit afterwards. They are found by their processes: the config may be wrong."""
-    folders = [StateDir(path) for _, command, path in workers.running() if command == "sleep"]
+    """Their workers exit afterwards. The config may be wrong, so it takes the last good one."""
+    settings = Settings()
+    with suppress(WarmpodError):
+        settings = config.load(LAST_GOOD)
+    folders = list(filter(sleep_calls.has_worker, StateDir.all(settings)))
     leave = functools.partial(sleep_calls.ask, call=Call.UNINSTALL, seconds=_WAKE_WAIT)
     parallel.each(leave, folders, len(folders))
 

@@ -59,10 +59,11 @@ def secret(get: Get, namespace: str, name: str) -> dict[str, str]:
         if error.code != HTTPStatus.NOT_FOUND or "secrets" not in str(error):
             raise
         return {}
-    return {
-        f"{name}/{key}": hashlib.sha256(base64.b64decode(value)).hexdigest()[:32]
-        for key, value in data.items()
-    }
+    return {f"{name}/{key}": digest(base64.b64decode(value)) for key, value in data.items()}
+
+
+def digest(value: bytes) -> str:
+    return hashlib.sha256(value).hexdigest()[:32]
 
 
 def proof(snapshot_id: str, digest: str) -> str:

@@ -23,7 +23,7 @@ RESTORED = "restored"
 JOURNAL = "dirty.msgpack"
 LOG = "wrapper.log"
 ORDERS, REPLIES, CALL, HOLD, DETACHED = "orders", "replies", "call", "hold", "detached"
-_LOCK_TRIES, _LOCK_PAUSE = 1000, 0.002
+_LOCK_WAIT, _LOCK_PAUSE = 2, 0.002
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 
 replace = msgspec.structs.replace
@@ -96,30 +96,22 @@ class StateDir:
         return {note: int(leader) for note, leader in leaders.items() if leader.isdigit()}
 
     def read_plan(self) -> Plan:
-        raw = self._read(self.plan, dict[str, Any], plan.FORMAT)
-        if raw["format"] == 1:
-            from warmpod.lifecycle import format_1
-
-            raw = format_1.plan(raw)
-        found: Plan = msgspec.convert(raw, Plan)
+        found: Plan = self._read(self.plan, Plan, plan.FORMAT)
         return found
 
     def read_state(self) -> ContainerState:
         try:
             found: ContainerState = self._read(self.state, ContainerState, state.FORMAT)
         except FileNotFoundError:
-            # The record is written before the plan, except in format 1, which had none.
-            if not os.path.exists(self.plan):
-                return ContainerState()
-            from warmpod.lifecycle import format_1
-
-            return format_1.state(self.path, self.read_plan())
+            return ContainerState()
         return found
 
-    def update(self, change: Callable[[ContainerState], ContainerState]) -> ContainerState:
+    def update(
+        self, change: Callable[[ContainerState], ContainerState], patience: float = _LOCK_WAIT
+    ) -> ContainerState:
         """One atomic write. Raises BlockingIOError if a stopped process is in the middle of one."""
         with closing(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)) as directory:
-            _lock_soon(directory)
+            _lock_soon(directory, patience)
             after = change(self.read_state())
             atomicfile.write(self.state, after)
             if after.restored_at and not os.path.exists(self.restored):
@@ -146,9 +138,9 @@ class StateDir:
             raise ValueError(f"{path}: {newer}") from None
 
 
-def _lock_soon(directory: int) -> None:
-    """The proxy serves every pod on the node, so it must never wait long for a worker."""
-    for _ in range(_LOCK_TRIES):
+def _lock_soon(directory: int, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
         with suppress(BlockingIOError):
             return fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
         time.sleep(_LOCK_PAUSE)

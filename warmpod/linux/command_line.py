@@ -2,9 +2,10 @@
 
 import itertools
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, processes, procfs
 
 
 class CommandLine(NamedTuple):
@@ -37,11 +38,8 @@ def of(pid: int) -> CommandLine:
 
 def find(program: str) -> CommandLine | None:
     """The command line of the first process of that name that is not in a container."""
-    for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc")))):
-        try:
-            name = atomicfile.read_text(f"/proc/{pid}/comm").strip()
-            if name == program and os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid"):
+    for pid, name in processes.on_node().items():
+        with suppress(*procfs.GONE):
+            if name == program:
                 return of(pid)
-        except (FileNotFoundError, ProcessLookupError):
-            continue
     return None

@@ -38,6 +38,17 @@ def tree(init: int) -> list[int]:
     return found
 
 
+def on_node() -> dict[int, str]:
+    """The name of each process that is in no container. A pod's process can take any name."""
+    found = {}
+    for pid in sorted(map(int, filter(str.isdigit, os.listdir("/proc")))):
+        # A process may exit at any time, and a sandbox may hide its init even from root.
+        with suppress(*GONE, PermissionError):
+            if os.path.samefile(namespace(pid, "pid"), "/proc/self/ns/pid"):
+                found[pid] = atomicfile.read_text(f"/proc/{pid}/comm").strip()
+    return found
+
+
 def by_inner_pid(init: int) -> dict[int, int]:
     """Map each pid in the container's own namespace to the node's, parents first."""
     depth = len(status(init)["NSpid"].split()) - 1

@@ -1,4 +1,4 @@
-"""Hold every thread of a process tree still. Neither the processes nor their parents can tell."""
+"""The one binding of ptrace. Neither a traced process nor its parent can tell."""
 
 import ctypes
 import errno
@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from warmpod.linux import processes, procfs, syscalls
+from warmpod.linux import parallel, processes, procfs, syscalls
 
 T = TypeVar("T")
 # Takes the number of a system call and its arguments. Raises OSError.
@@ -36,8 +36,18 @@ _CS_64, _RESTART_UNLESS_HANDLED = 0x33, -514
 _INTERRUPTED = (0, 19, 43, 45, 47, 288)
 
 
+class InterruptedCall(NamedTuple):
+    thread: int
+    number: int
+    # The address after the instruction that made it.
+    place: int
+
+
 class Hold:
-    """If this process dies, the threads run on. A process that is inside `calling` is killed."""
+    """Holds every thread of a process tree still.
+
+    If this process dies, the threads run on. A process that is inside `calling` is killed.
+    """
 
     def __init__(self, init: int) -> None:
         # A tracer is one thread. When it ends, the kernel lets go of whatever it still has.
@@ -104,6 +114,34 @@ class Hold:
                     _restart_wait(thread)
                 else:
                     self._stopped.remove(thread)
+
+
+def restart_calls(calls: list[InterruptedCall], thaw: Callable[[], None]) -> None:
+    """Thaw frozen threads, and have them make these calls again in place of failing with EINTR."""
+
+    def restart() -> None:
+        seized = []
+        for call in calls:
+            # A thread that is gone, or has a debugger, sees the EINTR.
+            with suppress(OSError):
+                seized += [call] if _seize(call.thread) else []
+        thaw()
+        deadline = time.monotonic() + _STOP_WAIT
+        for call in seized:
+            with suppress(OSError):
+                if _await_stop(call.thread, deadline):
+                    _restart(call)
+
+    # When the thread ends, the kernel lets go of all that it still traces.
+    parallel.Background(restart).result()
+
+
+def _restart(call: InterruptedCall) -> None:
+    now = _registers(call.thread)
+    if (now[_RAX], now[_RIP]) == (-errno.EINTR, call.place):
+        now[_RAX], now[_ORIG_RAX] = _RESTART_UNLESS_HANDLED, call.number
+        _request(_SETREGS, call.thread, data=now)
+    _request(_DETACH, call.thread)
 
 
 def _request(kind: int, thread: int, address: int = 0, data: object = 0) -> None:

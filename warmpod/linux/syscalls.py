@@ -12,6 +12,7 @@ _libc.mmap.restype = ctypes.c_ssize_t
 
 _PR_SET_PDEATHSIG = 1
 _SYS_OPENAT2 = 437
+_PR_SET_NAME = 15
 # On x86-64, and in the table that arm64 and newer architectures share.
 _NUMBERS = {
     "fsopen": (430, 430),
@@ -61,6 +62,11 @@ def take_descriptor(pid: int, fd: int) -> int:
             if error.errno == errno.EBADF:
                 raise FileNotFoundError(f"descriptor {fd} has been closed") from None
             raise
+
+
+def name_process(name: str) -> None:
+    """For `ps` and `top`, which show its first 15 bytes."""
+    call("prctl", _PR_SET_NAME, name.encode())
 
 
 def signal_when_parent_dies(number: int) -> None:

@@ -13,6 +13,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
+from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.snapshot.ondisk import Snapshot, SnapshotState
 from warmpod.store.local import Store
@@ -151,11 +152,13 @@ def _remove(settings: Settings, removals: list[Removal]) -> list[Removal]:
 
 
 def _in_use(settings: Settings) -> set[str]:
-    """Those that a container here was captured into, or was or is about to be restored from."""
+    """Those of this node's containers. The kubelet may keep an exited one for minutes."""
     paths: set[str] = set()
     for folder in StateDir.all(settings):
         with suppress(OSError, ValueError):
-            paths.add(folder.read_state().snapshot)
+            state = folder.read_state()
+            if state.phase is not Phase.STOPPED:
+                paths.add(state.snapshot)
     return paths
 
 

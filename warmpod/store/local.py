@@ -179,6 +179,16 @@ class Store:
                         with suppress(OSError):
                             os.rmdir(os.path.dirname(container))
 
+    def namespaces(self) -> list[str]:
+        return list(_folders(self._snapshots))
+
+    def forget_namespace(self, name: str) -> None:
+        """Remove the notes on its workloads, unless it still has a snapshot."""
+        top = os.path.join(self._snapshots, name)
+        with _locked(self._snapshots, fcntl.LOCK_EX):
+            if not glob.glob(f"{glob.escape(top)}/*/*/*/"):
+                shutil.rmtree(top, ignore_errors=True)
+
     def sweep(self) -> None:
         """Remove the staging folders of processes that died."""
         for name in _folders(self._staging):

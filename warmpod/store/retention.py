@@ -91,6 +91,9 @@ def enforce(
         return found
     store = Store(settings.store_dir)
     removed = [(snapshot, why) for snapshot, why in found if store.remove(snapshot, wait=False)]
+    for name in store.namespaces():
+        if judge.namespace(name) is None:
+            store.forget_namespace(name)
     gone = {snapshot.id for snapshot, _ in removed}
     left = {holding.namespace for _, holding in held if holding.id not in gone}
     if (now := left & (known | judge.living)) != known:

@@ -33,8 +33,10 @@ class Throughput:
         """None while it is too early to say."""
         self._forget(now)
         if self._samples:
-            (then, first), (latest, done) = self._samples[0], self._samples[-1]
-            if done == self.total and now - latest < self._window:
+            then, first = self._samples[0]
+            _, done = self._samples[-1]
+            # It may then wait for a restore that is reading it, which is no stall.
+            if done == self.total:
                 return 0
             if done > first and now - then >= _LEAST_SAMPLE:
                 return (self.total - done) * (now - then) / (done - first)

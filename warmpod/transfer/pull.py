@@ -115,12 +115,8 @@ class _Fetch:
         self._packs: list[str] | None = None
 
     def run(self, progress: Progress) -> None:
-        artifact, span = self._artifact, self._artifact.descriptor.span
-        # An earlier release logged the numbers of whole blobs.
-        numbers = [int(line) for line in self._log.lines if line.isdigit()]
-        for line in (whole := [incoming.range_line(n * span, (n + 1) * span) for n in numbers]):
-            self._log.add(line)
-        self._note(*self._log.lines, *whole)
+        artifact = self._artifact
+        self._note(*self._log.lines)
         has_ranges = isinstance(self._source, RangeSource)
         every = pieces.of(artifact, has_ranges)
         missing = [piece for piece in every if not self._received.has(piece.start, piece.end)]

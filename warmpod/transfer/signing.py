@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import msgspec
 from cryptography.exceptions import InvalidSignature, InvalidTag
+from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -21,18 +22,18 @@ from warmpod.linux import atomicfile
 from warmpod.transfer import crypto
 from warmpod.transfer.crypto import EncryptionKey, EncryptionKeys
 
-FORMAT = 1
+FORMAT = 2
 _HALF = 32
-# Each key encrypts one record.
-_NONCE = bytes(crypto.NONCE_BYTES)
+_HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
 class _Statement(msgspec.Struct, frozen=True):
     namespace: str
-    # Both are empty if the body is not encrypted.
+    # Empty if the body is not encrypted.
     recipient: str
-    ephemeral: bytes
     body: bytes
+    # Only in format 1.
+    ephemeral: bytes = b""
 
 
 class _Signed(msgspec.Struct, frozen=True):
@@ -54,14 +55,11 @@ def is_signed(data: bytes) -> bool:
 
 
 def sign(key: EncryptionKey, namespace: str, recipient: str, body: bytes) -> bytes:
-    ephemeral = b""
     if recipient:
-        own = X25519PrivateKey.generate()
-        ephemeral = own.public_key().public_bytes_raw()
-        shared = own.exchange(X25519PublicKey.from_public_bytes(_raw(recipient)[_HALF:]))
-        body = _cipher(shared, ephemeral, recipient).encrypt(_NONCE, body, _aad(public_key(key)))
-    statement = msgspec.msgpack.encode(_Statement(namespace, recipient, ephemeral, body))
-    signature = _signing(key).sign(_aad("") + statement)
+        theirs = X25519PublicKey.from_public_bytes(_raw(recipient)[_HALF:])
+        body = _HPKE.encrypt(body, theirs, info=_context(FORMAT, public_key(key)))
+    statement = msgspec.msgpack.encode(_Statement(namespace, recipient, body))
+    signature = _signing(key).sign(_context(FORMAT) + statement)
     return msgspec.json.encode(_Signed(FORMAT, public_key(key), statement, signature))
 
 
@@ -86,7 +84,7 @@ def verify(
         )
     try:
         signer = Ed25519PublicKey.from_public_bytes(_raw(signed.signer)[:_HALF])
-        signer.verify(signed.signature, _aad("") + signed.statement)
+        signer.verify(signed.signature, _context(signed.format) + signed.statement)
         said = msgspec.msgpack.decode(signed.statement, type=_Statement)
         if said.namespace != namespace:
             detail = f"{what} was signed for namespace {quoted(said.namespace)}"
@@ -98,11 +96,10 @@ def verify(
                 f"{what} is encrypted for the key {quoted(said.recipient)}, which this node lacks",
                 "Promote it again, with --recipient as `warmpod key public` prints it here.",
             )
-        theirs = X25519PublicKey.from_public_bytes(said.ephemeral)
-        cipher = _cipher(
-            _agreeing(own[said.recipient]).exchange(theirs), said.ephemeral, said.recipient
-        )
-        return cipher.decrypt(_NONCE, said.body, _aad(signed.signer))
+        private, context = _agreeing(own[said.recipient]), _context(signed.format, signed.signer)
+        if signed.format == 1:
+            return _decrypt_format_1(said, private, context)
+        return _HPKE.decrypt(said.body, private, info=context)
     except (InvalidSignature, InvalidTag, ValueError):
         detail = f"{what} does not match its signature, so it was forged or altered"
         raise SnapshotError(Reason.SNAPSHOT_UNTRUSTED, detail) from None
@@ -120,10 +117,12 @@ def _raw(public: str) -> bytes:
     return base64.urlsafe_b64decode(public.removeprefix(address.KEY_PREFIX) + "==")
 
 
-def _cipher(shared: bytes, ephemeral: bytes, recipient: str) -> AESGCM:
-    context = hashlib.sha256(ephemeral + recipient.encode()).hexdigest()
-    return AESGCM(EncryptionKey(shared).for_purpose(f"promotion {context}"))
+def _decrypt_format_1(said: _Statement, private: X25519PrivateKey, context: bytes) -> bytes:
+    shared = private.exchange(X25519PublicKey.from_public_bytes(said.ephemeral))
+    parties = hashlib.sha256(said.ephemeral + said.recipient.encode()).hexdigest()
+    cipher = AESGCM(EncryptionKey(shared).for_purpose(f"promotion {parties}"))
+    return cipher.decrypt(bytes(crypto.NONCE_BYTES), said.body, context)
 
 
-def _aad(signer: str) -> bytes:
-    return f"warmpod promotion {FORMAT} {signer}\0".encode()
+def _context(version: int, signer: str = "") -> bytes:
+    return f"warmpod promotion {version} {signer}\0".encode()

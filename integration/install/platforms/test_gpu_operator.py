@@ -1,11 +1,11 @@
 """As NVIDIA's toolkit does: it writes containerd's whole config to a drop-in, and deletes it."""
 
 import pytest
-import tomli
 import tomlkit
 
 from integration import cluster, expect
 from integration.machine import platforms
+from warmpod.api import toml
 
 DROP_IN = "/etc/containerd/conf.d/99-nvidia.toml"
 PLUGIN = "io.containerd.grpc.v1.cri"
@@ -24,7 +24,7 @@ def test_gpu_operator(namespace):
     _, first = expect.cloned(namespace, cluster.template("plain"))
     binary = "/usr/local/nvidia/toolkit/nvidia-container-runtime"
     cluster.run("install", "-D", "/opt/src/integration/standin/nvidia-container-runtime", binary)
-    table = tomli.loads(cluster.run("containerd", "config", "dump").stdout)["plugins"][PLUGIN]
+    table = toml.loads(cluster.run("containerd", "config", "dump").stdout)["plugins"][PLUGIN]
     runtimes = table["containerd"]["runtimes"]
     runtimes["nvidia"] = runtimes["runc"] | {"options": {"BinaryName": binary}}
     handler = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}

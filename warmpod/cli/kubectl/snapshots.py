@@ -5,6 +5,7 @@ import functools
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ from warmpod.cli import output, workloads
 from warmpod.cli.commands import ABOUT_ID, ABOUT_IDS, Commands, add_scope
 from warmpod.cli.kubectl.client import Client
 from warmpod.kube import selectors
+from warmpod.kube.api import ApiError
 from warmpod.kube.objects import Action, Listed, Order
 from warmpod.store import usage
 
@@ -160,14 +162,29 @@ def change(action: Action, client: Client, arguments: argparse.Namespace) -> Non
     for copies in [named(found, word, namespace) for word in arguments.ids] or found:
         for node in copies.by_node:
             by_node[node] += [] if is_for_all else [copies.first.id]
-    if is_for_all and not by_node:
+    if is_for_all and not by_node and action is Action.REMOVE:
         # The shared store may still have some.
-        by_node = {report.metadata.name: [] for report in client.reports(namespace)[:1]}
+        by_node = {_any_node(client): []}
     orders = [
         Order(node, action, tuple(ids), in_shared_store=not (is_for_all and index))
         for index, (node, ids) in enumerate(by_node.items())
     ]
     _on_each(client, orders, _DONE[action], arguments.json)
+
+
+def _any_node(client: Client) -> str:
+    """One that runs warmpod."""
+    for namespace in (client.namespace, ""):
+        # Few users may read the reports of other namespaces.
+        with suppress(ApiError):
+            for report in client.reports(namespace):
+                return report.metadata.name
+    raise WarmpodError(
+        f"No node reports on namespace {quoted(client.namespace)}, so none was asked, and the"
+        " shared store may still have its snapshots",
+        f"Start an annotated pod there and try again, or on a node run `warmpod rm"
+        f" --shared --namespace {printable(client.namespace)}`.",
+    )
 
 
 def pull(client: Client, arguments: argparse.Namespace) -> None:

@@ -76,9 +76,8 @@ def kubeconfig(settings: Settings) -> str:
 
 
 def config_file(path: str | None) -> str:
-    if doubts := config.doubts(path):
-        raise Concern(" ".join(doubts), "Add the unit, and run `warmpod install`.")
-    return "has no doubtful value"
+    config.load(path)
+    return "is valid"
 
 
 def files() -> str:

@@ -1,5 +1,6 @@
-"""A store in Google Cloud Storage or Azure Blob Storage. obstore finds the credentials."""
+"""A store in S3, Google Cloud Storage or Azure Blob Storage. obstore finds the credentials."""
 
+import configparser
 import datetime
 import io
 import os
@@ -9,34 +10,36 @@ from typing import Any
 
 import obstore
 from obstore import exceptions
-from obstore.store import AzureStore, GCSStore
+from obstore.store import AzureStore, GCSStore, S3Store
 
 from warmpod.api.address import Address, StoreKind
-from warmpod.transfer.backends import interface
+from warmpod.transfer.backends import credentials, interface
 from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream, failing_as
 
 _ERRORS = (exceptions.BaseError, OSError, ValueError)
+_KINDS = {StoreKind.S3: S3Store, StoreKind.GCS: GCSStore, StoreKind.AZURE: AzureStore}
 _TAKEN = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
 # An upload holds one part of each blob in memory. A part has at least 5 MiB.
 _PART, _READ = 8 << 20, 1 << 20
 
 
 class Bucket:
-    def __init__(self, address: Address, endpoint: str) -> None:
+    def __init__(self, address: Address, endpoint: str, region: str = "") -> None:
         self._address = address
         silence = datetime.timedelta(seconds=interface.SILENCE)
         client: Any = {"connect_timeout": "5s", "timeout": "1h", "read_timeout": silence}
-        client["allow_http"] = endpoint.startswith("http://")
         if authority := os.environ.get("SSL_CERT_FILE"):
             with open(authority, "rb") as file:
                 client["root_certificate"] = file.read()
         options: Any = {"prefix": address.path or None, "client_options": client}
         options["retry_config"] = {"max_retries": 1, "retry_timeout": silence}
-        is_google = address.kind is StoreKind.GCS
-        if endpoint:
-            options["config"] = {"base_url" if is_google else "endpoint": endpoint}
-        with failing_as(self, *_ERRORS):
-            self._store = (GCSStore if is_google else AzureStore)(address.place, **options)
+        kind: Any = _KINDS[address.kind]
+        with failing_as(self, *_ERRORS, configparser.Error):
+            config = _s3_config(region) if kind is S3Store else {}
+            if endpoint:
+                config["base_url" if kind is GCSStore else "endpoint"] = endpoint
+            client["allow_http"] = config.get("endpoint", endpoint).startswith("http://")
+            self._store = kind(address.place, config=config, **options)
 
     def __str__(self) -> str:
         return str(self._address)
@@ -57,9 +60,16 @@ class Bucket:
         return False
 
     def names(self, prefix: str) -> list[str]:
-        """The library takes a prefix only up to a slash."""
-        found = (key.removeprefix("records/") for key in self._keys("records"))
-        return [name for name in found if name.startswith(prefix)]
+        """The library takes a prefix only up to a slash. S3 lists in order, from any key on."""
+        start, found = f"records/{prefix}", []
+        is_s3 = self._address.kind is StoreKind.S3
+        with failing_as(self, *_ERRORS):
+            for page in obstore.list(self._store, "records", offset=start[:-1] if is_s3 else None):
+                keys = [item["path"] for item in page]
+                found += [key.removeprefix("records/") for key in keys if key.startswith(start)]
+                if is_s3 and keys[-1][: len(start)] > start:
+                    break
+        return found
 
     def delete(self, name: str) -> None:
         self._delete(f"records/{name}")
@@ -105,6 +115,17 @@ class Bucket:
     def _delete(self, key: str) -> None:
         with failing_as(self, *_ERRORS), suppress(FileNotFoundError):
             obstore.delete(self._store, key)
+
+
+def _s3_config(region: str) -> dict[str, str]:
+    """The library reads the variables itself, and no file."""
+    profile = credentials.aws_profile()
+    config = {name.removeprefix("AWS_").lower(): value for name, value in profile.items()}
+    from_variables = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    in_file = config.pop("endpoint_url", "")
+    if from_variables or in_file:
+        config["endpoint"] = from_variables or in_file
+    return config | ({"region": region} if region else {})
 
 
 class _Parts:

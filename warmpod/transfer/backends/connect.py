@@ -13,20 +13,16 @@ from warmpod.transfer.backends.interface import Remote
 
 def load_library(where: Address) -> None:
     """Import the backend early, so that its load time does not count against store.timeout."""
-    names = {StoreKind.S3: "s3", StoreKind.REGISTRY: "registry", StoreKind.FOLDER: "folder"}
+    names = {StoreKind.REGISTRY: "registry", StoreKind.FOLDER: "folder"}
     importlib.import_module(f"warmpod.transfer.backends.{names.get(where.kind, 'buckets')}")
 
 
 def to(where: Address, settings: Settings) -> Remote:
     credentials.load()
-    if where.kind in (StoreKind.GCS, StoreKind.AZURE):
+    if where.kind in (StoreKind.S3, StoreKind.GCS, StoreKind.AZURE):
         from warmpod.transfer.backends.buckets import Bucket
 
-        return Bucket(where, settings.store.endpoint)
-    if where.kind is StoreKind.S3:
-        from warmpod.transfer.backends.s3 import S3
-
-        return S3(where, settings.store.endpoint, settings.store.region)
+        return Bucket(where, settings.store.endpoint, settings.store.region)
     if where.kind is StoreKind.REGISTRY:
         from warmpod.transfer.backends.registry import Registry
 

@@ -1,5 +1,6 @@
 """The folder of a node's credentials for its shared store. It has the layout of a Secret."""
 
+import configparser
 import os
 import re
 
@@ -7,6 +8,27 @@ from warmpod.linux import atomicfile
 
 FOLDER = "/etc/warmpod/store"
 _VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|DOCKER|SSL|REQUESTS|HTTPS?|NO)_[A-Z0-9_]+")
+_PROFILE_KEYS = (
+    "aws_access_key_id",
+    "aws_secret_access_key",
+    "aws_session_token",
+    "endpoint_url",
+    "region",
+)
+
+
+def aws_profile() -> dict[str, str]:
+    """The plain values in ~/.aws that no variable overrides. Raises configparser.Error."""
+    files = configparser.ConfigParser(interpolation=None)
+    files.read(os.path.expanduser(f"~/.aws/{name}") for name in ("config", "credentials"))
+    name = os.environ.get("AWS_PROFILE", "default")
+    found = {}
+    for section in filter(files.has_section, (f"profile {name}", name)):
+        for key in filter(files[section].__contains__, _PROFILE_KEYS):
+            found[f"AWS_{key.removeprefix('aws_').upper()}"] = files[section][key]
+    if {"AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"} & os.environ.keys():
+        found = {key: found[key] for key in ("AWS_ENDPOINT_URL", "AWS_REGION") if key in found}
+    return {key: value for key, value in found.items() if key not in os.environ}
 
 
 def load() -> None:

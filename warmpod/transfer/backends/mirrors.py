@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import msgspec
-import tomli
 
+from warmpod.api import toml
 from warmpod.linux import atomicfile
 
 log = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ def _url(text: str, is_whole: bool) -> str:
 
 def _read(path: str) -> dict[str, Any]:
     try:
-        return tomli.loads(atomicfile.read_bytes(path).decode("utf-8-sig"))
+        return toml.loads(atomicfile.read_bytes(path).decode("utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -1,1 +1,0 @@
-"""Installed nodes start the proxy with `python -m cli`, so this name must stay."""

@@ -1,3 +1,0 @@
-from warmpod.cli.main import main
-
-main()

@@ -1,0 +1,130 @@
+"""Begins a container's captures and checkpoints, and sees that each ends with an outcome."""
+
+import asyncio
+from contextlib import ExitStack
+
+from warmpod.api.errors import SnapshotError, as_snapshot_error
+from warmpod.api.events import Event, Outcome, Reason
+from warmpod.cri_proxy.forward import failing_open
+from warmpod.cri_proxy.planning.planner import PlannedCapture
+from warmpod.cri_proxy.supervision.capture import Capture
+from warmpod.cri_proxy.supervision.context import Context
+from warmpod.cri_proxy.supervision.pause import PauseCover
+from warmpod.cri_proxy.supervision.recovery import Recovery
+from warmpod.cri_proxy.supervision.workers import Worker, WorkerLost
+from warmpod.lifecycle import messages
+from warmpod.lifecycle.state import CAPTURING, Phase
+from warmpod.snapshot.archive import CheckpointRequest
+
+# How long a finished capture may go on relaying the connections that its gate held.
+_LINGER = 660
+
+
+class Captures:
+    def __init__(self, context: Context, cover: PauseCover, recovery: Recovery) -> None:
+        self._context, self._cover, self._recovery = context, cover, recovery
+        self.current: Capture | None = None
+
+    def begin(self, planned: PlannedCapture) -> tuple[Capture, asyncio.Task[None]]:
+        context = self._context
+        capture = Capture(context.services, context.folder, planned, self._cover)
+        self.current = capture
+        if context.is_stopping:
+            capture.cancel()
+        return capture, context.operate(self._see_through(capture))
+
+    async def on_demand(self, name: str) -> Outcome:
+        """Raises SnapshotError."""
+        context = self._context
+        self._require_idle()
+        planned = await context.services.planner.on_demand(context.folder, context.record, name)
+        try:
+            self._require_idle()
+            context.folder.move(Phase.GATED)
+        except BaseException:
+            planned.claim.end(None)
+            raise
+        capture, running = self.begin(planned)
+        await asyncio.shield(running)
+        lost = Outcome(Event.NOT_CAPTURED, "the capture broke off", Reason.INTERNAL_ERROR)
+        return capture.outcome or lost
+
+    async def checkpoint(self, request: CheckpointRequest) -> messages.Done:
+        context = self._context
+        done = messages.Done(Reason.INTERRUPTED, "the container is not running")
+
+        async def write() -> None:
+            nonlocal done
+            try:
+                with await context.services.worker("checkpoint", context.folder, request) as worker:
+                    done = await worker.result()
+            except Exception as error:  # noqa: BLE001 - the caller is told
+                done = messages.Done(_failure(error).reason, _failure(error).detail)
+            finally:
+                await self._recovery.settle()
+
+        if not context.exited.is_set() and context.phase() is not Phase.RESTORING:
+            # A dump is not stopped half-way for a caller that has left.
+            await asyncio.shield(context.operate(write()))
+        return done
+
+    async def weigh(self, outcome: Outcome) -> Outcome:
+        """Score the outcome if it ends the current capture."""
+        capture = self.current
+        is_ending = outcome.event in (Event.CAPTURED, Event.NOT_CAPTURED)
+        if not (capture and is_ending and capture.outcome is None):
+            return outcome
+        capture.outcome = capture.explained(outcome)
+        if not capture.is_cancelled and capture.planned.plan.on_demand is None:
+            await self._context.services.scores.not_captured(capture.planned.plan, capture.outcome)
+        return capture.outcome
+
+    async def _see_through(self, capture: Capture) -> None:
+        context = self._context
+        failure = SnapshotError(Reason.INTERNAL_ERROR, "the capture could not record its outcome")
+        try:
+            await self._run_worker(capture)
+        except Exception as error:  # noqa: BLE001 - the container runs on, and the cause is reported
+            failure = _failure(error)
+        finally:
+            with failing_open("ending a capture"):
+                context.end((Phase.PLANNED, *CAPTURING), failure.outcome(Event.NOT_CAPTURED))
+                await context.reports.flush()
+            capture.listening.set()
+            outcome = capture.outcome
+            made = outcome.snapshot if outcome and outcome.event is Event.CAPTURED else None
+            capture.planned.claim.end(made)
+            await self._recovery.settle()
+            self.current = None
+            self._cover.resume()
+            context.services.scores.sweep()
+            if context.followed_up.is_set() and not context.exited.is_set():
+                context.watch(self._recovery.release())
+
+    async def _run_worker(self, capture: Capture) -> None:
+        context = self._context
+        with ExitStack() as stack:
+            worker = await context.services.worker("capture", context.folder, capture.planned.plan)
+            await capture.run(stack.enter_context(worker))
+            if not context.exited.is_set():
+                stack.pop_all()
+                context.watch(_linger(worker)).add_done_callback(lambda _: worker.kill())
+
+    def _require_idle(self) -> None:
+        context = self._context
+        if context.exited.is_set() or context.is_stopping:
+            raise SnapshotError(Reason.INTERRUPTED, "the container is stopping")
+        state = context.folder.read_state()
+        if self.current or state.phase is not Phase.RUNNING or state.undo:
+            detail = f"pod {context.record.pod.name} is already being captured"
+            raise SnapshotError(Reason.CAPTURE_IN_PROGRESS, detail)
+
+
+async def _linger(worker: Worker) -> None:
+    await asyncio.wait([asyncio.ensure_future(worker.exited())], timeout=_LINGER)
+
+
+def _failure(error: Exception) -> SnapshotError:
+    if isinstance(error, WorkerLost):
+        return SnapshotError(Reason.INTERNAL_ERROR, str(error))
+    return as_snapshot_error(error)

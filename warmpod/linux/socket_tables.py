@@ -1,0 +1,45 @@
+"""The TCP and UDP sockets of a process's network namespace."""
+
+import ipaddress
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from warmpod.linux import atomicfile
+
+IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+# A UDP socket without a peer is in the state CLOSE.
+ESTABLISHED, SYN_SENT, CLOSE, CLOSE_WAIT, LISTEN = 1, 2, 7, 8, 10
+
+
+class SocketRow(NamedTuple):
+    near_port: int
+    far_port: int
+    state: int
+    unread: int
+    # 0 if no process holds it.
+    inode: int
+    # Left as the kernel prints it, because a table may have 100,000 rows.
+    far_words: str
+
+    @property
+    def far_address(self) -> IpAddress:
+        words = self.far_words
+        numbers = [int(words[at : at + 8], 16) for at in range(0, len(words), 8)]
+        return plain(ipaddress.ip_address(struct.pack(f"{len(numbers)}I", *numbers)))
+
+
+def rows(pid: int, protocol: str) -> Iterator[SocketRow]:
+    for table in (protocol, f"{protocol}6"):
+        # A node may have no IPv6.
+        with suppress(FileNotFoundError):
+            for line in atomicfile.read_text(f"/proc/{pid}/net/{table}").splitlines()[1:]:
+                _, near, far, state, queues, _, _, _, _, inode, *_ = line.split()
+                ports = int(near[-4:], 16), int(far[-4:], 16)
+                yield SocketRow(*ports, int(state, 16), int(queues[-8:], 16), int(inode), far[:-5])
+
+
+def plain(address: IpAddress) -> IpAddress:
+    return getattr(address, "ipv4_mapped", None) or address
