@@ -147,6 +147,16 @@ def test_container_is_killed_if_its_pages_go_with_the_worker_and_the_proxy(names
     assert pod.ready(restarts=1).get("/digest")
 
 
+def test_server_that_crashes_below_a_shell_does_not_pass_its_probes(namespace):
+    command = ["sh", "-c", "python3 /app/idle.py 1; exec sleep 1000"]
+    pod = asleep(namespace.start(sleeping.template(command=command)).ready())
+
+    cluster.run("kill", "-9", init_of(pod))
+
+    cluster.wait_for(lambda: not pod.container()["ready"], pod.story)
+    assert "nothing listens on port 8000" in pod.event("Awake")["message"]
+
+
 def test_gpu_work_keeps_it_awake_and_a_cuda_call_wakes_it_but_no_probe(namespace, driver_faults):
     probe = {"httpGet": {"path": "/devices", "port": 8000}} | TIGHT
     pod = namespace.start(gpus.on_gpus(annotations=sleeping.annotations(), livenessProbe=probe))

@@ -107,8 +107,14 @@ class Agents:
     def __init__(self, folder: StateDir, plan: Plan, init: int) -> None:
         self._folder, self._plan, self._init = folder, plan, init
         self._silent: set[int] = set()
+        # The processes that have begun a task.
+        self.heard: set[int] = set()
         # Found by the rehearsal: agents that run hooks, but will not take another identity.
         self.spent: set[int] = set()
+
+    @property
+    def has_silent(self) -> bool:
+        return bool(self._silent)
 
     def rehearse(self) -> dict[int, dict[str, str]]:
         """The processes whose agent will answer in a restored pod.
@@ -181,6 +187,7 @@ class Agents:
                     working.discard(pid)
                     if state == "begun":
                         working.add(pid)
+                        self.heard.add(pid)
                     elif state == "done":
                         results[pid] = text
                     elif state == "failed":

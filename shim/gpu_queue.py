@@ -72,20 +72,18 @@ class _Owner:
     def __init__(self, settings: Settings, driver: Driver) -> None:
         self._settings, self._driver = settings, driver
         # The calls that tell containers to sleep. Each ends when its container has left the GPU.
-        self._calls: dict[str, threading.Thread] = {}
+        self._calls: dict[str, tuple[threading.Thread, GpuClaim]] = {}
 
     def decide(self) -> None:
-        leaving = {name for name, call in self._calls.items() if call.is_alive()}
+        leaving = {name: claim for name, (call, claim) in self._calls.items() if call.is_alive()}
         claims, inventory = room.claims_and_inventory(self._settings, self._driver)
+        claims = leaving | claims
         wanted = {gpu for claim in claims.values() if not claim.is_granted for gpu in claim.needs}
         holders = {}
         for folder in StateDir.all(self._settings):
             name = folder.container_id
             if name not in claims and (holder := _holder(folder, wanted, inventory)):
-                if name in leaving:
-                    claims[name] = GpuClaim(dict(holder.held), is_granted=True)
-                else:
-                    holders[name] = holder
+                holders[name] = holder
         # A GPU that has fallen off the bus has no room.
         free = dict.fromkeys(wanted, 0) | {each.gpu.uuid: each.free for each in inventory.devices}
         turn = self._settings.sleep.turn
@@ -99,8 +97,9 @@ class _Owner:
         for name in decision.put_to_sleep:
             call = Call.YIELD if holders[name].is_idle else Call.DRAIN
             about = StateDir.of(self._settings, name), call, self._settings.sleep.wake_timeout
-            self._calls[name] = threading.Thread(target=sleep_calls.ask, args=about, daemon=True)
-            self._calls[name].start()
+            thread = threading.Thread(target=sleep_calls.ask, args=about, daemon=True)
+            self._calls[name] = thread, GpuClaim(dict(holders[name].held), is_granted=True)
+            thread.start()
 
 
 def _holder(folder: StateDir, wanted: set[str], inventory: Inventory) -> Holder | None:

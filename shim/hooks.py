@@ -15,7 +15,7 @@ from warmpod.lifecycle.state import Undo, replace
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import processes, procfs
 from warmpod.shim import control
-from warmpod.shim.agents import Agents, TaskError, TaskTimeout
+from warmpod.shim.agents import Agents, TaskError, TaskTimeout, has_agent
 from warmpod.shim.oci.runc import Runc
 from warmpod.snapshot.answers import MAX_BYTES
 from warmpod.snapshot.manifest import Engine
@@ -123,12 +123,14 @@ class Hooks:
 
     def hold_requests(self) -> set[str]:
         """Have new requests wait in the engine, and those in flight end. Returns the answers."""
-        return set(self._ask_engine("hold").values())
+        answers = self._ask_engine("hold")
+        return {*answers.values(), *(["silent"] if self.agents.has_silent else [])}
 
     def resume_after_sleep(self) -> None:
         """In two steps, because one API server brings the engine back for all."""
-        self.bring_back()
-        self._ask_engine("let-in")
+        for step in ("bring-back", "let-in"):
+            # One that has answered before may now be busy, and must not be passed over.
+            self._ask_engine(step, list(filter(has_agent, self.agents.heard)) or None)
 
     @contextmanager
     def prepared(self, keeps_cache: bool = False) -> Iterator[None]:

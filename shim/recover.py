@@ -11,6 +11,7 @@ from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
+from warmpod.linux import procfs
 from warmpod.shim import gpu_queue, pause, rollback
 from warmpod.shim.hooks import Hooks
 from warmpod.shim.oci.runc import Runc
@@ -44,7 +45,8 @@ def _wake(folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
         if not init or Undo.PAGES in folder.read_state().undo:
             raise SnapshotError(Reason.INTERRUPTED, "its sleep worker died, and took it along")
         if plan.container.gpus:
-            gpu_queue.wait_to_wake(folder, plan, lambda: plan.settings.sleep.wake_timeout)
+            usual = plan.settings.sleep.wake_timeout
+            gpu_queue.wait_to_wake(folder, plan, lambda: usual if procfs.is_alive(init) else 0)
             gpu_state.unwind(plan, init)
             Hooks(folder, plan, runc, init).resume_after_sleep()
     except SnapshotError as failure:

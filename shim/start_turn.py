@@ -29,7 +29,9 @@ _UNDER_WAY = (Phase.PLANNED, Phase.GATED, Phase.PAUSED, Phase.RESTORING)
 def main(folder: StateDir, supervision: Supervision) -> None:
     plan, patience = folder.read_plan(), supervision.receive(float)
     claim = _claim(plan)
-    steps.begin(Step.TAKE_TURN, claim.until - claim.since + patience)
+    # A claim that has run out is no longer in the queue.
+    patience = min(patience, (claim.until - claim.since) / 2)
+    steps.begin(Step.TAKE_TURN, claim.until - claim.since)
     try:
         try:
             gpu_queue.wait(plan.settings, folder, claim, lambda: patience)

@@ -31,10 +31,25 @@ def test_table_follows_unmaps_and_moves_as_a_page_table_would(seed):
         elif action == "remove":
             table.remove(start, start + size)
         else:
+            table.remove(new, min(start, new + size))
+            table.remove(max(new, start + size), new + size)
             table.move(start, new, size)
             model = {at: place for at, place in model.items() if not new <= at < new + size}
             model |= {at + new - start: place for at, place in taken.items()}
         assert by_address(table) == model
+
+
+def test_late_report_of_a_moves_old_range_spares_what_has_moved_there_since():
+    table = Extents([Extent(0, 10, "first", 0), Extent(20, 30, "second", 0)])
+
+    table.move(0, 40, 10)
+    table.move(20, 0, 10)
+    table.unmap(20, 30)
+    table.unmap(0, 10)
+
+    assert list(table) == [Extent(0, 10, "second", 0), Extent(40, 50, "first", 0)]
+    with pytest.raises(OSError, match="their order is not known"):
+        table.move(0, 40, 10)
 
 
 def test_only_whole_unchanged_pages_of_a_snapshots_step_are_reused():

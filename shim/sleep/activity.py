@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import time
+from collections import deque
 from collections.abc import Callable
 
 from warmpod.lifecycle.plan import Container
@@ -17,6 +18,8 @@ _IDLE_SHARE, _BURST = 0.05, 0.1
 # The tap costs CPU for each packet, and one is enough to show use. So past this many in a period,
 # it is closed for a period. The larger number leaves room for a long page of metrics.
 _PERIOD, _MOST_IN_USE, _MOST = 0.5, 40, 1500
+# In one second.
+_MOST_READS = 6
 
 
 class CpuMeter:
@@ -47,7 +50,10 @@ class Activity:
         self._init, self._pod, self._on_use = init, pod, on_use
         own, nodes = _packed(container.addresses), _packed(node)
         self._is_probing = is_probing
-        self.traffic = Traffic(container.sleep, own, nodes, container.has_company, self.sockets)
+        self._sockets, self._reads = Sockets(), deque[float](maxlen=_MOST_READS)
+        self.traffic = Traffic(
+            container.sleep, own, nodes, container.has_company, self._recent_sockets
+        )
         # Whether the latest sample found it doing something.
         self.is_at_work = False
         self.last_used, self.cause = time.monotonic(), ""
@@ -86,6 +92,13 @@ class Activity:
             self._pod.tcp_listeners(),
             self._pod.ends_of(processes.socket_inodes(processes.tree(self._init))),
         )
+
+    def _recent_sockets(self) -> Sockets:
+        """Reading them takes milliseconds, and a sidecar may open many connections."""
+        if len(self._reads) < _MOST_READS or time.monotonic() - self._reads[0] > 1:
+            self._reads.append(time.monotonic())
+            self._sockets = self.sockets()
+        return self._sockets
 
     async def listen(self) -> None:
         """Open the tap now, if it is closed."""

@@ -17,8 +17,8 @@ _PAGE = mmap.PAGESIZE
 _SMALLEST = 256 << 10
 # Locked, a device's, watched by userfaultfd, hugetlb, sealed, not copied by a fork, or the stack.
 _UNSAFE = {"lo", "io", "pf", "mm", "um", "uw", "ui", "ht", "sl", "dc", "wf", "gd"}
-# With these the kernel may write to the memory although every thread is held.
-_ASYNCHRONOUS = ("/[aio]", "anon_inode:[io_uring]")
+# With these the kernel or a GPU may write to the memory although every thread is held.
+_ASYNCHRONOUS = ("/[aio]", "anon_inode:[io_uring]", "/dev/nvidia")
 _ANONYMOUS = re.compile(
     r"^(\w+)-(\w+) rw.p \w+ \S+ 0 .*\n(?:[A-Z].*\n)*?"
     r"Anonymous: +(\d+) kB\n(?:[A-Z].*\n)*?AnonHugePages: +(\d+) kB\n(?:[A-Z].*\n)*?VmFlags:(.*)",

@@ -106,10 +106,8 @@ class Cycle(ExitStack):
         self._has_told_engine = True
         self._has_waiting_request = self.enter_context(self._hooks.agents.waiting_requests())
         answers = self._hooks.hold_requests()
-        if "busy" in answers:
-            raise Busy("its engine still has requests in flight")
         self._hooks.close_nvml()
-        # An agent from an earlier release's snapshot gives another answer.
+        # Otherwise it keeps its cache, and pauses at its next CUDA call as any server does.
         return answers == {"held"}
 
     def save(self, check: Callable[[], None], need_wake: Callable[[str], None]) -> None:
@@ -147,6 +145,8 @@ class Cycle(ExitStack):
         """What waits for the sleep to end without using the CPU or the network."""
         if pid := self._blocked.find():
             return f"{procfs.named(pid)} calls CUDA"
+        if not all(map(procfs.is_alive, self._cuda)):
+            return "one of its CUDA processes has exited"
         if self._has_waiting_request():
             return "a request waits in its engine"
         if self._pages and self._pages.pager.guard.poll() is not None:

@@ -23,6 +23,8 @@ class Extents:
     def __init__(self, extents: Iterable[Extent] = ()) -> None:
         # In order, and none overlaps another.
         self._extents = list(extents)
+        # After each move, the kernel also reports its old range as unmapped.
+        self._vacated: list[tuple[int, int]] = []
 
     def __iter__(self) -> Iterator[Extent]:
         return iter(self._extents)
@@ -47,10 +49,20 @@ class Extents:
                 rest.append(each.clipped(end, each.end))
         self._extents[touching] = rest
 
+    def unmap(self, start: int, end: int) -> None:
+        """By the time that a move's old range is reported, another thread may have moved there."""
+        if (start, end) in self._vacated:
+            self._vacated.remove((start, end))
+        else:
+            self.remove(start, end)
+
     def move(self, old: int, new: int, size: int) -> None:
         moved = self.within(old, old + size)
         self.remove(old, old + size)
-        self.remove(new, new + size)
+        if self.within(new, new + size):
+            # What was there has been unmapped or moved, and that has not been reported yet.
+            raise OSError("two threads changed the same mappings, and their order is not known")
+        self._vacated.append((old, old + size))
         for each in moved:
             self.add(each._replace(start=each.start + new - old, end=each.end + new - old))
 

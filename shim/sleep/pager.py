@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
-from warmpod.linux import cgroups, parallel, syscalls, userfault
+from warmpod.linux import parallel, syscalls, userfault
 from warmpod.linux.userfault import Kind, Message
 from warmpod.shim.memory.reader import Reader
 from warmpod.shim.sleep.extents import Extent, Extents
 from warmpod.snapshot.memory_map import MAX_STEP
 
 _PAGE = mmap.PAGESIZE
+_SO_SNDBUFFORCE = 32
 # Once the last descriptor of a userfaultfd is closed, missing pages read as zeros. So a second
 # process keeps them open, unread in the socket that is its stdout. If its stdin closes without a
 # line, the worker has died. It lies in the container's cgroups, so it outlives a kill of warmpod's.
@@ -56,6 +57,9 @@ class Pager(ExitStack):
         self._ready.register(self._exit, select.EPOLLIN | select.EPOLLONESHOT)
         self._to_guard, theirs = socket.socketpair()
         self.enter_context(self._to_guard)
+        # Nobody reads it, and each process takes a message. If it does fill up, the wake fails.
+        self._to_guard.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, 32 << 20)
+        self._to_guard.setblocking(False)
         with theirs:
             self.guard = subprocess.Popen(
                 ["sh", "-c", _GUARD, str(init)],
@@ -67,7 +71,6 @@ class Pager(ExitStack):
         self._server = threading.Thread(target=self._serve, daemon=True)
         self._server.start()
         self.callback(self._end)
-        cgroups.join_all_of(init, self.guard.pid)
 
     def adopt(self, fd: int, missing: Extents) -> None:
         with self._changed:
@@ -115,13 +118,16 @@ class Pager(ExitStack):
 
     def _load(self, reader: Reader, fd: int, near: Extent) -> None:
         """Supply what is still missing of that extent's block."""
-        for source, _ in reader.verified([near.block]):
+
+        def missing() -> list[Extent]:
+            with self._changed:
+                around = self._missing[fd].within(near.start - MAX_STEP, near.end + MAX_STEP)
+            return [extent for extent in around if extent.block is near.block]
+
+        for source, _ in reader.verified([near.block] if missing() else []):
             with self._copying():
-                with self._changed:
-                    around = self._missing[fd].within(near.start - MAX_STEP, near.end + MAX_STEP)
-                for extent in around:
-                    if extent.block is near.block:
-                        self._copy(fd, source, extent)
+                for extent in missing():
+                    self._copy(fd, source, extent)
 
     def _copy(self, fd: int, source: int, extent: Extent) -> None:
         at = extent.start
@@ -193,6 +199,8 @@ class Pager(ExitStack):
             self._need_wake("it started a process")
         elif event.kind == Kind.REMAP:
             missing.move(event.first, event.second, event.third)
+        elif event.kind == Kind.UNMAP:
+            missing.unmap(event.first, event.second)
         else:
             missing.remove(event.first, event.second)
 

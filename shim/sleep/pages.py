@@ -17,7 +17,16 @@ import msgspec
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
-from warmpod.linux import page_cache, parallel, processes, procfs, ptrace, syscalls, userfault
+from warmpod.linux import (
+    cgroups,
+    page_cache,
+    parallel,
+    processes,
+    procfs,
+    ptrace,
+    syscalls,
+    userfault,
+)
 from warmpod.shim.memory import process_memory
 from warmpod.shim.memory.spans import without
 from warmpod.shim.sleep import areas, pager
@@ -68,6 +77,7 @@ class Pages(ExitStack):
 
     def save(self, snapshot: str, check: Callable[[], None]) -> None:
         """`check` raises to give up."""
+        cgroups.join_all_of(self._init, self.pager.guard.pid)
         for inner, pid in processes.by_inner_pid(self._init).items():
             # A process may exit at any time.
             with suppress(*procfs.GONE):

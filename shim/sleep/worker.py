@@ -208,9 +208,9 @@ class _Worker:
         with ExitStack() as covered:
             try:
                 cycle.begin()
-                self._cover_probes(covered)
+                probed = self._cover_probes(covered)
                 self._fall_asleep(cycle, order)
-                self._stay_asleep(cycle)
+                self._stay_asleep(cycle, probed)
             except Busy as busy:
                 problem = str(busy)
             except Exception as error:  # noqa: BLE001 - it stays awake, and the cause is reported
@@ -231,7 +231,8 @@ class _Worker:
             callers.is_awake = True
         callers.answer(order, problem)
 
-    def _cover_probes(self, covered: ExitStack) -> None:
+    def _cover_probes(self, covered: ExitStack) -> set[int]:
+        """Returns the probed ports."""
         sockets, traffic = self._activity.sockets(), self._activity.traffic
         probes = tuple(probe for probe in self._sleep.probes if (probe.port, 0) in sockets.own)
         if probes:
@@ -240,6 +241,8 @@ class _Worker:
             covered.callback(lambda: self._pod.run(cover.end()))
             self._pod.run(cover.begin(self._pod.namespace))
             traffic.probers = cover.probers
+        own = {local for local, remote in sockets.own if not remote and local in sockets.served}
+        return {probe.port for probe in probes} or own
 
     def _fall_asleep(self, cycle: Cycle, order: Order | None) -> None:
         call = order.call if order else None
@@ -270,7 +273,7 @@ class _Worker:
             cycle.announce("on demand" if call else idle)
         self._callers.answer(order)
 
-    def _stay_asleep(self, cycle: Cycle) -> None:
+    def _stay_asleep(self, cycle: Cycle, probed: set[int]) -> None:
         callers = self._callers
         self._activity.restart_cpu_meter()
         with callers.changing():
@@ -278,6 +281,9 @@ class _Worker:
                 order.problem = "" if order.call is Call.SLEEP else "it is not awake"
             callers.orders.clear()
         while not self._is_wanted.wait(_TICK) and procfs.is_alive(self._init):
+            # The server may have crashed below a shell, and its probes must then fail.
+            if closed := probed - self._pod.tcp_listeners():
+                self._activity.note(f"nothing listens on port {min(closed)} any more")
             self._activity.sample(ours=cycle.guard)
             if cause := cycle.reason_to_wake():
                 self._activity.note(cause)

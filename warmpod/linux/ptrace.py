@@ -175,13 +175,25 @@ class _Caller:
         _request(_SETREGS, self._thread, data=now)
         for _ in ("entry", "exit"):
             _request(_SYSCALL, self._thread)
-            status = os.waitpid(self._thread, _ALL_OF_THIS_THREAD)[1]
+            status = self._await_status()
             if status >> 8 != _SYSCALL_STOP:
                 raise OSError(f"{procfs.named(self._thread)} was disturbed (status {status:#x})")
         result = int(_registers(self._thread)[_RAX])
         if result < 0:
             raise OSError(-result, f"system call {number}: {os.strerror(-result)}")
         return result
+
+    def _await_status(self) -> int:
+        """The death of a process's first thread is not reported while its others are traced."""
+        pause = 0.00002
+        while True:
+            found, status = os.waitpid(self._thread, os.WNOHANG | _ALL_OF_THIS_THREAD)
+            if found and os.WIFSTOPPED(status):
+                return status
+            if found or not procfs.is_alive(self._thread):
+                raise ProcessLookupError("the process was killed")
+            time.sleep(pause)
+            pause = min(2 * pause, 0.002)
 
     def put_back(self) -> None:
         # Only from this kind of stop does the kernel restart the thread's own system call.
