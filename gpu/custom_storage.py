@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from warmpod.gpu.device_memory import Gpus, Mapping
+from warmpod.gpu.device_memory import DeviceMapping, Gpus
 from warmpod.gpu.messages import Storage
 from warmpod.linux import page_cache, parallel
 from warmpod.linux.syscalls import closing
 from warmpod.snapshot import gpu_map, memory_map, ondisk
-from warmpod.snapshot.gpu_map import BLOCK, BLOCKS_PER_PACK, Extent, Pack
+from warmpod.snapshot.gpu_map import BLOCK, BLOCKS_PER_PACK, GpuExtent, Pack
 from warmpod.snapshot.ondisk import Layout
 from warmpod.store import incoming
 
@@ -26,7 +26,7 @@ _SPAN = BLOCK * BLOCKS_PER_PACK
 
 
 class _Job(NamedTuple):
-    mapping: Mapping
+    mapping: DeviceMapping
     start: int
     pack: Pack
 
@@ -58,7 +58,7 @@ def restore(
         gpus.complete(operation)
 
 
-def save(gpus: Gpus, layout: Layout, mapped: list[tuple[int, Mapping]]) -> None:
+def save(gpus: Gpus, layout: Layout, mapped: list[tuple[int, DeviceMapping]]) -> None:
     zeros, first = bytes(BLOCK), int.from_bytes(os.urandom(7), "big") >> 1
 
     def work(job: _Job, buffer: memoryview) -> None:
@@ -73,7 +73,7 @@ def save(gpus: Gpus, layout: Layout, mapped: list[tuple[int, Mapping]]) -> None:
 
     os.makedirs(layout.memory, mode=0o700, exist_ok=True)
     extents = [
-        Extent(pid, m.gpu, m.size, [Pack(0, []) for _ in range(0, m.size, _SPAN)])
+        GpuExtent(pid, m.gpu, m.size, [Pack(0, []) for _ in range(0, m.size, _SPAN)])
         for pid, m in mapped
     ]
     jobs = _by_turns(extents, [mapping for _, mapping in mapped])
@@ -87,7 +87,7 @@ def save(gpus: Gpus, layout: Layout, mapped: list[tuple[int, Mapping]]) -> None:
 def load(
     gpus: Gpus,
     layout: Layout,
-    mapped: list[tuple[int, Mapping]],
+    mapped: list[tuple[int, DeviceMapping]],
     await_pack: Callable[[int], None] | None = None,
 ) -> None:
     def work(job: _Job, buffer: memoryview) -> None:
@@ -130,7 +130,7 @@ def _read(fd: int, buffer: memoryview, position: int) -> int:
     return os.preadv(fd, [buffer], position)
 
 
-def _by_turns(extents: list[Extent], mappings: list[Mapping]) -> list[_Job]:
+def _by_turns(extents: list[GpuExtent], mappings: list[DeviceMapping]) -> list[_Job]:
     """So that all of the GPUs are busy at once."""
     each = (
         [_Job(mapping, index * _SPAN, pack) for index, pack in enumerate(extent.packs)]

@@ -37,7 +37,7 @@ class _RestoreArguments(ctypes.Structure):
     )
 
 
-class Mapping(NamedTuple):
+class DeviceMapping(NamedTuple):
     """Another process's memory on one GPU, mapped into this one."""
 
     # An index into the GPUs that `Gpus` was given.
@@ -47,11 +47,11 @@ class Mapping(NamedTuple):
     stream: int | None
 
 
-class Operation(NamedTuple):
+class DeviceOperation(NamedTuple):
     """A checkpoint or a restore that has begun. It cannot be called off."""
 
     handle: int
-    mappings: list[Mapping]
+    mappings: list[DeviceMapping]
 
 
 def raw_uuid(name: str) -> bytes:
@@ -86,13 +86,13 @@ class Gpus:
         """For this thread's later calls."""
         self.call("cuCtxSetCurrent", c_void_p(self._contexts[gpu]))
 
-    def begin_checkpoint(self, pid: int) -> Operation:
+    def begin_checkpoint(self, pid: int) -> DeviceOperation:
         arguments = _CheckpointArguments(ctypes.pointer(info := POINTER(_StorageInfo)()))
         self.use(0)
         self.call("cuCheckpointProcessCheckpoint", pid, byref(arguments))
         return self._operation(info.contents)
 
-    def begin_restore(self, pid: int, pairs: Sequence[tuple[str, str]]) -> Operation:
+    def begin_restore(self, pid: int, pairs: Sequence[tuple[str, str]]) -> DeviceOperation:
         table = ctypes.create_string_buffer(b"".join(raw_uuid(n) for pair in pairs for n in pair))
         out = ctypes.pointer(info := POINTER(_StorageInfo)())
         arguments = _RestoreArguments(
@@ -102,17 +102,17 @@ class Gpus:
         self.call("cuCheckpointProcessRestore", pid, byref(arguments))
         return self._operation(info.contents)
 
-    def complete(self, operation: Operation) -> None:
+    def complete(self, operation: DeviceOperation) -> None:
         self.use(0)
         self.call("cuCheckpointOperationComplete", c_void_p(operation.handle))
 
-    def _operation(self, info: _StorageInfo) -> Operation:
+    def _operation(self, info: _StorageInfo) -> DeviceOperation:
         mappings = []
         for device in info.devices[: info.count]:
             self.call("cuStreamGetCtx", c_void_p(device.stream), byref(context := c_void_p()))
             gpu = self._contexts.index(context.value)
-            mappings.append(Mapping(gpu, device.pointer, device.size, device.stream))
-        return Operation(info.handle, mappings)
+            mappings.append(DeviceMapping(gpu, device.pointer, device.size, device.stream))
+        return DeviceOperation(info.handle, mappings)
 
     @contextmanager
     def pinned(self, size: int) -> Iterator[memoryview]:
@@ -124,20 +124,20 @@ class Gpus:
         finally:
             self._cuda.cuMemFreeHost(address)
 
-    def read(self, mapping: Mapping, offset: int, into: memoryview) -> None:
+    def read(self, mapping: DeviceMapping, offset: int, into: memoryview) -> None:
         there, here = c_uint64(mapping.pointer + offset), c_void_p(page_cache.address_of(into))
         self._copy(mapping, "cuMemcpyDtoHAsync_v2", here, there, c_size_t(len(into)))
 
-    def write(self, mapping: Mapping, offset: int, data: memoryview) -> None:
+    def write(self, mapping: DeviceMapping, offset: int, data: memoryview) -> None:
         there, here = c_uint64(mapping.pointer + offset), c_void_p(page_cache.address_of(data))
         self._copy(mapping, "cuMemcpyHtoDAsync_v2", there, here, c_size_t(len(data)))
 
-    def clear(self, mapping: Mapping, offset: int, size: int) -> None:
+    def clear(self, mapping: DeviceMapping, offset: int, size: int) -> None:
         self._copy(
             mapping, "cuMemsetD8Async", c_uint64(mapping.pointer + offset), 0, c_size_t(size)
         )
 
-    def _copy(self, mapping: Mapping, name: str, *arguments: object) -> None:
+    def _copy(self, mapping: DeviceMapping, name: str, *arguments: object) -> None:
         """It waits for the copy, so the buffer is free again. Other threads keep the GPU busy."""
         self.use(mapping.gpu)
         self.call(name, *arguments, c_void_p(mapping.stream))

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from integration import cluster, gpus
 from warmpod.lifecycle import sleep_calls
-from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state_dir import StateDir
 
 
@@ -98,13 +98,13 @@ def requests_across_sleeps(pod, requests, sleeps):
     each = requests // sleeps
     with ThreadPoolExecutor(each + 1) as pool, Client(address) as first, Client(address) as second:
         for _ in range(sleeps):
-            sleeping = pool.submit(call, folder, Call.SLEEP)
+            sleeping = pool.submit(call, folder, SleepCall.SLEEP)
             start = seeded.uniform(0, 0.25)
             delays = [start + seeded.expovariate(30) for _ in range(each)]
             answers += pool.map(ask, delays, [first, second, *[None] * (each - 2)])
             assert sleeping.result().problem == ""
             cluster.get(address, "/birth")
-            cluster.wait_for(lambda: call(folder, Call.STATUS).is_awake, "a wake", pause=0.005)
+            cluster.wait_for(lambda: call(folder, SleepCall.STATUS).is_awake, "a wake", pause=0.005)
     return answers
 
 

@@ -70,7 +70,7 @@ def test_node_that_may_not_read_the_service_account_finds_it_in_a_token(namespac
     pod = namespace.start(template("plain", annotations={})).ready()
     script = f"""
 import asyncio
-from warmpod.cri_proxy.kube import Kube, Pod, Settings
+from warmpod.cri_proxy.clients.kube import Kube, Pod, Settings
 kube = Kube(Settings())
 get, kube._get = kube._get, lambda kind, name, pod: get(kind, "another", pod)
 pod = Pod({pod.namespace!r}, {pod.name!r}, {pod.read()["metadata"]["uid"]!r})

@@ -23,7 +23,7 @@ from warmpod.store.local import Store
 from warmpod.transfer import artifact, crypto, images, pull, push, refs, resumable, selftest
 from warmpod.transfer.backends import connect, interface, mirrors
 from warmpod.transfer.backends.interface import Blob
-from warmpod.transfer.lease import Holder, Lease
+from warmpod.transfer.lease import Lease, LeaseHolder
 from warmpod.transfer.shared import SharedStore
 
 KINDS = ["folder", "s3", "registry"]
@@ -240,7 +240,7 @@ def test_fifty_contenders_elect_one_node(pair):
         each.remote.write("logged-in", b"1")
 
     def contend(number):
-        lease = Lease(shared[number % 5], ref, Holder(f"node-{number}", "t"), 3600)
+        lease = Lease(shared[number % 5], ref, LeaseHolder(f"node-{number}", "t"), 3600)
         start.wait()
         return lease.claim()
 
@@ -253,7 +253,7 @@ def test_lease_holds_while_it_is_renewed_and_ends_when_it_is_not(pair, monkeypat
     now = [1e9]
     monkeypatch.setattr("warmpod.transfer.lease.time", SimpleNamespace(time=lambda: now[0]))
     first, second = (
-        Lease(SharedStore(settings), refs.hinted("x"), Holder(name, name), 60)
+        Lease(SharedStore(settings), refs.hinted("x"), LeaseHolder(name, name), 60)
         for settings, name in zip(pair, "ab", strict=True)
     )
     for _ in range(3):
@@ -261,7 +261,7 @@ def test_lease_holds_while_it_is_renewed_and_ends_when_it_is_not(pair, monkeypat
         now[0] += 29
         assert second.claim().node == "a"
 
-    again = Lease(SharedStore(pair[0]), refs.hinted("x"), Holder("a", "a"), 60)
+    again = Lease(SharedStore(pair[0]), refs.hinted("x"), LeaseHolder("a", "a"), 60)
     assert (first.claim(), again.claim(), again.release()) == (None, None, None)
     assert second.claim().node == "a"
 

@@ -12,15 +12,19 @@ from contextlib import suppress
 from typing import Any
 
 # The module of each command. It is imported alone, so that a start pays for no other.
-_FOR_WRAPPER = {"create": "create", "rollback": "rollback", "ctr": "ctr"}
-_DETACHED = {"restore": "restorer", "sleep": "sleep.worker"}
+_FOR_WRAPPER = {
+    "create": "starting.create",
+    "rollback": "starting.rollback",
+    "ctr": "capturing.ctr",
+}
+_DETACHED = {"restore": "restoring.restore_worker", "sleep": "sleep.worker"}
 _SUPERVISED = {
-    "capture": "capture",
-    "checkpoint": "checkpoint",
-    "health": "health",
-    "recover": "recover",
-    "release": "release",
-    "turn": "start_turn",
+    "capture": "capturing.capture_worker",
+    "checkpoint": "capturing.checkpoint",
+    "health": "restoring.health",
+    "recover": "capturing.recover",
+    "release": "workload.release",
+    "turn": "starting.start_turn",
 }
 
 

@@ -21,7 +21,7 @@ from warmpod.gpu.messages import Inventory
 from warmpod.gpu.schedule import Holder
 from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.plan import Plan
-from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state import ContainerState, GpuClaim, replace
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import processes, syscalls
@@ -95,7 +95,7 @@ class _Owner:
             with suppress(FileNotFoundError):
                 StateDir.of(self._settings, name).update(granted)
         for name in decision.put_to_sleep:
-            call = Call.YIELD if holders[name].is_idle else Call.DRAIN
+            call = SleepCall.YIELD if holders[name].is_idle else SleepCall.DRAIN
             about = StateDir.of(self._settings, name), call, self._settings.sleep.wake_timeout
             thread = threading.Thread(target=sleep_calls.ask, args=about, daemon=True)
             self._calls[name] = thread, GpuClaim(dict(holders[name].held), is_granted=True)
@@ -108,7 +108,7 @@ def _holder(folder: StateDir, wanted: set[str], inventory: Inventory) -> Holder 
         gpus = folder.read_plan().container.gpus if sleep_calls.has_worker(folder) else ()
         if wanted.isdisjoint(gpu.uuid for gpu in gpus):
             return None
-        status = sleep_calls.ask(folder, Call.STATUS, _STATUS_WAIT)
+        status = sleep_calls.ask(folder, SleepCall.STATUS, _STATUS_WAIT)
         if status and status.is_awake and status.may_sleep:
             sizes = devices.memory_of(processes.tree(status.init), gpus, inventory)
             held = room.by_uuid(gpus, sizes)

@@ -16,7 +16,14 @@ from warmpod.api.errors import SnapshotError
 from warmpod.linux import syscalls
 
 # With those that a restore imports only if it needs them.
-_MODULES = ("restorer", "health", "sleep.worker", "net.prober", "memory.compression", "oci.images")
+_MODULES = (
+    "restoring.restore_worker",
+    "restoring.health",
+    "sleep.worker",
+    "net.prober",
+    "memory.compression",
+    "oci.images",
+)
 _MAX_REQUEST = 4096
 
 

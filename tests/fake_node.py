@@ -16,12 +16,12 @@ from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.probes import Probe, Protocol
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import tasks
-from warmpod.cri_proxy.claims import Claims
 from warmpod.cri_proxy.forward import RUNTIME
-from warmpod.cri_proxy.intercept import Interceptor
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.planner import PlannedCapture, Start
-from warmpod.cri_proxy.restore_queue import RestoreQueue
+from warmpod.cri_proxy.planning.restore_queue import RestoreQueue
+from warmpod.cri_proxy.serving.intercept import Interceptor
+from warmpod.cri_proxy.sharing.claims import Claims
 from warmpod.cri_proxy.status.reporter import Reporter
 from warmpod.cri_proxy.supervision.registry import Supervisors
 from warmpod.cri_proxy.supervision.scores import Scores
@@ -29,7 +29,7 @@ from warmpod.cri_proxy.supervision.services import Services
 from warmpod.lifecycle import plan as plans
 from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.shim import rollback
+from warmpod.shim.starting import rollback
 
 PRE_STOP, LIVENESS, NEARBY = ("drain", "now"), ("alive",), ("ask-the-server",)
 _FINGERPRINT = plans.Fingerprint(key={}, workload="w", portable_key={}, host=HOST)

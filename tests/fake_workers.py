@@ -14,7 +14,7 @@ from warmpod.lifecycle.plan import CapturePlan, RestorePlan
 from warmpod.lifecycle.state import CAPTURING, BadTransition, Phase, Undo
 from warmpod.lifecycle.state_dir import locked
 from warmpod.lifecycle.steps import Step
-from warmpod.shim import rollback
+from warmpod.shim.starting import rollback
 
 FAULTS = ("die", "stop", "hang")
 STEPS = (

@@ -23,7 +23,7 @@ def copy(tmp_path):
     inputs.save(saved := str(tmp_path / "inputs"), {"/models": VolumeInputs((known,))})
     volume = Volume("/models", str(weights.parent), VolumeKind.PERSISTENT)
     container = Container(id="", name="c", pod=Pod("", "", ""), volumes=(volume,))
-    return weights, freshness.Check(saved, container, (), str(tmp_path / "checksums"))
+    return weights, freshness.FreshnessCheck(saved, container, (), str(tmp_path / "checksums"))
 
 
 def test_copy_is_hashed_once_and_never_in_this_process(copy, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 from warmpod.api.errors import SnapshotError
 from warmpod.gpu import custom_storage
-from warmpod.gpu.device_memory import Mapping
+from warmpod.gpu.device_memory import DeviceMapping
 from warmpod.linux import page_cache
 from warmpod.snapshot import ondisk
 from warmpod.snapshot.gpu_map import BLOCK, BLOCKS_PER_PACK
@@ -23,7 +23,9 @@ CONTENTS = [NOISE + bytes(BLOCKS_PER_PACK * BLOCK) + NOISE[:100], bytes(BLOCK), 
 class Gpus:
     def __init__(self, contents):
         self.memory = [bytearray(content) for content in contents]
-        self.mapped = [(7, Mapping(gpu, 0, len(some), None)) for gpu, some in enumerate(contents)]
+        self.mapped = [
+            (7, DeviceMapping(gpu, 0, len(some), None)) for gpu, some in enumerate(contents)
+        ]
 
     def pinned(self, size):
         return nullcontext(page_cache.aligned_buffer(size))

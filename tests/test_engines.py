@@ -14,8 +14,8 @@ from tests.engine_outlines import write_outlines
 from warmpod.api.errors import SnapshotError
 from warmpod.lifecycle.plan import CaptureOptions, CapturePlan, ColdPlan, Container, Pod
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.shim import agents, verify
-from warmpod.shim.hooks import Hooks
+from warmpod.shim.workload import agents, verify
+from warmpod.shim.workload.hooks import Hooks
 from warmpod.snapshot import guest_files
 from warmpod.snapshot.host import Gpu
 from warmpod.snapshot.ondisk import Layout

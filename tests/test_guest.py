@@ -8,7 +8,7 @@ import pytest
 
 from warmpod.lifecycle.plan import ColdPlan, Container, Pod
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.shim import agents
+from warmpod.shim.workload import agents
 
 
 @pytest.fixture

@@ -24,7 +24,9 @@ from warmpod.lifecycle.plan import (
 )
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import processes
-from warmpod.shim import agents, identity, oom_score, randomness
+from warmpod.shim.capturing import identity, randomness
+from warmpod.shim.restoring import oom_score
+from warmpod.shim.workload import agents
 from warmpod.snapshot import guest_files
 
 FIRST = {"HOSTNAME": "web-5d8-first", "POD_IP": "127.0.0.7", "NODE": "node-1"}

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 import pytest
 
 from warmpod.shim.net import peers
-from warmpod.shim.net.peers import Call, Heard, Outbound
+from warmpod.shim.net.peers import Heard, Outbound, PeerCall
 
 NEAR, PUBLIC = "10.96.0.7", "93.184.216.34"
 GET, POST = b"GET /a?b=/v1/traces HTTP/1.1\r\n", b"POST /members HTTP/1.1\r\n"
@@ -20,7 +20,7 @@ def call(*payloads, to=NEAR, port=8000, sent=200, received=600):
     for payload in payloads:
         assert payload.startswith(peers.OPENINGS)
         heard.add(payload)
-    return Call(ip_address(to), port, 40000, False, sent, received, heard)
+    return PeerCall(ip_address(to), port, 40000, False, sent, received, heard)
 
 
 @pytest.mark.parametrize(

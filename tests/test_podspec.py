@@ -7,9 +7,9 @@ from warmpod.api.annotations import Annotations, Mode
 from warmpod.api.errors import SnapshotError
 from warmpod.api.probes import Probe, Protocol
 from warmpod.cri_proxy import cri_pb2 as cri
-from warmpod.cri_proxy import handlers
 from warmpod.cri_proxy.planning.podspec import PodSpec
-from warmpod.shim import wrapper
+from warmpod.cri_proxy.serving import handlers
+from warmpod.shim.starting import wrapper
 
 
 def pod(*containers, **more):

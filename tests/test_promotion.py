@@ -13,7 +13,7 @@ from tests.fake_api import FakeApi
 from warmpod.api import address
 from warmpod.api.errors import WarmpodError
 from warmpod.kube import facts
-from warmpod.snapshot import leeway
+from warmpod.snapshot import tolerances
 from warmpod.snapshot.manifest import Ties
 from warmpod.store.local import Store
 from warmpod.transfer import crypto, images, promotion, signing
@@ -77,7 +77,7 @@ def test_promotion_arrives_whole_and_belongs_to_its_target(clusters, is_plain):
     manifest = made.manifest
     assert (made.namespace, manifest.owner, manifest.hint) == ("prod", "prod llm", "")
     assert manifest.portable_key["service account"] == "llm"
-    assert leeway.allows(manifest.leeway, NAMESPACE_FILE, {NAMESPACE_FILE: "b"}, {})
+    assert tolerances.allows(manifest.leeway, NAMESPACE_FILE, {NAMESPACE_FILE: "b"}, {})
     assert clusters.receive().id == made.id
 
 

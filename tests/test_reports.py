@@ -13,13 +13,13 @@ from tests.cluster_of_two import capture, nodes
 from warmpod.api.errors import WarmpodError
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.cli.kubectl import snapshots
-from warmpod.cri_proxy import kube
+from warmpod.cri_proxy.clients import kube
 from warmpod.cri_proxy.cluster import reports, requests
 from warmpod.cri_proxy.status import metrics, starts
 from warmpod.cri_proxy.status.counters import COUNTERS, Totals
 from warmpod.kube import objects, selectors
 from warmpod.kube.api import ApiError
-from warmpod.kube.objects import Starts
+from warmpod.kube.objects import WorkloadStarts
 from warmpod.lifecycle.history import HistoryEntry
 from warmpod.store import local, usage
 from warmpod.store.index import Index
@@ -48,7 +48,9 @@ def test_pod_counts_as_restored_once_all_of_its_containers_are(told, status):
 def test_figures_of_several_nodes_are_added_up(tmp_path):
     node = nodes(tmp_path)[0].changed(state_dir=str(tmp_path))
     shutil.copy(Path(__file__).with_name("samples") / "usage-1.json", usage.path(node))
-    other = Starts("Deployment/llm", "server", 0, {}, 1, {"HostDiffers": 2}, (9.0,), (70.0,))
+    other = WorkloadStarts(
+        "Deployment/llm", "server", 0, {}, 1, {"HostDiffers": 2}, (9.0,), (70.0,)
+    )
 
     (found,) = usage.summaries([*usage.read(node).workloads, ("prod", other)])
 
@@ -60,7 +62,7 @@ def test_figures_of_several_nodes_are_added_up(tmp_path):
 def test_workloads_are_bounded_in_the_record_and_in_the_metrics():
     kept = usage.Usage()
     for number in range(600):
-        kept.put("prod", Starts(f'Job/"{number}', "server", restored=1))
+        kept.put("prod", WorkloadStarts(f'Job/"{number}', "server", restored=1))
 
     registry = metrics.for_scrape(Totals(), True, "", None, kept.workloads)
 
@@ -91,7 +93,9 @@ class Server:
 
 
 def test_only_a_change_is_written_even_after_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setattr(COUNTERS, "usage", usage.Usage(workloads=[("idle", Starts("a", "b"))]))
+    monkeypatch.setattr(
+        COUNTERS, "usage", usage.Usage(workloads=[("idle", WorkloadStarts("a", "b"))])
+    )
     node, server = nodes(tmp_path)[0], Server()
     store, found = Store(node.store_dir), capture(node, 10)
 
@@ -112,7 +116,9 @@ def test_only_a_change_is_written_even_after_a_restart(tmp_path, monkeypatch):
 
 
 def test_refused_report_is_written_again_and_holds_up_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(COUNTERS, "usage", usage.Usage(workloads=[("idle", Starts("a", "b"))]))
+    monkeypatch.setattr(
+        COUNTERS, "usage", usage.Usage(workloads=[("idle", WorkloadStarts("a", "b"))])
+    )
     node, server = nodes(tmp_path)[0], Server()
     capture(node, 10)
     publisher = reports.Publisher(server, Index(Store(node.store_dir)), asyncio.Event())
@@ -161,7 +167,9 @@ def test_rm_of_a_namespace_fails_if_no_node_can_be_asked():
 
 def test_report_fits_in_one_object():
     labels = {f"key-{number}": "v" * 300 for number in range(32)}
-    many = usage.Usage(workloads=[("prod", Starts(str(n), "c", n, labels)) for n in range(500)])
+    many = usage.Usage(
+        workloads=[("prod", WorkloadStarts(str(n), "c", n, labels)) for n in range(500)]
+    )
 
     (content,) = reports.contents([], many).values()
 

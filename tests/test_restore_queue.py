@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from warmpod.api.errors import SnapshotError
-from warmpod.cri_proxy import restore_queue
-from warmpod.cri_proxy.restore_queue import RestoreQueue
+from warmpod.cri_proxy.planning import restore_queue
+from warmpod.cri_proxy.planning.restore_queue import RestoreQueue
 
 
 async def settled():

@@ -10,7 +10,7 @@ from tests.test_supervisor import on_a_node
 from warmpod.api.annotations import Depth
 from warmpod.lifecycle import channel, sleep_calls
 from warmpod.lifecycle.plan import Sleep
-from warmpod.lifecycle.sleep_calls import Status
+from warmpod.lifecycle.sleep_calls import SleepStatus
 from warmpod.lifecycle.state import Phase, Undo
 
 
@@ -33,7 +33,7 @@ async def asleep(node, monkeypatch):
     async def open_streams(sock):
         async def readline():
             await asyncio.wait([sock.task], timeout=1)
-            return b"" if sock.task.done() else channel.encode(Status(sock.pid, False))
+            return b"" if sock.task.done() else channel.encode(SleepStatus(sock.pid, False))
 
         return SimpleNamespace(readline=readline), SimpleNamespace(write=len, close=list)
 

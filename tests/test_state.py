@@ -17,8 +17,8 @@ from warmpod.lifecycle.state import (
     Phase,
 )
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.shim import rollback
 from warmpod.shim.oci.runc import Launch, Runc, RuncError
+from warmpod.shim.starting import rollback
 
 SAMPLES = Path(__file__).parent / "samples"
 ID = "c" * 64

@@ -16,7 +16,7 @@ from warmpod.installer import record
 from warmpod.lifecycle import history
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
-from warmpod.shim import ctr
+from warmpod.shim.capturing import ctr
 from warmpod.shim.fs import changes
 from warmpod.snapshot import checksums, inputs, ondisk
 from warmpod.snapshot.manifest import FORMAT

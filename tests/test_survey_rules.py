@@ -4,8 +4,8 @@ import pytest
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
-from warmpod.shim import repairs
 from warmpod.shim.oci import seccomp
+from warmpod.shim.restoring import repairs
 from warmpod.snapshot import hazards
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding

@@ -11,10 +11,10 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol, Schedule
 from warmpod.cri_proxy import cri_pb2 as cri
-from warmpod.cri_proxy import started_at
 from warmpod.cri_proxy.forward import RUNTIME
 from warmpod.cri_proxy.planning import head_start, waiting
 from warmpod.cri_proxy.planning.waiting import Rival
+from warmpod.cri_proxy.serving import started_at
 from warmpod.cri_proxy.supervision import savings
 
 HTTP, TCP = Probe(Protocol.HTTP, 80), Probe(Protocol.TCP, 80)

@@ -51,7 +51,7 @@ def registry(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         where = address.store(f"oci://127.0.0.1:{server.server_port}/a")
-        yield registry_client.Client(where, is_secure=False), statuses, bodies
+        yield registry_client.RegistryClient(where, is_secure=False), statuses, bodies
         server.shutdown()
 
 
@@ -115,6 +115,6 @@ def test_registry_is_reached_through_containerds_proxy(monkeypatch):
                 assert time.monotonic() < deadline
         assert proxies == {"http_proxy": variables["HTTP_PROXY"]}
         where = address.store("oci://registry.invalid/a")
-        registry_client.Client(where, False, proxies).request("GET", "tags/list").close()
+        registry_client.RegistryClient(where, False, proxies).request("GET", "tags/list").close()
 
     assert asked == ["http://registry.invalid/v2/a/tags/list"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.shim import wrapper
+from warmpod.shim.starting import wrapper
 
 ID = "a" * 64
 OPTIONS = ["--root", "/run/runc", "--log", "create", "--log-format", "json"]

@@ -52,4 +52,4 @@ printf '#!/bin/sh\nexec %s -I -m warmpod.cli "$@"\n' "$top/bin/python3" >"$top/b
 chmod 755 "$top/bin/warmpod"
 "$top/bin/warmpod" --version
 "$top/bundled/criu" --version
-"$top/bin/python3" -I -c 'import warmpod.cri_proxy.server, warmpod.shim.oci.images'
+"$top/bin/python3" -I -c 'import warmpod.cri_proxy.serving.server, warmpod.shim.oci.images'

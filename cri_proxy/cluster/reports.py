@@ -16,13 +16,13 @@ from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.status.counters import COUNTERS
 from warmpod.kube import objects
 from warmpod.kube.api import APPLY, Api, ApiError, path_of
-from warmpod.kube.objects import REPORTS, Listed, Report, Starts
+from warmpod.kube.objects import REPORTS, Listed, SnapshotReport, WorkloadStarts
 from warmpod.store.index import Entry, Index
 from warmpod.store.usage import Usage
 
 log = logging.getLogger(__name__)
 
-Content = tuple[tuple[Listed, ...], tuple[Starts, ...]]
+Content = tuple[tuple[Listed, ...], tuple[WorkloadStarts, ...]]
 
 # Seconds: between looks at the store, for a burst of changes to end, and between rereadings.
 _LOOK, _SETTLING, _REREAD = 3, 0.5, 600
@@ -107,7 +107,7 @@ class Publisher:
         items, self._published = self._api.get(objects.path(REPORTS) + query)["items"], {}
         for item in items:
             with suppress(ValueError):
-                report = msgspec.convert(item, Report)
+                report = msgspec.convert(item, SnapshotReport)
                 self._published[report.metadata.namespace] = report.snapshots, report.workloads
         uid = self._api.get(path_of("nodes", name=node))["metadata"]["uid"]
         # So that the reports go when the node does.

@@ -9,7 +9,7 @@ from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
 from warmpod.lifecycle.plan import KeyedPlan, RestorePlan
-from warmpod.snapshot import fingerprint, leeway, ondisk
+from warmpod.snapshot import fingerprint, ondisk, tolerances
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot
 from warmpod.store import backoff, freshness, gc, incoming, local
@@ -28,7 +28,9 @@ class Catalog:
         folders = [
             plan.fingerprint.workload,
             fingerprint.portable_digest(plan.fingerprint.portable_key, self._secret),
-            fingerprint.portable_digest(leeway.rigid(plan.fingerprint.portable_key), self._secret),
+            fingerprint.portable_digest(
+                tolerances.rigid(plan.fingerprint.portable_key), self._secret
+            ),
         ]
         fields = plan.fingerprint.former_fields
         # The devices' fields changed in an earlier release than the others.
@@ -104,7 +106,7 @@ class Catalog:
             local.set_aside(found.layout, failure.detail)
             raise
         return freshness.first_change(
-            freshness.Check(
+            freshness.FreshnessCheck(
                 found.layout.inputs, plan.container, plan.ignore_paths, self._settings.checksums_dir
             )
         )

@@ -12,7 +12,7 @@ from warmpod.api.errors import SnapshotError, first_few, printable, quoted
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
 from warmpod.lifecycle.plan import CapturePlan, KeyedPlan, Owner, Plan
-from warmpod.snapshot import fingerprint, hazards, leeway
+from warmpod.snapshot import fingerprint, hazards, tolerances
 from warmpod.snapshot.host import misfits
 from warmpod.snapshot.manifest import RULES, Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
@@ -200,9 +200,9 @@ def _differences(plan: KeyedPlan, manifest: Manifest) -> list[str]:
     kept = {} if hazards.OWN_NAME in plan.accept else manifest.kept_env
     ours = ours | dict(plan.fingerprint.former_fields.items() & theirs.items())
     fields = fingerprint.differences(ours, theirs)
-    return [name for name in fields if not leeway.allows(manifest.leeway, name, ours, theirs)] + [
-        f"env {name}" for name in kept if kept[name] != plan.container.identity.get(name)
-    ]
+    return [
+        name for name in fields if not tolerances.allows(manifest.leeway, name, ours, theirs)
+    ] + [f"env {name}" for name in kept if kept[name] != plan.container.identity.get(name)]
 
 
 def _miss(reason: Reason, detail: str, snapshot: Snapshot | None = None) -> Outcome:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from warmpod.api import probes
 from warmpod.api.errors import SnapshotError
 from warmpod.api.probes import Protocol, Schedule
-from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.clients.kube import Kube
 
 # The kubelet makes it when it starts, after its prober, and whatever its root directory is.
 _KUBELET_SOCKET = "/var/lib/kubelet/device-plugins/kubelet.sock"

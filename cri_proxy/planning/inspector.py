@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from warmpod.api import annotations
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import handlers
-from warmpod.cri_proxy.containerd import Containerd
+from warmpod.cri_proxy.clients.containerd import Containerd
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.describe import ContainerInfo
 from warmpod.cri_proxy.planning.pods import Pods
+from warmpod.cri_proxy.serving import handlers
 from warmpod.gpu import toolkit
 from warmpod.lifecycle.state_dir import StateDir
 

@@ -17,25 +17,25 @@ from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_duration
 from warmpod.cri_proxy import tasks
-from warmpod.cri_proxy.claims import Claim, Claims
-from warmpod.cri_proxy.gpu_helper import GpuHelper
 from warmpod.cri_proxy.planning import (
     blockers,
     choice,
     describe,
     detaching,
     head_start,
+    namespace_bindings,
     node,
-    ties,
     waiting,
 )
 from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.describe import ContainerInfo
 from warmpod.cri_proxy.planning.inspector import Inspector
+from warmpod.cri_proxy.planning.restore_queue import RestoreQueue
 from warmpod.cri_proxy.planning.waiting import CaptureInProgress
-from warmpod.cri_proxy.pulls import Pulled, Pulls
-from warmpod.cri_proxy.restore_queue import RestoreQueue
+from warmpod.cri_proxy.sharing.claims import Claim, Claims
+from warmpod.cri_proxy.sharing.pulls import Pulled, Pulls
+from warmpod.cri_proxy.upkeep.gpu_helper import GpuHelper
 from warmpod.lifecycle import history, policy
 from warmpod.lifecycle.plan import CapturePlan, ColdPlan, Container, Plan, RestorePlan
 from warmpod.lifecycle.policy import AfterMiss
@@ -153,7 +153,9 @@ class Planner:
         plan = CapturePlan(**started.fields("fingerprint"), capture=options, on_demand=name)
         plan = replace(plan, accept=(*plan.accept, *hazards.OF_A_SERVING_POD))
         plan = await self.inspector.pods.with_ties(plan, info.pod)
-        if info.pod and (secret := ties.changed_secret(plan, info.pod, info.variables)):
+        if info.pod and (
+            secret := namespace_bindings.changed_secret(plan, info.pod, info.variables)
+        ):
             detail = (
                 f"Secret {quoted(secret)} has changed since the container started; use a new pod"
             )

@@ -10,8 +10,8 @@ import msgspec
 from warmpod.api.annotations import Annotations
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
-from warmpod.cri_proxy.kube import Kube
-from warmpod.cri_proxy.planning import ties
+from warmpod.cri_proxy.clients.kube import Kube
+from warmpod.cri_proxy.planning import namespace_bindings
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.lifecycle.plan import CapturePlan, Owner, Pod
@@ -60,7 +60,9 @@ class Pods:
         if spec:
             with suppress(SnapshotError):
                 get = self._kube.api.get
-                noted = await self._kube.read("its Secrets", lambda: ties.noted(get, plan, spec))
+                noted = await self._kube.read(
+                    "its Secrets", lambda: namespace_bindings.noted(get, plan, spec)
+                )
                 return msgspec.structs.replace(plan, capture=noted)
         return plan
 

@@ -15,7 +15,7 @@ from prometheus_client import (
 from warmpod.api.events import Event, Reason
 from warmpod.cri_proxy.status.counters import Totals
 from warmpod.cri_proxy.status.disk_use import DiskUse
-from warmpod.kube.objects import Starts
+from warmpod.kube.objects import WorkloadStarts
 from warmpod.store import usage
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -54,7 +54,7 @@ def for_scrape(
     is_containerd_up: bool,
     config_problem: str,
     use: DiskUse | None,
-    workloads: Sequence[tuple[str, Starts]] = (),
+    workloads: Sequence[tuple[str, WorkloadStarts]] = (),
 ) -> CollectorRegistry:
     """The metrics of one scrape. `use` is None while the store's disk does not answer."""
     registry = CollectorRegistry()

@@ -17,7 +17,7 @@ import grpc
 from prometheus_client import CollectorRegistry, MetricsHandler
 
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import containerd
+from warmpod.cri_proxy.clients import containerd
 from warmpod.cri_proxy.forward import RUNTIME, failing_open
 from warmpod.cri_proxy.status import disk_use, metrics
 from warmpod.cri_proxy.status.counters import COUNTERS, Totals

@@ -10,8 +10,8 @@ from warmpod.api.errors import printable
 from warmpod.api.events import RECURRING, Event, Outcome
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.forward import failing_open
-from warmpod.cri_proxy.kube import Kube
 from warmpod.cri_proxy.status import starts
 from warmpod.cri_proxy.status.counters import COUNTERS
 from warmpod.cri_proxy.status.sleep_condition import SleepConditions

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.cri_proxy import tasks
-from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.kube.api import ApiError, Json
 from warmpod.lifecycle.plan import Pod
 

@@ -14,8 +14,8 @@ from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.forward import failing_open
-from warmpod.cri_proxy.kube import Kube
 from warmpod.cri_proxy.planning.podspec import Json, PodSpec
 from warmpod.cri_proxy.status.counters import COUNTERS
 from warmpod.kube.api import ApiError, seconds_of
@@ -139,7 +139,7 @@ def _added(misses: dict[str, int], reason: Reason, change: int) -> dict[str, int
     return {name: count for name, count in changed.items() if count}
 
 
-class Start(NamedTuple):
+class LatestStart(NamedTuple):
     outcome: Outcome
     # Why a container that started cold was not captured either.
     refusal: Outcome | None = None
@@ -152,15 +152,15 @@ class Start(NamedTuple):
         return (self.refusal or self.outcome).message()
 
 
-def latest_starts(entries: tuple[history.HistoryEntry, ...]) -> dict[str, Start]:
-    starts: dict[str, Start] = {}
+def latest_starts(entries: tuple[history.HistoryEntry, ...]) -> dict[str, LatestStart]:
+    starts: dict[str, LatestStart] = {}
     previous: dict[str, Event] = {}
     for entry in entries:
         name, outcome = entry.container, entry.outcome
         # Any later one is that of a capture on demand.
         follows_miss = outcome.event is Event.NOT_CAPTURED and previous.get(name) is Event.MISS
         if outcome.event in EVENTS:
-            starts[name] = Start(outcome)
+            starts[name] = LatestStart(outcome)
         elif follows_miss and outcome.reason not in _PASSING:
             starts[name] = starts[name]._replace(refusal=outcome)
         previous[name] = outcome.event

@@ -8,7 +8,7 @@ from contextlib import suppress
 from warmpod.api import probes
 from warmpod.api.errors import SnapshotError
 from warmpod.api.probes import Schedule
-from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.status.counters import COUNTERS
 from warmpod.lifecycle.plan import RestorePlan
 

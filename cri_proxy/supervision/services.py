@@ -3,8 +3,8 @@
 import asyncio
 from dataclasses import dataclass
 
-from warmpod.cri_proxy.containerd import Containerd
-from warmpod.cri_proxy.kube import Kube
+from warmpod.cri_proxy.clients.containerd import Containerd
+from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.planning.planner import Planner
 from warmpod.cri_proxy.status.reporter import Reporter
 from warmpod.cri_proxy.supervision.scores import Scores

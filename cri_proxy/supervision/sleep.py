@@ -15,7 +15,7 @@ from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.workers import WorkerLost
 from warmpod.lifecycle import channel, sleep_calls
 from warmpod.lifecycle.plan import Plan
-from warmpod.lifecycle.sleep_calls import Call, Status
+from warmpod.lifecycle.sleep_calls import SleepCall, SleepStatus
 from warmpod.lifecycle.state import Phase, Undo
 from warmpod.lifecycle.state_dir import StateDir
 
@@ -73,7 +73,7 @@ class SleepKeeper:
             await asyncio.sleep(delay)
 
     async def _watch(self, exited: asyncio.Event, flush: Callable[[], Awaitable[None]]) -> None:
-        async with self._calling(Call.WATCH) as statuses:
+        async with self._calling(SleepCall.WATCH) as statuses:
             freed, before, limit = 0, tasks.now(), float("inf")
             while tasks.now() < limit:
                 status, now = await asyncio.wait_for(statuses(), workers.SILENCE), tasks.now()
@@ -87,7 +87,7 @@ class SleepKeeper:
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
         """Inside, the container is awake. Without a worker it is so anyway, or is recovered."""
-        async with self._answered(Call.WAKE, None):
+        async with self._answered(SleepCall.WAKE, None):
             yield
 
     async def leave(self) -> None:
@@ -96,7 +96,7 @@ class SleepKeeper:
         # A full disk or a stopped worker must not hold up the stop.
         with suppress(OSError):
             await asyncio.to_thread(self._folder.set, is_stopping=True)
-        async with self._answered(Call.LEAVE, _ANSWER_WAIT):
+        async with self._answered(SleepCall.LEAVE, _ANSWER_WAIT):
             pass
 
     async def exec_sync(self, send: Send, request: cri.ExecSyncRequest) -> bytes:
@@ -105,7 +105,7 @@ class SleepKeeper:
         written = self._sleep.commands if is_own else self._sleep.nearby
         # The kubelet gives every probe a timeout, and no hook.
         if request.timeout and any(pause.is_form_of(command, form) for form in written):
-            async with self._answered(Call.PROBE, _ANSWER_WAIT) as status:
+            async with self._answered(SleepCall.PROBE, _ANSWER_WAIT) as status:
                 is_ours = is_own or self._names_a_port(command)
                 return (
                     pause.answer(True)
@@ -127,7 +127,9 @@ class SleepKeeper:
         )
 
     @asynccontextmanager
-    async def _answered(self, call: Call, seconds: float | None) -> AsyncIterator[Status | None]:
+    async def _answered(
+        self, call: SleepCall, seconds: float | None
+    ) -> AsyncIterator[SleepStatus | None]:
         async with AsyncExitStack() as stack:
             status = None
             with suppress(OSError, asyncio.TimeoutError):
@@ -136,11 +138,13 @@ class SleepKeeper:
             yield status
 
     @asynccontextmanager
-    async def _calling(self, call: Call) -> AsyncIterator[Callable[[], Awaitable[Status]]]:
+    async def _calling(
+        self, call: SleepCall
+    ) -> AsyncIterator[Callable[[], Awaitable[SleepStatus]]]:
         reader, writer = await asyncio.open_unix_connection(sock=sleep_calls.connect(self._folder))
 
-        async def status() -> Status:
-            found: Status = channel.decode(await reader.readline(), Status)
+        async def status() -> SleepStatus:
+            found: SleepStatus = channel.decode(await reader.readline(), SleepStatus)
             return found
 
         try:

@@ -12,7 +12,7 @@ import time
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 from warmpod.gpu import custom_storage
-from warmpod.gpu.device_memory import Gpus, Mapping
+from warmpod.gpu.device_memory import DeviceMapping, Gpus
 from warmpod.snapshot.gpu_map import BLOCK
 from warmpod.snapshot.ondisk import Layout
 
@@ -22,7 +22,7 @@ def main(library, uuid, mebibytes):
     gpus.use(0)
     gpus.call("cuMemAlloc_v2", byref(pointer := c_uint64()), c_size_t(size))
     gpus.call("cuStreamCreate", byref(stream := c_void_p()), 0)
-    mapping = Mapping(0, pointer.value, size, stream.value)
+    mapping = DeviceMapping(0, pointer.value, size, stream.value)
     blocks = [(at, min(BLOCK, size - at)) for at in range(0, size, BLOCK)]
     with gpus.pinned(BLOCK) as buffer, tempfile.TemporaryDirectory() as folder:
 

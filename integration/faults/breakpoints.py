@@ -44,13 +44,13 @@ STEPS = CAPTURE + PUSH + PULL + RESTORE
 # The proxy's part in a pod's life, which raises while /run/faults/bug names it.
 BUGS = [
     "warmpod.api.annotations:parse",
-    "warmpod.cri_proxy.handlers:routed",
-    "warmpod.cri_proxy.handlers:_rename",
+    "warmpod.cri_proxy.serving.handlers:routed",
+    "warmpod.cri_proxy.serving.handlers:_rename",
     "warmpod.cri_proxy.planning.create_record:of",
     "warmpod.cri_proxy.planning.describe:cold",
     "warmpod.cri_proxy.planning.describe:for_capture",
     "warmpod.cri_proxy.planning.catalog:Catalog.choose",
-    "warmpod.cri_proxy.restore_queue:RestoreQueue.turn",
+    "warmpod.cri_proxy.planning.restore_queue:RestoreQueue.turn",
     "warmpod.cri_proxy.supervision.reports:Reports.flush",
     "warmpod.lifecycle.state_dir:StateDir.read_state",
     "warmpod.cri_proxy.status.reporter:Reporter.report",

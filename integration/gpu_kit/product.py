@@ -13,7 +13,7 @@ from integration.gpu_kit.steps import Failure
 from warmpod.api.annotations import Depth
 from warmpod.api.events import Event
 from warmpod.lifecycle import sleep_calls
-from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.timings import Clock
 from warmpod.linux import processes
@@ -93,7 +93,7 @@ class Node:
         folder.move(Phase.RUNNING)
         self._resident.fork("sleep", folder)
         before = self._gpu_memory()
-        with sleep_calls.asking(folder, Call.SLEEP, None) as status:
+        with sleep_calls.asking(folder, SleepCall.SLEEP, None) as status:
             if status.problem:
                 raise Failure(status.problem)
         _require(proxy.outcome_in(folder), Event.ASLEEP, found)
@@ -106,7 +106,7 @@ class Node:
         replica, clock = self._containers[-1], Clock()
         found["answer"] = replica.ask()
         clock("first answer")
-        sleep_calls.ask(folder := self._proxy.folder(replica), Call.UNINSTALL, None)
+        sleep_calls.ask(folder := self._proxy.folder(replica), SleepCall.UNINSTALL, None)
         _require(proxy.outcome_in(folder), Event.AWAKE, found)
         rest = max(0, clock.phases["first answer"] - sum(found["phases"].values()))
         found["phases"]["first answer"] = round(rest, 4)

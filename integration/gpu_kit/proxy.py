@@ -24,7 +24,7 @@ from warmpod.lifecycle.plan import Owner, Pod, RestorePlan, Sleep
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
-from warmpod.shim import wrapper
+from warmpod.shim.starting import wrapper
 from warmpod.store import secret
 
 _ANNOTATIONS = {

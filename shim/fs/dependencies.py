@@ -13,14 +13,14 @@ import msgspec
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.linux import trees
-from warmpod.shim.fs.usage import Usage
+from warmpod.shim.fs.usage import FileUse
 from warmpod.shim.fs.watcher import MAX_FILES
 from warmpod.snapshot import inputs
 from warmpod.snapshot.inputs import Input, Use
 from warmpod.snapshot.volumes import Volume
 
 
-def of_files(root: int, usage: Usage, skip: Container[str] = ()) -> Iterator[Input]:
+def of_files(root: int, usage: FileUse, skip: Container[str] = ()) -> Iterator[Input]:
     for path, touch in usage.touched.items():
         if touch.is_folder or path in skip or usage.ignores(path):
             continue
@@ -38,7 +38,7 @@ def of_files(root: int, usage: Usage, skip: Container[str] = ()) -> Iterator[Inp
             yield Input(os.fsencode(path), use, inputs.stamp(status), "", inputs.rights(status))
 
 
-def of_listings(root: int, usage: Usage, folders: Iterable[str]) -> Iterator[Input]:
+def of_listings(root: int, usage: FileUse, folders: Iterable[str]) -> Iterator[Input]:
     for path in folders:
         touch, status = usage.touched[path], trees.status_of(root, path)
         if status is None:
@@ -54,7 +54,7 @@ def of_listings(root: int, usage: Usage, folders: Iterable[str]) -> Iterator[Inp
         yield Input(os.fsencode(path), Use.LISTED, inputs.stamp(status), checksum)
 
 
-def may_be_own(usage: Usage, path: str, status: os.stat_result) -> bool:
+def may_be_own(usage: FileUse, path: str, status: os.stat_result) -> bool:
     """For a new link or directory. The kernel does not say who made one."""
     if stat.S_ISREG(status.st_mode) or usage.volume.read_only:
         return False
@@ -75,7 +75,7 @@ def may_be_own(usage: Usage, path: str, status: os.stat_result) -> bool:
     return False
 
 
-def with_checksum(root: int, volume: Volume, item: Input, reader: inputs.Reader) -> Input:
+def with_checksum(root: int, volume: Volume, item: Input, reader: inputs.InputsReader) -> Input:
     """A checksum of weights is slow, so it is taken once the source pod runs again."""
     if item.checksum or item.use is Use.WRITTEN:
         return item

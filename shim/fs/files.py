@@ -12,14 +12,14 @@ from warmpod.api.events import Reason
 from warmpod.lifecycle.plan import CapturePlan
 from warmpod.linux import processes
 from warmpod.linux.syscalls import closing
-from warmpod.shim import control
 from warmpod.shim.fs import changes, dependencies, own_files, submounts, usage
 from warmpod.shim.fs.changes import Writer
 from warmpod.shim.fs.folders import Folders
 from warmpod.shim.fs.overlay import Overlay
 from warmpod.shim.fs.scratch import Scratch
-from warmpod.shim.fs.usage import Usage
+from warmpod.shim.fs.usage import FileUse
 from warmpod.shim.fs.watcher import Watcher
+from warmpod.shim.workload import control
 from warmpod.snapshot import hazards, inputs, origins, supplied
 from warmpod.snapshot.inputs import Folder, Input, Inputs, Use, VolumeInputs
 from warmpod.snapshot.manifest import Finding
@@ -35,7 +35,7 @@ def save_writable_layer(overlay: Overlay, writer: Writer) -> None:
         (writer.add_tree if replaces else writer.add)(path)
 
 
-def _sought(known: VolumeInputs, used: Usage) -> bytes:
+def _sought(known: VolumeInputs, used: FileUse) -> bytes:
     """A miss can also be that of a link's target, which the program never named."""
     names = set(used.misses or ())
     with inputs.opened(used.volume) as root:
@@ -76,7 +76,7 @@ class Files:
         self._folders = {volume: Folders(volume) for volume in others if earlier is None}
         self._open: list[processes.OpenFile] = []
         self._inputs: Inputs = {}
-        self.usages: list[Usage] = []
+        self.usages: list[FileUse] = []
         # The names that the container has looked for in vain, if they are known.
         self.misses: frozenset[str] | None = None
         self.findings: tuple[Finding, ...] = ()
@@ -144,7 +144,7 @@ class Files:
         self.findings += tuple(self._own_files(has_fetched))
 
     @property
-    def _shared(self) -> list[Usage]:
+    def _shared(self) -> list[FileUse]:
         return [used for used in self.usages if used.volume.kind is VolumeKind.PERSISTENT]
 
     @property
@@ -155,7 +155,7 @@ class Files:
         container = self._plan.container
         names = tuple(filter(None, (container.pod.name, container.pod.uid)))
         held = own_files.held_directories(processes.tree(self._init))
-        start = own_files.StartUp(self._began, names, has_fetched, held)
+        start = own_files.StartUpWrites(self._began, names, has_fetched, held)
         for used in (used for used in self._shared if not used.volume.read_only):
             folders = self._folders.get(used.volume)
             with inputs.opened(used.volume) as root:
@@ -170,7 +170,7 @@ class Files:
             raise SnapshotError(Reason.FILES_NOT_SAVED, detail)
         writer.link(name, target)
 
-    def _dependencies(self, used: Usage) -> VolumeInputs:
+    def _dependencies(self, used: FileUse) -> VolumeInputs:
         if used.volume.is_kubelets:
             return VolumeInputs(supplied=dict(self._supplied_inputs(used)))
         if digest := origins.digest(used.volume):
@@ -202,7 +202,7 @@ class Files:
     def _checksum(self, volume: Volume, path: str) -> str:
         return supplied.checksum(volume, path, self._plan.container.addresses)
 
-    def _supplied_inputs(self, used: Usage) -> Iterator[tuple[bytes, str]]:
+    def _supplied_inputs(self, used: FileUse) -> Iterator[tuple[bytes, str]]:
         # The kubelet's files are links into a dated folder.
         opened = {p.partition("/")[2] if p.startswith("..") else p for p in used.touched}
         for (volume, path), checksum in self._supplied.items():
@@ -237,7 +237,9 @@ class Files:
         done, cache = {}, ChecksumCache(self._plan.settings.checksums_dir)
         for volume in self._places:
             known = self._inputs[volume.destination]
-            reader = inputs.Reader() if volume.is_scratch else inputs.Reader(cache.of_file)
+            reader = (
+                inputs.InputsReader() if volume.is_scratch else inputs.InputsReader(cache.of_file)
+            )
             with inputs.opened(volume) as root:
                 items = [
                     dependencies.with_checksum(root, volume, item, reader) for item in known.inputs

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from warmpod.linux import mounts, parallel, trees
 from warmpod.linux.syscalls import closing, open_in_root, through
 from warmpod.shim.fs.dependencies import changed, may_be_own
-from warmpod.shim.fs.usage import Usage
+from warmpod.shim.fs.usage import FileUse
 from warmpod.snapshot import checksums, inputs
 from warmpod.snapshot.inputs import Folder, Input, Use
 from warmpod.snapshot.volumes import Volume
@@ -63,7 +63,9 @@ class Folders:
                     pending += (path for path in found if f"{top}/{path}" not in automatic)
                     yield len(listing.entries)
 
-    def inputs(self, usage: Usage, container: int, checks_names: bool) -> Iterator[Folder | Input]:
+    def inputs(
+        self, usage: FileUse, container: int, checks_names: bool
+    ) -> Iterator[Folder | Input]:
         """Raises if someone else has changed one of the directories. The container is frozen."""
         self.cancel()
         before = self._before.copy()
@@ -82,7 +84,7 @@ class Folders:
                     pending += sorted(set(_subfolders(folder, now)) - known - set(pending))
                 yield from described(root, usage, folder, now.entries, now.stamp)
 
-    def _note_new(self, usage: Usage, folder: str, before: Listing | None, now: Listing) -> None:
+    def _note_new(self, usage: FileUse, folder: str, before: Listing | None, now: Listing) -> None:
         for name in now.entries.keys() - (before.entries if before else ()):
             path, status = _join(folder, name), now.entries[name]
             # An agent notes the name of each directory that its process makes.
@@ -91,7 +93,7 @@ class Folders:
                 self.new[path] = status
 
     def _require_unchanged(
-        self, usage: Usage, folder: str, before: Listing, now: Listing, checks_names: bool
+        self, usage: FileUse, folder: str, before: Listing, now: Listing, checks_names: bool
     ) -> None:
         """No program can set a change time back, so this also finds a change that was undone."""
         names = before.entries.keys() | now.entries.keys()
@@ -119,7 +121,7 @@ class Folders:
 
 def described(
     root: int,
-    usage: Usage,
+    usage: FileUse,
     folder: str,
     entries: dict[str, os.stat_result],
     stamp: inputs.Stamp = (0, 0, 0, 0),
@@ -137,11 +139,11 @@ def described(
             yield Input(path, Use.READ, now, rights=inputs.rights(status))
 
 
-def _is_unasked(usage: Usage, name: str) -> bool:
+def _is_unasked(usage: FileUse, name: str) -> bool:
     return usage.misses is not None and name not in usage.misses
 
 
-def _matters(usage: Usage, path: str, status: os.stat_result) -> bool:
+def _matters(usage: FileUse, path: str, status: os.stat_result) -> bool:
     is_ours = path in usage.leads_to_mounts or usage.ignores(path)
     return not is_ours and inputs.matters(os.path.basename(path), status.st_mode)
 
@@ -154,7 +156,7 @@ def _is_same(old: os.stat_result | None, new: os.stat_result | None) -> bool:
     return stat.S_ISDIR(new.st_mode) or not is_marker or old.st_ctime_ns == new.st_ctime_ns
 
 
-def _near(usage: Usage, before: dict[str, Listing], container: int) -> set[str]:
+def _near(usage: FileUse, before: dict[str, Listing], container: int) -> set[str]:
     """The directories on the way to what was opened, through links too."""
     used = {up for path in usage.touched for up in (path, *trees.ancestors(path))}
     places = {os.path.normpath(f"{usage.place}/{path}") for path in used}

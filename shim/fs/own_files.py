@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from warmpod.api.errors import quoted
 from warmpod.linux import procfs, trees
-from warmpod.shim.fs.usage import Usage
+from warmpod.shim.fs.usage import FileUse
 from warmpod.shim.net.peers import LEAST_DOWNLOAD
 from warmpod.snapshot import inputs
 from warmpod.snapshot.hazards import finding
@@ -28,7 +28,7 @@ _UNIQUE = re.compile(r"\d{4}-\d\d-\d\d|(?=[a-f]*\d)[0-9a-f]{6}|\d{4}", re.IGNORE
 _LOCK = re.compile(r"[._-]lock$|\.incomplete$")
 
 
-class StartUp(NamedTuple):
+class StartUpWrites(NamedTuple):
     # On the wall clock, in nanoseconds.
     began: int
     # The pod's name and UID.
@@ -48,7 +48,7 @@ def held_directories(pids: list[int]) -> set[str]:
 
 
 def findings(
-    root: int, usage: Usage, new: dict[str, os.stat_result], start: StartUp
+    root: int, usage: FileUse, new: dict[str, os.stat_result], start: StartUpWrites
 ) -> list[Finding]:
     """`new` are the entries that were not on the volume when the container started."""
     found = dict(_new_entries(usage, new, start)) | dict(_held_files(root, usage, start))
@@ -59,7 +59,7 @@ def findings(
     ]
 
 
-def _held_files(root: int, usage: Usage, start: StartUp) -> Iterator[tuple[str, str]]:
+def _held_files(root: int, usage: FileUse, start: StartUpWrites) -> Iterator[tuple[str, str]]:
     """A restored pod would write at the same offset as the source pod."""
     for path in sorted(usage.held_to_overwrite):
         status, touch = trees.status_of(root, path), usage.touched[path]
@@ -70,7 +70,7 @@ def _held_files(root: int, usage: Usage, start: StartUp) -> Iterator[tuple[str, 
 
 
 def _new_entries(
-    usage: Usage, new: dict[str, os.stat_result], start: StartUp
+    usage: FileUse, new: dict[str, os.stat_result], start: StartUpWrites
 ) -> Iterator[tuple[str, str]]:
     opened = {path for path, touch in usage.touched.items() if not touch.is_folder}
     files = opened | {path for path, status in new.items() if not stat.S_ISDIR(status.st_mode)}

@@ -12,7 +12,7 @@ from warmpod.api.events import Reason
 from warmpod.linux import trees
 from warmpod.shim.fs import changes, dependencies, folders
 from warmpod.shim.fs.changes import Writer
-from warmpod.shim.fs.usage import Usage
+from warmpod.shim.fs.usage import FileUse
 from warmpod.snapshot import inputs
 from warmpod.snapshot.inputs import Folder, Input, Use, VolumeInputs
 from warmpod.snapshot.volumes import Volume, VolumeKind
@@ -47,7 +47,7 @@ class Scratch:
                 self._sums[path] = inputs.checksum(root, path, Use.READ)
 
     def save(
-        self, root: int, writer: Writer, usage: Usage, mounts: Collection[str]
+        self, root: int, writer: Writer, usage: FileUse, mounts: Collection[str]
     ) -> VolumeInputs:
         now = _listing(root, self.volume)
         own = self._own(now, usage) if self._is_fresh else set(now)
@@ -89,7 +89,7 @@ class Scratch:
         )
 
     def _with_folders(
-        self, known: VolumeInputs, root: int, usage: Usage, now: Listing
+        self, known: VolumeInputs, root: int, usage: FileUse, now: Listing
     ) -> VolumeInputs:
         """What other containers had made before this one started, which it may have tested for."""
         before: dict[str, Listing] = {
@@ -112,7 +112,7 @@ class Scratch:
                     links.append(item)
         return replace(known, inputs=(*known.inputs, *links), folders=tuple(listed))
 
-    def _own(self, now: Listing, usage: Usage) -> set[str]:
+    def _own(self, now: Listing, usage: FileUse) -> set[str]:
         """A rename or a new folder leaves no event, so it counts as this container's."""
         inherited = {status.st_ino for status in self._before.values()}
         own = set()
@@ -145,7 +145,9 @@ class Scratch:
         stamp = (self._before[path].st_size, 0, 0, 0)
         return Input(os.fsencode(path), Use.READ, stamp, self._sums[path])
 
-    def _listings(self, usage: Usage, listed: set[str], own: set[str], now: Listing) -> list[Input]:
+    def _listings(
+        self, usage: FileUse, listed: set[str], own: set[str], now: Listing
+    ) -> list[Input]:
         """What other containers had put in each folder by the time that it was listed."""
         names: dict[str, set[str]] = {f: set() for f in listed if f == "." or f in self._before}
         for path in self._before.keys() | (now.keys() - own):

@@ -10,7 +10,7 @@ from warmpod.snapshot.volumes import Volume, is_ignored
 
 
 @dataclass
-class Usage:
+class FileUse:
     """The use of one volume. Paths are relative to it."""
 
     volume: Volume
@@ -76,7 +76,7 @@ class Usage:
         return path[len(self.place) + 1 :] if path.startswith(f"{self.place}/") else None
 
 
-def locate(usages: list[Usage], path: str) -> tuple[Usage, str] | None:
+def locate(usages: list[FileUse], path: str) -> tuple[FileUse, str] | None:
     """The volume that holds a path of the container. `usages` come deepest mount first."""
     for usage in usages:
         if (relative := usage.relative(path)) is not None:
@@ -89,11 +89,11 @@ def of(
     ignored: tuple[str, ...],
     watcher: Watcher,
     files: list[processes.OpenFile],
-) -> list[Usage]:
+) -> list[FileUse]:
     held = {(f.status.st_dev, f.status.st_ino) for f in files if f.writable}
     written = watcher.written | held
     usages = [
-        Usage(volume, place, ignored, written, watcher.left) for volume, place in places.items()
+        FileUse(volume, place, ignored, written, watcher.left) for volume, place in places.items()
     ]
     usages.sort(key=lambda usage: len(usage.place), reverse=True)
     for usage in usages:

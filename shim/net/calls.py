@@ -16,7 +16,7 @@ from warmpod.api.events import Reason
 from warmpod.lifecycle.plan import Container
 from warmpod.linux import cgroups, processes, syscalls
 from warmpod.shim.net import nft, packets, peers, prober
-from warmpod.shim.net.peers import Call, Heard
+from warmpod.shim.net.peers import Heard, PeerCall
 from warmpod.shim.net.pod_network import PodNetwork
 
 MAX_CALLS = 65535
@@ -114,7 +114,7 @@ class Calls:
             self._tap.close()
             self._table.close()
 
-    def so_far(self) -> list[Call]:
+    def so_far(self) -> list[PeerCall]:
         self._pod.run(self._catch_up())
         own = set(map(ipaddress.ip_address, self._container.addresses))
         served, calls = self._served(), []
@@ -131,7 +131,7 @@ class Calls:
                 if not (int(port) in served and (address.is_loopback or address in own)):
                     ends = address, int(port), int(source), protocol in ("udp", str(_UDP))
                     heard = self._heard.get(int(source), Heard())
-                    calls.append(Call(*ends, sent.get(key, 0), received.get(key, 0), heard))
+                    calls.append(PeerCall(*ends, sent.get(key, 0), received.get(key, 0), heard))
         return calls
 
     def _served(self) -> set[int]:

@@ -77,7 +77,7 @@ class Heard:
             self.is_http |= payload.startswith(b"PRI * HTTP/2")
 
 
-class Call(NamedTuple):
+class PeerCall(NamedTuple):
     """One connection, or the datagrams between two ports. Sizes include the packets' headers."""
 
     address: Address
@@ -105,17 +105,17 @@ class Outbound(NamedTuple):
     own_port: int
 
 
-class Verdict(NamedTuple):
+class PeerVerdict(NamedTuple):
     findings: list[Finding]
     # The peers from which start-up took anything.
     fetched: tuple[str, ...]
 
 
-def judge(calls: Iterable[Call], nearby: Iterable[str]) -> Verdict:
+def judge(calls: Iterable[PeerCall], nearby: Iterable[str]) -> PeerVerdict:
     """`nearby` are addresses in the cluster, which need not be private ones."""
     known = map(ipaddress.ip_address, nearby)
     cluster = [ipaddress.ip_network((a, _CLUSTER_PREFIX[a.version]), strict=False) for a in known]
-    by_peer: defaultdict[tuple[Address, int], list[Call]] = defaultdict(list)
+    by_peer: defaultdict[tuple[Address, int], list[PeerCall]] = defaultdict(list)
     for call in calls:
         if _has_data(call) and not call.is_telemetry:
             by_peer[call.address, call.port].append(call)
@@ -125,10 +125,10 @@ def judge(calls: Iterable[Call], nearby: Iterable[str]) -> Verdict:
         if not (_is_download(made) or _only_reads(made, is_public)):
             findings.append(finding("peer-call", f"start-up called {_named(address, port)}."))
     fetched = (peer for peer, made in by_peer.items() if any(call.received for call in made))
-    return Verdict(findings, tuple(_named(*peer) for peer in fetched))
+    return PeerVerdict(findings, tuple(_named(*peer) for peer in fetched))
 
 
-def still_open(connections: Iterable[Outbound], calls: Iterable[Call]) -> Iterator[Finding]:
+def still_open(connections: Iterable[Outbound], calls: Iterable[PeerCall]) -> Iterator[Finding]:
     """HTTP servers close idle connections, so their clients look before they reuse one."""
     by_port = {(call.own_port, call.port): call for call in calls if not call.is_udp}
     for holder, address, port, own_port in connections:
@@ -139,19 +139,19 @@ def still_open(connections: Iterable[Outbound], calls: Iterable[Call]) -> Iterat
             yield finding("outside-connection", what)
 
 
-def _has_data(call: Call) -> bool:
+def _has_data(call: PeerCall) -> bool:
     """A wait for a port to open sends nothing, and gets only a few packets' headers."""
     return bool(call.sent) or call.received > 400
 
 
-def _is_download(calls: list[Call]) -> bool:
+def _is_download(calls: list[PeerCall]) -> bool:
     sent, received = sum(call.sent for call in calls), sum(call.received for call in calls)
     is_large = received >= max(LEAST_DOWNLOAD, _LEAST_RATIO * sent)
     has_file = any(call.heard.has_file for call in calls)
     return (is_large or has_file) and not any(call.heard.writes for call in calls)
 
 
-def _only_reads(calls: list[Call], is_public: bool) -> bool:
+def _only_reads(calls: list[PeerCall], is_public: bool) -> bool:
     """As far as can be seen of HTTPS. A host on the internet cannot call a pod back."""
     if str(calls[0].address) in _METADATA:
         return True

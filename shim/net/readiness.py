@@ -13,9 +13,9 @@ from warmpod.api.units import format_duration
 from warmpod.lifecycle.plan import Container
 from warmpod.linux import processes
 from warmpod.linux.syscalls import closing
-from warmpod.shim import control
 from warmpod.shim.net.prober import Failure, Prober
 from warmpod.shim.supervision import Supervision
+from warmpod.shim.workload import control
 
 # A container that is busy when its probes pass may still be loading behind an initial delay.
 _IDLE, _IDLE_SECONDS = 0.05, 1

@@ -11,7 +11,7 @@ import msgspec
 
 from warmpod.lifecycle import messages
 from warmpod.lifecycle.channel import Channel
-from warmpod.lifecycle.sleep_calls import Call, Status
+from warmpod.lifecycle.sleep_calls import SleepCall, SleepStatus
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, syscalls
 
@@ -20,8 +20,8 @@ _LAG = 0.1
 
 
 @dataclass
-class Order:
-    call: Call
+class SleepOrder:
+    call: SleepCall
     # None until it is answered.
     problem: str | None = None
 
@@ -29,12 +29,12 @@ class Order:
 class Callers:
     """The worker reads and writes the public fields with `changed` held."""
 
-    def __init__(self, status: Callable[[], Status], on_wake_call: Callable[[], None]) -> None:
+    def __init__(self, status: Callable[[], SleepStatus], on_wake_call: Callable[[], None]) -> None:
         self._status, self._on_wake_call = status, on_wake_call
         self.changed = threading.Condition()
         self.is_awake = True
         self.is_leaving = self.is_uninstalling = False
-        self.orders: list[Order] = []
+        self.orders: list[SleepOrder] = []
         # How many calls of each kind are open.
         self.wakes = self.probes = self.watchers = 0
         self._probed_at = 0.0
@@ -59,7 +59,7 @@ class Callers:
             yield
             self.changed.notify_all()
 
-    def answer(self, order: Order | None, problem: str = "") -> None:
+    def answer(self, order: SleepOrder | None, problem: str = "") -> None:
         with self.changing():
             if order and order.problem is None:
                 order.problem = problem
@@ -82,25 +82,28 @@ class Callers:
 
     def _serve(self, line: socket.socket) -> None:
         # A caller may hang up at any time.
-        with suppress(OSError, msgspec.DecodeError), closing(Channel[Call](line, Call)) as channel:
+        with (
+            suppress(OSError, msgspec.DecodeError),
+            closing(Channel[SleepCall](line, SleepCall)) as channel,
+        ):
             call = channel.receive()
-            if call is Call.WATCH:
+            if call is SleepCall.WATCH:
                 self._watch(channel)
-            elif call is Call.PROBE:
+            elif call is SleepCall.PROBE:
                 with self.probing() as is_awake:
                     channel.send(msgspec.structs.replace(self._status(), is_awake=is_awake))
                     list(channel)
-            elif call in (Call.WAKE, Call.UNINSTALL):
+            elif call in (SleepCall.WAKE, SleepCall.UNINSTALL):
                 self._wake(channel, call)
-            elif call in (Call.STATUS, Call.LEAVE):
+            elif call in (SleepCall.STATUS, SleepCall.LEAVE):
                 with self.changing():
-                    self.is_leaving |= call is Call.LEAVE
+                    self.is_leaving |= call is SleepCall.LEAVE
                 channel.send(self._status())
             else:
                 problem = self._order(call)
                 channel.send(msgspec.structs.replace(self._status(), problem=problem))
 
-    def _watch(self, channel: Channel[Call]) -> None:
+    def _watch(self, channel: Channel[SleepCall]) -> None:
         with self.changed:
             self.watchers += 1
         try:
@@ -112,10 +115,10 @@ class Callers:
             with self.changed:
                 self.watchers -= 1
 
-    def _wake(self, channel: Channel[Call], call: Call) -> None:
+    def _wake(self, channel: Channel[SleepCall], call: SleepCall) -> None:
         with self.changing():
             self.wakes += 1
-            self.is_uninstalling |= call is Call.UNINSTALL
+            self.is_uninstalling |= call is SleepCall.UNINSTALL
             self.is_leaving |= self.is_uninstalling
         try:
             self._on_wake_call()
@@ -128,11 +131,11 @@ class Callers:
             with self.changing():
                 self.wakes -= 1
 
-    def _order(self, call: Call) -> str:
+    def _order(self, call: SleepCall) -> str:
         with self.changed:
             if not self.is_awake:
-                return "" if call is Call.SLEEP else "it is not awake"
-            self.orders.append(order := Order(call))
+                return "" if call is SleepCall.SLEEP else "it is not awake"
+            self.orders.append(order := SleepOrder(call))
             self.changed.notify_all()
             self.changed.wait_for(lambda: order.problem is not None)
         return order.problem or ""

@@ -21,17 +21,18 @@ from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock, described
 from warmpod.linux import processes, procfs
-from warmpod.shim import gpu_queue, pause
-from warmpod.shim.hooks import Hooks
+from warmpod.shim import gpu_queue
+from warmpod.shim.capturing import pause
 from warmpod.shim.oci import spec
 from warmpod.shim.oci.runc import Runc
 from warmpod.shim.sleep import pages
+from warmpod.shim.workload.hooks import Hooks
 from warmpod.snapshot.manifest import GpuState
 
 _NO_PAGER = "It stays in RAM, because sleep-to: disk needs Linux 6.1 or newer on x86-64."
 
 
-class Busy(Exception):
+class InUse(Exception):
     """The container is in use, so it stays awake for now."""
 
 
@@ -48,7 +49,7 @@ class Cycle(ExitStack):
         self._cuda: tuple[int, ...] = ()
         self._blocked = BlockedCalls(())
         self._has_waiting_request: Callable[[], bool] = lambda: False
-        self._pages: pages.Pages | None = None
+        self._pages: pages.DiskPages | None = None
         self._has_begun = self._has_told_engine = False
         self._clock, self._asleep_at = Clock(), 0.0
         self._limit = pause.time_limit(plan, init)
@@ -119,7 +120,7 @@ class Cycle(ExitStack):
         is_from_it = state.restored_at or not isinstance(self._plan, RestorePlan)
         self._folder.owe(Undo.PAGES)
         try:
-            self._pages = pages.Pages(self._plan.settings, self._init, need_wake)
+            self._pages = pages.DiskPages(self._plan.settings, self._init, need_wake)
             self._pages.save(state.snapshot if is_from_it else "", check)
         except (PermissionError, TimeoutError) as error:
             detail = f"its threads could not be held: {printable(str(error))}"
@@ -202,5 +203,5 @@ class Cycle(ExitStack):
 
 def _falling_asleep(now: ContainerState) -> ContainerState:
     if now.phase is not Phase.RUNNING or now.undo:
-        raise Busy(f"it is in phase {now.phase.value}")
+        raise InUse(f"it is in phase {now.phase.value}")
     return replace(now.moved(Phase.FALLING_ASLEEP), undo=frozenset({Undo.WAKE}), gpu_use=())

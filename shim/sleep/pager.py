@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
 from warmpod.linux import parallel, syscalls, userfault
-from warmpod.linux.userfault import Kind, Message
+from warmpod.linux.userfault import Message, MessageKind
 from warmpod.shim.memory.reader import Reader
 from warmpod.shim.sleep.extents import Extent, Extents
 from warmpod.snapshot.memory_map import MAX_STEP
@@ -183,7 +183,7 @@ class Pager(ExitStack):
             try:
                 self._changed.wait_for(lambda: not self._copies)
                 for message in userfault.messages(fd):
-                    if message.kind == Kind.FAULT:
+                    if message.kind == MessageKind.FAULT:
                         faults.append(message.second - message.second % _PAGE)
                     else:
                         self._follow(self._missing[fd], message)
@@ -193,13 +193,13 @@ class Pager(ExitStack):
         return faults
 
     def _follow(self, missing: Extents, event: Message) -> None:
-        if event.kind == Kind.FORK:
+        if event.kind == MessageKind.FORK:
             self.adopt(event.first, Extents(missing))
             # Nothing tells when a child has gone, so their descriptors would pile up.
             self._need_wake("it started a process")
-        elif event.kind == Kind.REMAP:
+        elif event.kind == MessageKind.REMAP:
             missing.move(event.first, event.second, event.third)
-        elif event.kind == Kind.UNMAP:
+        elif event.kind == MessageKind.UNMAP:
             missing.unmap(event.first, event.second)
         else:
             missing.remove(event.first, event.second)

@@ -58,7 +58,7 @@ def is_possible() -> bool:
     return ptrace.HAS_REGISTERS and os.path.exists(userfault.DEVICE)
 
 
-class Pages(ExitStack):
+class DiskPages(ExitStack):
     """After any failure, `load` still brings back what has been dropped."""
 
     def __init__(self, settings: Settings, init: int, need_wake: Callable[[str], None]) -> None:

@@ -19,7 +19,7 @@ from warmpod.api.units import format_duration
 from warmpod.gpu import gpu_state
 from warmpod.lifecycle import messages, sleep_calls, steps
 from warmpod.lifecycle.channel import to_parent
-from warmpod.lifecycle.sleep_calls import Call, Status
+from warmpod.lifecycle.sleep_calls import SleepCall, SleepStatus
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.linux import processes, procfs
@@ -28,15 +28,15 @@ from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.prober import Prober
 from warmpod.shim.oci.runc import Runc
 from warmpod.shim.sleep.activity import COMMAND, Activity
-from warmpod.shim.sleep.callers import Callers, Order
-from warmpod.shim.sleep.cycle import Busy, Cycle
+from warmpod.shim.sleep.callers import Callers, SleepOrder
+from warmpod.shim.sleep.cycle import Cycle, InUse
 from warmpod.shim.sleep.probe_cover import ProbeCover
 
 _TICK, _POLL = 0.5, 0.02
 # Seconds between looks at a container that is not ready, and after a sleep has failed.
 _UNREADY_PAUSE, _FAILURE_PAUSE = 2, 30
 # How long each kind of order waits for the container's work to end.
-_PATIENCE = {Call.SLEEP: 30, Call.DRAIN: 1, Call.YIELD: 0}
+_PATIENCE = {SleepCall.SLEEP: 30, SleepCall.DRAIN: 1, SleepCall.YIELD: 0}
 # A container that has been unused for this long gives way on its GPU at once.
 _QUIET = 0.5
 _UNINSTALL_PATIENCE = 10
@@ -96,17 +96,17 @@ class _Worker:
                 if order or self._is_due():
                     self._require_idle(order)
                     self._sleep_once(order)
-            except Busy as busy:
+            except InUse as busy:
                 callers.answer(order, str(busy))
 
-    def _status(self) -> Status:
+    def _status(self) -> SleepStatus:
         callers, activity = self._callers, self._activity
         is_idle = time.monotonic() - activity.last_used > _QUIET + _TICK * activity.is_at_work
         is_visited = callers.wakes or (activity.is_at_work and activity.cause == COMMAND)
         # It may have become ready since the last look, and an order makes the worker look again.
         is_in_doubt = time.monotonic() - self._looked_at > _TICK and not self._has_just_failed()
         is_able = not self._obstacle or is_in_doubt
-        return Status(
+        return SleepStatus(
             os.getpid(),
             callers.is_awake,
             freed_gpus=self._freed_gpus,
@@ -168,26 +168,26 @@ class _Worker:
     def _report(self, outcome: Outcome) -> None:
         self._folder.update(lambda now: now.reporting(outcome))
 
-    def _require_idle(self, order: Order | None) -> None:
+    def _require_idle(self, order: SleepOrder | None) -> None:
         activity, call = self._activity, order.call if order else None
         used_before = activity.last_used
-        if call is Call.SLEEP:
+        if call is SleepCall.SLEEP:
             self._failed_at = -math.inf
         # A busy container may be slow to answer a probe, and must give way all the same.
-        if call is not Call.DRAIN or self._obstacle:
+        if call is not SleepCall.DRAIN or self._obstacle:
             self._look_for_obstacle()
         if self._obstacle:
-            raise Busy(self._obstacle)
+            raise InUse(self._obstacle)
         deadline = time.monotonic() + (_PATIENCE[call] if call else 0)
         while (work := activity.sample() or self._gpu_work()) and time.monotonic() < deadline:
             time.sleep(_POLL)
         # A container that has had its turn gives way at its next CUDA call, and queues again.
-        if work and (call is not Call.DRAIN or work == COMMAND):
-            raise Busy(work)
+        if work and (call is not SleepCall.DRAIN or work == COMMAND):
+            raise InUse(work)
         self._pod.run(activity.listen())
         self._is_wanted.clear()
-        if call in (None, Call.YIELD) and activity.last_used > used_before:
-            raise Busy(activity.cause)
+        if call in (None, SleepCall.YIELD) and activity.last_used > used_before:
+            raise InUse(activity.cause)
 
     def _gpu_work(self) -> str:
         # If NVML does not answer, the sleep itself will fail, and say so.
@@ -197,12 +197,12 @@ class _Worker:
                 return self._activity.cause
         return ""
 
-    def _sleep_once(self, order: Order | None) -> None:
+    def _sleep_once(self, order: SleepOrder | None) -> None:
         callers = self._callers
         with callers.changed:
-            callers.changed.wait_for(lambda: not callers.probes, _PATIENCE[Call.SLEEP])
+            callers.changed.wait_for(lambda: not callers.probes, _PATIENCE[SleepCall.SLEEP])
             if callers.wakes or callers.probes or callers.is_leaving:
-                raise Busy(COMMAND)
+                raise InUse(COMMAND)
             callers.is_awake = False
         cycle, outcomes, problem = Cycle(self._folder, self._plan, self._init), [], ""
         with ExitStack() as covered:
@@ -211,7 +211,7 @@ class _Worker:
                 probed = self._cover_probes(covered)
                 self._fall_asleep(cycle, order)
                 self._stay_asleep(cycle, probed)
-            except Busy as busy:
+            except InUse as busy:
                 problem = str(busy)
             except Exception as error:  # noqa: BLE001 - it stays awake, and the cause is reported
                 problem = self._note_failure(error)
@@ -244,21 +244,23 @@ class _Worker:
         own = {local for local, remote in sockets.own if not remote and local in sockets.served}
         return {probe.port for probe in probes} or own
 
-    def _fall_asleep(self, cycle: Cycle, order: Order | None) -> None:
+    def _fall_asleep(self, cycle: Cycle, order: SleepOrder | None) -> None:
         call = order.call if order else None
-        gives_way = call in (Call.YIELD, Call.DRAIN)
+        gives_way = call in (SleepCall.YIELD, SleepCall.DRAIN)
 
         def require_unwanted() -> None:
             if self._is_wanted.is_set():
-                raise Busy(self._activity.cause)
+                raise InUse(self._activity.cause)
 
-        cycle.leave_gpu((lambda: None) if call in (Call.DRAIN, Call.SLEEP) else require_unwanted)
+        cycle.leave_gpu(
+            (lambda: None) if call in (SleepCall.DRAIN, SleepCall.SLEEP) else require_unwanted
+        )
         self._freed_gpus = cycle.freed_gpus
         if gives_way:
             self._callers.answer(order)
         try:
             # It is then asleep for a moment, and wakes.
-            with suppress(Busy):
+            with suppress(InUse):
                 cycle.save(require_unwanted, self._activity.note)
             self._told.clear()
         except (SnapshotError, OSError) as error:
@@ -278,7 +280,7 @@ class _Worker:
         self._activity.restart_cpu_meter()
         with callers.changing():
             for order in callers.orders:
-                order.problem = "" if order.call is Call.SLEEP else "it is not awake"
+                order.problem = "" if order.call is SleepCall.SLEEP else "it is not awake"
             callers.orders.clear()
         while not self._is_wanted.wait(_TICK) and procfs.is_alive(self._init):
             # The server may have crashed below a shell, and its probes must then fail.

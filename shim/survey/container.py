@@ -13,7 +13,7 @@ from warmpod.shim.survey.host_ipc import HostIpc
 from warmpod.shim.survey.mappings import Inherited
 from warmpod.shim.survey.pod import Surroundings
 from warmpod.shim.survey.proc_reads import LimitReads, SysctlWrites
-from warmpod.shim.survey.sockets import Sockets
+from warmpod.shim.survey.sockets import SocketSurvey
 from warmpod.shim.survey.unseen import Unseen
 from warmpod.snapshot import hazards
 from warmpod.snapshot.manifest import Finding, Repairs, SocketOption, SocketOwner, ThreadSettings
@@ -90,7 +90,7 @@ class Survey:
                 with suppress(*procfs.GONE):
                     yield from descriptors.survey(held, mount_ids)
         with syscalls.inside("net", processes.namespace(init, "net")):
-            found = list(Sockets(init, container, sockets).survey())
+            found = list(SocketSurvey(init, container, sockets).survey())
         yield from (item for item in found if not isinstance(item, Outbound))
         yield from now.since(
             self._start, init, [volume.destination for volume in container.volumes]

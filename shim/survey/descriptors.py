@@ -25,7 +25,7 @@ _HEAD = 16
 _LARGEST_COUNT = 0xFFFFFFFF
 
 
-class Descriptor(NamedTuple):
+class HeldDescriptor(NamedTuple):
     # The process, as the container numbers it and as the node does.
     inner: int
     pid: int
@@ -38,12 +38,14 @@ class Descriptor(NamedTuple):
         return procfs.named(self.pid)
 
 
-def listed(pids: dict[int, int]) -> Iterator[Descriptor]:
+def listed(pids: dict[int, int]) -> Iterator[HeldDescriptor]:
     for inner, pid in pids.items():
         with suppress(*procfs.GONE):
             for name in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(*procfs.GONE):
-                    yield Descriptor(inner, pid, int(name), os.readlink(f"/proc/{pid}/fd/{name}"))
+                    yield HeldDescriptor(
+                        inner, pid, int(name), os.readlink(f"/proc/{pid}/fd/{name}")
+                    )
 
 
 def has_input(fd: int) -> bool:
@@ -52,7 +54,7 @@ def has_input(fd: int) -> bool:
     return any(events & select.POLLIN for _, events in waiting.poll(0))
 
 
-def survey(held: Descriptor, mount_ids: set[int]) -> Iterator[Finding]:
+def survey(held: HeldDescriptor, mount_ids: set[int]) -> Iterator[Finding]:
     """Raises OSError if the descriptor has been closed."""
     rows = atomicfile.read_text(f"/proc/{held.pid}/fdinfo/{held.fd}").splitlines()
     info = {name: value.strip() for name, _, value in (row.partition(":") for row in rows)}
@@ -67,7 +69,7 @@ def survey(held: Descriptor, mount_ids: set[int]) -> Iterator[Finding]:
         yield finding("file-identity", f"{what}, and a restored pod could lose what it writes.")
 
 
-def _anonymous(held: Descriptor, info: dict[str, str]) -> Iterator[Finding]:
+def _anonymous(held: HeldDescriptor, info: dict[str, str]) -> Iterator[Finding]:
     name = held.path.removeprefix(_ANONYMOUS)
     if name not in known.ANONYMOUS_FILES:
         what = f"{held.holder} holds a {quoted(name.strip('[]'))} descriptor"
@@ -102,7 +104,7 @@ def _obstacle(path: str, status: os.stat_result, flags: int, is_mounted: bool) -
     return ""
 
 
-def _remembering_library(held: Descriptor, status: os.stat_result, flags: int) -> str:
+def _remembering_library(held: HeldDescriptor, status: os.stat_result, flags: int) -> str:
     """A log is not read, because that would make it an input of the snapshot."""
     is_updated = flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
     is_named = status.st_nlink and not held.path.startswith(("/proc/", "/sys/"))

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from warmpod.linux import atomicfile, syscalls
 from warmpod.shim.survey import known
-from warmpod.shim.survey.descriptors import Descriptor
+from warmpod.shim.survey.descriptors import HeldDescriptor
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding, SocketOption
 
@@ -29,7 +29,7 @@ class Options:
         self._defaults: dict[tuple[int, int, int], Values] = {}
 
     def survey(
-        self, held: Descriptor, line: socket.socket, is_connected: bool
+        self, held: HeldDescriptor, line: socket.socket, is_connected: bool
     ) -> Iterator[Finding | SocketOption]:
         usual = self._usual(line)
         for (level, number), value in _read(line, list(usual)).items():

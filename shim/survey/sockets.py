@@ -23,11 +23,11 @@ from warmpod.linux.socket_tables import (
     SocketRow,
     plain,
 )
-from warmpod.shim import agents
 from warmpod.shim.net.peers import Outbound
 from warmpod.shim.survey import known
-from warmpod.shim.survey.descriptors import Descriptor, has_input
+from warmpod.shim.survey.descriptors import HeldDescriptor, has_input
 from warmpod.shim.survey.socket_options import Options
+from warmpod.shim.workload import agents
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding, SocketOption, SocketOwner
 from warmpod.snapshot.volumes import VolumeKind
@@ -42,7 +42,7 @@ _IP = (socket.AF_INET, socket.AF_INET6)
 
 
 class _Tcp(NamedTuple):
-    held: Descriptor
+    held: HeldDescriptor
     state: int
     near: Endpoint
     far: Endpoint | None
@@ -50,10 +50,10 @@ class _Tcp(NamedTuple):
     unread: int
 
 
-class Sockets:
+class SocketSurvey:
     """Made and used by a thread that is in the pod's network namespace."""
 
-    def __init__(self, init: int, container: Container, held: list[Descriptor]) -> None:
+    def __init__(self, init: int, container: Container, held: list[HeldDescriptor]) -> None:
         self._init, self._own = init, set(map(ipaddress.ip_address, container.addresses))
         persistent = (v for v in container.volumes if v.kind is VolumeKind.PERSISTENT)
         self._shared = tuple(f"{volume.destination}/" for volume in persistent)
@@ -91,14 +91,14 @@ class Sockets:
         if has_unix:
             yield from self._unix_connections()
 
-    def _bound(self, held: Descriptor, name: str | bytes) -> Iterator[Finding]:
+    def _bound(self, held: HeldDescriptor, name: str | bytes) -> Iterator[Finding]:
         if name and isinstance(name, str):
             path = os.path.normpath(os.path.join(os.readlink(f"/proc/{held.pid}/cwd"), name))
             if path.startswith(self._shared):
                 what = f"{held.holder} has bound a socket to {quoted(path)}"
                 yield finding("shared-socket", f"{what}, which other pods share.")
 
-    def _zero_copy_senders(self, holders: list[Descriptor], ends: _Ends) -> Iterator[Finding]:
+    def _zero_copy_senders(self, holders: list[HeldDescriptor], ends: _Ends) -> Iterator[Finding]:
         """The kernel numbers such sends, and would count from 0 again."""
         # Listeners, and connections that read as closed in a restored pod.
         silent = [item.held for item in self._tcp if (item.far, item.near) not in ends]
@@ -164,14 +164,14 @@ class Sockets:
             yield finding("descriptor", f"{held.holder} holds {what}, which CRIU cannot save.")
 
 
-def _taken(held: Descriptor) -> socket.socket:
+def _taken(held: HeldDescriptor) -> socket.socket:
     with syscalls.closing(syscalls.take_descriptor(held.pid, held.fd)) as fd:
         if os.readlink(syscalls.through(fd)) != held.path:
             raise FileNotFoundError(f"descriptor {held.fd} is another file by now")
         return socket.socket(fileno=os.dup(fd))
 
 
-def _owner(held: Descriptor, line: socket.socket) -> Iterator[SocketOwner | Finding]:
+def _owner(held: HeldDescriptor, line: socket.socket) -> Iterator[SocketOwner | Finding]:
     _, uid, gid = _PEER.unpack(line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
     # A socket without a peer has -1 for both.
     if uid > 0 or gid > 0:
@@ -219,7 +219,7 @@ def _loses_datagrams(line: socket.socket) -> bool:
     return False
 
 
-def _tcp(held: Descriptor, line: socket.socket) -> _Tcp:
+def _tcp(held: HeldDescriptor, line: socket.socket) -> _Tcp:
     state = line.getsockopt(socket.SOL_TCP, socket.TCP_INFO, 1)[0]
     host, port, *_ = line.getsockname()
     near = plain(ipaddress.ip_address(host.partition("%")[0])), port

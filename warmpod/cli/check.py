@@ -12,7 +12,7 @@ from warmpod.api.errors import WarmpodError, printable
 from warmpod.api.settings import Settings
 from warmpod.cli import manifests, output, pod_schema, review
 from warmpod.cli.commands import Commands
-from warmpod.cli.review import Grade, Review
+from warmpod.cli.review import RemarkGrade, Review
 
 _BLOCKED, _UNREADABLE = 1, 2
 
@@ -56,7 +56,7 @@ def report(sources: list[Callable[[], list[Review]]], as_json: bool) -> None:
         )
         status = _UNREADABLE
     sys.stdout.flush()
-    is_blocked = any(remark.grade is Grade.BLOCKER for r in reviews for remark in r.remarks)
+    is_blocked = any(remark.grade is RemarkGrade.BLOCKER for r in reviews for remark in r.remarks)
     if status or is_blocked:
         sys.exit(status or _BLOCKED)
 
@@ -94,7 +94,7 @@ def _print(found: Review, is_trial: bool) -> None:
     if found.mode is Mode.OFF or not (found.mode or is_trial):
         print(f"{subject}: does not use warmpod.")
         return
-    count = sum(remark.grade is Grade.BLOCKER for remark in found.remarks)
+    count = sum(remark.grade is RemarkGrade.BLOCKER for remark in found.remarks)
     names = printable(" and ".join(found.containers))
     verdict = f"{count} blocker{'s' * (count > 1)}" if count else f"nothing blocks {names}"
     if not count and found.kind not in manifests.TEMPLATE_PATHS:

@@ -11,7 +11,7 @@ from warmpod.api.units import format_duration
 from warmpod.cli import output
 from warmpod.cli.commands import Commands, add_scope, pod_of
 from warmpod.lifecycle import history, sleep_calls
-from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state import MEANING
 from warmpod.lifecycle.state_dir import StateDir
 
@@ -73,7 +73,7 @@ def _latest_runs(settings: Settings, uid: str) -> dict[str, StateDir]:
 
 
 def _kept_awake_by(folder: StateDir) -> str:
-    status = sleep_calls.ask(folder, Call.STATUS, _STATUS_WAIT)
+    status = sleep_calls.ask(folder, SleepCall.STATUS, _STATUS_WAIT)
     if not (status and status.is_awake and status.kept_awake_by):
         return ""
     if not status.may_sleep:

@@ -13,7 +13,7 @@ from warmpod.cli.snapshots import summary
 from warmpod.cli.transfer import image_of
 from warmpod.kube import facts
 from warmpod.kube.api import Api, ApiError
-from warmpod.kube.objects import Target
+from warmpod.kube.objects import PromotionTarget
 from warmpod.store.local import Store
 from warmpod.transfer import promotion
 from warmpod.transfer.promotion import Source
@@ -58,7 +58,7 @@ def find(settings: Settings, word: str, namespace: str) -> Source:
 
 
 def accept(
-    settings: Settings, source: Source, namespace: str, target: Target, progress: Progress
+    settings: Settings, source: Source, namespace: str, target: PromotionTarget, progress: Progress
 ) -> Result:
     made = promotion.accept(settings, source, namespace, target, progress)
     place = "in the shared store" if settings.store.shared else "on one node: no store is shared"

@@ -11,7 +11,7 @@ from warmpod.cli import capture, promote, snapshots, transfer
 from warmpod.cli.promote import Result
 from warmpod.kube import objects
 from warmpod.kube.api import Api, ApiError
-from warmpod.kube.objects import DONE, REQUESTS, Action, Order, Request, Status, Target
+from warmpod.kube.objects import DONE, REQUESTS, Action, Order, PromotionTarget, Request, Status
 from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.channel import to_parent
 from warmpod.linux import syscalls
@@ -30,7 +30,7 @@ def carry_out(settings: Settings, namespace: str, order: Order) -> Result:
             outcome, found = capture.take(settings, pod, order.container, order.name)
             return snapshots.summary(found), f"{outcome.message()}\n{capture.advice(found)}"
         case Action.SLEEP | Action.WAKE:
-            call, pod = sleep_calls.Call(order.action.value), f"{namespace}/{first}"
+            call, pod = sleep_calls.SleepCall(order.action.value), f"{namespace}/{first}"
             phases = sleep_calls.for_pod(settings, pod, call)
             state = "asleep" if order.action is Action.SLEEP else "awake"
             return {"pod": pod, "phases": phases}, f"Pod {pod} is {state}."
@@ -98,7 +98,9 @@ def _promote(settings: Settings, namespace: str, order: Order, word: str) -> Res
     return promote.accept(settings, source, to, target, _unwatched)
 
 
-def _accepted(settings: Settings, namespace: str, order: Order, snapshot_id: str) -> Target | None:
+def _accepted(
+    settings: Settings, namespace: str, order: Order, snapshot_id: str
+) -> PromotionTarget | None:
     """The request shows rights in its own namespace. Another must show them in the target."""
     path = objects.path(REQUESTS, order.other_namespace, order.acceptance)
     wanted = Action.ACCEPT, order.node, namespace, (snapshot_id,)

@@ -21,7 +21,7 @@ _SETS = ("StatefulSet", "LeaderWorkerSet", "JobSet")
 _NO_GPU_METRICS = re.compile("--allow-(gpu-)?metrics[= ](false|0|off)", re.IGNORECASE)
 
 
-class Grade(Enum):
+class RemarkGrade(Enum):
     BLOCKER = "blocker"
     CAVEAT = "caveat"
     DELAY = "delay"
@@ -30,7 +30,7 @@ class Grade(Enum):
 class Remark(msgspec.Struct, frozen=True, order=True):
     line: int
     message: str
-    grade: Grade
+    grade: RemarkGrade
 
 
 class Review(msgspec.Struct, frozen=True):
@@ -44,7 +44,7 @@ class Review(msgspec.Struct, frozen=True):
     remarks: list[Remark]
 
 
-_Found = Iterator[tuple[Grade, Path, str]]
+_Found = Iterator[tuple[RemarkGrade, Path, str]]
 
 
 def of(file: str, template: Template) -> Review:
@@ -54,13 +54,17 @@ def of(file: str, template: Template) -> Review:
     pod = PodSpec({"metadata": {"annotations": texts}, "spec": template.pod["spec"]})
     request, problems = annotations.read(texts)
     ours = {key[len(PREFIX) :].lower(): key for key in texts if key.lower().startswith(PREFIX)}
-    found: list[tuple[Grade, Path, str]] = [
-        (Grade.BLOCKER, (*_ANNOTATIONS, key), f"Kubernetes takes only text for {key}. Quote it.")
+    found: list[tuple[RemarkGrade, Path, str]] = [
+        (
+            RemarkGrade.BLOCKER,
+            (*_ANNOTATIONS, key),
+            f"Kubernetes takes only text for {key}. Quote it.",
+        )
         for key in ours.values()
         if not isinstance(written[key], str)
     ]
     found += [
-        (Grade.BLOCKER, (*_ANNOTATIONS, ours.get(name, "")), f"{what}.")
+        (RemarkGrade.BLOCKER, (*_ANNOTATIONS, ours.get(name, "")), f"{what}.")
         for name, what in problems.items()
     ]
     mode, names = request.mode if request else Mode.OFF if ours else None, []
@@ -75,14 +79,14 @@ def of(file: str, template: Template) -> Review:
     for key, line in template.outer_annotations.items():
         if key.lower().startswith(PREFIX) and key not in texts:
             text = f"{key} has no effect on the {template.kind}. Move it to the pod template."
-            remarks.add(Remark(line, _sentence(text), Grade.BLOCKER))
+            remarks.add(Remark(line, _sentence(text), RemarkGrade.BLOCKER))
             mode = mode or Mode.AUTO
     return Review(file, template.line(), template.kind, template.name, mode, names, sorted(remarks))
 
 
 def of_unread(file: str, line: int, kind: str, name: str) -> Review:
     text = f"this {kind} has warmpod's annotations and no pod template, so it was not checked."
-    remark = Remark(line, _sentence(f"{text} {_CHECK_A_POD}"), Grade.BLOCKER)
+    remark = Remark(line, _sentence(f"{text} {_CHECK_A_POD}"), RemarkGrade.BLOCKER)
     return Review(file, line, kind, name, Mode.AUTO, [], [remark])
 
 
@@ -104,7 +108,7 @@ def _blockers(pod: PodSpec, request: Annotations, keys: dict[str, str]) -> _Foun
         if blocker.reason is Reason.BAD_ANNOTATION:
             path = (*_ANNOTATIONS, keys["containers"])
         if blocker.reason is not Reason.NO_READY_SIGNAL or request.mode is not Mode.RESTORE:
-            yield Grade.BLOCKER, path, f"{blocker.what}. {blocker.fix}".strip()
+            yield RemarkGrade.BLOCKER, path, f"{blocker.what}. {blocker.fix}".strip()
 
 
 def _of_workload(
@@ -112,38 +116,38 @@ def _of_workload(
 ) -> _Found:
     if request.mode is Mode.CAPTURE and template.kind != "Pod":
         text = choice.LEFT_ON_CAPTURE.format(f"{template.kind}/{template.name}")
-        yield Grade.CAVEAT, (*_ANNOTATIONS, keys["snapshot"]), f"{text} Set it to auto."
+        yield RemarkGrade.CAVEAT, (*_ANNOTATIONS, keys["snapshot"]), f"{text} Set it to auto."
     if template.kind not in TEMPLATE_PATHS:
         text = f"an operator makes the pods of a {template.kind}, and may add a command or probes."
-        yield Grade.CAVEAT, (), f"{text} {_CHECK_A_POD}"
+        yield RemarkGrade.CAVEAT, (), f"{text} {_CHECK_A_POD}"
     if template.kind in _SETS:
-        yield Grade.CAVEAT, (), "each member has its own snapshot, and so starts cold once."
+        yield RemarkGrade.CAVEAT, (), "each member has its own snapshot, and so starts cold once."
     if pod.spec.get("hostIPC"):
         text = (
             "with hostIPC, the pod starts cold if it keeps a System V object or a named file in the"
             " node's /dev/shm. Remove hostIPC, and mount an emptyDir at /dev/shm."
         )
-        yield Grade.CAVEAT, ("spec", "hostIPC"), text
+        yield RemarkGrade.CAVEAT, ("spec", "hostIPC"), text
 
 
 def _caveats(pod: PodSpec, name: str, request: Annotations) -> _Found:
     own, here = pod.container(name), ("spec", "containers", pod.names.index(name))
     if source := pod.ready_signal(name, request).source:
         text = f"container {name} is captured when {source} answers."
-        yield Grade.CAVEAT, here, f"{text} If it loads after that, add a readiness probe."
+        yield RemarkGrade.CAVEAT, here, f"{text} If it loads after that, add a readiness probe."
     if pod.post_start(name):
         text = (
             "a restored pod does not run this hook again. If the hook uses the pod's name, or acts"
             " outside the container, the pod starts cold."
         )
-        yield Grade.CAVEAT, (*here, "lifecycle", "postStart"), text
+        yield RemarkGrade.CAVEAT, (*here, "lifecycle", "postStart"), text
     words = " ".join((*own.get("command", ()), *own.get("args", ())))
     if "tritonserver" in words and not _NO_GPU_METRICS.search(words):
         text = "Triton's GPU metrics stop a capture on a GPU. Add --allow-gpu-metrics=false."
-        yield Grade.CAVEAT, (*here, "args"), text
+        yield RemarkGrade.CAVEAT, (*here, "args"), text
     if "tritonserver" in words and "random-state" not in request.accept:
         text = f"Triton runs without the agent, so it needs random-state in {PREFIX}accept."
-        yield Grade.CAVEAT, (*here, "args"), text
+        yield RemarkGrade.CAVEAT, (*here, "args"), text
     declared = own.get("env", [])
     variables = environment.own_variables(declared, request.ignore_env)
     for index, entry in enumerate(declared):
@@ -152,25 +156,25 @@ def _caveats(pod: PodSpec, name: str, request: Annotations) -> _Found:
                 f"if the program keeps {quoted(entry['name'])} while it starts, other pods start"
                 f" cold. If it only logs it or listens on it, list it in {PREFIX}ignore-env."
             )
-            yield Grade.CAVEAT, (*here, "env", index), text
+            yield RemarkGrade.CAVEAT, (*here, "env", index), text
     for index, mount in enumerate(own.get("volumeMounts", [])):
         if "subPathExpr" in mount:
             text = "it starts cold if start-up makes a file in a directory that each pod gets anew."
-            yield Grade.CAVEAT, (*here, "volumeMounts", index, "subPathExpr"), text
+            yield RemarkGrade.CAVEAT, (*here, "volumeMounts", index, "subPathExpr"), text
 
 
 def _delays(pod: PodSpec, name: str) -> _Found:
     here, schedules = ("spec", "containers", pod.names.index(name)), pod.schedules(name)
     for field, text in probes.period_costs(schedules).items():
-        yield Grade.DELAY, (*here, field, "periodSeconds"), f"{text} Set it to 1."
+        yield RemarkGrade.DELAY, (*here, field, "periodSeconds"), f"{text} Set it to 1."
     seconds, why = head_start.wanted(schedules, probes.ready_delay(schedules))
     for schedule in (s for s in schedules if s.delay and s.holds_readiness):
         text = f"{schedule.field}.initialDelaySeconds is {schedule.delay}."
         text += " Only cold pods wait for it." if seconds else f" Every pod waits, because {why}."
-        yield Grade.DELAY, (*here, schedule.field, "initialDelaySeconds"), text
+        yield RemarkGrade.DELAY, (*here, schedule.field, "initialDelaySeconds"), text
     if hook := pod.container(name).get("lifecycle", {}).get("postStart", {}).get("sleep"):
         text = f"every pod sleeps for {hook.get('seconds', 0)} s in its postStart hook."
-        yield Grade.DELAY, (*here, "lifecycle", "postStart"), text
+        yield RemarkGrade.DELAY, (*here, "lifecycle", "postStart"), text
     for other in pod.others(name):
         group = "containers" if other["name"] in pod.names else "initContainers"
         there = ("spec", group, pod.spec[group].index(other))
@@ -180,4 +184,4 @@ def _delays(pod: PodSpec, name: str) -> _Found:
                     f"{schedule.field}.initialDelaySeconds is {schedule.delay} in container"
                     f" {other['name']}. Unless that is restored too, every pod waits for it."
                 )
-                yield Grade.DELAY, (*there, schedule.field, "initialDelaySeconds"), text
+                yield RemarkGrade.DELAY, (*there, schedule.field, "initialDelaySeconds"), text

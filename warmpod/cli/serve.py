@@ -43,9 +43,9 @@ def _require_containerd(settings: Settings, good: Settings) -> None:
 
 def serve(settings: Settings, arguments: argparse.Namespace) -> None:
     # Imported here: no other command should wait for gRPC to load.
-    from warmpod.cri_proxy import server
+    from warmpod.cri_proxy.serving import server
     from warmpod.cri_proxy.status import logs
-    from warmpod.shim import wrapper
+    from warmpod.shim.starting import wrapper
 
     logs.configure(settings)
     server.serve(settings, wrapper.install, arguments.config_problem)

@@ -11,7 +11,7 @@ import tomlkit
 from warmpod.api import toml
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy.handlers import OURS, is_ours
+from warmpod.cri_proxy.serving.handlers import OURS, is_ours
 from warmpod.installer import containerd_imports as imports
 from warmpod.installer import edits
 from warmpod.installer.edits import Read

@@ -8,8 +8,8 @@ import msgspec
 
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.cri_proxy import cri_pb2 as cri
-from warmpod.cri_proxy import handlers
 from warmpod.cri_proxy.forward import LIMITS, RUNTIME
+from warmpod.cri_proxy.serving import handlers
 from warmpod.cri_proxy.status.about import METHOD, About
 
 _TIMEOUT = 10

@@ -7,7 +7,7 @@ from contextlib import closing
 
 from warmpod.api.errors import WarmpodError
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import handlers
+from warmpod.cri_proxy.serving import handlers
 from warmpod.installer import cri, systemd
 
 # The kubelet lists sandboxes every second.

@@ -9,14 +9,14 @@ import msgspec
 
 from warmpod.api import config
 from warmpod.api.errors import WarmpodError, printable
-from warmpod.cri_proxy import kube
+from warmpod.cri_proxy.clients import kube
 from warmpod.installer import cri, edits, health, layout, proposal, record, rollout, systemd, units
 from warmpod.installer.edits import Role
 from warmpod.installer.proposal import Proposal
 from warmpod.installer.record import Record
 from warmpod.kube.api import Api, ApiError
 from warmpod.linux import atomicfile
-from warmpod.shim import wrapper
+from warmpod.shim.starting import wrapper
 from warmpod.snapshot import checksums
 
 # Holds a digest of the edits that have failed. They are not tried again until the node reboots.

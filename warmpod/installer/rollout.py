@@ -15,11 +15,11 @@ from warmpod.installer.edits import Edit, Role
 from warmpod.installer.proposal import LAST_GOOD, Proposal
 from warmpod.installer.record import Record
 from warmpod.lifecycle import sleep_calls
-from warmpod.lifecycle.sleep_calls import Call
+from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile, parallel
 from warmpod.linux.syscalls import closing
-from warmpod.shim import wrapper
+from warmpod.shim.starting import wrapper
 
 # Tells the operator what is being done, for as long as it takes.
 ShowStep = Callable[[str], AbstractContextManager[object]]
@@ -193,7 +193,7 @@ def _wake_all() -> None:
     with suppress(WarmpodError):
         settings = config.load(LAST_GOOD)
     folders = list(filter(sleep_calls.has_worker, StateDir.all(settings)))
-    leave = functools.partial(sleep_calls.ask, call=Call.UNINSTALL, seconds=_WAKE_WAIT)
+    leave = functools.partial(sleep_calls.ask, call=SleepCall.UNINSTALL, seconds=_WAKE_WAIT)
     parallel.each(leave, folders, len(folders))
 
 

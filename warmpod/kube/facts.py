@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from warmpod.api.errors import WarmpodError, printable, quoted
 from warmpod.kube.api import Api, ApiError, Json, path_of
-from warmpod.kube.objects import Needs, Target
+from warmpod.kube.objects import Needs, PromotionTarget
 
 # Takes a path. Raises ApiError.
 Get = Callable[[str], Json]
@@ -71,7 +71,7 @@ def proof(snapshot_id: str, digest: str) -> str:
     return hmac.new(snapshot_id.encode(), digest.encode(), "sha256").hexdigest()[:32]
 
 
-def target(get: Get, needs: Needs, namespace: str, account: str) -> Target:
+def target(get: Get, needs: Needs, namespace: str, account: str) -> PromotionTarget:
     """`get` has the operator's rights. `account` is empty for the source pod's."""
     account = account or needs.service_account
     try:
@@ -84,7 +84,7 @@ def target(get: Get, needs: Needs, namespace: str, account: str) -> Target:
             "Create the namespace and the pod's service account first, or give --service-account."
             * is_missing,
         ) from None
-    return Target(account, owner, {key: proof(needs.id, digest) for key, digest in held})
+    return PromotionTarget(account, owner, {key: proof(needs.id, digest) for key, digest in held})
 
 
 def require_right(api: Api, verb: str, resource: str, namespace: str) -> None:

@@ -41,7 +41,7 @@ class Listed(_Part, frozen=True):
     labels: dict[str, str] = {}
 
 
-class Starts(_Part, frozen=True):
+class WorkloadStarts(_Part, frozen=True):
     """How one container of a workload has started on one node."""
 
     workload: str
@@ -56,12 +56,12 @@ class Starts(_Part, frozen=True):
     cold_seconds: tuple[float, ...] = ()
 
 
-class Report(_Part, frozen=True):
+class SnapshotReport(_Part, frozen=True):
     """A SnapshotReport: what one node has of one namespace. It is named after the node."""
 
     metadata: Metadata
     snapshots: tuple[Listed, ...] = ()
-    workloads: tuple[Starts, ...] = ()
+    workloads: tuple[WorkloadStarts, ...] = ()
 
 
 class Needs(_Part, frozen=True):
@@ -72,7 +72,7 @@ class Needs(_Part, frozen=True):
     secrets: tuple[str, ...] = ()
 
 
-class Target(_Part, frozen=True):
+class PromotionTarget(_Part, frozen=True):
     """What it does hold, as the operator has read it."""
 
     service_account: str
@@ -108,7 +108,7 @@ class Order(_Part, frozen=True):
     # For a promotion: its target namespace. For its acceptance: its source namespace.
     other_namespace: str = ""
     acceptance: str = ""
-    target: Target | None = None
+    target: PromotionTarget | None = None
     image: str = ""
     recipient: str = ""
 

@@ -21,7 +21,7 @@ from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import syscalls
 
 
-class Call(Enum):
+class SleepCall(Enum):
     STATUS = "status"
     # Answered every second, and after each change.
     WATCH = "watch"
@@ -41,7 +41,7 @@ class Call(Enum):
     SLEEP = "sleep"
 
 
-class Status(msgspec.Struct, frozen=True):
+class SleepStatus(msgspec.Struct, frozen=True):
     worker: int
     is_awake: bool
     # How many GPUs it has left.
@@ -70,10 +70,10 @@ def connect(folder: StateDir) -> socket.socket:
 
 
 @contextmanager
-def asking(folder: StateDir, call: Call, seconds: float | None) -> Iterator[Status]:
+def asking(folder: StateDir, call: SleepCall, seconds: float | None) -> Iterator[SleepStatus]:
     with connect(folder) as line:
         line.settimeout(seconds)
-        channel: Channel[Status] = Channel(line, Status)
+        channel: Channel[SleepStatus] = Channel(line, SleepStatus)
         try:
             channel.send(call)
             yield channel.receive()
@@ -81,7 +81,7 @@ def asking(folder: StateDir, call: Call, seconds: float | None) -> Iterator[Stat
             channel.close()
 
 
-def ask(folder: StateDir, call: Call, seconds: float | None) -> Status | None:
+def ask(folder: StateDir, call: SleepCall, seconds: float | None) -> SleepStatus | None:
     """None if there is no worker, or it does not answer in time."""
     with suppress(OSError), asking(folder, call, seconds) as status:
         return status
@@ -108,7 +108,7 @@ def may_any_sleep_beside(plan: Plan) -> bool:
     return False
 
 
-def for_pod(settings: Settings, pod: str, call: Call) -> dict[str, Phase]:
+def for_pod(settings: Settings, pod: str, call: SleepCall) -> dict[str, Phase]:
     """Returns the phase of each container that may sleep. `pod` is NAMESPACE/NAME."""
     phases = {}
     for folder in filter(has_worker, StateDir.all(settings)):

@@ -29,7 +29,7 @@ _MSGHDR = struct.Struct("8x8x8x8xQQ8x")
 _DESCRIPTOR_MESSAGE = struct.Struct("Qiii4x")
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
     FAULT = 0x12
     FORK = 0x13
     REMAP = 0x14

@@ -15,7 +15,7 @@ class Pack(msgspec.Struct, array_like=True, gc=False):
     checksums: list[int | None]
 
 
-class Extent(msgspec.Struct):
+class GpuExtent(msgspec.Struct):
     """All of one process's memory on one GPU, as the driver lays it out."""
 
     # As the container's own PID namespace numbers it.
@@ -26,9 +26,9 @@ class Extent(msgspec.Struct):
     packs: list[Pack] = []
 
 
-def write(path: str, extents: list[Extent]) -> None:
+def write(path: str, extents: list[GpuExtent]) -> None:
     atomicfile.write_bytes(path, msgspec.msgpack.encode(extents))
 
 
-def read(path: str) -> list[Extent]:
-    return msgspec.msgpack.decode(atomicfile.read_bytes(path), type=list[Extent])
+def read(path: str) -> list[GpuExtent]:
+    return msgspec.msgpack.decode(atomicfile.read_bytes(path), type=list[GpuExtent])

@@ -68,14 +68,14 @@ class VolumeInputs(msgspec.Struct, frozen=True):
     digest: str = ""
 
 
-class Reader(NamedTuple):
+class InputsReader(NamedTuple):
     """How the checksums of files are taken, and of how many files at a time."""
 
     of_file: Callable[[int], str] = checksums.of_file
     threads: int = 1
 
 
-_PLAIN = Reader()
+_PLAIN = InputsReader()
 _APPEARED = "has appeared"
 Inputs = dict[str, VolumeInputs]
 _Stamped = TypeVar("_Stamped", Input, Folder)
@@ -112,7 +112,7 @@ def checksum_of_names(names: Iterable[str]) -> str:
     return checksums.of_bytes(b"/".join(sorted(map(os.fsencode, names))))
 
 
-def checksum(root: int, path: str, use: Use, reader: Reader = _PLAIN) -> str:
+def checksum(root: int, path: str, use: Use, reader: InputsReader = _PLAIN) -> str:
     """Raises OSError unless the path is a file, folder or link, as its use implies."""
     with _place(root, path) as place:
         if use is Use.LINK:
@@ -132,7 +132,7 @@ def first_change(
     addresses: Sequence[str],
     restarted: bool = False,
     ignored: tuple[str, ...] = (),
-    reader: Reader = _PLAIN,
+    reader: InputsReader = _PLAIN,
 ) -> str | None:
     """Describe an input that is no longer what the source pod saw."""
     used = [volume for volume in volumes if volume.destination in inputs]
@@ -152,7 +152,7 @@ def _changes(
     mounts: dict[str, str],
     addresses: Sequence[str],
     restarted: bool,
-    reader: Reader,
+    reader: InputsReader,
 ) -> Iterator[tuple[bytes, str]]:
     if known.digest and known.digest != origins.digest(volume):
         yield b".", "is another image"
@@ -222,7 +222,7 @@ def _place(root: int, path: str) -> AbstractContextManager[int]:
     return closing(os.dup(root) if path == "." else open_beneath(root, path, flags))
 
 
-def _change(root: int, item: Input, reader: Reader) -> str | None:
+def _change(root: int, item: Input, reader: InputsReader) -> str | None:
     try:
         whole = item.path == b"."
         status = os.fstat(root) if whole else os.lstat(item.path, dir_fd=root)

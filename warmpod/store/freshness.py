@@ -20,7 +20,7 @@ _FILES_AT_ONCE = 4
 _TIMEOUT = 3600
 
 
-class Check(msgspec.Struct, frozen=True):
+class FreshnessCheck(msgspec.Struct, frozen=True):
     inputs: str
     container: Container
     ignored: tuple[str, ...]
@@ -34,7 +34,7 @@ class Check(msgspec.Struct, frozen=True):
             container.addresses,
             container.attempt > 0,
             self.ignored,
-            inputs.Reader(of_file, threads),
+            inputs.InputsReader(of_file, threads),
         )
 
 
@@ -42,7 +42,7 @@ class _TooMuch(Exception):
     pass
 
 
-def first_change(check: Check) -> str | None:
+def first_change(check: FreshnessCheck) -> str | None:
     cache, budget = ChecksumCache(check.cache), _INLINE_BYTES
 
     def if_quick(fd: int) -> str:
@@ -66,7 +66,7 @@ def first_change(check: Check) -> str | None:
 
 
 def main() -> None:
-    check = msgspec.json.decode(sys.stdin.buffer.read(), type=Check)
+    check = msgspec.json.decode(sys.stdin.buffer.read(), type=FreshnessCheck)
     cache = ChecksumCache(check.cache)
     sys.stdout.buffer.write((check.run(cache.of_file, _FILES_AT_ONCE) or "").encode())
     cache.prune()

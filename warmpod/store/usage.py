@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from warmpod.api.settings import Settings
-from warmpod.kube.objects import Starts
+from warmpod.kube.objects import WorkloadStarts
 from warmpod.linux import atomicfile
 
 FORMAT = 1
@@ -21,15 +21,15 @@ BARE = "Pod/*"
 class Usage(msgspec.Struct):
     format: int = FORMAT
     # With their namespaces, the latest to start last.
-    workloads: list[tuple[str, Starts]] = []
+    workloads: list[tuple[str, WorkloadStarts]] = []
     # By the snapshot's id.
     restores: dict[str, int] = {}
 
-    def of(self, namespace: str, workload: str, container: str) -> Starts:
+    def of(self, namespace: str, workload: str, container: str) -> WorkloadStarts:
         found = (s for ns, s in self.workloads if _key(ns, s) == (namespace, workload, container))
-        return next(found, Starts(workload, container))
+        return next(found, WorkloadStarts(workload, container))
 
-    def put(self, namespace: str, starts: Starts) -> None:
+    def put(self, namespace: str, starts: WorkloadStarts) -> None:
         others = [entry for entry in self.workloads if _key(*entry) != _key(namespace, starts)]
         self.workloads = [*others, (namespace, starts)][-MAX_WORKLOADS:]
 
@@ -49,7 +49,7 @@ class Summary(msgspec.Struct, frozen=True):
     misses: dict[str, int]
 
 
-def summaries(entries: Iterable[tuple[str, Starts]]) -> list[Summary]:
+def summaries(entries: Iterable[tuple[str, WorkloadStarts]]) -> list[Summary]:
     """The entries of several nodes are added up."""
     groups = defaultdict(list)
     for namespace, starts in entries:
@@ -57,7 +57,7 @@ def summaries(entries: Iterable[tuple[str, Starts]]) -> list[Summary]:
     return [_summary(key, group) for key, group in sorted(groups.items())]
 
 
-def _summary(key: tuple[str, str, str], group: list[Starts]) -> Summary:
+def _summary(key: tuple[str, str, str], group: list[WorkloadStarts]) -> Summary:
     restored = sum(starts.restored for starts in group)
     misses = sum((Counter(starts.misses) for starts in group), Counter[str]())
     return Summary(
@@ -76,7 +76,7 @@ def _median(samples: list[float]) -> float | None:
     return statistics.median(samples) if samples else None
 
 
-def _key(namespace: str, starts: Starts) -> tuple[str, str, str]:
+def _key(namespace: str, starts: WorkloadStarts) -> tuple[str, str, str]:
     return namespace, starts.workload, starts.container
 
 

@@ -51,7 +51,7 @@ class TransferRequest(msgspec.Struct, frozen=True, tag=True):
     is_urgent: bool = False
 
 
-class Start(msgspec.Struct, frozen=True, tag=True):
+class TransferStart(msgspec.Struct, frozen=True, tag=True):
     """The first request to a worker."""
 
     settings: Settings
@@ -156,10 +156,10 @@ class TransferClient:
     async def _start(self) -> None:
         if self._worker is None:
             self._worker = await child.spawn(_Message, "warmpod.transfer.worker")
-            await self._call(Start(self._settings), "transfer")
+            await self._call(TransferStart(self._settings), "transfer")
 
     async def _call(
-        self, request: TransferRequest | Start, name: str, watch: _Watch | None = None
+        self, request: TransferRequest | TransferStart, name: str, watch: _Watch | None = None
     ) -> TransferReply:
         assert self._worker
         self._worker.send(request)

@@ -15,7 +15,7 @@ from warmpod.transfer.refs import Ref
 from warmpod.transfer.shared import SharedStore
 
 
-class Holder(msgspec.Struct, frozen=True):
+class LeaseHolder(msgspec.Struct, frozen=True):
     node: str
     # Two nodes may have one hostname.
     token: str
@@ -24,7 +24,7 @@ class Holder(msgspec.Struct, frozen=True):
 
 
 class Lease:
-    def __init__(self, shared: SharedStore, ref: Ref, holder: Holder, seconds: float) -> None:
+    def __init__(self, shared: SharedStore, ref: Ref, holder: LeaseHolder, seconds: float) -> None:
         self._shared, self._holder = shared, holder
         self._name = shared.keys[0].keyed_hash(f"lease {ref.digest}")
         self._slot = seconds / 2
@@ -35,7 +35,7 @@ class Lease:
     def renewal_period(self) -> float:
         return self._slot / 4
 
-    def claim(self) -> Holder | None:
+    def claim(self) -> LeaseHolder | None:
         """Takes or renews the lease. Returns the holder if it is another node."""
         now = int(time.time() // self._slot)
         # In this order: of two who start on either side of a slot's end, the later one wins.
@@ -53,7 +53,7 @@ class Lease:
     def release(self) -> None:
         self._delete(list(self._owned)[::-1])
 
-    def _other_holder(self, name: str) -> Holder | None:
+    def _other_holder(self, name: str) -> LeaseHolder | None:
         try:
             data = self._shared.read(name)
         except SnapshotError as failure:
@@ -61,7 +61,9 @@ class Lease:
                 raise
             # A record that cannot be authenticated blocks no node.
             return None
-        holder = msgspec.json.decode(data, type=Holder) if data else Holder("another node", "")
+        holder = (
+            msgspec.json.decode(data, type=LeaseHolder) if data else LeaseHolder("another node", "")
+        )
         is_ours = (holder.node, holder.token) == (self._holder.node, self._holder.token)
         return None if is_ours else holder
 

@@ -14,9 +14,9 @@ from warmpod.api.errors import WarmpodError, first_few, quoted
 from warmpod.api.settings import Settings
 from warmpod.kube import facts
 from warmpod.kube.api import Api, ApiError
-from warmpod.kube.objects import Needs, Target
+from warmpod.kube.objects import Needs, PromotionTarget
 from warmpod.linux import atomicfile
-from warmpod.snapshot import fingerprint, leeway, ondisk
+from warmpod.snapshot import fingerprint, ondisk, tolerances
 from warmpod.snapshot.manifest import Manifest, Ties
 from warmpod.snapshot.ondisk import Arrival, Snapshot
 from warmpod.store import secret
@@ -83,7 +83,7 @@ def needs(source: Source, namespace: str) -> Needs:
 
 
 def accept(
-    settings: Settings, source: Source, namespace: str, target: Target, progress: Progress
+    settings: Settings, source: Source, namespace: str, target: PromotionTarget, progress: Progress
 ) -> Snapshot:
     """Store the snapshot as one of that namespace, on this node and in the shared store."""
     manifest = _rekeyed(settings, source, namespace, target)
@@ -125,7 +125,9 @@ def send(
     )
 
 
-def _rekeyed(settings: Settings, source: Source, namespace: str, target: Target) -> Manifest:
+def _rekeyed(
+    settings: Settings, source: Source, namespace: str, target: PromotionTarget
+) -> Manifest:
     needs(source, namespace)
     manifest, ties = source.manifest, source.manifest.ties or Ties()
     for key, value in ties.secrets.items():
@@ -164,7 +166,7 @@ def _linked(settings: Settings, found: Snapshot, manifest: Manifest, data: bytes
         atomicfile.write(staged.arrival, Arrival())
         ondisk.write_manifest(staged, data)
         ondisk.sync(staged, list(manifest.files))
-        workload = leeway.folder(manifest, secret.of_node(settings))
+        workload = tolerances.folder(manifest, secret.of_node(settings))
         return store.admit(staged, manifest, workload, is_fresh=True)
 
 

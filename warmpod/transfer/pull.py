@@ -12,7 +12,7 @@ from warmpod.api.settings import Settings
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile
-from warmpod.snapshot import fingerprint, leeway, memory_map, ondisk
+from warmpod.snapshot import fingerprint, memory_map, ondisk, tolerances
 from warmpod.snapshot.ondisk import Arrival, Layout, Snapshot, SnapshotState
 from warmpod.store import gc, incoming, local, secret
 from warmpod.store.local import Store, verify
@@ -169,5 +169,5 @@ def _is_intact(found: Snapshot) -> bool:
 def _workload(settings: Settings, artifact: Artifact) -> str:
     """A snapshot from before format 3 fits only on the node that captured it."""
     if artifact.manifest.portable_key:
-        return leeway.folder(artifact.manifest, secret.of_node(settings))
+        return tolerances.folder(artifact.manifest, secret.of_node(settings))
     return fingerprint.digest(artifact.manifest.key)

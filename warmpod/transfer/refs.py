@@ -2,7 +2,7 @@
 
 import msgspec
 
-from warmpod.snapshot import fingerprint, leeway
+from warmpod.snapshot import fingerprint, tolerances
 from warmpod.snapshot.host import Host
 from warmpod.snapshot.manifest import Leeway, Manifest
 
@@ -19,7 +19,7 @@ def latest(portable_key: fingerprint.Key, owner: str, host: Host) -> Ref:
 
 def similar(portable_key: fingerprint.Key, owner: str, host: Host) -> Ref:
     """For a pod that differs from the source pod only where the snapshot may have leeway."""
-    return Ref("similar", latest(leeway.rigid(portable_key), owner, host).digest)
+    return Ref("similar", latest(tolerances.rigid(portable_key), owner, host).digest)
 
 
 def hinted(hint: str) -> Ref:

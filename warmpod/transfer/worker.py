@@ -30,12 +30,12 @@ from warmpod.transfer.client import (
     Moved,
     Operation,
     RemoteSnapshot,
-    Start,
     TransferReply,
     TransferRequest,
+    TransferStart,
     Usable,
 )
-from warmpod.transfer.lease import Holder, Lease
+from warmpod.transfer.lease import Lease, LeaseHolder
 from warmpod.transfer.shared import SharedStore
 
 _PROGRESS_PERIOD = 0.1
@@ -48,13 +48,13 @@ class TransferWorker:
     _settings: Settings
     _fetch: Callable[[], object]
 
-    def __init__(self, channel: Channel[Start | TransferRequest]) -> None:
+    def __init__(self, channel: Channel[TransferStart | TransferRequest]) -> None:
         self._channel = channel
         self._lease: Lease | None = None
         self._leasing = threading.Lock()
         self._last_progress = 0.0
 
-    def serve(self, request: Start | TransferRequest) -> None:
+    def serve(self, request: TransferStart | TransferRequest) -> None:
         try:
             with ThreadPoolExecutor(1) as thread:
                 work = thread.submit(self._run, request)
@@ -67,9 +67,9 @@ class TransferWorker:
             failure = as_snapshot_error(error)
             self._send(Failed(failure.reason, failure.detail))
 
-    def _run(self, request: Start | TransferRequest) -> TransferReply | None:
+    def _run(self, request: TransferStart | TransferRequest) -> TransferReply | None:
         match request:
-            case Start(settings):
+            case TransferStart(settings):
                 self._settings = settings
                 if settings.store.shared:
                     connect.load_library(address.store(settings.store.shared))
@@ -131,7 +131,7 @@ class TransferWorker:
         settings, shared = self._settings, SharedStore(self._settings)
         # The token survives a restart, so that a node is not blocked by its own last lease.
         token = shared.keys[0].keyed_hash(checksums.of_bytes(secret.of_node(settings)))
-        ours = Holder(os.uname().nodename, token, time.time())
+        ours = LeaseHolder(os.uname().nodename, token, time.time())
         lease = Lease(shared, request.ref, ours, settings.store.lease)
         if holder := lease.claim():
             lease.release()
@@ -190,7 +190,7 @@ class TransferWorker:
 def main() -> None:
     # A stopped process cannot notice that its channel has closed.
     syscalls.signal_when_parent_dies(signal.SIGKILL)
-    channel = to_parent(Start | TransferRequest)
+    channel = to_parent(TransferStart | TransferRequest)
     worker = TransferWorker(channel)
     for request in channel:
         threading.Thread(target=worker.serve, args=(request,), daemon=True).start()

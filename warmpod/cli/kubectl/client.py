@@ -15,7 +15,7 @@ import msgspec
 from warmpod.api.errors import WarmpodError, printable, quoted
 from warmpod.kube import objects
 from warmpod.kube.api import ApiError, Json
-from warmpod.kube.objects import DONE, REPORTS, REQUESTS, Order, Report, Request
+from warmpod.kube.objects import DONE, REPORTS, REQUESTS, Order, Request, SnapshotReport
 
 _REFUSAL = re.compile(r"Error from server \((\w+)\): (.*)", re.DOTALL)
 _CODES = {"Forbidden": HTTPStatus.FORBIDDEN, "NotFound": HTTPStatus.NOT_FOUND}
@@ -62,12 +62,12 @@ class Client:
     def get(self, path: str) -> Json:
         return msgspec.json.decode(self.run("get", "--raw", path), type=Json)
 
-    def reports(self, namespace: str) -> list[Report]:
+    def reports(self, namespace: str) -> list[SnapshotReport]:
         """Of all namespaces if that is empty. One that cannot be read hides no other."""
         found, data = [], self.run("get", "--raw", objects.path(REPORTS, namespace))
         for item in msgspec.json.decode(data, type=_List).items:
             with suppress(ValueError):
-                found.append(msgspec.json.decode(item, type=Report))
+                found.append(msgspec.json.decode(item, type=SnapshotReport))
         return found
 
     @contextmanager

@@ -8,7 +8,7 @@ import msgspec
 
 from warmpod.api.errors import WarmpodError
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import handlers
+from warmpod.cri_proxy.serving import handlers
 from warmpod.installer import cri, layout, proposal, record, release
 from warmpod.installer.doctor import machine, storage, wiring
 from warmpod.installer.doctor.findings import Check

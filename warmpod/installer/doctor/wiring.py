@@ -6,7 +6,8 @@ from urllib.parse import quote
 from warmpod.api import config
 from warmpod.api.errors import SnapshotError, WarmpodError, printable
 from warmpod.api.settings import Settings
-from warmpod.cri_proxy import handlers, kube
+from warmpod.cri_proxy.clients import kube
+from warmpod.cri_proxy.serving import handlers
 from warmpod.installer import containerd_config, cri, health, reconcile, record
 from warmpod.installer.doctor.findings import Concern
 from warmpod.kube.api import Api, ApiError, path_of

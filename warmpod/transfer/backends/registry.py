@@ -20,7 +20,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.transfer.backends import interface
 from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream
 from warmpod.transfer.backends.mirrors import Mirror
-from warmpod.transfer.backends.registry_client import ERRORS, Client
+from warmpod.transfer.backends.registry_client import ERRORS, RegistryClient
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ class Registry:
         proxies: Mapping[str, str] = {},
         mirrors: Sequence[Mirror] = (),
     ) -> None:
-        self._client, self._place = Client(address, has_tls, proxies), address.place
-        self._mirrors = [Client(address, has_tls, proxies, mirror) for mirror in mirrors]
+        self._client, self._place = RegistryClient(address, has_tls, proxies), address.place
+        self._mirrors = [RegistryClient(address, has_tls, proxies, mirror) for mirror in mirrors]
 
     def __str__(self) -> str:
         return str(self._client)
@@ -141,7 +141,7 @@ class Registry:
     def drop_blobs(self, upload: str) -> None:
         """The registry's own garbage collection removes the blobs that no manifest names."""
 
-    def _drop(self, mirror: Client, failure: SnapshotError) -> None:
+    def _drop(self, mirror: RegistryClient, failure: SnapshotError) -> None:
         if mirror in self._mirrors:
             self._mirrors = [other for other in self._mirrors if other is not mirror]
             log.warning(

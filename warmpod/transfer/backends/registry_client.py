@@ -55,7 +55,7 @@ class _Adapter(HTTPAdapter):
         return super().send(request, **options)
 
 
-class Client:
+class RegistryClient:
     """Of the registry itself, or of one of its mirrors. `proxies` are containerd's variables."""
 
     def __init__(

@@ -1,0 +1,1 @@
+"""What the proxy asks of containerd and of the API server."""

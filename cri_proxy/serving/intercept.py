@@ -1,0 +1,217 @@
+"""The calls in which warmpod takes part. For any other pod they are passed on as they came."""
+
+import asyncio
+import functools
+import os
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+
+import grpc
+
+from warmpod.api import annotations
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Event, Reason
+from warmpod.api.probes import Protocol
+from warmpod.api.settings import Settings
+from warmpod.cri_proxy import cri_pb2 as cri
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.clients import containerd
+from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
+from warmpod.cri_proxy.planning import blockers, create_record
+from warmpod.cri_proxy.planning.blockers import Blocker
+from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.planning.podspec import PodSpec
+from warmpod.cri_proxy.planning.read_ahead import ReadAhead
+from warmpod.cri_proxy.serving import checkpoints, handlers
+from warmpod.cri_proxy.supervision.pause import Send
+from warmpod.cri_proxy.supervision.registry import Supervisors
+from warmpod.cri_proxy.supervision.services import Services
+from warmpod.cri_proxy.supervision.supervisor import Supervisor
+from warmpod.lifecycle.plan import Pod
+
+# The kubelet's default for runtimeRequestTimeout, for callers that set no deadline.
+_USUAL_DEADLINE = 120
+_DISK_WAIT = 5
+_MAX_ANNOTATIONS = 4
+_STREAMS = tuple(RUNTIME + name for name in ("Exec", "Attach", "PortForward"))
+
+
+@dataclass
+class Interceptor:
+    settings: Settings
+    services: Services
+    supervisors: Supervisors
+    read_ahead: ReadAhead
+
+    def hooks(self) -> dict[str, Hook]:
+        return {
+            f"{RUNTIME}RunPodSandbox": self._run_sandbox,
+            f"{RUNTIME}RemovePodSandbox": self._remove_sandbox,
+            f"{RUNTIME}CreateContainer": self._create,
+            f"{RUNTIME}StartContainer": self._start,
+            f"{RUNTIME}StopContainer": self._stop,
+            f"{RUNTIME}RemoveContainer": self._remove,
+            f"{RUNTIME}ExecSync": self._exec_sync,
+            f"{RUNTIME}CheckpointContainer": self._waking(self._checkpoint),
+            **dict.fromkeys(_STREAMS, self._waking(Call.send)),
+        }
+
+    def _waking(self, hook: Hook) -> Hook:
+        """For a call that begins with the id of a container, or of its sandbox."""
+
+        async def run(call: Call) -> bytes:
+            async with AsyncExitStack() as stack:
+                with failing_open("waking a container"):
+                    for supervisor in self.supervisors.sleeping_in(_container_id(call)):
+                        await stack.enter_async_context(supervisor.awake())
+                return await hook(call)
+
+        return run
+
+    async def _run_sandbox(self, call: Call) -> bytes:
+        request, outage = call.request, None
+        if _may_be_annotated(request):
+            with failing_open("routing a pod"):
+                try:
+                    request = await self._routed(request)
+                except grpc.aio.AioRpcError as error:
+                    if not containerd.is_down(error):
+                        raise
+                    outage = error
+        if outage:
+            # The kubelet tries again. Sent on, the pod could just get through, without our handler.
+            raise outage
+        return await call.send(request)
+
+    async def _routed(self, data: bytes) -> bytes:
+        request = cri.RunPodSandboxRequest.FromString(data)
+        pod, planner = create_record.pod_of(request.config), self.services.planner
+        wanted, problems = annotations.read(request.config.annotations)
+        if wanted is None:
+            return data
+        found = [Blocker(what, reason=Reason.BAD_ANNOTATION) for what in problems.values()]
+        obstacle = create_record.obstacle(request.config)
+        # A workload that waits on its control directory needs a plan even for a cold start.
+        if found or (
+            obstacle and (not wanted.ready or wanted.ready.protocol is not Protocol.CONTROL_DIR)
+        ):
+            tasks.spawn("reporting blockers", self._refuse(pod, wanted, found, obstacle))
+            return data
+        try:
+            planner.inspector.pods.prefetch(pod)
+            if self.settings.memory.read_ahead:
+                tasks.spawn("reading ahead", self.read_ahead.for_pod(pod, wanted))
+            if planner.pulls.can_serve(wanted):
+                tasks.spawn("fetching ahead", planner.pulls.for_pod(pod, wanted))
+            status, asked = await self.services.containerd.status(), request.runtime_handler
+            # It looks at the wrapper, whose disk may hang.
+            routing = asyncio.to_thread(handlers.routed, asked, status, self.settings)
+            request.runtime_handler = await asyncio.wait_for(routing, _DISK_WAIT)
+        except SnapshotError as failure:
+            self.services.reporter.report(pod, "", failure.outcome(Event.MISS))
+            return data
+        return request.SerializeToString()
+
+    async def _refuse(
+        self, pod: Pod, wanted: annotations.Annotations, found: list[Blocker], obstacle: str
+    ) -> None:
+        """With all else that the pod's spec shows, so that one edit can mend everything."""
+        spec = await asyncio.shield(self.services.planner.inspector.pods.prefetch(pod))
+        more = blockers.of_pod(spec, wanted) if isinstance(spec, PodSpec) else []
+        # A wrong annotation may have been meant to give the ready signal.
+        more = [b for b in more if not found or b.reason is not Reason.NO_READY_SIGNAL]
+        if obstacle and not blockers.refusal(more):
+            more.append(blockers.using(obstacle))
+        if refusal := blockers.refusal([*found[:_MAX_ANNOTATIONS], *more]):
+            self.services.reporter.report(pod, "", refusal.outcome(Event.MISS))
+
+    async def _create(self, call: Call) -> bytes:
+        """containerd only takes notes now. The runtime is not called until the start."""
+        reply = await call.send()
+        if _may_be_annotated(call.request):
+            with failing_open("noting a container"):
+                request = cri.CreateContainerRequest.FromString(call.request)
+                if annotations.are_present(request.sandbox_config.annotations):
+                    created = cri.CreateContainerResponse.FromString(reply).container_id
+                    self.supervisors.note_created(created, record := create_record.of(request))
+                    await self._before_start(record, request, call)
+        return reply
+
+    async def _before_start(
+        self, record: CreateRecord, request: cri.CreateContainerRequest, call: Call
+    ) -> None:
+        # Whatever is wrong is reported when the container starts.
+        with suppress(SnapshotError):
+            if wanted := annotations.parse(request.sandbox_config.annotations):
+                seconds = call.seconds_left or _USUAL_DEADLINE
+                await self.services.planner.before_start(record, wanted, seconds)
+
+    async def _start(self, call: Call) -> bytes:
+        supervisor = None
+        with failing_open("finding a container"):
+            supervisor = await self.supervisors.for_start(_container_id(call))
+        if supervisor is None:
+            return await call.send()
+        return await supervisor.start(call, call.seconds_left or _USUAL_DEADLINE)
+
+    async def _stop(self, call: Call) -> bytes:
+        data = call.request
+        with failing_open("noting a stop"):
+            if (supervisor := self._supervisor(call)) and (owed := await supervisor.before_stop()):
+                request = cri.StopContainerRequest.FromString(data)
+                request.timeout += owed if request.timeout > 0 else 0
+                data = request.SerializeToString()
+        return await call.send(data)
+
+    async def _remove(self, call: Call) -> bytes:
+        with failing_open("noting a stop"):
+            if supervisor := self._supervisor(call):
+                await supervisor.before_stop()
+        reply = await call.send()
+        with failing_open("forgetting a container"):
+            self.supervisors.forget(_container_id(call))
+        return reply
+
+    async def _remove_sandbox(self, call: Call) -> bytes:
+        reply = await call.send()
+        with failing_open("forgetting a pod"):
+            sandbox = cri.RemovePodSandboxRequest.FromString(call.request).pod_sandbox_id
+            self.supervisors.forget_sandbox(sandbox)
+        return reply
+
+    async def _exec_sync(self, call: Call) -> bytes:
+        send: Send = call.send
+        with failing_open("reading an exec request"):
+            request = cri.ExecSyncRequest.FromString(call.request)
+            for supervisor in self.supervisors.for_exec(request.container_id):
+                send = functools.partial(supervisor.exec_sync, send, request)
+        return await send()
+
+    async def _checkpoint(self, call: Call) -> bytes:
+        problem = None
+        with failing_open("writing a checkpoint"):
+            supervisor = self._supervisor(call)
+            if (
+                supervisor
+                and (plan := supervisor.plan)
+                and os.path.exists(supervisor.folder.launch)
+            ):
+                request = cri.CheckpointContainerRequest.FromString(call.request)
+                containerd = self.services.containerd
+                if not (problem := await checkpoints.write(containerd, supervisor, plan, request)):
+                    return b""
+        if problem:
+            raise problem
+        return await call.send()
+
+    def _supervisor(self, call: Call) -> Supervisor | None:
+        return self.supervisors.by_id.get(_container_id(call))
+
+
+def _container_id(call: Call) -> str:
+    """Every request that concerns one container begins with its id."""
+    return cri.StartContainerRequest.FromString(call.request).container_id
+
+
+def _may_be_annotated(request: bytes) -> bool:
+    return annotations.PREFIX.encode() in request.lower()

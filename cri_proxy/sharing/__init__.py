@@ -1,0 +1,1 @@
+"""Fetches, uploads and leases in the cluster's shared store."""

@@ -1,0 +1,1 @@
+"""Capture or checkpoint a container, and recover one whose capture broke off."""

@@ -1,0 +1,179 @@
+"""Capture a container, from before its first instruction until the snapshot is published.
+
+The supervisor starts this worker before containerd starts the container, and `create` waits for it.
+A capture on demand finds the container running, and takes it as it is.
+"""
+
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from warmpod.api.errors import SnapshotError, as_snapshot_error, printable
+from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.units import format_duration, format_size
+from warmpod.lifecycle import messages
+from warmpod.lifecycle.plan import CapturePlan
+from warmpod.lifecycle.state import CAPTURING, Phase, replace
+from warmpod.lifecycle.state_dir import StateDir
+from warmpod.lifecycle.steps import Step
+from warmpod.lifecycle.timings import described
+from warmpod.linux import procfs, syscalls
+from warmpod.shim.capturing import trial
+from warmpod.shim.capturing.source import SourceContainer
+from warmpod.shim.memory import areas, pack, segments
+from warmpod.shim.memory.dedup import Dedup
+from warmpod.shim.memory.page_sink import PageSink
+from warmpod.shim.oci.runc import Runc
+from warmpod.shim.supervision import Supervision
+from warmpod.snapshot.manifest import GpuState, Manifest, Memory
+from warmpod.snapshot.ondisk import Layout, Snapshot
+from warmpod.store import outbox
+from warmpod.store.local import Store
+
+
+def main(folder: StateDir, supervision: Supervision) -> None:
+    # What the event says however the capture ends.
+    notes: list[str] = []
+    # The gate outlives the outcome, for the sake of the connections that it held.
+    with ExitStack() as until_exit:
+        made = {}
+        try:
+            plan = supervision.receive(CapturePlan)
+            published = _capture(folder, plan, supervision, until_exit, notes)
+            outcome = _captured(published)
+            made = {"snapshot": published.layout.path} if plan.on_demand is None else {}
+        except Exception as error:  # noqa: BLE001 - the container runs on, and the cause is reported
+            if not isinstance(error, SnapshotError):
+                traceback.print_exc()
+            outcome = as_snapshot_error(error).outcome(Event.NOT_CAPTURED)
+        outcome = replace(outcome, sequel=" ".join(filter(None, (*notes, outcome.sequel))))
+        phases = (Phase.PLANNED, *CAPTURING)
+        # The container may have been removed by now, and its directory with it.
+        with suppress(FileNotFoundError):
+            folder.update(lambda now: replace(now, **made).ended(phases, outcome))
+        supervision.say(messages.Done())
+
+
+def _capture(
+    folder: StateDir,
+    plan: CapturePlan,
+    supervision: Supervision,
+    until_exit: ExitStack,
+    notes: list[str],
+) -> Snapshot:
+    store, container = Store(plan.settings.store_dir), plan.container
+    with store.staging() as staged, store.staging() as scratch:
+        sink = None
+        if plan.capture.packs_memory:
+            sink = PageSink(staged.images, scratch.path, lambda: supervision.is_cancelled)
+        with ExitStack() as gated:
+            found = _held_back if plan.on_demand is None else _running
+            with found(folder, supervision) as init:
+                source = SourceContainer(folder, plan, supervision, init, until_exit)
+                gated.enter_context(source.files)
+                gated.enter_context(source.gate.closed())
+            if container.ready_source and plan.on_demand is None:
+                notes.append(f"The ready signal was {container.ready_source}.")
+            try:
+                manifest = source.take(staged, sink)
+            finally:
+                notes.append(str(source.hooks.engine or ""))
+        if not procfs.is_alive(init):
+            raise SnapshotError(Reason.INTERRUPTED, "the container has exited")
+        folder.move(Phase.PACKING)
+        source.pause.begin(Step.PACK, manifest.gpu.memory)
+        source.files.write_inputs(staged)
+        source.clock("inputs")
+        if sink:
+            others = store.find(container.pod.namespace)
+            lenders = [other.layout for other in others if _may_share_packs(other, manifest)]
+            with closing(Dedup(staged, lenders, scratch.path)) as dedup:
+                memory = _packed(staged, sink, dedup, plan, manifest.gpu, supervision)
+            source.clock("pack")
+            manifest = replace(manifest, memory=memory)
+        trial.require_restorable(
+            folder, plan, staged, manifest, init, source.files.holds_shared_file, supervision
+        )
+        source.clock("trial")
+        manifest = source.with_later_gpu_use(manifest)
+        store.require_room(0, plan.settings.store.min_free)
+        supervision.ask(messages.MayPublish())
+        source.pause.begin(Step.PUBLISH, manifest.gpu.memory)
+        published = store.publish(staged, manifest, plan.fingerprint.workload)
+    if plan.settings.store.shared:
+        entry = outbox.OutboxEntry(published.layout.path, container.pod, container.name)
+        outbox.add(plan.settings, entry)
+    return published
+
+
+def _may_share_packs(other: Snapshot, ours: Manifest) -> bool:
+    """A shared pack is uploaded whole with our snapshot, so it must hold nothing foreign."""
+    theirs = other.manifest
+    return bool(theirs and theirs.owner == ours.owner and not theirs.is_on_demand)
+
+
+def _packed(
+    staged: Layout,
+    sink: PageSink,
+    dedup: Dedup,
+    plan: CapturePlan,
+    gpu: GpuState,
+    supervision: Supervision,
+) -> Memory:
+    try:
+        pieces = (
+            segment
+            for source in areas.sources(staged.images, gpu.pids)
+            for segment in segments.of(source, areas.take(source, sink))
+        )
+        return pack.write(staged, pieces, dedup, plan.settings.memory.compress, supervision.check)
+    except (ValueError, KeyError, EOFError) as error:
+        detail = f"CRIU's images are not as the loader expects: {printable(repr(error))}"
+        raise SnapshotError(Reason.LOAD_FAILED, detail) from None
+
+
+@contextmanager
+def _held_back(folder: StateDir, supervision: Supervision) -> Iterator[int]:
+    """`create` does not return, and so the container does not start, until this block ends."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        with syscalls.short_path(folder.capture_socket) as path:
+            listener.bind(path)
+        listener.listen()
+        supervision.say(messages.Listening())
+        supervision.wait(listener.fileno(), None)
+        with listener.accept()[0]:
+            yield Runc(folder).written_pid()
+            folder.move(Phase.GATED)
+
+
+@contextmanager
+def _running(folder: StateDir, supervision: Supervision) -> Iterator[int]:
+    if not (init := Runc(folder).pid()):
+        raise SnapshotError(Reason.INTERRUPTED, "the container has exited")
+    # A container that started cold has none, and no agent.
+    os.makedirs(folder.guest, exist_ok=True)
+    yield init
+
+
+def _captured(published: Snapshot) -> Outcome:
+    manifest = published.manifest
+    assert manifest
+    detail = (
+        f"Captured snapshot {published.id} ({format_size(manifest.size)});"
+        f" the container was paused for {format_duration(manifest.pause_seconds)}"
+    )
+    kinds = ", ".join(finding.kind for finding in manifest.audit)
+    pointer = f" For what its restored pods share ({kinds}), see: warmpod inspect {published.id}"
+    phases = f"Phases: {described(manifest.phases)}.{pointer if kinds else ''}"
+    sequel = " ".join(filter(None, (manifest.answer_check, phases)))
+    return Outcome(
+        Event.CAPTURED,
+        detail,
+        snapshot=published.id,
+        sequel=sequel,
+        phases=manifest.phases,
+        size=manifest.size,
+        cold_start_seconds=manifest.cold_start_seconds,
+    )

@@ -1,0 +1,1 @@
+"""Restore a container from a snapshot."""

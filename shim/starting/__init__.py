@@ -1,0 +1,1 @@
+"""The runtime wrapper, and what it runs when a container is created."""

@@ -1,0 +1,1 @@
+"""Talk to the workload: its agents, its hooks and its control directory."""
