@@ -138,7 +138,8 @@ def test_snapshot_whose_replica_dies_is_set_aside(namespace):
 
     replica = namespace.start(template("mortal", "dies"))
 
-    replica.event("SnapshotMiss")
+    # It may exit before its restore is committed, or after.
+    replica.event("SnapshotMiss", "SnapshotFallback")
     assert "exited" in replica.event("SnapshotSetAside", "SnapshotFallback")["message"]
     assert replica.ready().get("/birth") != donor.get("/birth")
 

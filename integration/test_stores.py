@@ -286,6 +286,7 @@ def test_store_that_is_down_or_denies_access_says_so(pair, tmp_path, monkeypatch
         assert "No such file" in failure()
         assert not (tmp_path / "share").exists()
     elif where.kind is address.StoreKind.S3:
+        assert "NoSuchBucket" in failure(pair[0].changed(store_shared="s3://misspelled"))
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
         assert "SignatureDoesNotMatch" in failure()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed}")

@@ -12,7 +12,6 @@ import socket
 import sys
 from contextlib import suppress
 
-from warmpod.api.errors import SnapshotError
 from warmpod.linux import syscalls
 
 # With those that a restore imports only if it needs them.
@@ -30,8 +29,9 @@ _MAX_REQUEST = 4096
 def serve() -> tuple[str, str]:
     """Returns only in a fork, with its command and directory. Its channel is its standard input."""
     for name in _MODULES:
-        # A node without pycriu can restore most snapshots.
-        with suppress(SnapshotError):
+        # The fork that needs the module meets the error again. The others, such as the one that
+        # thaws a container, must still start.
+        with suppress(Exception):
             importlib.import_module(f"warmpod.shim.{name}")
     with suppress(OSError):
         ctypes.CDLL("libnftables.so.1")

@@ -14,6 +14,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.transfer import resumable
 from warmpod.transfer.backends import connect, credentials, mirrors, registry_client
+from warmpod.transfer.backends.buckets import Bucket
 from warmpod.transfer.backends.interface import Blob
 
 
@@ -31,6 +32,15 @@ def test_aws_profile_gives_what_no_variable_does(monkeypatch, tmp_path):
     assert credentials.aws_profile() == {"AWS_REGION": "b", "AWS_SECRET_ACCESS_KEY": "100%"}
     os.environ["AWS_ACCESS_KEY_ID"] = "of another key"
     assert credentials.aws_profile() == {"AWS_REGION": "b"}
+
+
+def test_aws_profile_that_assumes_a_role_is_refused(monkeypatch, tmp_path):
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/config").write_text("[default]\nrole_arn = a\naws_access_key_id = b\n")
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
+
+    with pytest.raises(SnapshotError, match="has role_arn, which warmpod does not support"):
+        Bucket(address.store("s3://bucket"), "")
 
 
 @pytest.fixture

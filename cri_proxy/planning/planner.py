@@ -259,7 +259,8 @@ class Planner:
             choice.require_time(chosen, start.deadline - time.monotonic(), 1 - _COLD_SHARE)
             until = min(until, start.deadline - expected)
         # Garbage collection goes by the state records, and the wait may be long.
-        folder.set(snapshot=(path := pulled.path or chosen.layout.path))
+        path = pulled.path or chosen.layout.path
+        await asyncio.to_thread(folder.set, snapshot=path)
         start.end_turn = await self.queue.turn(expected, max(0, until - time.monotonic()))
         seconds, kept = await self._head_start(info, plan.container, manifest.cold_start_seconds)
         now, detach = time.monotonic(), None

@@ -19,6 +19,8 @@ from warmpod.snapshot.archive import CheckpointRequest
 # How long a finished capture may go on relaying the connections that its gate held.
 _LINGER = 660
 
+_LOCK_WAIT = 0.05
+
 
 class Captures:
     def __init__(self, context: Context, cover: PauseCover, recovery: Recovery) -> None:
@@ -40,7 +42,8 @@ class Captures:
         planned = await context.services.planner.on_demand(context.folder, context.record, name)
         try:
             self._require_idle()
-            context.folder.move(Phase.GATED)
+            # Nothing may come between the check and this write, and the event loop cannot wait.
+            context.folder.update(lambda now: now.moved(Phase.GATED), patience=_LOCK_WAIT)
         except BaseException:
             planned.claim.end(None)
             raise

@@ -1,5 +1,7 @@
 """The kubelet's call of a postStart hook. A capture waits for it, and a restore may replace it."""
 
+import asyncio
+
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.supervision.pause import Send
@@ -22,5 +24,5 @@ async def answer(send: Send, folder: StateDir) -> bytes:
     with failing_open("noting a postStart hook"):
         # After a failure, the kubelet kills the container.
         if cri.ExecSyncResponse.FromString(reply).exit_code == 0:
-            folder.set(post_start=PostStart.DONE)
+            await asyncio.to_thread(folder.set, post_start=PostStart.DONE)
     return reply

@@ -233,7 +233,11 @@ def _require_none_killed(init: int, stopped: Iterable[int] = ()) -> None:
             raise SnapshotError(
                 Reason.INTERRUPTED, f"{procfs.named(pid)} was killed during the restore"
             )
-    if cgroups.oom_kills(init):
+    try:
+        oom_kills = cgroups.oom_kills(init)
+    except (FileNotFoundError, ProcessLookupError):
+        raise SnapshotError(Reason.RESTORE_FAILED, "it exited as soon as it ran") from None
+    if oom_kills:
         raise SnapshotError(Reason.MEMORY_LIMIT, _OUT_OF_MEMORY)
 
 

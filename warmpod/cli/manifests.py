@@ -190,13 +190,16 @@ class _Search:
         yield from found
 
     def _mentions_us(self, node: yaml.Node) -> bool:
-        """Whether a key in it is one of warmpod's annotations."""
+        """Whether it has one of warmpod's annotations anywhere."""
         pending = [node]
         for each in pending:
             is_list = isinstance(each, yaml.SequenceNode)
             fields = self._fields(each)
-            if any(name.lower().startswith(PREFIX) for name in fields):
-                return True
+            for name, (_, value) in fields.items():
+                # Charts and operators also call it podAnnotations.
+                marks = self._fields(value) if name.lower().endswith("annotations") else {}
+                if any(mark.lower().startswith(PREFIX) for mark in marks):
+                    return True
             if id(each) not in self._scanned:
                 self._scanned.add(id(each))
                 pending += each.value if is_list else [value for _, value in fields.values()]

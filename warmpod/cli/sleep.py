@@ -25,7 +25,6 @@ def run(call: SleepCall, settings: Settings, arguments: argparse.Namespace) -> N
     if arguments.json:
         output.json({"pod": pod, "phases": phases})
         return
+    state = "asleep" if call is SleepCall.SLEEP else "awake"
     for container in phases:
-        print(
-            f"Container {container} of {pod} is {'asleep' if call is SleepCall.SLEEP else 'awake'}."
-        )
+        print(f"Container {container} of {pod} is {state}.")

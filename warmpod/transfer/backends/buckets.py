@@ -4,8 +4,9 @@ import configparser
 import datetime
 import io
 import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import obstore
@@ -21,6 +22,8 @@ _KINDS = {StoreKind.S3: S3Store, StoreKind.GCS: GCSStore, StoreKind.AZURE: Azure
 _TAKEN = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
 # An upload holds one part of each blob in memory. A part has at least 5 MiB.
 _PART, _READ = 8 << 20, 1 << 20
+# The library's errors are long, and the server's or the kernel's reason is at their end.
+_CAUSE = re.compile(r'(?:status code|message): "?(.*?)(?:",\n|\n\nDebug source)', re.DOTALL)
 
 
 class Bucket:
@@ -35,7 +38,7 @@ class Bucket:
         options["retry_config"] = {"max_retries": 1, "retry_timeout": silence}
         kind: Any = _KINDS[address.kind]
         with failing_as(self, *_ERRORS, configparser.Error):
-            config = _s3_config(region) if kind is S3Store else {}
+            config = _s3_config(endpoint, region) if kind is S3Store else {}
             if endpoint:
                 config["base_url" if kind is GCSStore else "endpoint"] = endpoint
             client["allow_http"] = config.get("endpoint", endpoint).startswith("http://")
@@ -45,26 +48,29 @@ class Bucket:
         return str(self._address)
 
     def read(self, name: str) -> bytes | None:
-        with failing_as(self, *_ERRORS), suppress(FileNotFoundError):
+        with self._calling(FileNotFoundError):
             return interface.read_record(self._stream(f"records/{name}"), self)
         return None
 
     def write(self, name: str, data: bytes, blobs: Sequence[Blob] = ()) -> None:
-        with failing_as(self, *_ERRORS):
+        with self._calling():
             obstore.put(self._store, f"records/{name}", data, use_multipart=False)
 
     def create(self, name: str, data: bytes) -> bool:
-        with failing_as(self, *_ERRORS), suppress(*_TAKEN):
+        with self._calling(*_TAKEN):
             obstore.put(self._store, f"records/{name}", data, mode="create", use_multipart=False)
             return True
         return False
 
     def names(self, prefix: str) -> list[str]:
         """The library takes a prefix only up to a slash. S3 lists in order, from any key on."""
-        start, found = f"records/{prefix}", []
+        start = f"records/{prefix}"
         is_s3 = self._address.kind is StoreKind.S3
-        with failing_as(self, *_ERRORS):
-            for page in obstore.list(self._store, "records", offset=start[:-1] if is_s3 else None):
+        # Some servers skip a whole folder if the offset is the folder's name.
+        offset = start[:-1] if is_s3 and len(prefix) > 1 else None
+        found: list[str] = []
+        with self._calling():
+            for page in obstore.list(self._store, "records", offset=offset):
                 keys = [item["path"] for item in page]
                 found += [key.removeprefix("records/") for key in keys if key.startswith(start)]
                 if is_s3 and keys[-1][: len(start)] > start:
@@ -77,11 +83,13 @@ class Bucket:
     def put_blob(self, blob: Blob, content: Content) -> None:
         content.rewind()
         parts = iter(lambda: content.read(_READ), b"")
+        # An iterator is always sent as a multipart upload, which takes three requests.
+        body = parts if blob.size > _PART else b"".join(parts)
         with failing_as(self, exceptions.BaseError, FileNotFoundError):
-            obstore.put(self._store, _key(blob), parts, chunk_size=_PART, max_concurrency=1)
+            obstore.put(self._store, _key(blob), body, chunk_size=_PART, max_concurrency=1)
 
     def has_blob(self, blob: Blob) -> bool:
-        with failing_as(self, *_ERRORS), suppress(FileNotFoundError):
+        with self._calling(FileNotFoundError):
             return obstore.head(self._store, _key(blob))["size"] == blob.size
         return False
 
@@ -98,9 +106,21 @@ class Bucket:
             self._delete(key)
 
     @contextmanager
+    def _calling(self, *expected: type[Exception]) -> Iterator[None]:
+        """An `expected` error is dropped. Any other is reported as the store's."""
+        try:
+            yield
+        except _ERRORS as error:
+            is_bucket_missing = re.search("NoSuchBucket|ContainerNotFound", str(error))
+            if is_bucket_missing or not isinstance(error, expected):
+                cause = _CAUSE.search(str(error))
+                said = re.sub(r"<\?xml.*?>\s*", "", cause[1]) if cause else str(error)
+                raise interface.unavailable(self, said) from None
+
+    @contextmanager
     def _opened(self, blob: Blob, span: object) -> Iterator[Readable]:
         stream: Readable = io.BytesIO()
-        with failing_as(self, *_ERRORS), suppress(FileNotFoundError):
+        with self._calling(FileNotFoundError):
             stream = self._stream(_key(blob), span)
         yield stream
 
@@ -109,23 +129,26 @@ class Bucket:
         return StoreStream(_Parts(iter(reply.stream(_READ))), self, *_ERRORS)
 
     def _keys(self, folder: str) -> list[str]:
-        with failing_as(self, *_ERRORS):
+        with self._calling():
             return [item["path"] for page in obstore.list(self._store, folder) for item in page]
 
     def _delete(self, key: str) -> None:
-        with failing_as(self, *_ERRORS), suppress(FileNotFoundError):
+        with self._calling(FileNotFoundError):
             obstore.delete(self._store, key)
 
 
-def _s3_config(region: str) -> dict[str, str]:
+def _s3_config(endpoint: str, region: str) -> dict[str, str]:
     """The library reads the variables itself, and no file."""
     profile = credentials.aws_profile()
     config = {name.removeprefix("AWS_").lower(): value for name, value in profile.items()}
     from_variables = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     in_file = config.pop("endpoint_url", "")
-    if from_variables or in_file:
-        config["endpoint"] = from_variables or in_file
-    return config | ({"region": region} if region else {})
+    if chosen := endpoint or from_variables or in_file:
+        config["endpoint"] = chosen
+        config["aws_endpoint_url_s3"] = chosen
+    if region:
+        config["region"] = region
+    return config
 
 
 class _Parts:

@@ -15,6 +15,8 @@ _PROFILE_KEYS = (
     "endpoint_url",
     "region",
 )
+# Without these, the profile's requests would be signed by someone else.
+_UNSUPPORTED_KEYS = ("role_arn", "credential_process", "sso_session", "sso_start_url")
 
 
 def aws_profile() -> dict[str, str]:
@@ -22,12 +24,25 @@ def aws_profile() -> dict[str, str]:
     files = configparser.ConfigParser(interpolation=None)
     files.read(os.path.expanduser(f"~/.aws/{name}") for name in ("config", "credentials"))
     name = os.environ.get("AWS_PROFILE", "default")
-    found = {}
-    for section in filter(files.has_section, (f"profile {name}", name)):
-        for key in filter(files[section].__contains__, _PROFILE_KEYS):
-            found[f"AWS_{key.removeprefix('aws_').upper()}"] = files[section][key]
+    profile: dict[str, str] = {}
+    for section in (f"profile {name}", name):
+        if files.has_section(section):
+            profile.update(files[section])
     if {"AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"} & os.environ.keys():
-        found = {key: found[key] for key in ("AWS_ENDPOINT_URL", "AWS_REGION") if key in found}
+        profile = {key: profile[key] for key in ("endpoint_url", "region") if key in profile}
+    if "AWS_DEFAULT_REGION" in os.environ:
+        profile.pop("region", None)
+    for key in _UNSUPPORTED_KEYS:
+        if key in profile:
+            raise configparser.Error(
+                f"the AWS profile {name} has {key}, which warmpod does not support. Use an"
+                " instance role, web identity or an access key"
+            )
+    found = {
+        f"AWS_{key.removeprefix('aws_').upper()}": value
+        for key, value in profile.items()
+        if key in _PROFILE_KEYS
+    }
     return {key: value for key, value in found.items() if key not in os.environ}
 
 
