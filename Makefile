@@ -12,7 +12,7 @@ SIDE_BY_SIDE := -n $(NODES) --dist loadfile
 PLATFORMS := integration/install/platforms
 UPGRADE := integration/install/test_upgrade.py
 
-.PHONY: demo test unit integration test-slow test-faults test-differential test-install test-clusters test-upgrade test-reboot test-engines test-servers test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down proto host-packages
+.PHONY: demo test unit integration test-slow test-faults test-differential test-install test-clusters test-upgrade test-reboot test-engines test-servers test-vm bench lint gpu-check gpu-kit gpu-rehearsal gpu-record node-up node-down reference proto host-packages
 
 demo: node-up
 	$(BIN)/python -m integration.demo
@@ -99,6 +99,9 @@ node-up: host-packages .venv/installed
 
 node-down: .venv/installed
 	$(BIN)/python -m integration.node down
+
+reference: .venv/installed
+	$(BIN)/python -m tests.reference
 
 proto: .venv/installed
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. warmpod/cri_proxy/cri.proto

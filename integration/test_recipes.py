@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import tarfile
 
 import pytest
@@ -71,8 +72,32 @@ def test_pod_with_the_readmes_annotation_is_captured_and_restored(namespace):
     assert restored.get("/devices")[0]["bytes"] == source.get("/devices")[0]["bytes"]
 
 
+def without_what_varies(output):
+    """Ids, the suffixes of pods' names, times and sizes differ in each run, and so may the order."""
+    output = re.sub(r"llm-\w+-\w+|[\w.:-]*\d[\w.:-]*|\b[a-f]{12}\b", "N", output)
+    return sorted(re.findall(r"\w+", re.sub(r"N m?s\b", "N", output)))
+
+
+def test_quick_start_prints_what_its_page_shows():
+    page = (paths.REPO / "docs/quickstart.md").read_text().partition("## 5. Clean up")[0]
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    shown = [text for language, text in fenced if not language]
+    script = "".join(f"{text}echo ===\n" for language, text in fenced if language)
+
+    try:
+        done = subprocess.run(
+            ["sh", "-ec", script], cwd=paths.REPO, capture_output=True, text=True, timeout=180
+        )
+    finally:
+        cluster.kubectl("delete", "namespace", "quickstart", "--ignore-not-found")
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    _, _, listed, _, explained, _ = done.stdout.split("===\n")
+    assert [*map(without_what_varies, (listed, explained))] == [*map(without_what_varies, shown)]
+
+
 def test_checkpoint_api_recipe_writes_and_shows_an_archive_with_gpu_state(namespace):
-    (recipe,) = blocks("docs/commands.md", "## The kubelet's checkpoint API", "sh")
+    (recipe,) = blocks("docs/details/checkpoints.md", "## The kubelet's checkpoint API", "sh")
     pod = expect.captured(namespace.start(on_gpus()))
     before = pod.get("/devices")
     names = {"NODE": paths.NAME, "NAMESPACE": pod.namespace, "POD": pod.name, "CONTAINER": "main"}
@@ -89,7 +114,7 @@ def test_checkpoint_api_recipe_writes_and_shows_an_archive_with_gpu_state(namesp
 
 
 def test_ctr_recipe_restores_a_copy_with_the_gpu_state(ctr_prerequisites):
-    start, checkpoint, restore = blocks("docs/commands.md", "## ctr", "sh")
+    start, checkpoint, restore = blocks("docs/details/checkpoints.md", "## ctr", "sh")
     cluster.run(*SHELL, start)
     cluster.wait_for(is_serving, "the container")
     before = devices()

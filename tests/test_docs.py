@@ -9,29 +9,30 @@ import pytest
 import yaml
 from google.protobuf import descriptor_pb2
 
-from tests import workloads_page
+from tests import reference
 from warmpod.api import annotations, config
-from warmpod.api.events import Event, Reason
 from warmpod.api.settings import Settings
-from warmpod.cli import main
 from warmpod.cri_proxy import cri_pb2
-from warmpod.cri_proxy.status import disk_use, metrics
-from warmpod.cri_proxy.status.counters import Totals
 
 TOP = Path(__file__).parents[1]
-PAGES = [*sorted(TOP.glob("*.md")), *sorted((TOP / "docs").glob("*.md"))]
+PAGES = [*sorted(TOP.glob("*.md")), *sorted((TOP / "docs").rglob("*.md"))]
 
 
-def test_every_event_and_reason_is_in_the_troubleshooting_page():
-    page = (TOP / "docs/troubleshooting.md").read_text()
+@pytest.mark.parametrize("name", reference.WRITERS)
+def test_reference_is_what_the_code_gives(name):
+    assert (reference.FOLDER / name).read_text() == reference.page(name), "run: make reference"
 
-    assert [item.value for item in (*Event, *Reason) if f"`{item.value}`" not in page] == []
+
+def test_pages_that_a_newcomer_reads_stay_short():
+    pages = [TOP / "README.md", *(TOP / "docs").glob("*.md"), *(TOP / "docs/guides").iterdir()]
+
+    assert sum(len(page.read_text().split()) for page in pages) <= 12_000
 
 
-def test_every_annotation_is_in_its_page():
-    page = (TOP / "docs/annotations.md").read_text()
+def test_readme_links_to_every_page():
+    linked = {TOP / link for link in re.findall(r"\]\(([^)#]+)", (TOP / "README.md").read_text())}
 
-    assert [name for name in annotations.NAMES if f"`warmpod.io/{name}`" not in page] == []
+    assert set(PAGES) - linked == {TOP / "README.md"}
 
 
 def test_no_page_names_an_annotation_that_does_not_exist():
@@ -41,43 +42,13 @@ def test_no_page_names_an_annotation_that_does_not_exist():
     assert named - set(annotations.NAMES) == {"install"}
 
 
-def test_troubleshooting_page_has_no_reason_that_does_not_exist():
-    page = (TOP / "docs/troubleshooting.md").read_text()
-    rows = set(re.findall(r"^\| `([A-Z]\w+)`", page, re.MULTILINE))
-
-    assert rows
-    assert rows <= {item.value for item in (*Event, *Reason)}
-
-
 def test_config_page_has_every_key_at_its_real_default():
-    page = (TOP / "docs/config.md").read_text().partition("## Keys")[2]
+    page = (reference.FOLDER / "config.md").read_text()
     rows = dict(re.findall(r"^\| `([\w.]+)` \| (?:`(.+?)`)?", page, re.MULTILINE))
     defaults = "\n".join(f"{key} = {value}" for key, value in rows.items() if value)
 
     assert config.parse(defaults.encode(), "config.md") == Settings()
     assert rows.keys() == config.KEYS.keys()
-
-
-def test_workloads_page_has_the_surveys_own_tables():
-    page = workloads_page.PAGE.read_text()
-
-    assert page == workloads_page.current(page), "run: python -m tests.workloads_page"
-
-
-def test_every_command_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
-    commands = re.findall(r"^    (\w+)", main.parser().format_help(), re.MULTILINE)
-
-    assert commands
-    assert [name for name in commands if f"warmpod {name}" not in manual] == []
-
-
-def test_monitoring_page_lists_the_metrics_that_exist(node):
-    registry = metrics.for_scrape(Totals(), True, "", disk_use.measure(node))
-    families = [family for family in registry.collect() if family.name.startswith("warmpod_")]
-    page = (TOP / "docs/monitoring.md").read_text()
-
-    assert set(re.findall(r"`(warmpod_\w+?)(?:_total)?`", page)) == {f.name for f in families}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

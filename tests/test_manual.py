@@ -10,7 +10,7 @@ from warmpod.cli import main
 from warmpod.cli.kubectl import main as plugin
 
 TOP = Path(__file__).parents[1]
-PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted((TOP / "docs").glob("*.md"))]
+PAGES = [TOP / "README.md", TOP / "CONTRIBUTING.md", *sorted((TOP / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 # The name of a fingerprint field.
 NOT_A_COMMAND = "warmpod guest"

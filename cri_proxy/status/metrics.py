@@ -24,18 +24,28 @@ MAX_WORKLOADS = 50
 _CALL_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05, 0.25, 1, 5, 30, 120)
 _PHASE_BOUNDS = (0.01, 0.05, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 600)
 _HISTOGRAMS = (
-    ("action_seconds", "Whole captures and restores.", ["action"], _PHASE_BOUNDS),
-    ("phase_seconds", "Phases of captures and restores.", ["action", "phase"], _PHASE_BOUNDS),
-    ("wake_seconds", "Wakes of sleeping containers.", ["depth"], _PHASE_BOUNDS),
-    ("cri_call_seconds", "Whole CRI calls.", ["method"], _CALL_BOUNDS),
-    ("cri_proxy_seconds", "CRI calls, less the wait for containerd.", ["method"], _CALL_BOUNDS),
+    ("action_seconds", "How long captures and restores take.", ["action"], _PHASE_BOUNDS),
+    ("phase_seconds", "How long each of their phases takes.", ["action", "phase"], _PHASE_BOUNDS),
+    ("wake_seconds", "How long a wake from `ram` or `disk` takes.", ["depth"], _PHASE_BOUNDS),
+    (
+        "cri_call_seconds",
+        "How long CRI calls take, with the time in containerd.",
+        ["method"],
+        _CALL_BOUNDS,
+    ),
+    ("cri_proxy_seconds", "How long they take in the proxy's own code.", ["method"], _CALL_BOUNDS),
 )
 # These start from zero with each proxy.
 _RECORDED: dict[str, Counter | Histogram] = {
     name: Histogram(name, about, labels, "warmpod", registry=None, buckets=bounds)
     for name, about, labels, bounds in _HISTOGRAMS
 } | {
-    "cri_calls": Counter("warmpod_cri_calls", "Unary CRI calls.", ["method", "code"], registry=None)
+    "cri_calls": Counter(
+        "warmpod_cri_calls",
+        "CRI calls, other than streams and image pulls.",
+        ["method", "code"],
+        registry=None,
+    )
 }
 
 
@@ -63,7 +73,9 @@ def for_scrape(
     counter = functools.partial(Counter, namespace="warmpod", registry=registry)
     gauge = functools.partial(Gauge, namespace="warmpod", registry=registry)
 
-    outcomes = counter("outcomes", "Outcomes of annotated pods.", ["event", "reason"])
+    outcomes = counter(
+        "outcomes", "Events of annotated pods, since the node booted.", ["event", "reason"]
+    )
     # increase() does not see a series' first step, so the series of the hit rate start at zero.
     outcomes.labels(Event.RESTORED.value, "")
     outcomes.labels(Event.CAPTURED.value, "")
@@ -71,16 +83,20 @@ def for_scrape(
     for event, reasons in totals.outcomes.items():
         for reason, count in reasons.items():
             outcomes.labels(event, reason).inc(count)
-    moved = counter("snapshot_bytes", "Bytes of snapshots handled.", ["action"])
+    moved = counter("snapshot_bytes", "Bytes captured, restored or fetched since boot.", ["action"])
     for action in ("capture", "restore", "fetch"):
         moved.labels(action).inc(totals.bytes.get(action, 0))
-    gauge("saved_seconds", "Cold starts avoided, less the restores.").set(totals.saved_seconds)
-    counter("gpu_freed_seconds", "Time that sleeps left GPUs.").inc(totals.gpu_seconds_freed)
-    gauge("containerd_up", "Whether containerd answers.").set(is_containerd_up)
-    gauge("config_ok", "0 while the fallback config is in use.").set(not config_problem)
+    saved = gauge("saved_seconds", "Time to Ready saved since boot. A slow restore lowers it.")
+    saved.set(totals.saved_seconds)
+    freed = counter("gpu_freed_seconds", "Time asleep since boot, times the number of GPUs.")
+    freed.inc(totals.gpu_seconds_freed)
+    gauge("containerd_up", "1 if containerd answers.").set(is_containerd_up)
+    gauge("config_ok", "0 while the config is invalid.").set(not config_problem)
     names = ["pod_namespace", "workload", "container"]
-    starts = counter("workload_starts", "Starts of each workload.", [*names, "result"])
-    ready = gauge("workload_ready_seconds", "Median time to Ready.", [*names, "start"])
+    starts = counter("workload_starts", "Starts, by `Restored` or the reason.", [*names, "result"])
+    ready = gauge(
+        "workload_ready_seconds", "Median time to Ready, `restored` or `cold`.", [*names, "start"]
+    )
     for found in usage.summaries(workloads[-MAX_WORKLOADS:]):
         labels = found.namespace, found.workload, found.container
         for result, count in {"Restored": found.restored, **found.misses}.items():

@@ -9,7 +9,6 @@ from integration.node import paths, software
 
 RELEASE = "98618b7"
 PLAIN = cluster.template("plain")
-INSTALLED = "/opt/pipx/venvs/warmpod/lib/python3*/site-packages"
 
 
 def install_release():
@@ -20,15 +19,16 @@ def install_release():
     packages.pipx_install(f"git+file://localhost/srv/git@{RELEASE}", release=RELEASE)
 
 
-def upgrade_package(folder):
+def install_beside_the_release(folder):
     software.build_package(folder, "sdist")
     (sdist,) = folder.iterdir()
     cluster.path(f"/srv/{sdist.name}").write_bytes(sdist.read_bytes())
-    packages.pipx_install(f"/srv/{sdist.name}", "--force")
+    packages.pipx_install(f"/srv/{sdist.name}", "--suffix=-new")
 
 
-def top_level_names():
-    listed = cluster.run("sh", "-c", f"ls {INSTALLED}").stdout.split()
+def top_level_names(environment):
+    packages_folder = f"/opt/pipx/venvs/{environment}/lib/python3*/site-packages"
+    listed = cluster.run("sh", "-c", f"ls {packages_folder}").stdout.split()
     return set(listed) & {"warmpod", "cli"}
 
 
@@ -63,7 +63,7 @@ def restart_services():
 def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace, tmp_path):
     packages.prepare(chart_image)
     install_release()
-    assert top_level_names() == {"warmpod", "cli"}
+    assert top_level_names("warmpod") == {"warmpod", "cli"}
     original = state.files()
     cluster.run("warmpod", "install")
     donor = expect.captured(namespace.start(PLAIN))
@@ -91,21 +91,24 @@ def test_upgrade_disturbs_no_pod_and_keeps_the_snapshots(chart_image, namespace,
         named = cluster.template("plain", annotations={"warmpod.io/from": old["id"]})
         assert expect.restored(namespace.start(named)).get("/birth") == birth
 
-    upgrade_package(tmp_path)
+    # The changelog's first step. The old proxy and its captures go on.
+    install_beside_the_release(tmp_path)
 
-    assert top_level_names() == {"warmpod"}
-    # The old proxy and its captures still run, and their files are gone.
+    assert top_level_names("warmpod-new") == {"warmpod"}
     release(early)
+    expect.captured(early)
     assert namespace.start(PLAIN).ready().restarts == 0
     require_undisturbed()
     assert not late.container()["ready"]
 
-    # The changelog's step. The old unit would start a module that is gone.
+    cluster.run("ln", "-sf", "/opt/pipx/venvs/warmpod-new/bin/warmpod", "/usr/local/bin/")
     cluster.run("warmpod", "install")
 
     release(late)
     require_undisturbed()
     require_restore()
+    # Nothing that the node starts may need the release any more.
+    cluster.run("mv", "/opt/pipx/venvs/warmpod", "/opt/pipx/replaced")
     restart_services()
     require_undisturbed()
     require_restore()

@@ -88,22 +88,69 @@ _MODES = (
 
 class Annotations(msgspec.Struct, frozen=True):
     mode: Mode
+    """`auto` restores the pod if a snapshot fits, and otherwise starts it cold and captures it.
+    `restore` never captures. `capture` always starts cold and takes a new snapshot. `off` turns
+    warmpod off for the pod. `true`, `yes`, `on` and `enabled` mean `auto`, and `false`, `no` and
+    `disabled` mean `off`.
+    """
     containers: tuple[str, ...] = ()
+    """The containers to handle, separated by commas. The default is those with a GPU. If none has
+    one, it is the one that `kubectl.kubernetes.io/default-container` names, or else the first. One
+    pod gives a snapshot of each. Init containers and native sidecars are never handled.
+    """
     ready: Probe | None = None
+    """The signal to capture: `http://:8000/health`, `https://…`, `tcp://:8000`,
+    `grpc://:8000/SERVICE` or `control-dir`. By default, warmpod uses the probes or the ports in the
+    spec.
+    """
     warmup: Probe | None = None
+    """A hook that runs once the source pod is ready. Use it to get lazy initialization into the
+    snapshot.
+    """
     before_capture: Probe | None = None
+    """A hook that runs just before the capture."""
     after_restore: Probe | None = None
+    """A hook that runs in each restored pod before it receives traffic. It also runs in a source
+    pod that ran `before-capture`.
+    """
     verify: Probe | None = None
+    """A hook whose answer each restored pod must repeat before it receives traffic. vLLM and SGLang
+    are checked without it.
+    """
     source: str = ""
+    """Restore only this snapshot, and never capture. The value is an id, a prefix of an id, a name,
+    or an image. The snapshot must come from the same namespace, and must still fit. A miss is a
+    warning.
+    """
     version: str = ""
-    # In seconds. None if the pod sets none.
+    """Free text that becomes part of the fingerprint. Change it to get a new snapshot."""
     max_age: float | None = None
+    """A snapshot that is older is renewed. It takes 1 s to 3,650 days, with a unit: `12h` or `30d`.
+    The default is `7d` if start-up fetched anything, and otherwise no limit.
+    """
     ignore_env: tuple[str, ...] = ()
+    """Environment variables to leave out of the fingerprint, separated by commas. `*` matches any
+    text. Restored Python processes get the new values, and start-up may keep a copy of the old
+    ones.
+    """
     ignore_paths: tuple[str, ...] = ()
+    """Absolute paths in the container, separated by commas, that may change without making the
+    snapshot stale. A directory covers everything in it, and `*` matches any text.
+    """
     gpu_sharing: GpuSharing | None = None
+    """`none` or `ipc`. It declares how the container's processes share GPU memory. Only programs
+    with several CUDA processes need it, and vLLM and SGLang do not.
+    """
     accept: tuple[str, ...] = ()
+    """Kinds of finding, separated by commas, that do not matter to this workload. The pod is then
+    captured and restored in spite of them.
+    """
     sleep_after: float = 0
+    """The container sleeps after this long without use. It takes 1 s to 30 days, with a unit:
+    `90s`, `5m` or `1h30m`.
+    """
     sleep_to: Depth = Depth.RAM
+    """`ram`, the default, or `disk`: where a sleeping container's memory waits."""
 
 
 def are_present(annotations: Mapping[str, str]) -> bool:
@@ -141,10 +188,14 @@ def read(annotations: Mapping[str, str]) -> tuple[Annotations | None, dict[str, 
     fields: dict[str, Any] = {"mode": Mode.AUTO}
     for name in (name for name in names if name not in problems):
         try:
-            fields[_FIELDS.get(name, name.replace("-", "_"))] = _READERS[name](given, name)
+            fields[field_of(name)] = _READERS[name](given, name)
         except SnapshotError as failure:
             problems[name] = failure.detail
     return Annotations(**fields), problems
+
+
+def field_of(name: str) -> str:
+    return _FIELDS.get(name, name.replace("-", "_"))
 
 
 def _bad(detail: str) -> SnapshotError:

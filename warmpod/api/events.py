@@ -7,62 +7,168 @@ import msgspec
 
 class Event(Enum):
     RESTORED = "SnapshotRestored"
+    """The container was restored. The event names each probe setting that still costs time."""
     CAVEAT = "SnapshotCaveat"
+    """The pod names a snapshot of an earlier release, which holds state that is no longer allowed.
+    To silence a kind of finding, list it in `warmpod.io/accept`.
+    """
     MISS = "SnapshotMiss"
+    """The container started cold, because no snapshot fits. The event says how it differs from the
+    snapshots of its own controller, or lists all that is unsupported in its spec.
+    """
     FALLBACK = "SnapshotFallback"
+    """A restore failed, and the same container started cold. Kubernetes counts no restart. runc may
+    have left one line in the container's log.
+    """
     CAPTURED = "SnapshotCaptured"
+    """A snapshot was saved. The event says how long the container was paused."""
     NOT_CAPTURED = "SnapshotNotCaptured"
+    """The capture was skipped or failed. The container keeps running, unless the event says that it
+    is restarted.
+    """
     SET_ASIDE = "SnapshotSetAside"
+    """Restored pods failed, so their snapshot is no longer used."""
     SHARED = "SnapshotShared"
+    """This pod's snapshot was uploaded to the shared store."""
     NOT_SHARED = "SnapshotNotShared"
+    """The upload failed. If the store was at fault, the node keeps trying."""
     ASLEEP = "Asleep"
+    """The container fell asleep. It is posted at most once a minute."""
     NOT_ASLEEP = "NotAsleep"
+    """A sleep has failed, and the event says why. The container stays awake."""
     KEPT_AWAKE = "KeptAwake"
+    """The container is not idle, and the event says why."""
     AWAKE = "Awake"
+    """The container woke. It is posted at most once a minute."""
     WAKE_FAILED = "WakeFailed"
+    """The container could not wake, and is restarted."""
 
 
 class Reason(Enum):
     NO_SNAPSHOT = "NoSnapshot"
+    """This container has no snapshot yet, or only one that holds what was downloaded under another
+    pod template.
+    """
     CAPTURE_REQUESTED = "CaptureRequested"
+    """The pod has `warmpod.io/snapshot: capture`. In a Deployment, set it back to `auto`, or every
+    pod starts cold.
+    """
     WORKLOAD_CHANGED = "WorkloadChanged"
+    """The image, the command, a variable or another field of the fingerprint differs from the
+    snapshot's. If a variable differs in every pod, list it in `warmpod.io/ignore-env`.
+    """
     FILES_CHANGED = "FilesChanged"
+    """A file on a volume that the source pod read, looked for or made is now different, or changed
+    during the capture.
+    """
     SNAPSHOT_TOO_OLD = "SnapshotTooOld"
+    """The snapshot is older than `warmpod.io/max-age`. This pod renews it."""
     HOST_DIFFERS = "HostDiffers"
+    """The kernel, CRIU, driver, GPU model or CPU differs from the source pod's."""
     SNAPSHOT_UNUSABLE = "SnapshotUnusable"
+    """The snapshot was set aside, or another release of warmpod wrote it: a newer one, or an
+    earlier one that checked less.
+    """
     BAD_ANNOTATION = "BadAnnotation"
+    """An annotation has an unknown name or a bad value."""
     UNSUPPORTED = "Unsupported"
+    """The pod uses a feature that warmpod cannot restore."""
     UNSAFE = "Unsafe"
+    """A restored pod could lose data or give a different answer. The event names the process and
+    the kind of finding. Apply the fix in the event, or list the kind in `warmpod.io/accept`.
+    """
     NODE_NOT_SET_UP = "NodeNotSetUp"
+    """A runtime handler, program, library, cluster key or GPU driver is missing or mismatched. Or
+    the pod names a registry that the config does not list.
+    """
     SNAPSHOT_DAMAGED = "SnapshotDamaged"
+    """Part of the snapshot is missing, truncated or altered, on the node or in the shared store."""
     SNAPSHOT_UNTRUSTED = "SnapshotUntrusted"
+    """None of this node's cluster keys authenticates the snapshot."""
     STORE_UNAVAILABLE = "StoreUnavailable"
+    """The shared store or registry is down, full or slow to answer, or denies access. The event
+    quotes its error.
+    """
     FETCH_TOO_SLOW = "FetchTooSlow"
+    """A cold start is faster than the rest of the fetch. The fetch continues for later pods."""
     RESTORE_FAILED = "RestoreFailed"
+    """CRIU failed or timed out, or a restored process exited or did not answer. After a timeout,
+    raise the setting that the event names.
+    """
     LOAD_FAILED = "LoadFailed"
+    """warmpod's loader failed."""
     REPLICA_FAILED = "ReplicaFailed"
+    """A restored container crashed or never got ready."""
     DEADLINE_TOO_SHORT = "DeadlineTooShort"
+    """The restore would take longer than the kubelet waits, and cannot go on in the background. Set
+    the kubelet's `runtimeRequestTimeout` to the value in the event.
+    """
     NODE_BUSY = "NodeBusy"
+    """The restore queue was full, or the restore waited in it for 3/10 of the kubelet's
+    `runtimeRequestTimeout`.
+    """
     GPU_UNSUPPORTED = "GpuUnsupported"
+    """The driver is too old, or cannot save a process. The event names the process."""
     GPU_FAILED = "GpuFailed"
+    """A driver call failed or hung. `make gpu-check` tests the driver on that node."""
     GPU_STUCK = "GpuStuck"
+    """A GPU checkpoint failed, or the source pod's state could not be copied back to its GPU."""
     GPU_FULL = "GpuFull"
+    """The pod's GPU has too little free memory for the snapshot and its KV cache, or another
+    container's capture held it for too long.
+    """
     CAPTURE_IN_PROGRESS = "CaptureInProgress"
+    """Another pod of this workload is being captured, perhaps on another node. A cold start is
+    faster than waiting for it.
+    """
     CAPTURE_BACKOFF = "CaptureBackoff"
+    """Earlier attempts failed, so the next capture is delayed."""
     RESTARTED = "Restarted"
+    """The container has restarted, and its emptyDirs or the other containers may hold requests, or
+    its first run was not captured. For a capture on demand, a ConfigMap or Secret has changed since
+    the container started.
+    """
     NO_READY_SIGNAL = "NoReadySignal"
+    """The container has no probe and no declared port, so there is no ready signal."""
     POD_UNKNOWN = "PodUnknown"
+    """The API server did not return the pod's spec or its service account within 3 s. A static pod
+    needs `warmpod.io/ready`.
+    """
     NEVER_READY = "NeverReady"
+    """The source container exited, or was not ready within `capture.ready_timeout`."""
     START_NEEDS_TRAFFIC = "StartNeedsTraffic"
+    """A peer reached the source pod before it was ready, or was waiting for it, so the capture was
+    skipped. If the peer scrapes metrics, put `metrics` in the name of that port. If what it sent
+    may be in every restored pod, list `inbound-traffic` in `warmpod.io/accept`.
+    """
     HOOK_FAILED = "HookFailed"
+    """A hook failed or timed out, or `verify` left nothing to compare."""
     ENGINE_FAILED = "EngineFailed"
+    """vLLM or SGLang did not release its KV cache, allocate it again, or answer the test prompt."""
     ANSWER_DIFFERS = "AnswerDiffers"
+    """A restored pod, or the source pod after its pause, gave another answer. The event names the
+    fields.
+    """
     DISK_FULL = "DiskFull"
+    """A capture or a fetch would exceed `store.min_free` or `store.max_size`, and garbage
+    collection cannot free enough.
+    """
     MEMORY_LIMIT = "MemoryLimit"
+    """A copy of the GPU memory would not fit in RAM, or the OOM killer ended a process during the
+    restore.
+    """
     DUMP_FAILED = "DumpFailed"
+    """CRIU cannot save something, a process has a uprobe, or the dump made no progress. The event
+    names the cause.
+    """
     FILES_NOT_SAVED = "FilesNotSaved"
+    """A file that the container changed cannot be saved."""
     INTERRUPTED = "Interrupted"
+    """The pod, one of its processes or warmpod was stopped during the work, or checking the files
+    on volumes took too long.
+    """
     INTERNAL_ERROR = "InternalError"
+    """warmpod has a bug. Report it, with the traceback from the proxy's log."""
 
 
 _READ_THE_LOG = "The warmpod service log on the node has the details."

@@ -28,7 +28,7 @@ _WARNING = (
 def register(commands: Commands) -> None:
     about = "take a snapshot of a running pod; it may hold request data"
     command = commands.add("capture", run, about, "prod/llm-7d4b --name tuned")
-    command.add_argument("pod", metavar="NAMESPACE/POD")
+    command.add_argument("pod", metavar="NAMESPACE/POD", help="the pod")
     add_scope(command, "n")
     command.add_argument("-c", "--container", default="", help="needed if it has several")
     command.add_argument("--name", default="", help="what warmpod.io/from can call it")

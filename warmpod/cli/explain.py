@@ -20,7 +20,7 @@ _STATUS_WAIT = 2
 
 def register(commands: Commands) -> None:
     why = commands.add("explain", show, "say why a pod was or was not restored", "prod/llm-7d4b")
-    why.add_argument("pod", metavar="NAMESPACE/POD")
+    why.add_argument("pod", metavar="NAMESPACE/POD", help="the pod")
     add_scope(why, "n")
 
 

@@ -38,7 +38,7 @@ def register(commands: Commands) -> None:
     again.set_defaults(load=lambda _: Settings())
     summary = "remove a startup taint from this node"
     taint = commands.add("untaint", untaint, summary, "KEY --token-file FILE", reports=False)
-    taint.add_argument("key", metavar="KEY")
+    taint.add_argument("key", metavar="KEY", help="the taint's key")
     about = "the token of a service account that may patch the node"
     taint.add_argument("--token-file", metavar="FILE", required=True, help=about)
     summary = "give the node its own files back; pods run on"

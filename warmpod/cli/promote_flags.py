@@ -13,7 +13,9 @@ def add(commands: Commands, run: Run) -> argparse.ArgumentParser:
     about = f"{ABOUT_ID}; or an image that another cluster has promoted"
     command.add_argument("source", metavar="ID|IMAGE", type=str.strip, help=about)
     add_scope(command, "n")
-    command.add_argument("--to-namespace", metavar="NAMESPACE", type=str.strip, required=True)
+    command.add_argument(
+        "--to-namespace", metavar="NAMESPACE", type=str.strip, required=True, help="the target"
+    )
     about = "the account that the target's pods have, if it has another name there"
     command.add_argument("--service-account", metavar="NAME", default="", help=about)
     command.add_argument("--image", default="", help="sign it and push it, for another cluster")

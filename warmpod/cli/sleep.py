@@ -16,7 +16,7 @@ def register(commands: Commands) -> None:
         (SleepCall.WAKE, "wake a sleeping pod"),
     ):
         command = commands.add(call.value, functools.partial(run, call), about, "prod/llm-7d4b")
-        command.add_argument("pod", metavar="NAMESPACE/POD")
+        command.add_argument("pod", metavar="NAMESPACE/POD", help="the pod")
         add_scope(command, "n")
 
 

@@ -27,12 +27,12 @@ _ABOUT_PLAIN = "do not encrypt it: whoever has it can read the secrets in it"
 def register(commands: Commands) -> None:
     command = commands.add("export", write_file, "write a snapshot to a file", "3f9a1c llm.tar")
     command.add_argument("id", metavar="ID", help=ABOUT_ID)
-    command.add_argument("file", metavar="FILE")
+    command.add_argument("file", metavar="FILE", help="the file to write")
     command.add_argument("--plain", action="store_true", help=_ABOUT_PLAIN)
     command.add_argument("--force", action="store_true", help="replace FILE if it exists")
 
     command = commands.add("import", read_file, "read a snapshot from an export", "llm.tar")
-    command.add_argument("file", metavar="FILE")
+    command.add_argument("file", metavar="FILE", help="a file from `warmpod export`")
 
     about = "send a snapshot to a registry, or to the shared store"
     command = commands.add("push", push, about, f"3f9a1c {_EXAMPLE}")
