@@ -1,4 +1,4 @@
-# Every target but `unit` and `lint` needs root. docs/testing.md describes them.
+# Every target but `unit` and `lint` needs root. docs/dev/testing.md describes them.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -77,11 +77,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Installs nothing: the machine may have no network. docs/gpu.md says what PYTHON needs.
+# Installs nothing: the machine may have no network. docs/details/gpu.md says what PYTHON needs.
 gpu-check:
 	$(PYTHON) -m integration.conformance --require-gpu
 
-# For a GPU machine with no network, CRIU or Kubernetes. docs/gpu-kit.md describes these three.
+# For a GPU machine with no network, CRIU or Kubernetes. docs/dev/gpu-kit.md describes these three.
 gpu-kit gpu-rehearsal: HOST_PACKAGES += patchelf
 gpu-kit: host-packages .venv/installed
 	$(BIN)/python -m integration.gpu_kit.build build/gpu-kit

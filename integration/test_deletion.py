@@ -15,7 +15,7 @@ HOOKS = {
 }
 
 
-def start_all(namespace, shared, seconds_to_ready):
+def start_all(namespace, shared):
     files = {
         f"tls.{k}": cluster.path(f"/etc/kubernetes/server.{k}").read_text() for k in ("crt", "key")
     }
@@ -26,7 +26,6 @@ def start_all(namespace, shared, seconds_to_ready):
         [
             template(
                 "draining",
-                seconds_to_ready,
                 env={"HOOK": kind},
                 lifecycle=hook and {"preStop": hook},
                 volumes=volumes,
@@ -63,7 +62,7 @@ def many_at_once():
 
 @pytest.mark.slow
 def test_deleted_behind_the_gate(namespace, shared):
-    pods = start_all(namespace, shared, "600")
+    pods = start_all(namespace, shared)
     for pod in pods.values():
         pod.event("SnapshotMiss")
         cluster.wait_for(lambda p=pod: listens(p), "a listener")
@@ -77,8 +76,13 @@ def listens(pod):
 
 
 def test_deleted_while_frozen(namespace, shared, many_at_once):
-    with cluster.delayed("checkpoint", 6):
-        pods = start_all(namespace, shared, "2")
+    with cluster.delayed("checkpoint", 8):
+        pods = start_all(namespace, shared)
+        # The pauses must overlap, and the kubelet can start one pod much later than the others.
+        for pod in pods.values():
+            cluster.wait_for(lambda p=pod: listens(p), "a listener")
+        for pod in pods.values():
+            pod.execute("touch", "/tmp/go")
         logs = [
             cluster.path(f"/run/warmpod/containers/{pod.container_id}/wrapper.log")
             for pod in pods.values()

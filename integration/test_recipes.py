@@ -73,7 +73,9 @@ def test_pod_with_the_readmes_annotation_is_captured_and_restored(namespace):
 
 
 def without_what_varies(output):
-    """Ids, the suffixes of pods' names, times and sizes differ in each run, and so may the order."""
+    """Ids, pods' names, times and sizes differ in each run, and so may the order."""
+    # A phase that rounds to nothing is left out.
+    output = re.sub(r"Phases:.*?s\.$", "Phases", output, flags=re.DOTALL | re.MULTILINE)
     output = re.sub(r"llm-\w+-\w+|[\w.:-]*\d[\w.:-]*|\b[a-f]{12}\b", "N", output)
     return sorted(re.findall(r"\w+", re.sub(r"N m?s\b", "N", output)))
 
@@ -85,9 +87,8 @@ def test_quick_start_prints_what_its_page_shows():
     script = "".join(f"{text}echo ===\n" for language, text in fenced if language)
 
     try:
-        done = subprocess.run(
-            ["sh", "-ec", script], cwd=paths.REPO, capture_output=True, text=True, timeout=180
-        )
+        command = ["timeout", "180", "sh", "-exc", script]
+        done = subprocess.run(command, cwd=paths.REPO, capture_output=True, text=True)
     finally:
         cluster.kubectl("delete", "namespace", "quickstart", "--ignore-not-found")
 

@@ -340,7 +340,6 @@ def test_model_gets_its_turn_although_the_others_are_never_idle(namespace, drive
     assert waiting.result() == right[last]
 
 
-@pytest.mark.slow
 def test_probes_pass_during_a_slow_wake_and_a_failed_wake_restarts_it(namespace, driver_faults):
     probe = {"httpGet": {"path": "/health", "port": 8000}} | TIGHT
     template = gpus.on_gpus(annotations=sleeping.annotations("1h"), livenessProbe=probe)

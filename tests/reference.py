@@ -49,8 +49,7 @@ def listed(names):
 
 
 def sentence(text):
-    is_plain_word = text.split()[0].isalpha()
-    return (text[0].upper() + text[1:] if is_plain_word else text).removesuffix(".") + "."
+    return text[0].upper() + text[1:].removesuffix(".") + "."
 
 
 def annotations_page():
@@ -61,8 +60,12 @@ def annotations_page():
     ]
     return f"""# Annotations
 
-Put these on the pod. In a Deployment, they go under `spec.template.metadata`. The others apply only
-beside `warmpod.io/snapshot` or `warmpod.io/from`. [Hooks](../details/hooks.md) explains how to write a hook.
+Put these on the pod. In a Deployment, they go under `spec.template.metadata`. Without
+`warmpod.io/snapshot` or `warmpod.io/from`, any other annotation is an error.
+
+Other pages explain [hooks](../details/hooks.md), [the ready signal](../details/probes.md),
+[the fingerprint](../details/matching.md), [the kinds of finding](findings.md),
+[sleep](../details/sleep.md) and [sharing GPU memory](../details/gpu.md).
 
 Keywords ignore letter case and surrounding spaces. A value may have up to
 {annotations.MAX_VALUE_LENGTH:,} characters, and a list up to {annotations.MAX_LIST_ITEMS} items.
@@ -89,7 +92,7 @@ def config_page():
     for key, (_, rule) in config.KEYS.items():
         section, _, name = key.rpartition(".")
         meaning = docstrings(sections[section] if section else Settings)[name]
-        rows.append((f"`{key}`", defaults.get(key, ""), meaning, sentence(rule.allowed)))
+        rows.append((f"`{key}`", defaults.get(key, ""), meaning, rule.allowed))
     return f"""# Config
 
 warmpod reads `{config.DEFAULT_PATH}` if it exists. [configs/config.toml](../../configs/config.toml)
@@ -162,7 +165,9 @@ def events_page():
 warmpod posts these on the pod, where `kubectl describe pod` shows them. The event of a cold start or a
 failure has a [reason](reasons.md) in its message.
 
-{table(("Event", "Meaning"), rows)}"""
+{table(("Event", "Meaning"), rows)}
+
+The installer posts [two more](../details/installer.md#staying-installed) on the node."""
 
 
 def reasons_page():

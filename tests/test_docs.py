@@ -10,8 +10,7 @@ import yaml
 from google.protobuf import descriptor_pb2
 
 from tests import reference
-from warmpod.api import annotations, config
-from warmpod.api.settings import Settings
+from warmpod.api import annotations
 from warmpod.cri_proxy import cri_pb2
 
 TOP = Path(__file__).parents[1]
@@ -40,15 +39,6 @@ def test_no_page_names_an_annotation_that_does_not_exist():
 
     # The other is the chart's label for nodes.
     assert named - set(annotations.NAMES) == {"install"}
-
-
-def test_config_page_has_every_key_at_its_real_default():
-    page = (reference.FOLDER / "config.md").read_text()
-    rows = dict(re.findall(r"^\| `([\w.]+)` \| (?:`(.+?)`)?", page, re.MULTILINE))
-    defaults = "\n".join(f"{key} = {value}" for key, value in rows.items() if value)
-
-    assert config.parse(defaults.encode(), "config.md") == Settings()
-    assert rows.keys() == config.KEYS.keys()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -363,7 +363,7 @@ def test_finding_in_a_library_names_its_package(start):
 
 
 SEEDING = """
-import copy, hashlib, random, secrets, time, uuid
+import copy, hashlib, random, secrets, time, types, uuid
 import numpy as np
 from numpy.random import RandomState, SeedSequence, default_rng
 from random import Random
@@ -391,6 +391,10 @@ def state(g):
     get = getattr(g, "getstate", None) or getattr(g, "get_state", None)
     return str(get() if get else g.bit_generator.state)
 hashed = digest(secrets.token_bytes())
+kept = types.SimpleNamespace()
+def kept_in(options):
+    options.seed = getattr(options, "seed", fresh())
+    return Random(options.seed)
 free, fixed = default_rng(), default_rng(5)
 made = {}
 """
@@ -403,6 +407,10 @@ DRAWN = [
     "Random(random.getrandbits(64))",
     "Random(open('/dev/urandom', 'rb').read(8))",
     "Random(fresh())",
+    "Random(config.get('other', fresh()))",
+    "Random(config.setdefault('new', fresh()))",
+    "Random(config['seed'] + fresh())",
+    "kept_in(kept)",
     "reseeded(Random(1))",
     "seeded(Random, hashed + 1)",
     "(lambda: Random(GLOBAL))()",
@@ -419,6 +427,9 @@ CHOSEN = [
     "Random(42)",
     "Random('text')",
     "Random(config['seed'])",
+    "Random(config.get('seed', secrets.randbits(32)))",
+    "default_rng(config['seed'] or fresh())",
+    "seeded(Random, config.get('seed', fresh()))",
     "Random(digest(b'name'))",
     "(lambda _: Random(config['seed']))(token)",
     "Random(int(time.time() // 86400))",

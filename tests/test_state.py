@@ -39,7 +39,7 @@ def test_format_2_opens(node):
 
 
 def test_diagram_in_the_manual_is_the_transition_table():
-    page = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/dev/architecture.md").read_text()
     drawn = set(re.findall(r"^ *(\w+) --> (\w+)", page, re.MULTILINE))
 
     table = {(a.value, b.value) for a, targets in TRANSITIONS.items() for b in targets}

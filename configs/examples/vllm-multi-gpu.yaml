@@ -1,5 +1,5 @@
 # The annotation is the only line that is here for warmpod. With several GPUs, the node needs
-# driver 610 and cuda-checkpoint. docs/engines.md lists what warmpod turns off.
+# driver 610 and cuda-checkpoint. docs/details/engines.md lists what warmpod turns off.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

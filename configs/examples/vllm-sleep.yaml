@@ -1,4 +1,4 @@
-# One of several models that take turns on a shared GPU. docs/sleep.md describes the whole set-up.
+# One of several models that take turns on a shared GPU. docs/guides/share-a-gpu.md has the steps.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -37,7 +37,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Restores on {{ $labels.instance }} fail with {{ $labels.reason }}
-          description: The pods start cold. Look the reason up on the troubleshooting page.
+          description: The pods start cold. Look the reason up on the reasons page.
       - alert: WarmpodCapturesFailing
         expr: |
           sum by (instance, reason) (
@@ -48,7 +48,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Captures on {{ $labels.instance }} fail with {{ $labels.reason }}
-          description: Look the reason up on the troubleshooting page.
+          description: Look the reason up on the reasons page.
       - alert: WarmpodSharedStoreFailing
         expr: |
           sum by (instance, reason) (

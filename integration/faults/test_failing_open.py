@@ -37,7 +37,6 @@ def test_bug_in_any_of_our_steps_costs_no_pod_its_start(namespace):
     cluster.restart("warmpod")
 
 
-@pytest.mark.slow
 def test_hung_driver_holds_up_no_other_pod(namespace, driver_faults):
     expect.captured(namespace.start(template("plain")))
     donor = expect.captured(namespace.start(gpus.on_gpus()))
@@ -57,7 +56,6 @@ def test_hung_driver_holds_up_no_other_pod(namespace, driver_faults):
     assert [expect.restored(pod).get("/birth") for pod in stuck] == [donor.get("/birth")] * 5
 
 
-@pytest.mark.slow
 def test_hung_store_holds_up_no_other_pod(namespace):
     expect.captured(namespace.start(template("plain")))
     with cluster.in_network():

@@ -1,1 +1,1 @@
-"""A kit that tests warmpod on a GPU machine with no network. See docs/gpu-kit.md."""
+"""A kit that tests warmpod on a GPU machine with no network. See docs/dev/gpu-kit.md."""

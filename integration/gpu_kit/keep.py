@@ -12,7 +12,7 @@ from integration.gpu_kit import record, table
 from integration.node.paths import REPO
 
 RECORDS = REPO / "integration/gpu_records"
-PAGE = REPO / "docs/gpu.md"
+PAGE = REPO / "docs/details/gpu.md"
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
 _FAKE_MODEL = "Stand-in"
 

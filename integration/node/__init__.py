@@ -1,1 +1,1 @@
-"""A real Kubernetes node made of namespaces. See docs/testing.md."""
+"""A real Kubernetes node made of namespaces. See docs/dev/testing.md."""

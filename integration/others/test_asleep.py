@@ -34,7 +34,7 @@ def answers_after_a_sleep(pod, ask, seconds):
 
     assert ask(pod) == before
 
-    assert "Cause: traffic on port 8000" in pod.event("Awake")["message"]
+    assert "Cause: traffic on port 8000" in sleeping.latest(pod, "Awake")["message"]
     assert (ask(pod), pod.restarts) == (before, 0)
     assert not [event for event in pod.events() if event["type"] == "Warning"]
 

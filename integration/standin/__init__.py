@@ -1,1 +1,1 @@
-"""A stand-in for the NVIDIA driver, for the tests alone. See docs/gpu.md."""
+"""A stand-in for the NVIDIA driver, for the tests alone. See docs/details/gpu.md."""

@@ -3,13 +3,10 @@
 import os
 import signal
 import ssl
-import sys
 import threading
 import time
 
 from serve import Server
-
-ready_at = time.monotonic() + float(sys.argv[1])
 
 
 def note(word):
@@ -18,7 +15,7 @@ def note(word):
 
 
 def health():
-    assert time.monotonic() > ready_at
+    assert os.path.exists("/tmp/go")
 
 
 def drain():

@@ -1,6 +1,6 @@
 """What is known to survive, from the source of CRIU 4.2. The survey reports anything else.
 
-The workloads page of the manual lists these tables.
+The findings page of the manual lists these tables.
 """
 
 import socket

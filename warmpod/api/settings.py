@@ -165,7 +165,7 @@ class SleepSettings(msgspec.Struct, frozen=True):
     turn: Duration = 5
     """How long a waking container waits for a full GPU before a busy one must give way."""
     wake_timeout: Duration = 300
-    """How long it may wait for room in all. It is then restarted."""
+    """How long a waking container may wait for room in all. It is then restarted."""
 
 
 class MemorySettings(msgspec.Struct, frozen=True):

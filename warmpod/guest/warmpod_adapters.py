@@ -1,7 +1,7 @@
 """What the adapters for vLLM and SGLang have in common.
 
 An adapter calls the engine's own objects, in the engine's own process, so no admin route has to be
-served. docs/engines.md names the versions.
+served. docs/details/engines.md names the versions.
 """
 
 from __future__ import annotations

@@ -77,7 +77,24 @@ class Entropy:
             self._verdicts[key] = self._uses_source(frames, is_small)
         # The source may be in a branch that was passed over, because a seed was configured.
         given = (word.rpartition("=")[2] for word in (*sys.argv, *os.environ.values()))
-        return self._verdicts[key] and str(seed) not in given
+        if not self._verdicts[key] or str(seed) in given:
+            return False
+        return not any(self._is_configured(caller, seed) for caller in frames)
+
+    def _is_configured(self, frame: FrameType, seed: Any) -> bool:
+        """As in `config.get("seed", draw())` or `config.seed or draw()`, if config has the seed."""
+        before: list[Any] = []
+        statements = program.statements(frame.f_code, frame.f_lasti)
+        for statement in statements:
+            words = [word for word in statement.words if isinstance(word, str)]
+            # A statement that has ended may itself have put a drawn seed into the config.
+            stored = [] if statement is statements[-1] else statement.stored
+            has_set_it = any(name is None or name.startswith(".") for name in stored)
+            is_fallback = not has_set_it and any(self._sources(frame, words))
+            if is_fallback and seed in _looked_up(frame, before + words):
+                return True
+            before = words
+        return False
 
     def _is_from_kernel(self, number: int) -> bool:
         if len(self._forms) > _MAX_KEPT:
@@ -116,6 +133,18 @@ class Entropy:
                     for name in path[1:-1]:
                         owner = getattr(owner, name)
                     yield self._is_unseeded(getattr(getattr(owner, path[-1]), "__self__", None))
+
+
+def _looked_up(frame: FrameType, words: list[str]) -> Iterator[Any]:
+    """The numbers and texts that `a.b`, `a["b"]`, `a.get("b")` and `getattr(a, "b")` give."""
+    variables = {**frame.f_globals, **frame.f_locals}
+    value = None
+    for word in words:
+        if word != ".get":
+            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            value = fields.get(word.lstrip("."), variables.get(word))
+            if isinstance(value, (int, str)) and word.lstrip(".") in fields:
+                yield value
 
 
 def _callers(frame: FrameType | None) -> list[FrameType]:

@@ -126,7 +126,7 @@ def _rancher(product: str, unit: systemd.Unit) -> NodeLayout:
     if command.flag("--container-runtime-endpoint") or given.get("container-runtime-endpoint"):
         raise WarmpodError(
             f"{product} is set to use a runtime other than its own containerd",
-            "Follow the steps by hand on the install page of the manual.",
+            "Follow the steps by hand on the installer page of the manual.",
         )
     data = command.flag("--data-dir", "-d") or given.get("data-dir")
     data = data or f"/var/lib/rancher/{product}"

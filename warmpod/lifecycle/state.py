@@ -29,7 +29,7 @@ class Phase(Enum):
     STOPPED = "Stopped"
 
 
-# The diagram in docs/architecture.md shows this table. Stopped can follow any phase.
+# The diagram in docs/dev/architecture.md shows this table. Stopped can follow any phase.
 TRANSITIONS = {
     Phase.CREATED: (Phase.PLANNED,),
     Phase.PLANNED: (Phase.RUNNING, Phase.GATED, Phase.RESTORING),

@@ -1,6 +1,6 @@
 """The kinds of state that a restore does not bring back exactly, and what each one costs.
 
-State that restores exactly has no kind. The workloads page of the manual lists this table.
+State that restores exactly has no kind. The findings page of the manual lists this table.
 """
 
 from collections.abc import Iterable
@@ -121,7 +121,7 @@ KINDS = {
     ),
     "descriptor": Kind(
         Grade.UNSUPPORTED,
-        "A descriptor or socket is not one of those that are listed above.",
+        "A descriptor or socket is not of a kind that is known to survive.",
         "Close it before the container is ready, or in warmpod.io/before-capture.",
     ),
     "mapping": Kind(

@@ -1,4 +1,4 @@
-"""A snapshot's manifest. docs/format.md describes it."""
+"""A snapshot's manifest. docs/dev/formats.md describes it."""
 
 import msgspec
 

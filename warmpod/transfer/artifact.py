@@ -1,4 +1,4 @@
-"""The form in which a snapshot is stored outside a node; docs/format.md describes it.
+"""The form in which a snapshot is stored outside a node; docs/dev/formats.md describes it.
 
 Its files, end to end in the order of their names, are cut into blobs. A blob is a run of segments,
 each encrypted by itself. One authenticated descriptor holds the manifest and the blobs' key.
