@@ -6,6 +6,7 @@ import select
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
@@ -18,6 +19,9 @@ from warmpod.snapshot.memory_map import MAX_STEP
 
 _PAGE = mmap.PAGESIZE
 _SO_SNDBUFFORCE = 32
+# A thread that goes from fault to fault slows the loading down, and OpenMP's other threads spin
+# while they wait for it. So at a wake, faults wait this long for all of the memory to be back.
+_HEAD_START, _POLL = 0.5, 0.005
 # Once the last descriptor of a userfaultfd is closed, missing pages read as zeros. So a second
 # process keeps them open, unread in the socket that is its stdout. If its stdin closes without a
 # line, the worker has died. It lies in the container's cgroups, so it outlives a kill of warmpod's.
@@ -48,6 +52,7 @@ class Pager(ExitStack):
         self._missing: dict[int, Extents] = {}
         self._changed = threading.Condition()
         self._copies = 0
+        self._faults_wait_until = 0.0
         self._is_reading = self._is_dropping = False
         self._failure: Exception | None = None
         self._ready = self.enter_context(select.epoll())
@@ -100,11 +105,13 @@ class Pager(ExitStack):
                 own.reader = new_reader()
             self._load(own.reader, *job)
 
+        self._faults_wait_until = time.monotonic() + _HEAD_START
         # A process may fork or move its memory meanwhile, which leaves some for another round.
         while jobs := self._first_of_each_block():
             if self._failure:
                 raise self._failure
             parallel.each(load, jobs, threads)
+        self._faults_wait_until = 0
         if self._failure:
             raise self._failure
 
@@ -164,14 +171,16 @@ class Pager(ExitStack):
 
     def _serve(self) -> None:
         reader = new_reader()
+        faults: list[tuple[int, int]] = []
         try:
-            while self._stop not in (ready := dict(self._ready.poll())):
+            while self._stop not in (ready := dict(self._ready.poll(_POLL if faults else None))):
                 if ready.pop(self._exit, 0):
                     # The runtime is about to remove the container's cgroups.
                     self.guard.kill()
                 for fd in ready:
-                    for page in self._read_faults(fd):
-                        self._answer(reader, fd, page)
+                    faults += [(fd, page) for page in self._read_faults(fd)]
+                while faults and time.monotonic() >= self._faults_wait_until:
+                    self._answer(reader, *faults.pop(0))
         except Exception as error:  # noqa: BLE001 - the wake raises it, and the container is killed
             self._failure = error
             self._need_wake("a page could not be read back")

@@ -43,6 +43,7 @@ _BATCH = 256 << 20
 _MADVISE = 28
 _ZEROS = bytes(MAX_STEP)
 _MOST_THREADS = 8
+_FIRST_REQUEST = 1
 
 
 class _Saved(NamedTuple):
@@ -105,7 +106,10 @@ class DiskPages(ExitStack):
                         for block in range(start + -start % MAX_STEP, end - MAX_STEP + 1, MAX_STEP):
                             target.collapse([(block, MAX_STEP)])
 
-        threading.Thread(target=collapse, daemon=True).start()
+        # The request that woke the container comes first.
+        timer = threading.Timer(_FIRST_REQUEST, collapse)
+        timer.daemon = True
+        timer.start()
 
     def _save(
         self, pid: int, spans: list[Span], snapshot: str, steps: list[Block]

@@ -22,6 +22,7 @@ _WAKE, _COPY, _ZERO_PAGE = 0x8010AA02, 0xC028AA03, 0xC020AA04
 _VERSION, _MISSING_PAGES = 0xAA, 1
 # The events for fork, mremap, madvise and munmap.
 _FEATURES = 1 << 1 | 1 << 2 | 1 << 3 | 1 << 6
+_DO_NOT_WAKE = 1
 _MESSAGE = struct.Struct("B7xQQQ")
 # System calls of x86-64.
 _CLOSE, _MMAP, _MUNMAP, _IOCTL, _RECVMSG, _SOCKETPAIR = 3, 9, 11, 16, 47, 53
@@ -105,9 +106,9 @@ def copy(fd: int, source: int, start: int, end: int) -> int:
     """Supply missing pages. Returns how many bytes from `start` are now in place.
 
     That is 0 while the process changes its mappings. Read its messages, and try again.
-    Raises ProcessLookupError if the memory is gone.
+    Raises ProcessLookupError if the memory is gone. A thread that waits still needs `wake`.
     """
-    request = bytearray(struct.pack("QQQQq", start, source, end - start, 0, 0))
+    request = bytearray(struct.pack("QQQQq", start, source, end - start, _DO_NOT_WAKE, 0))
     try:
         # fcntl.ioctl would not pass the count back with an error.
         syscalls.ioctl(fd, _COPY, request)
