@@ -3,18 +3,19 @@
 import sys
 import time
 
-import boto3
+import obstore
+from obstore.store import S3Store
 
 from warmpod.linux import parallel
 
-BUCKET, client = sys.argv[1], boto3.client("s3")
+store = S3Store(sys.argv[1], client_options={"allow_http": True, "timeout": "10m"})
 
 
 def download(item):
-    for _ in client.get_object(Bucket=BUCKET, Key=item["Key"])["Body"].iter_chunks(1 << 20):
+    for _ in obstore.get(store, item["path"]).stream(1 << 20):
         pass
 
 
 started = time.perf_counter()
-parallel.each(download, client.list_objects_v2(Bucket=BUCKET, Prefix=sys.argv[2])["Contents"], 8)
+parallel.each(download, obstore.list(store, sys.argv[2]).collect(), 8)
 print(time.perf_counter() - started)

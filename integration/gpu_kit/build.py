@@ -27,7 +27,7 @@ DEPENDENCIES = (
     "nvidia-ml-py",
     "protobuf",
     "pyfastcdc",
-    "tomli",
+    "tomlkit",
     "xxhash",
     "zstandard",
 )

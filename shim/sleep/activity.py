@@ -77,9 +77,11 @@ class Activity:
         tree = processes.tree(self._init)
         # `kubectl exec` and probes start processes that are no descendants of the first.
         visitors = filter(procfs.is_alive, members - {*tree, ours})
-        cause = self._pod.run(self._unanswered())
+        # The CPU comes first. The other look reads the sockets, which would slow a busy server.
         if self._cpu.is_computing(processes.cpu_seconds(tree), time.monotonic()):
-            cause = cause or f"it uses more than {_IDLE_SHARE:.0%} of a CPU"
+            cause = f"it uses more than {_IDLE_SHARE:.0%} of a CPU"
+        else:
+            cause = self._pod.run(self._unanswered())
         if any(visitors) and not was_probing and not self._is_probing():
             cause = COMMAND
         self.is_at_work = bool(cause)

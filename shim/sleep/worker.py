@@ -40,6 +40,8 @@ _PATIENCE = {SleepCall.SLEEP: 30, SleepCall.DRAIN: 1, SleepCall.YIELD: 0}
 # A container that has been unused for this long gives way on its GPU at once.
 _QUIET = 0.5
 _UNINSTALL_PATIENCE = 10
+# To list a pod's sockets, the kernel walks the whole node's table, which takes about 10 ms.
+_LISTENER_PAUSE = 2
 # Until then, that a container is not ready needs no event.
 _LONGEST_START = 900
 
@@ -282,10 +284,13 @@ class _Worker:
             for order in callers.orders:
                 order.problem = "" if order.call is SleepCall.SLEEP else "it is not awake"
             callers.orders.clear()
+        next_look = time.monotonic() + _LISTENER_PAUSE
         while not self._is_wanted.wait(_TICK) and procfs.is_alive(self._init):
             # The server may have crashed below a shell, and its probes must then fail.
-            if closed := probed - self._pod.tcp_listeners():
-                self._activity.note(f"nothing listens on port {min(closed)} any more")
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + _LISTENER_PAUSE
+                if closed := probed - self._pod.tcp_listeners():
+                    self._activity.note(f"nothing listens on port {min(closed)} any more")
             self._activity.sample(ours=cycle.guard)
             if cause := cycle.reason_to_wake():
                 self._activity.note(cause)
