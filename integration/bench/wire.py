@@ -7,8 +7,17 @@ import obstore
 from obstore.store import S3Store
 
 from warmpod.linux import parallel
+from warmpod.transfer.backends import credentials
 
-store = S3Store(sys.argv[1], client_options={"allow_http": True, "timeout": "10m"})
+# Without a key and an endpoint, the library would look for a cloud.
+profile = credentials.aws_profile()
+store = S3Store(
+    sys.argv[1],
+    access_key_id=profile["AWS_ACCESS_KEY_ID"],
+    secret_access_key=profile["AWS_SECRET_ACCESS_KEY"],
+    endpoint=profile["AWS_ENDPOINT_URL"],
+    client_options={"allow_http": True, "timeout": "10m"},
+)
 
 
 def download(item):
