@@ -7,7 +7,8 @@ HOST_PACKAGES := git mmdebstrap debian-archive-keyring gcc libc6-dev python3 pyt
 APART := clouds engines install others reboot
 ON_NODE := integration $(addprefix --ignore=integration/,$(APART))
 # Each worker has a test node, and takes whole files, whose tests often share a config.
-NODES ?= 3
+# A node needs two cores. With fewer, its pods miss their probes.
+NODES ?= $(shell cores=$$(nproc); echo $$((cores < 4 ? 1 : cores < 6 ? 2 : 3)))
 SIDE_BY_SIDE := -n $(NODES) --dist loadfile
 PLATFORMS := integration/install/platforms
 UPGRADE := integration/install/test_upgrade.py
@@ -20,7 +21,7 @@ demo: node-up
 test: host-packages unit integration
 
 unit: .venv/installed
-	$(BIN)/pytest -q -n $(NODES) tests
+	$(BIN)/pytest -q -n auto --maxprocesses 4 tests
 
 # A node that is already up may run older code, so these start their own.
 integration: host-packages node-down

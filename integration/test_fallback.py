@@ -138,8 +138,7 @@ def test_snapshot_whose_replica_dies_is_set_aside(namespace):
 
     replica = namespace.start(template("mortal", "dies"))
 
-    # It may exit before its restore is committed, or after.
-    replica.event("SnapshotMiss", "SnapshotFallback")
+    replica.event("SnapshotMiss")
     assert "exited" in replica.event("SnapshotSetAside", "SnapshotFallback")["message"]
     assert replica.ready().get("/birth") != donor.get("/birth")
 

@@ -4,7 +4,6 @@ import ctypes
 import os
 import sys
 import threading
-import time
 
 from serve import serve
 
@@ -23,13 +22,9 @@ born_in = hostname()
 
 
 def health():
+    if fault == "dies" and hostname() != born_in:
+        os._exit(1)
     assert fault != "unready" or hostname() == born_in
-
-
-def die_when_moved():
-    while hostname() == born_in:
-        time.sleep(0.001)
-    os._exit(1)
 
 
 def crash():
@@ -40,8 +35,6 @@ def allocate(mebibytes):
     hoard.append(b"x" * (int(mebibytes) << 20))
 
 
-if fault == "dies":
-    threading.Thread(target=die_when_moved, daemon=True).start()
 if os.path.isdir("/scratch"):
     with open("/scratch/cache", "w") as cache:
         cache.write("built at start-up")
