@@ -20,7 +20,10 @@ def _no_nftables():
         def _ignore(self, *_):
             return ""
 
-        def __init__(self, _network):
+        def ports(self, _name):
+            return set()
+
+        def __init__(self, _network, _purpose=""):
             self.create = self.run = self.close = self._ignore
 
     nft.Table = Table

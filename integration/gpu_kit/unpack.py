@@ -60,7 +60,9 @@ def _install(kit, work):
 
 
 def _try_imports(work):
-    output_of(work.python, "-I", "-c", "from warmpod.shim import capture, create, ctr")
+    imports = "from warmpod.shim.capturing import capture_worker, ctr"
+    imports += "; from warmpod.shim.starting import create"
+    output_of(work.python, "-I", "-c", imports)
 
 
 def _use_our_libraries(work):
