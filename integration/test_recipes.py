@@ -91,6 +91,7 @@ def test_quick_start_prints_what_its_page_shows():
         done = subprocess.run(command, cwd=paths.REPO, capture_output=True, text=True)
     finally:
         cluster.kubectl("delete", "namespace", "quickstart", "--ignore-not-found")
+        cluster.run("warmpod", "rm", "--namespace", "quickstart")
 
     assert done.returncode == 0, done.stdout + done.stderr
     _, _, listed, _, explained, _ = done.stdout.split("===\n")

@@ -115,6 +115,7 @@ def test_install_serves_and_uninstall_gives_the_files_back(namespace):
     assert (state.files(), state.pids("warmpod")) == (original, ["0"])
     assert replica.execute("echo", "here") == "here\n"
     cluster.run("systemctl", "restart", "containerd")
+    cluster.wait_until_kubelet_reconnects(replica)
     assert replica.execute("echo", "still here") == "still here\n"
     container = replica.container_id
     replica.delete()
