@@ -70,7 +70,7 @@ class Cycle(ExitStack):
         self.enter_context(locked(self._folder.lock))
 
     def leave_gpu(self, check: Callable[[], None]) -> None:
-        """`check` raises Busy to give up while that still costs little."""
+        """`check` raises InUse to give up while that still costs little."""
         if not (gpus := self._plan.container.gpus):
             return
         steps.begin(Step.SLEEP_GPU, self._limit + self._hooks.time_limit(None))

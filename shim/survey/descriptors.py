@@ -5,7 +5,6 @@ import re
 import select
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from warmpod.api.errors import quoted
@@ -40,12 +39,8 @@ class HeldDescriptor(NamedTuple):
 
 def listed(pids: dict[int, int]) -> Iterator[HeldDescriptor]:
     for inner, pid in pids.items():
-        with suppress(*procfs.GONE):
-            for name in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(*procfs.GONE):
-                    yield HeldDescriptor(
-                        inner, pid, int(name), os.readlink(f"/proc/{pid}/fd/{name}")
-                    )
+        for fd, path in procfs.descriptors(pid).items():
+            yield HeldDescriptor(inner, pid, fd, path)
 
 
 def has_input(fd: int) -> bool:

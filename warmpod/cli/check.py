@@ -78,7 +78,7 @@ def in_text(data: bytes, shown: str) -> list[Review]:
     for template in templates:
         if problem := pod_schema.problem(template.pod):
             detail = f"{shown}:{template.line(*problem[0])}: {problem[1]}"
-            raise WarmpodError(detail, "Kubernetes would refuse that too.")
+            raise WarmpodError(detail, manifests.REFUSED)
     reviews = ((template, review.of(shown, template)) for template in templates)
     wanted = [found for template, found in reviews if found.mode or not _is_helm_hook(template)]
     return [*wanted, *(review.of_unread(shown, *about) for about in unread)]

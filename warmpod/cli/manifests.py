@@ -33,7 +33,7 @@ TEMPLATE_PATHS = {
 }
 _BUILT_IN_GROUPS = ("", "apps", "batch")
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "template", "annotations", "items")
-_REFUSED = "Kubernetes would refuse that too."
+REFUSED = "Kubernetes would refuse that too."
 # JSON writes an emoji as two of these, which YAML lacks. No rule depends on such a character.
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 # What editors and web pages leave in a line, unseen.
@@ -147,7 +147,7 @@ class _Search:
         return self._search(document, None)
 
     def _refused(self, node: yaml.Node, what: str) -> WarmpodError:
-        return WarmpodError(f"{self._file}:{_line(node)}: {printable(what)}", _REFUSED)
+        return WarmpodError(f"{self._file}:{_line(node)}: {printable(what)}", REFUSED)
 
     def _require_spelling(self, node: yaml.Node | None) -> None:
         for name, (key, _) in self._fields(node).items():

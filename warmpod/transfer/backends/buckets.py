@@ -38,8 +38,10 @@ class Bucket:
         options["retry_config"] = {"max_retries": 1, "retry_timeout": silence}
         kind: Any = _KINDS[address.kind]
         with failing_as(self, *_ERRORS, configparser.Error):
-            config = _s3_config(endpoint, region) if kind is S3Store else {}
-            if endpoint:
+            config: dict[str, str] = {}
+            if kind is S3Store:
+                config = _s3_config(endpoint, region)
+            elif endpoint:
                 config["base_url" if kind is GCSStore else "endpoint"] = endpoint
             client["allow_http"] = config.get("endpoint", endpoint).startswith("http://")
             self._store = kind(address.place, config=config, **options)
