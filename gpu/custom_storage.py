@@ -140,18 +140,16 @@ def _by_turns(extents: list[GpuExtent], mappings: list[DeviceMapping]) -> list[_
 
 
 def _run(gpus: Gpus, jobs: list[_Job], work: Callable[[_Job, memoryview], None]) -> None:
-    pending, failures = iter(jobs), list[Exception]()
-
-    def thread(_: int) -> None:
-        try:
-            with gpus.pinned(BLOCK) as buffer:
-                while not failures and (job := next(pending, None)):
-                    work(job, buffer)
-        except Exception as error:  # noqa: BLE001 - the first is raised below
-            failures.append(error)
-
     used = len({job.mapping.gpu for job in jobs})
     count = min(_THREADS_PER_GPU * used, _MOST_THREADS, len(jobs))
-    parallel.each(thread, range(count), count)
-    if failures:
-        raise failures[0]
+    with ExitStack() as stack:
+        spare = [stack.enter_context(gpus.pinned(BLOCK)) for _ in range(count)]
+
+        def with_buffer(job: _Job) -> None:
+            buffer = spare.pop()
+            try:
+                work(job, buffer)
+            finally:
+                spare.append(buffer)
+
+        parallel.each(with_buffer, jobs, count)

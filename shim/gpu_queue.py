@@ -4,7 +4,6 @@ Of the workers that wait, the one that holds the queue's lock is its owner. It a
 all of them, and it hands over when its own claim is granted. So the queue needs no proxy.
 """
 
-import fcntl
 import os
 import threading
 import time
@@ -24,7 +23,7 @@ from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state import ContainerState, GpuClaim, replace
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import processes, syscalls
+from warmpod.linux import locks, processes, syscalls
 
 _POLL, _STATUS_WAIT = 0.03, 0.5
 
@@ -43,8 +42,7 @@ def wait(
         owner = _Owner(settings, driver)
         while True:
             # Another worker may be the owner.
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if locks.take(lock):
                 owner.decide()
             current = folder.read_state().gpu_claim
             if current is None or current.is_granted:

@@ -33,7 +33,7 @@ async def asleep(node, monkeypatch):
     async def open_streams(sock):
         async def readline():
             await asyncio.wait([sock.task], timeout=1)
-            return b"" if sock.task.done() else channel.encode(SleepStatus(sock.pid, False))
+            return b"" if sock.task.done() else channel.encode(SleepStatus(False))
 
         return SimpleNamespace(readline=readline), SimpleNamespace(write=len, close=list)
 

@@ -15,7 +15,7 @@ from warmpod.cri_proxy.forward import RUNTIME
 from warmpod.cri_proxy.planning import head_start, waiting
 from warmpod.cri_proxy.planning.waiting import Rival
 from warmpod.cri_proxy.serving import started_at
-from warmpod.cri_proxy.supervision import savings
+from warmpod.cri_proxy.status import starts
 
 HTTP, TCP = Probe(Protocol.HTTP, 80), Probe(Protocol.TCP, 80)
 
@@ -92,5 +92,5 @@ def test_pod_waits_for_a_capture_only_where_that_can_win(rival, known_cold_start
 def test_cold_pod_is_ready_at_the_first_probe_after_its_delay_and_its_load():
     probes = (Schedule("readinessProbe", HTTP, 15, 5), Schedule("startupProbe", HTTP, 15, 10))
 
-    assert [savings.cold_ready(probes, load) for load in (3, 41)] == [20, 50]
-    assert savings.cold_ready((), 41) == 41
+    assert [starts.cold_ready(probes, load) for load in (3, 41)] == [20, 50]
+    assert starts.cold_ready((), 41) == 41

@@ -29,9 +29,9 @@ def test_aws_profile_gives_what_no_variable_does(monkeypatch, tmp_path):
     (tmp_path / ".aws/credentials").write_text("[ci]\naws_secret_access_key = 100%\n")
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), "AWS_PROFILE": "ci"})
 
-    assert credentials.aws_profile() == {"AWS_REGION": "b", "AWS_SECRET_ACCESS_KEY": "100%"}
+    assert credentials.aws_profile() == {"region": "b", "secret_access_key": "100%"}
     os.environ["AWS_ACCESS_KEY_ID"] = "of another key"
-    assert credentials.aws_profile() == {"AWS_REGION": "b"}
+    assert credentials.aws_profile() == {"region": "b"}
 
 
 def test_aws_profile_that_assumes_a_role_is_refused(monkeypatch, tmp_path):

@@ -61,9 +61,10 @@ class Kube:
 
         return await self.read("the node's status", read)
 
-    async def set_condition(self, metadata: Json, condition: Json) -> None:
-        """Raises ApiError."""
-        path = f"{path_of('pods', metadata['namespace'], metadata['name'])}/status"
+    async def set_condition(self, pod: Pod, condition: Json) -> None:
+        """Raises ApiError or POD_UNKNOWN. A static pod's mirror has a uid of its own."""
+        metadata = (await self.pod(pod))["metadata"]
+        path = f"{path_of('pods', pod.namespace, pod.name)}/status"
         timed = {**condition, "message": condition["message"][:_MAX_MESSAGE]}
         status = {"conditions": [timed | {"lastTransitionTime": now()}]}
         patch = {"metadata": {"uid": metadata["uid"]}, "status": status}

@@ -1,7 +1,6 @@
 """Serve until told to stop."""
 
 import asyncio
-import fcntl
 import importlib
 import logging
 import os
@@ -21,7 +20,7 @@ from warmpod.cri_proxy.serving import relay, systemd
 from warmpod.cri_proxy.serving.assembly import Proxy
 from warmpod.cri_proxy.status import about
 from warmpod.cri_proxy.status.counters import COUNTERS
-from warmpod.linux import tools
+from warmpod.linux import locks, tools
 from warmpod.store.secret import of_node
 
 log = logging.getLogger(__name__)
@@ -40,12 +39,10 @@ def serve(
     for folder in (settings.containers_dir, os.path.dirname(settings.listen)):
         os.makedirs(folder, exist_ok=True)
     with open(os.path.join(settings.run_dir, "serve.lock"), "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not locks.take(lock.fileno()):
             raise WarmpodError(
                 f"Another `warmpod serve` is using {settings.run_dir}", "Stop that one first."
-            ) from None
+            )
         if inherited is None:
             _require_free(settings.listen)
         tools.put_first(settings.tools_dir)

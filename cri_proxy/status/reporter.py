@@ -13,8 +13,8 @@ from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.status import starts
+from warmpod.cri_proxy.status.conditions import Conditions
 from warmpod.cri_proxy.status.counters import COUNTERS
-from warmpod.cri_proxy.status.sleep_condition import SleepConditions
 from warmpod.lifecycle import history
 from warmpod.lifecycle.plan import Pod
 
@@ -28,8 +28,9 @@ _RECURRING_PAUSE = 60
 
 class Reporter:
     def __init__(self, settings: Settings, kube: Kube) -> None:
-        self._settings, self._kube, self.starts = settings, kube, starts.Starts(settings, kube)
-        self.sleeps = SleepConditions(kube)
+        self._settings, self._kube = settings, kube
+        self.conditions = Conditions(kube)
+        self.starts = starts.Starts(settings, kube, self.conditions)
         self._unsent = 0
         self._recent: dict[tuple[str, str], float] = {}
 

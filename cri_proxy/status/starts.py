@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,16 +10,18 @@ from typing import NamedTuple
 import msgspec
 import tenacity
 
-from warmpod.api import annotations
+from warmpod.api import annotations, probes
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.probes import Schedule
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.planning.podspec import Json, PodSpec
+from warmpod.cri_proxy.status.conditions import Conditions
 from warmpod.cri_proxy.status.counters import COUNTERS
-from warmpod.kube.api import ApiError, seconds_of
+from warmpod.kube.api import seconds_of
 from warmpod.lifecycle import history
 from warmpod.lifecycle.plan import Pod
 from warmpod.linux import atomicfile
@@ -36,11 +39,9 @@ _MAX_FAILURES = 5
 
 
 class Starts:
-    def __init__(self, settings: Settings, kube: Kube) -> None:
-        self._settings, self._kube = settings, kube
+    def __init__(self, settings: Settings, kube: Kube, conditions: Conditions) -> None:
+        self._settings, self._kube, self._conditions = settings, kube, conditions
         self._unsaved, self.changed = asyncio.Event(), asyncio.Event()
-        # Or an earlier start's condition could be written after a later one's.
-        self._writing = asyncio.Lock()
 
     async def note(self, pod: Pod, name: str, outcome: Outcome, began: float | None) -> None:
         """`began` is when the container was created, or None if the start is counted already."""
@@ -56,18 +57,19 @@ class Starts:
         )
         try:
             found: Json = await retrying(self._kube.pod, pod)
-            if began:
-                tasks.spawn("timing a start", self._count(pod, name, outcome, began, found))
-            await retrying(self._set_condition, pod, found)
-        except (SnapshotError, ApiError) as error:
-            log.info("%s: no condition was set: %s", printable(str(pod)), printable(str(error)))
+        except SnapshotError as error:
+            log.info("%s: no condition was set: %s", printable(str(pod)), error.detail)
+            return
+        if began:
+            tasks.spawn("timing a start", self._count(pod, name, outcome, began, found))
+        self._set_condition(pod, found)
 
     async def note_not_captured(self, pod: Pod, name: str, outcome: Outcome, is_new: bool) -> None:
         """That a workload has no snapshot says less than why it gets none."""
         start = latest_starts(self._entries(pod)).get(name)
         if not (start and start.refusal == outcome and self._kube.is_configured):
             return
-        with suppress(SnapshotError, ApiError):
+        with suppress(SnapshotError):
             found = await self._kube.pod(pod)
             if is_new and start.outcome.reason and start.reason:
                 key = pod.namespace, printable(PodSpec(found).controller, 300) or usage.BARE, name
@@ -75,7 +77,7 @@ class Starts:
                 moved = _added(_added(before.misses, start.outcome.reason, -1), start.reason, 1)
                 COUNTERS.usage.put(pod.namespace, replace(before, misses=moved))
                 self.touch()
-            await self._set_condition(pod, found)
+            self._set_condition(pod, found)
 
     def touch(self) -> None:
         self._unsaved.set()
@@ -88,10 +90,9 @@ class Starts:
                 data = msgspec.json.encode(COUNTERS.usage)
                 await asyncio.to_thread(atomicfile.write_bytes, usage.path(self._settings), data)
 
-    async def _set_condition(self, pod: Pod, found: Json) -> None:
-        async with self._writing:
-            if wanted := condition(self._entries(pod), _chosen(found)):
-                await self._kube.set_condition(found["metadata"], wanted)
+    def _set_condition(self, pod: Pod, found: Json) -> None:
+        if wanted := condition(self._entries(pod), _chosen(found)):
+            self._conditions.set(pod, wanted)
 
     def _entries(self, pod: Pod) -> tuple[history.HistoryEntry, ...]:
         past = history.read(self._settings, str(pod))
@@ -110,7 +111,13 @@ class Starts:
             after = replace(after, misses=_added(before.misses, outcome.reason, 1))
         COUNTERS.usage.put(pod.namespace, after)
         self.touch()
-        if not outcome.has_restarted and (seconds := await self._time_to_ready(pod, began)):
+        if outcome.has_restarted:
+            return
+        seconds = await self._time_to_ready(pod, began)
+        if is_restored:
+            COUNTERS.totals.saved_seconds += _correction(outcome, spec.schedules(name), seconds)
+            COUNTERS.save(self._settings)
+        if seconds:
             now, field = COUNTERS.usage.of(*key), f"{'restored' if is_restored else 'cold'}_seconds"
             samples = (*getattr(now, field), round(seconds, 1))[-usage.MAX_SAMPLES :]
             COUNTERS.usage.put(pod.namespace, replace(now, **{field: samples}))
@@ -132,6 +139,22 @@ class Starts:
                         if (end := min(moment + 1, time.time())) > began:
                             return (max(moment, began) + end) / 2 - began
         return None
+
+
+def cold_ready(schedules: tuple[Schedule, ...], cold_start: float) -> float:
+    """When the kubelet's probes would have found a cold container ready."""
+    periods = {schedule.field: schedule.period for schedule in schedules}
+    period = periods.get("startupProbe") or periods.get("readinessProbe")
+    seconds = max(cold_start, probes.ready_delay(schedules))
+    return math.ceil(seconds / period) * period if period else seconds
+
+
+def _correction(restored: Outcome, schedules: tuple[Schedule, ...], took: float | None) -> float:
+    """To the time saved that was counted at the restore. `took` is None if it never got Ready."""
+    counted = restored.cold_start_seconds - sum(restored.phases.values())
+    saved = cold_ready(schedules, restored.cold_start_seconds) - took if took else 0
+    # Another container may keep the pod waiting, and it would do so in a cold pod too.
+    return max(saved, min(0, counted)) - counted
 
 
 def _added(misses: dict[str, int], reason: Reason, change: int) -> dict[str, int]:

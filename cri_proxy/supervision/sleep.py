@@ -59,7 +59,7 @@ class SleepKeeper:
 
     def _show(self, is_asleep: bool | None) -> None:
         container = self._plan.container
-        self._services.reporter.sleeps.note(container.pod, container.name, is_asleep)
+        self._services.reporter.conditions.note_sleep(container.pod, container.name, is_asleep)
 
     def _is_owed_a_wake(self) -> bool:
         return Undo.WAKE in self._folder.read_state().undo

@@ -16,7 +16,7 @@ from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import Call, failing_open
 from warmpod.cri_proxy.planning.create_record import CreateRecord
-from warmpod.cri_proxy.supervision import health, post_start, savings
+from warmpod.cri_proxy.supervision import health, post_start
 from warmpod.cri_proxy.supervision.captures import Captures
 from warmpod.cri_proxy.supervision.context import Context, Work
 from warmpod.cri_proxy.supervision.pause import PauseCover, Send, restoring_probes
@@ -199,10 +199,6 @@ class Supervisor:
             return await services.scores.fell_back(plan, report)
         if isinstance(plan, RestorePlan) and outcome.event is Event.RESTORED:
             services.scores.restored(plan)
-            if services.kube.is_configured and not self._context.exited.is_set():
-                created = os.stat(self.folder.create_record).st_mtime
-                counted = outcome.cold_start_seconds - sum(outcome.phases.values())
-                self._context.watch(savings.follow(services.kube, plan, created, counted))
         return await self._captures.weigh(outcome)
 
     def _note_sleep(self) -> None:

@@ -13,9 +13,9 @@ from warmpod.transfer.backends import credentials
 profile = credentials.aws_profile()
 store = S3Store(
     sys.argv[1],
-    access_key_id=profile["AWS_ACCESS_KEY_ID"],
-    secret_access_key=profile["AWS_SECRET_ACCESS_KEY"],
-    endpoint=profile["AWS_ENDPOINT_URL"],
+    access_key_id=profile["access_key_id"],
+    secret_access_key=profile["secret_access_key"],
+    endpoint=profile["endpoint_url"],
     client_options={"allow_http": True, "timeout": "10m"},
 )
 

@@ -92,7 +92,9 @@ class SourceContainer:
         self.pause = Pause(folder, plan, runc, init)
         pod = until_exit.enter_context(PodNetwork(processes.namespace(init, "net")))
         self._prober = Prober(pod, runc, addresses)
-        self.gate = until_exit.enter_context(Gate(pod, plan.liveness, addresses, self._give_way))
+        self.gate = until_exit.enter_context(
+            Gate(pod, plan.liveness, addresses, self._give_way, init)
+        )
         self._calls = None if self._is_on_demand else Calls(pod, plan.container, init)
         if self._calls:
             until_exit.callback(self._calls.close)
@@ -250,7 +252,7 @@ class SourceContainer:
             self._init,
             self._supervision,
             limit,
-            lambda: hazards.require_safe(self.gate.tend(self._init), self._plan.accept),
+            lambda: hazards.require_safe(self.gate.tend(), self._plan.accept),
         )
         return start_up.seconds
 

@@ -3,11 +3,9 @@
 CRIU restores the processes, stopped and without their packed memory, and they are killed again.
 """
 
-import fcntl
 import os
 import subprocess
 import sys
-import time
 
 import msgspec
 
@@ -17,7 +15,7 @@ from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import CapturePlan
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
-from warmpod.linux import cgroups, page_cache, syscalls
+from warmpod.linux import cgroups, locks, page_cache, syscalls
 from warmpod.shim.capturing import trial_sandbox
 from warmpod.shim.oci import images, spec
 from warmpod.shim.oci.runc import Runc
@@ -60,21 +58,9 @@ def require_restorable(
     )
     steps.begin(Step.TRIAL, 3 * _SECONDS)
     with syscalls.closing(os.open(place, os.O_RDONLY)) as lock:
-        if _take_turn(lock, supervision):
+        # One at a time on the node, because all use the same cgroup.
+        if locks.take(lock, patience=_SECONDS / 10):
             _run(order, supervision)
-
-
-def _take_turn(lock: int, supervision: Supervision) -> bool:
-    """One at a time on the node, because all use the same cgroup."""
-    deadline = time.monotonic() + _SECONDS / 10
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        except BlockingIOError:
-            supervision.check()
-            time.sleep(0.05)
-    return False
 
 
 def _run(order: trial_sandbox.TrialOrder, supervision: Supervision) -> None:

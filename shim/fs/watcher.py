@@ -3,30 +3,23 @@
 A fanotify mark on the container's own mount reports this container's accesses and no other's.
 """
 
-import ctypes
 import os
 import select
 import stat
-import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
-from warmpod.linux import processes, syscalls
+from warmpod.linux import fanotify, processes, syscalls
+from warmpod.linux.fanotify import ACCESS, CLOSE_NOWRITE, CLOSE_WRITE, MODIFY, ON_FOLDERS, OPEN
 from warmpod.linux.parallel import Background
 from warmpod.snapshot import inputs
 
 MAX_FILES = 200_000
 
-_ACCESS, _MODIFY, _CLOSE_WRITE, _CLOSE_NOWRITE, _OPEN = 0x1, 0x2, 0x8, 0x10, 0x20
-_WRITES = _MODIFY | _CLOSE_WRITE
-_ONDIR = 0x40000000
-_EVENTS = _ACCESS | _MODIFY | _CLOSE_WRITE | _CLOSE_NOWRITE | _OPEN | _ONDIR
-_CLOEXEC_NONBLOCK_UNLIMITED = 0x1 | 0x2 | 0x10
-_ADD_MOUNT = 0x1 | 0x10
-_AT_FDCWD = -100
-_EVENT = struct.Struct("IBBHQii")
+_WRITES = MODIFY | CLOSE_WRITE
+_EVENTS = _WRITES | ACCESS | CLOSE_NOWRITE | OPEN | ON_FOLDERS
 # Each event brings a descriptor, so one read must stay under the limit on those.
 _BATCH = 256
 # The kernel merges repeats of an event while it waits in the queue.
@@ -50,17 +43,16 @@ class Access:
 
     @property
     def is_read(self) -> bool:
-        return bool(self.events & (_ACCESS if self.is_folder else _ACCESS | _CLOSE_NOWRITE))
+        return bool(self.events & (ACCESS if self.is_folder else ACCESS | CLOSE_NOWRITE))
 
     @property
     def is_modified(self) -> bool:
-        return bool(self.events & _MODIFY)
+        return bool(self.events & MODIFY)
 
 
 class Watcher:
     def __init__(self, init: int, mounts: Iterable[str]) -> None:
-        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
-        self._fd = syscalls.call("fanotify_init", _CLOEXEC_NONBLOCK_UNLIMITED, flags)
+        self._fd = fanotify.new_group(fanotify.UNLIMITED_QUEUE)
         self._stop = os.eventfd(0)
         # Paths as the container sees them.
         self.touched: dict[str, Access] = {}
@@ -74,21 +66,12 @@ class Watcher:
         self._init, self._members = init, {init}
         self.notes_visitors = False
         for mount in mounts:
-            self._mark(init, mount)
-        self._reader: Background[None] | None = Background(self._read)
-
-    def _mark(self, init: int, mount: str) -> None:
-        with (
-            syscalls.closing(processes.root(init)) as root,
-            syscalls.closing(syscalls.open_in_root(root, mount, os.O_PATH)) as fd,
-        ):
-            path = syscalls.through(fd)
-            mask = ctypes.c_uint64(_EVENTS)
             try:
-                syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path.encode())
+                fanotify.mark(self._fd, init, mount, _EVENTS)
             except OSError as error:
                 detail = f"reads of {quoted(mount)} cannot be followed: {error}"
                 raise SnapshotError(Reason.UNSUPPORTED, detail) from None
+        self._reader: Background[None] | None = Background(self._read)
 
     def cancel(self) -> None:
         os.eventfd_write(self._stop, 1)
@@ -112,7 +95,7 @@ class Watcher:
     def _drain(self) -> None:
         while True:
             try:
-                data = os.read(self._fd, _EVENT.size * _BATCH)
+                batch = fanotify.read(self._fd, _BATCH)
             except BlockingIOError:
                 return
             except OSError as error:
@@ -120,7 +103,7 @@ class Watcher:
                 raise SnapshotError(Reason.FILES_NOT_SAVED, detail) from None
             if self.notes_visitors:
                 self._members.update(processes.tree(self._init))
-            for *_, events, fd, pid in _EVENT.iter_unpack(data):
+            for events, fd, pid in batch:
                 with syscalls.closing(fd):
                     self._note(events, fd, pid)
 
@@ -141,9 +124,9 @@ class Watcher:
         inode = status.st_dev, status.st_ino
         # Writes through a mapping raise no event. They count if the file is new or was changed.
         is_own = inode in self.left or not touch.first[0]
-        if events & _MODIFY or (events & _CLOSE_WRITE and is_own):
+        if events & MODIFY or (events & CLOSE_WRITE and is_own):
             self.left[inode] = status.st_size, status.st_mtime_ns
         if self.notes_visitors and pid not in self._members:
             self.visited[path] = self.visited.get(path, False) or bool(events & _WRITES)
-        if stat.S_ISDIR(status.st_mode) and events & _ACCESS and touch.names is None:
+        if stat.S_ISDIR(status.st_mode) and events & ACCESS and touch.names is None:
             touch.names = set(os.listdir(fd))

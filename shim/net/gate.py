@@ -20,8 +20,8 @@ from warmpod.shim.net.responder import Responder
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
 
-# A container is taken to wait for a caller if it uses less than this share of a CPU meanwhile.
-_IDLE, _IDLE_SECONDS = 0.05, 1.5
+# A container that is idle for this long is taken to wait for a caller.
+_IDLE_SECONDS = 1.5
 _LOOK_EVERY = 0.25
 # By number, because nftables looks their names up in /etc/protocols, which a node may lack.
 _ICMP, _TCP, _UDP, _ICMP6 = 1, 6, 17, 58
@@ -59,6 +59,7 @@ class Gate:
         liveness: LivenessProbes,
         addresses: tuple[str, ...],
         on_hook: Callable[[], None],
+        init: int,
     ) -> None:
         """`on_hook` is called when a lifecycle hook of the kubelet's starts to wait at the gate."""
         self._pod, self._liveness, self._node = pod, liveness, node_addresses(addresses)
@@ -69,8 +70,7 @@ class Gate:
         self._redirected: set[int] = set()
         self._suspected: set[int] = set()
         self._next_look = 0.0
-        # When the container was last seen to be busy, and its CPU time by then.
-        self._busy = time.monotonic(), 0.0
+        self._idle = processes.IdleTimer(init, _IDLE_SECONDS)
 
     def __enter__(self) -> "Gate":
         return self
@@ -162,13 +162,13 @@ class Gate:
         # Ahead of the gate of any other container in the pod, whose responder would ask this one.
         self._table.run(f"add rule {name} covered tcp flags & (syn | ack) == syn {_REDIRECT}")
 
-    def tend(self, init: int) -> list[Finding]:
+    def tend(self) -> list[Finding]:
         """Call often while the container starts."""
         self._redirect_probes()
         if time.monotonic() < self._next_look:
             return []
         self._next_look = time.monotonic() + _LOOK_EVERY
-        self._require_no_waiting_peer(init)
+        self._require_no_waiting_peer()
         return self.findings()
 
     def findings(self) -> list[Finding]:
@@ -191,14 +191,12 @@ class Gate:
             self._table.run(f"add element {self._table.name} probed {{ {port} : {ours} }}")
             self._redirected.add(port)
 
-    def _require_no_waiting_peer(self, init: int) -> None:
+    def _require_no_waiting_peer(self) -> None:
         """A caller on a closed port may be an early user, unless the container just waits."""
-        now, used = time.monotonic(), processes.cpu_seconds(processes.tree(init))
-        since, before = self._busy
         closed = (self._served | self._redirected) & self._pod.tcp_listeners()
-        if not closed or abs(used - before) > _IDLE * max(now - since, _IDLE_SECONDS):
-            self._busy = now, used
-        elif now - since > _IDLE_SECONDS:
+        if not closed:
+            self._idle.restart()
+        elif self._idle.seconds() > _IDLE_SECONDS:
             # Only the responder can tell a peer from a scrape or a scan.
             for port in (
                 (closed & self._table.ports("knocked")) - self._redirected - self._suspected

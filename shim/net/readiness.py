@@ -18,7 +18,7 @@ from warmpod.shim.supervision import Supervision
 from warmpod.shim.workload import control
 
 # A container that is busy when its probes pass may still be loading behind an initial delay.
-_IDLE, _IDLE_SECONDS = 0.05, 1
+_IDLE_SECONDS = 1
 # How long a port may listen before warmpod stops looking for the thread that serves it.
 _UNSERVED = 60
 # How long a container may be idle and not listen, while the gate keeps its pod from being Ready.
@@ -62,8 +62,7 @@ class StartUp:
         # An open port does not show that the program has loaded. The delay may be all that does.
         self._is_weak = all(probe.protocol is Protocol.TCP for probe in self._probes)
         self._listens_since = math.inf
-        # When the container was last seen to be busy, and its CPU time by then.
-        self._busy: tuple[float, float] | None = None
+        self._idle = processes.IdleTimer(init, _IDLE_SECONDS)
         # How long the start-up took, once `check` has passed.
         self.seconds = 0.0
 
@@ -76,7 +75,7 @@ class StartUp:
             return failure
         self.seconds = time.monotonic() - self._began
         if self.seconds < self._delay:
-            if self._is_weak or (idle := self._idle_seconds()) < _IDLE_SECONDS:
+            if self._is_weak or (idle := self._idle.seconds()) < _IDLE_SECONDS:
                 return Failure("its initial delay is not over")
             self.seconds -= idle
         return None
@@ -92,7 +91,7 @@ class StartUp:
         if self._prober.pod.tcp_listeners().isdisjoint(container.ready_ports):
             why = f"nothing listens on port {container.ready_ports[0]}"
             is_gated = container.ready and container.ready.port
-            if is_gated and self._idle_seconds() > _SILENT:
+            if is_gated and self._idle.seconds() > _SILENT:
                 raise SnapshotError(Reason.NEVER_READY, f"{why}, and the container is idle")
             return Failure(why, unheard=True)
         self._listens_since = min(self._listens_since, now)
@@ -101,10 +100,3 @@ class StartUp:
         ):
             return None
         return Failure("its port listens, but nothing accepts connections")
-
-    def _idle_seconds(self) -> float:
-        now, used = time.monotonic(), processes.cpu_seconds(processes.tree(self._init))
-        since, before = self._busy = self._busy or (now, used)
-        if abs(used - before) > _IDLE * max(now - since, _IDLE_SECONDS):
-            self._busy = now, used
-        return now - self._busy[0]

@@ -109,7 +109,6 @@ class _Worker:
         is_in_doubt = time.monotonic() - self._looked_at > _TICK and not self._has_just_failed()
         is_able = not self._obstacle or is_in_doubt
         return SleepStatus(
-            os.getpid(),
             callers.is_awake,
             freed_gpus=self._freed_gpus,
             last_used=activity.last_used,

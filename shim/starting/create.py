@@ -82,7 +82,7 @@ def by_plan(folder: StateDir, runc: Runc, link: WrapperLink | None) -> bool:
 def _restore(
     folder: StateDir, plan: RestorePlan, runc: Runc, original: Spec, link: WrapperLink
 ) -> None:
-    folder.update(lambda now: replace(now.moved(Phase.RESTORING), worker=os.getpid()))
+    folder.move(Phase.RESTORING)
     whole = spec.injected(folder, original)
     edited = spec.for_snapshot(whole, folder, plan)
     spec.write(runc.launch.bundle, cgroups.with_own_mounts(edited))

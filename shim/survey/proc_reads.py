@@ -1,17 +1,13 @@
 """Notices a program that sets a sysctl, or reads its memory limit."""
 
-import ctypes
 import os
-import struct
 from collections.abc import Iterable
 
 from warmpod.api.errors import quoted
-from warmpod.linux import mounts, processes, syscalls
+from warmpod.linux import fanotify, mounts, syscalls
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
 
-_CLOEXEC_NONBLOCK, _ADD_MOUNT, _CLOSE_WRITE, _OPEN, _AT_FDCWD = 0x3, 0x11, 0x8, 0x20, -100
-_EVENT = struct.Struct("IBBHQii")
 # Each event that is read costs an open. The first ones are those of the start-up.
 _MOST_EVENTS = 1024
 
@@ -19,18 +15,12 @@ _MOST_EVENTS = 1024
 class _Opens:
     """The kernel queues the events, up to its own limit, until they are asked for."""
 
-    def __init__(self, init: int, places: Iterable[str], event: int = _OPEN) -> None:
-        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
-        self._fd = syscalls.call("fanotify_init", _CLOEXEC_NONBLOCK, flags)
+    def __init__(self, init: int, places: Iterable[str], event: int = fanotify.OPEN) -> None:
+        self._fd = fanotify.new_group()
         self._is_complete = True
         for place in places:
             try:
-                with (
-                    syscalls.closing(processes.root(init)) as root,
-                    syscalls.closing(syscalls.open_in_root(root, place, os.O_PATH)) as mount,
-                ):
-                    path, mask = syscalls.through(mount).encode(), ctypes.c_uint64(event)
-                    syscalls.call("fanotify_mark", self._fd, _ADD_MOUNT, mask, _AT_FDCWD, path)
+                fanotify.mark(self._fd, init, place, event)
             except OSError:
                 # Not every kernel lets these filesystems be watched.
                 self._is_complete = False
@@ -41,7 +31,7 @@ class _Opens:
         with syscalls.closing(self._fd):
             for _ in range(_MOST_EVENTS):
                 try:
-                    *_, fd, pid = _EVENT.unpack(os.read(self._fd, _EVENT.size))
+                    _, fd, pid = fanotify.read(self._fd, 1)[0]
                 except BlockingIOError:
                     return found
                 except OSError:
@@ -57,7 +47,7 @@ class _Opens:
 
 class SysctlWrites(_Opens):
     def __init__(self, init: int) -> None:
-        super().__init__(init, ["/proc"], _CLOSE_WRITE)
+        super().__init__(init, ["/proc"], fanotify.CLOSE_WRITE)
 
     def finish(self) -> list[Finding]:
         paths = (path for _, path in self._finish() if path.startswith("/proc/sys/"))

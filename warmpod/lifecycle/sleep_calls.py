@@ -3,7 +3,6 @@
 Each call has its own connection to the worker's socket, and is answered with a Status.
 """
 
-import fcntl
 import os
 import socket
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from warmpod.lifecycle.channel import Channel
 from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import syscalls
+from warmpod.linux import locks, syscalls
 
 
 class SleepCall(Enum):
@@ -42,7 +41,6 @@ class SleepCall(Enum):
 
 
 class SleepStatus(msgspec.Struct, frozen=True):
-    worker: int
     is_awake: bool
     # How many GPUs it has left.
     freed_gpus: int = 0
@@ -90,10 +88,7 @@ def ask(folder: StateDir, call: SleepCall, seconds: float | None) -> SleepStatus
 
 def has_worker(folder: StateDir) -> bool:
     with suppress(FileNotFoundError), syscalls.closing(os.open(folder.sleep_lock, 0)) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
+        return not locks.take(lock, shared=True)
     return False
 
 

@@ -133,8 +133,6 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     gpu_claim: GpuClaim | None = None
     # Whether the kubelet has begun to stop it. Noted only for a container that may sleep.
     is_stopping: bool = False
-    # The last worker that began to act on it.
-    worker: int = 0
     # Whether a workload that uses the control directory has been told to go on.
     is_released: bool = False
     # Whether a worker has killed it. It may take a while to die.

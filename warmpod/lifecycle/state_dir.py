@@ -1,11 +1,9 @@
 """One root-only directory for each container. Workers take instructions from nowhere else."""
 
-import fcntl
 import os
 import re
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import msgspec
@@ -14,8 +12,7 @@ from warmpod.api.settings import Settings
 from warmpod.lifecycle import plan, state
 from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import ContainerState, Phase, Undo
-from warmpod.linux import atomicfile
-from warmpod.linux.syscalls import closing
+from warmpod.linux import atomicfile, locks
 
 # The shell wrapper tests for these files.
 PLAN = "plan.json"
@@ -23,17 +20,14 @@ RESTORED = "restored"
 JOURNAL = "dirty.msgpack"
 LOG = "wrapper.log"
 ORDERS, REPLIES, CALL, HOLD, DETACHED = "orders", "replies", "call", "hold", "detached"
-_LOCK_WAIT, _LOCK_PAUSE = 2, 0.002
+_LOCK_WAIT = 2
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 
 replace = msgspec.structs.replace
 
 
-@contextmanager
-def locked(path: str) -> Iterator[int]:
-    with closing(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)) as fd:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield fd
+def locked(path: str) -> AbstractContextManager[int]:
+    return locks.held(path, create=True)
 
 
 class StateDir:
@@ -110,8 +104,7 @@ class StateDir:
         self, change: Callable[[ContainerState], ContainerState], patience: float = _LOCK_WAIT
     ) -> ContainerState:
         """One atomic write. Raises BlockingIOError if a stopped process is in the middle of one."""
-        with closing(os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)) as directory:
-            _lock_soon(directory, patience)
+        with locks.held(self.path, patience=patience):
             after = change(self.read_state())
             atomicfile.write(self.state, after)
             if after.restored_at and not os.path.exists(self.restored):
@@ -136,12 +129,3 @@ class StateDir:
             return atomicfile.decode(atomicfile.read_bytes(path), kind, newest)
         except atomicfile.Newer as newer:
             raise ValueError(f"{path}: {newer}") from None
-
-
-def _lock_soon(directory: int, patience: float) -> None:
-    deadline = time.monotonic() + patience
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(_LOCK_PAUSE)
-    return fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)

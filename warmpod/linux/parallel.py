@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sized
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -39,12 +39,29 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def each(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Call `work` on every item, and return the results in the items' order."""
-    queue = iter(range(len(items)))
-    workers = [
-        Background(lambda: {index: work(items[index]) for index in queue})
-        for _ in range(min(threads, len(items)))
-    ]
-    done = {index: value for worker in workers for index, value in worker.result().items()}
-    return [done[index] for index in range(len(items))]
+def each(work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    """Call `work` on every item, and return the results in the items' order.
+
+    After a failure no more items are begun. It is raised once those that were begun have ended.
+    """
+    pending, taking = enumerate(items), threading.Lock()
+    done: dict[int, R] = {}
+    failures: list[Exception] = []
+
+    def take() -> tuple[int, T] | None:
+        with taking:
+            return None if failures else next(pending, None)
+
+    def drain() -> None:
+        try:
+            for index, item in iter(take, None):
+                done[index] = work(item)
+        except Exception as error:  # noqa: BLE001 - the first is raised below
+            failures.append(error)
+
+    count = min(threads, len(items)) if isinstance(items, Sized) else threads
+    for worker in [Background(drain) for _ in range(count)]:
+        worker.result()
+    if failures:
+        raise failures[0]
+    return [done[index] for index in range(len(done))]

@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -64,6 +65,25 @@ def cpu_seconds(pids: list[int]) -> float:
             fields = atomicfile.read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
             ticks += sum(map(int, fields[11:15]))
     return ticks / os.sysconf("SC_CLK_TCK")
+
+
+class IdleTimer:
+    """A process tree is idle while it uses under 5% of a CPU, over at least `window` seconds."""
+
+    def __init__(self, init: int, window: float) -> None:
+        self._init, self._window = init, window
+        # When it was last seen to be busy, and its CPU time by then.
+        self._busy: tuple[float, float] | None = None
+
+    def restart(self) -> None:
+        self._busy = None
+
+    def seconds(self) -> float:
+        now, used = time.monotonic(), cpu_seconds(tree(self._init))
+        since, before = self._busy or (now, used)
+        is_busy = abs(used - before) > 0.05 * max(now - since, self._window)
+        self._busy = (now, used) if is_busy else (since, before)
+        return now - self._busy[0]
 
 
 def activity(pid: int) -> object:

@@ -7,13 +7,13 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from warmpod.api.errors import SnapshotError, WarmpodError, quoted
 from warmpod.api.events import Reason
 from warmpod.api.settings import Floor
 from warmpod.api.units import format_size
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, locks
 from warmpod.linux.syscalls import closing
 from warmpod.snapshot import ondisk
 from warmpod.snapshot.host import misfits
@@ -106,7 +106,7 @@ class Store:
         """A private folder that is removed afterwards, unless it was published."""
         path = os.path.join(self._staging, os.urandom(6).hex())
         os.makedirs(self._staging, mode=0o700, exist_ok=True)
-        with _locked(self._staging, fcntl.LOCK_SH):
+        with locks.held(self._staging, shared=True):
             os.mkdir(path, 0o700)
             held = os.open(path, os.O_RDONLY)
             fcntl.flock(held, fcntl.LOCK_SH)
@@ -131,7 +131,7 @@ class Store:
         folder = os.path.dirname(path := self.place_for(staged, manifest, workload))
         older = self.find(*names, workload := os.path.basename(folder))
         os.makedirs(self._snapshots, mode=0o700, exist_ok=True)
-        with _locked(self._snapshots, fcntl.LOCK_SH):
+        with locks.held(self._snapshots, shared=True):
             os.makedirs(folder, mode=0o700, exist_ok=True)
             os.rename(staged.path, path)
         atomicfile.sync(folder)
@@ -153,11 +153,10 @@ class Store:
 
         A running container no longer needs it.
         """
-        how = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
         # A rename and no new folder, because the disk may be full.
         trash = os.path.join(self._staging, os.urandom(6).hex())
         try:
-            with _locked(layout.path, how):
+            with locks.held(layout.path, patience=None if wait else 0):
                 os.makedirs(self._staging, mode=0o700, exist_ok=True)
                 os.rename(layout.path, trash)
                 shutil.rmtree(trash, ignore_errors=True)
@@ -169,7 +168,7 @@ class Store:
 
     def prune(self, before: float) -> None:
         """Remove the folders of workloads that have had no snapshot and no failure since then."""
-        with suppress(FileNotFoundError), _locked(self._snapshots, fcntl.LOCK_EX):
+        with suppress(FileNotFoundError), locks.held(self._snapshots):
             for folder in glob.glob(f"{glob.escape(self._snapshots)}/*/*/*/"):
                 if not _folders(folder) and os.stat(folder).st_mtime < before:
                     shutil.rmtree(folder, ignore_errors=True)
@@ -185,7 +184,7 @@ class Store:
     def forget_namespace(self, name: str) -> None:
         """Remove the notes on its workloads, unless it still has a snapshot."""
         top = os.path.join(self._snapshots, name)
-        with _locked(self._snapshots, fcntl.LOCK_EX):
+        with locks.held(self._snapshots):
             if not glob.glob(f"{glob.escape(top)}/*/*/*/"):
                 shutil.rmtree(top, ignore_errors=True)
 
@@ -195,9 +194,9 @@ class Store:
             path = os.path.join(self._staging, name)
             with suppress(FileNotFoundError, BlockingIOError):
                 # Taking this lock waits out a folder that is made but not yet held.
-                with _locked(self._staging, fcntl.LOCK_EX):
+                with locks.held(self._staging):
                     pass
-                with _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with locks.held(path, patience=0):
                     shutil.rmtree(path, ignore_errors=True)
 
 
@@ -222,7 +221,7 @@ def _supersedes(new: Manifest, old: Snapshot, is_fresh: bool) -> bool:
 
 def set_aside(layout: Layout, why: str) -> bool:
     """False if it already was, or is gone."""
-    with suppress(FileNotFoundError), _locked(os.path.dirname(layout.path), fcntl.LOCK_EX):
+    with suppress(FileNotFoundError), locks.held(os.path.dirname(layout.path)):
         if not os.path.exists(layout.set_aside):
             atomicfile.write(layout.set_aside, SetAside(why))
             return True
@@ -259,23 +258,19 @@ def reading(layout: Layout) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def unread(layout: Layout) -> Iterator[None]:
+def unread(layout: Layout) -> AbstractContextManager[int]:
     """Wait until no restore reads the snapshot, so that it can be moved."""
-    with _locked(layout.path, fcntl.LOCK_EX):
-        yield
+    return locks.held(layout.path)
 
 
-@contextmanager
-def loading(layout: Layout) -> Iterator[None]:
+def loading(layout: Layout) -> AbstractContextManager[int]:
     """Tells whoever is reading the packs ahead that the disk has better to do."""
-    with _locked(layout.memory, fcntl.LOCK_SH):
-        yield
+    return locks.held(layout.memory, shared=True)
 
 
 def is_loading(layout: Layout) -> bool:
     """Two threads that ask at once can see each other, so only one at a time may."""
-    with suppress(BlockingIOError), _locked(layout.memory, fcntl.LOCK_EX | fcntl.LOCK_NB):
+    with suppress(BlockingIOError), locks.held(layout.memory, patience=0):
         return False
     return True
 
@@ -289,13 +284,6 @@ def require_room(path: str, size: int, floor: Floor) -> None:
             Reason.DISK_FULL,
             f"{needs}the disk has {format_size(free)} free, and {format_size(keep)} must stay free",
         )
-
-
-@contextmanager
-def _locked(path: str, how: int) -> Iterator[None]:
-    with closing(os.open(path, os.O_RDONLY)) as fd:
-        fcntl.flock(fd, how)
-        yield
 
 
 def _folders(parent: str, only: str = "", limit: int | None = None) -> list[str]:

@@ -99,7 +99,7 @@ def run(
     threads: int = 0,
 ) -> None:
     """Move the parts in parallel. A part that fails after its retries cancels the others."""
-    lock, failures = threading.Lock(), list[Exception]()
+    lock, has_failed = threading.Lock(), threading.Event()
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception(is_transient),
@@ -112,7 +112,7 @@ def run(
 
         def advance(size: int) -> None:
             nonlocal counted, done
-            if failures and size >= 0:
+            if has_failed.is_set() and size >= 0:
                 raise _Cancelled
             with lock:
                 counted, done = counted + size, done + size
@@ -125,19 +125,14 @@ def run(
             advance(-counted)
             raise
 
-    def take() -> T | None:
-        with taking:
-            return None if failures else next(pending, None)
-
-    def work(_: int) -> None:
+    def work(part: T) -> None:
         try:
-            while (part := take()) is not None:
-                attempt(part)
-        except Exception as error:  # noqa: BLE001 - the first is raised below
-            failures.append(error)
+            attempt(part)
+        except _Cancelled:
+            return
+        except Exception:
+            has_failed.set()
+            raise
 
-    pending, taking = iter(parts), threading.Lock()
     progress(done, total)
-    parallel.each(work, range(threads or THREADS), threads or THREADS)
-    if failures:
-        raise failures[0]
+    parallel.each(work, parts, threads or THREADS)

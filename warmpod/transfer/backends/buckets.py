@@ -14,6 +14,7 @@ from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from warmpod.api.address import Address, StoreKind
+from warmpod.api.errors import SnapshotError
 from warmpod.transfer.backends import credentials, interface
 from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream, failing_as
 
@@ -87,8 +88,11 @@ class Bucket:
         parts = iter(lambda: content.read(_READ), b"")
         # An iterator is always sent as a multipart upload, which takes three requests.
         body = parts if blob.size > _PART else b"".join(parts)
-        with failing_as(self, exceptions.BaseError, FileNotFoundError):
+        try:
             obstore.put(self._store, _key(blob), body, chunk_size=_PART, max_concurrency=1)
+        # Any other OSError is that of the node's own disk.
+        except (exceptions.BaseError, FileNotFoundError) as error:
+            raise self._unavailable(error) from None
 
     def has_blob(self, blob: Blob) -> bool:
         with self._calling(FileNotFoundError):
@@ -115,9 +119,12 @@ class Bucket:
         except _ERRORS as error:
             is_bucket_missing = re.search("NoSuchBucket|ContainerNotFound", str(error))
             if is_bucket_missing or not isinstance(error, expected):
-                cause = _CAUSE.search(str(error))
-                said = re.sub(r"<\?xml.*?>\s*", "", cause[1]) if cause else str(error)
-                raise interface.unavailable(self, said) from None
+                raise self._unavailable(error) from None
+
+    def _unavailable(self, error: Exception) -> SnapshotError:
+        cause = _CAUSE.search(str(error))
+        said = re.sub(r"<\?xml.*?>\s*", "", cause[1]) if cause else str(error)
+        return interface.unavailable(self, said)
 
     @contextmanager
     def _opened(self, blob: Blob, span: object) -> Iterator[Readable]:
@@ -141,8 +148,7 @@ class Bucket:
 
 def _s3_config(endpoint: str, region: str) -> dict[str, str]:
     """The library reads the variables itself, and no file."""
-    profile = credentials.aws_profile()
-    config = {name.removeprefix("AWS_").lower(): value for name, value in profile.items()}
+    config = credentials.aws_profile()
     from_variables = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     in_file = config.pop("endpoint_url", "")
     if chosen := endpoint or from_variables or in_file:

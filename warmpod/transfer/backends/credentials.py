@@ -38,12 +38,8 @@ def aws_profile() -> dict[str, str]:
                 f"the AWS profile {name} has {key}, which warmpod does not support. Use an"
                 " instance role, web identity or an access key"
             )
-    found = {
-        f"AWS_{key.removeprefix('aws_').upper()}": value
-        for key, value in profile.items()
-        if key in _PROFILE_KEYS
-    }
-    return {key: value for key, value in found.items() if key not in os.environ}
+    found = {key.removeprefix("aws_"): profile[key] for key in _PROFILE_KEYS if key in profile}
+    return {key: value for key, value in found.items() if f"AWS_{key.upper()}" not in os.environ}
 
 
 def load() -> None:
