@@ -1,6 +1,9 @@
 """Pods that are shaped like those of public charts, around a server that only waits to load."""
 
+from contextlib import contextmanager
+
 from integration import cluster
+from integration.node import paths
 
 EMPTY, IN_RAM = {"emptyDir": {}}, {"emptyDir": {"medium": "Memory"}}
 CONFINED = {
@@ -97,3 +100,30 @@ def charts(load, annotations, folder):
         ),
         "startup-delay": with_container(stack, "containers", "sidecar", "", **other_port),
     }
+
+
+@contextmanager
+def probe_policy(namespace):
+    """The chart's admission policy, as helm renders it for this cluster."""
+    helm = f"{paths.INSIDE_SOFTWARE}/helm/bin/helm"
+    chart = f"{paths.INSIDE_REPO}/configs/chart"
+    flags = "--dry-run=server", "--set=image.repository=none,kubectlPlugin=false", "--show-only=templates/startup-probes.yaml"
+    policy = cluster.run(helm, "template", "warmpod", chart, *flags).stdout
+
+    def is_in_force():
+        return admitted(namespace, engine(startupProbe=probe(10)))["periodSeconds"] == 1
+
+    cluster.kubectl("apply", "-f", "-", stdin=policy)
+    try:
+        cluster.wait_for(is_in_force, "the policy")
+        yield
+    finally:
+        cluster.kubectl("delete", "-f", "-", stdin=policy)
+        cluster.wait_for(lambda: not is_in_force(), "the policy to go")
+
+
+def admitted(namespace, template):
+    """The startup probe that the API server would give such a pod."""
+    pod = {**template, "metadata": {**template["metadata"], "name": "trial"}}
+    made = cluster.api(f"namespaces/{namespace.name}/pods?dryRun=All", pod)
+    return made["spec"]["containers"][0]["startupProbe"]

@@ -152,3 +152,17 @@ def test_new_key_in_a_secret_keeps_the_snapshot_unless_it_was_sought(namespace):
 
     assert expect.restored(unread).get("/read?path=/keys/more") == "x"
     expect.missed(sought, "file /keys/flag")
+
+
+def test_policy_shortens_a_startup_probes_period_and_keeps_its_time_limit(namespace):
+    slow = {**probe(10), "failureThreshold": 30}
+    off = {"warmpod.io/snapshot": "off"}
+
+    with shapes.probe_policy(namespace):
+        ours, *others = (
+            shapes.admitted(namespace, engine(startupProbe=slow, annotations=annotations))
+            for annotations in (cluster.AUTO, off, {})
+        )
+
+    assert (ours["periodSeconds"], ours["failureThreshold"]) == (1, 300)
+    assert [ours | {"periodSeconds": 10, "failureThreshold": 30}] * 2 == others

@@ -9,12 +9,6 @@ from warmpod.snapshot import gpu_map
 from warmpod.snapshot.ondisk import Layout
 
 
-@pytest.fixture(scope="module", autouse=True)
-def turned_on(node):
-    with cluster.configured("warmpod", gpu={"custom_storage": True}):
-        yield
-
-
 @pytest.fixture(autouse=True)
 def new_driver(driver_faults):
     gpus.install_driver(build.WITH_CUSTOM_STORAGE)
@@ -73,4 +67,16 @@ def test_older_driver_is_captured_through_the_processes_memory(namespace):
 
     assert column(replica, "bytes") == column(source, "bytes")
     assert "gpu.map" not in layout_of(namespace).present()
-    expect.not_captured(namespace.start(with_little_room()), "MemoryLimit")
+
+
+@pytest.mark.slow
+def test_workload_goes_through_its_own_memory_once_the_driver_has_refused(namespace, driver_faults):
+    (driver_faults / "checkpoint-fails").touch()
+    assert "GpuStuck" in namespace.start(on_gpus()).event("SnapshotNotCaptured")["message"]
+    cluster.api(f"namespaces/{namespace.name}/pods", method="DELETE")
+    (driver_faults / "checkpoint-fails").unlink()
+
+    source, replica = expect.cloned(namespace, on_gpus())
+
+    assert column(replica, "bytes") == column(source, "bytes")
+    assert "gpu.map" not in layout_of(namespace).present()

@@ -175,11 +175,16 @@ def test_one_full_gpu_starts_cold_and_keeps_the_snapshot(namespace, driver_fault
     assert [snapshot["state"] for snapshot in namespace.snapshots()] == ["ready"]
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("whose", ["container", "pod"])
-def test_capture_that_would_pass_a_memory_limit_is_skipped(namespace, whose):
+def test_capture_that_would_pass_a_memory_limit_is_skipped_where_nothing_is_lent(namespace, whose):
     limit = {"memory": "200Mi"}
     where = {"container": {"limits": limit}, "pod": {"pod": {"resources": {"limits": limit}}}}
     pod = on_gpus(env={"MEBIBYTES": "300"}, **where[whose])
 
-    assert expect.not_captured(namespace.start(pod), "MemoryLimit", "Raise").get("/devices")
+    with cluster.configured("warmpod", gpu={"max_loan": "100Mi"}):
+        cold = expect.not_captured(
+            namespace.start(pod), "MemoryLimit", "max_loan allows 100", "Raise"
+        )
+
+    assert cold.get("/devices")

@@ -23,9 +23,8 @@ from warmpod.lifecycle.plan import (
     RestorePlan,
 )
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import processes
+from warmpod.linux import oom_score, processes
 from warmpod.shim.capturing import identity, randomness
-from warmpod.shim.restoring import oom_score
 from warmpod.shim.workload import agents
 from warmpod.snapshot import guest_files
 
@@ -500,6 +499,6 @@ def test_oom_score_follows_the_new_pod_unless_the_process_set_its_own(start):
         with open(f"/proc/{pid}/oom_score_adj", "w") as file:
             file.write(score)
 
-    oom_score.follow(pids, 900, {"process": {"oomScoreAdj": 990}})
+    oom_score.change(pids, 900, 990)
 
     assert list(map(oom_score.read, pids)) == [990, 950]

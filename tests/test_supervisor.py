@@ -22,10 +22,10 @@ from warmpod.api.events import Event, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import forward
-from warmpod.lifecycle import state_dir
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
+from warmpod.linux import locks
 
 MISS, CAPTURED, RESTORED = (
     ("SnapshotMiss", "NoSnapshot"),
@@ -180,7 +180,7 @@ async def test_worker_that_is_stopped_inside_the_lock_does_not_block_the_proxy(n
     await at(node, container, Step.PACK)
     fcntl.flock(held := os.open(container.folder.path, os.O_RDONLY), fcntl.LOCK_EX)
 
-    with mock.patch.object(state_dir.time, "sleep") as blocking_sleep:
+    with mock.patch.object(locks.time, "sleep") as blocking_sleep:
         await asyncio.sleep(60)
 
     os.close(held)

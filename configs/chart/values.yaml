@@ -40,6 +40,10 @@ startupTaint: startup-taint.cluster-autoscaler.kubernetes.io/warmpod
 # With several releases of this chart in one cluster, leave it on in only one.
 kubectlPlugin: true
 
+# The admission policy in files/startup-probes.yaml, if the cluster has MutatingAdmissionPolicy.
+# It too belongs in only one release.
+shortenStartupProbes: true
+
 # How long each of a node's services may take to be healthy again, before all is taken back.
 timeout: 2m
 

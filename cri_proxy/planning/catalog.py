@@ -3,12 +3,14 @@
 import functools
 import time
 
+from msgspec.structs import replace
+
 from warmpod.api.annotations import Annotations
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
-from warmpod.lifecycle.plan import KeyedPlan, RestorePlan
+from warmpod.lifecycle.plan import CapturePlan, KeyedPlan, RestorePlan
 from warmpod.snapshot import fingerprint, ondisk, tolerances
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot
@@ -73,9 +75,13 @@ class Catalog:
         if gc.lacking(self._settings):
             gc.make_room(self._settings, 0)
 
-    def may_pack_memory(self, plan: KeyedPlan) -> bool:
+    def with_proven_ways(self, plan: CapturePlan) -> CapturePlan:
+        """The plan, without a faster way to move memory that has failed for this workload."""
         failures = backoff.load(self._folder(plan), plan.fingerprint.host)
-        return self._settings.memory.loader and not (failures and failures.blames_loader)
+        packs = self._settings.memory.loader and not (failures and failures.blames_loader)
+        if failures and failures.blames_driver:
+            plan = replace(plan, settings=plan.settings.changed(gpu_custom_storage=False))
+        return replace(plan, capture=replace(plan.capture, packs_memory=packs))
 
     def record_failure(self, plan: KeyedPlan, why: str, reason: Reason | None) -> None:
         host = plan.fingerprint.host

@@ -340,8 +340,7 @@ class Planner:
     ) -> PlannedCapture:
         self._require_clean_start(info, plan.container)
         await asyncio.to_thread(self.catalog.require_capture_due, plan)
-        packs = await asyncio.to_thread(self.catalog.may_pack_memory, plan)
-        plan = replace(plan, capture=replace(plan.capture, packs_memory=packs))
+        plan = await asyncio.to_thread(self.catalog.with_proven_ways, plan)
         plan = await self.inspector.pods.with_ties(plan, info.pod)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=with_lease))
 

@@ -25,8 +25,11 @@ class Recovery:
 
     def is_owed(self) -> bool:
         folder = self._context.folder
-        undo = folder.read_state().undo
-        return bool(undo) and not (Undo.WAKE in undo and sleep_calls.has_worker(folder))
+        state = folder.read_state()
+        is_unpaid = state.loan is not None and not self._is_capturing()
+        return bool(state.undo or is_unpaid) and not (
+            Undo.WAKE in state.undo and sleep_calls.has_worker(folder)
+        )
 
     async def settle(self) -> None:
         """Carry out the undo records, for as long as that takes, and report what there is."""

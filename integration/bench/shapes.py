@@ -3,10 +3,11 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 
 from integration import cluster, expect, shapes
-from integration.bench.running import RUNS
+from integration.bench.running import RUNS, by_turns
 
 LOAD = 40
 WEIGHTS = 10 << 30
@@ -48,6 +49,24 @@ def chart_shapes(namespace, record):
         target = 3 if "startupProbe" in template["spec"]["containers"][0] else 10
         yield f"{name}: {ratio:.1f} times as fast as cold (at least {target})", ratio >= target
     cluster.run("rm", "-rf", _FOLDER)
+
+
+def startup_probe(namespace, record):
+    template = shapes.engine(startupProbe=shapes.probe(10), readinessProbe=shapes.probe(10))
+    namespace.deploy("slow", template, 0)
+    source = expect.captured(_scaled(namespace, "slow", [])[1])
+
+    def restored(policy):
+        with policy():
+            seconds, pod = _scaled(namespace, "slow", [source])
+        expect.restored(pod)
+        _scale(namespace, "slow", 1)
+        cluster.wait_for(lambda: "kind" not in pod.read(), "the pod to go")
+        return seconds
+
+    variants = {"as-it-is": nullcontext, "policy": partial(shapes.probe_policy, namespace)}
+    median = record(by_turns({n: partial(restored, p) for n, p in variants.items()}, before=None))
+    yield f"Ready after {median['policy']:.1f} s (at most 3)", median["policy"] <= 3
 
 
 def _scale(namespace, name, replicas):

@@ -4,9 +4,10 @@ import json
 import os
 import re
 import time
+from functools import partial
 
 from integration import cluster, expect, gpus, model, timing
-from integration.bench.running import RUNS, by_turns, inside, restores, start
+from integration.bench.running import RUNS, by_turns, inside, restores, start, warm_memory
 from integration.standin import build
 
 FILE_COUNT = 10_000
@@ -31,7 +32,7 @@ def model_server(namespace, record):
     }
     median = record(by_turns(variants))
     ratio, both = median["cold"] / median["warmpod"], median["capture"] + median["warmpod"]
-    yield f"{ratio:.1f} times as fast as cold (at least 10)", ratio >= 10
+    yield f"{ratio:.1f} times as fast as cold (at least 12)", ratio >= 12
     yield f"a capture and a restore take {both:.2f} s (less than cold)", both < median["cold"]
     surveys = (cluster.warmpod_json("inspect", s["id"])["phases"] for s in namespace.snapshots())
     survey = 1000 * max(phases["capture"]["survey"] for phases in surveys)
@@ -58,8 +59,8 @@ def scale_up(namespace, record):
         "trivial": lambda: created(cluster.template("plain", annotations={}), url="/health"),
     }
     median = record(by_turns(variants, before=None))
-    ratio = median["cold"] / median["warmpod"]
-    yield f"{ratio:.1f} times as fast as cold (at least 5)", ratio >= 5
+    lag = median["warmpod"] - median["trivial"]
+    yield f"{lag:.2f} s behind a pod that loads nothing (at most 1.1)", lag <= 1.1
 
 
 def _capture(template):
@@ -145,6 +146,42 @@ def gpu_zeros(namespace, record):
     median = record(by_turns(variants))
     ratio = median["zeros"] / median["random"]
     yield f"1 GiB of zeros takes {ratio:.2f} times as long as random bytes (at most 1)", ratio <= 1
+
+
+def gpu_bulk(namespace, record):
+    """`driver` is the fake driver's own copy from RAM to its GPU, as a wake from RAM times it."""
+    gpus.offer()
+    env = {"MEBIBYTES": "2048", "USES": "random"}
+    sleepy = gpus.on_gpus(env=env, annotations={**cluster.AUTO, "warmpod.io/sleep-after": "1h"})
+    sleepy["metadata"]["annotations"]["warmpod.io/snapshot"] = "restore"
+    sleepy["metadata"]["annotations"]["warmpod.io/version"] = "never captured"
+
+    def driver():
+        pod = namespace.start(sleepy).ready()
+        cluster.wait_for(
+            lambda: not cluster.run("warmpod", "sleep", pod, check=False).returncode, "sleep"
+        )
+        warm_memory()
+        cluster.run("warmpod", "wake", pod)
+        number, unit = re.search(r"gpu ([\d.]+) (\w+)", pod.event("Awake")["message"]).groups()
+        assert unit == "s"
+        pod.delete()
+        return float(number)
+
+    def moving(restore):
+        restore()
+        newest = cluster.warmpod_json("inspect", namespace.snapshots()[0]["id"])
+        return sum(newest["phases"]["last_restore"][phase] for phase in ("memory", "gpu"))
+
+    for name, version in (("loader", build.VERSION), ("direct", build.WITH_CUSTOM_STORAGE)):
+        gpus.install_driver(version)
+        restore = restores(namespace, gpus.on_gpus(env=env))
+        median = record(by_turns({"driver": driver, name: partial(moving, restore)}))
+        ratio = median[name] / median["driver"]
+        yield (
+            f"{name} takes {ratio:.2f} times as long as the driver's copy (at most 1.3)",
+            ratio <= 1.3,
+        )
 
 
 def cri_call(namespace, record):

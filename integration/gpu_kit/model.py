@@ -7,7 +7,7 @@ import shutil
 
 from integration.gpu_kit import record, servers, steps
 from integration.gpu_kit.steps import output_of
-from warmpod.linux import cgroups
+from warmpod.linux import memory_limits
 
 # Enough for each of 16 loader threads to have work.
 _REHEARSED, _LEAST = 256 << 20, 16 << 20
@@ -56,7 +56,7 @@ def _room(run):
     machine = run.machine
     rooms = [machine.get("available_memory"), shutil.disk_usage(run.work.top).free]
     if "memory-cgroup" not in run.obstacles:
-        rooms.append(cgroups.memory_room(os.getpid()))
+        rooms.append(memory_limits.room(os.getpid()))
     limits = [room // _COPIES for room in rooms if room]
     # Two copies run at once, each with its cache and its context.
     if free := machine.get("free_gpu_memory"):

@@ -12,6 +12,7 @@ from integration.gpu_kit.containers import TO_RESTORE, TO_START, Container
 from integration.gpu_kit.steps import Failure
 from warmpod.api.annotations import Depth
 from warmpod.api.events import Event
+from warmpod.gpu import support
 from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state import Phase
@@ -61,7 +62,9 @@ class Node:
             raise Failure(f"the snapshot has {len(manifest.gpu.pids)} CUDA processes")
         if room <= weights:
             raise Failure(f"a restore would make room for {room} bytes, and so not for the cache")
-        if manifest.gpu.has_map != settings.gpu.custom_storage:
+        has_storage = support.release(manifest.host.driver) >= support.CUSTOM_STORAGE
+        is_wanted = settings.gpu.custom_storage and settings.memory.loader
+        if manifest.gpu.has_map != (has_storage and is_wanted):
             raise Failure(f"the snapshot has {'a' if manifest.gpu.has_map else 'no'} GPU map")
         if bool(manifest.memory.loaded) != settings.memory.loader:
             raise Failure(f"the snapshot leaves {manifest.memory.loaded} bytes to the loader")

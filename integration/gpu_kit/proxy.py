@@ -73,8 +73,7 @@ class Proxy:
     def plan_capture(self, container):
         plan = self._keyed(container)
         self.catalog.require_capture_due(plan)
-        packs = self.catalog.may_pack_memory(plan)
-        self._write(container, replace(plan, capture=replace(plan.capture, packs_memory=packs)))
+        self._write(container, self.catalog.with_proven_ways(plan))
 
     def plan_restore(self, container, depth, threads):
         asked, plan = time.monotonic(), self._keyed(container)

@@ -39,10 +39,10 @@ def _no_fanotify():
 
 
 def _no_memory_cgroup():
-    from warmpod.linux import cgroups
+    from warmpod.linux import cgroups, memory_limits
 
     cgroups.memory = lambda _: 0
-    cgroups.memory_room = cgroups.share_memory_of = lambda _: None
+    memory_limits.room = cgroups.share_memory_of = lambda _: None
 
 
 STUBS = {"nftables": _no_nftables, "fanotify": _no_fanotify, "memory-cgroup": _no_memory_cgroup}

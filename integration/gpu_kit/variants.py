@@ -1,4 +1,4 @@
-"""A capture and a restore without the loader, and with custom storage if the driver has it."""
+"""A capture and a restore without the loader, and without custom storage if the driver has it."""
 
 from integration.gpu_kit import product, proxy, steps
 from warmpod.gpu import support
@@ -9,7 +9,7 @@ def stage(run):
         return
     variants = {"no loader": {"memory_loader": False}}
     if support.release(proxy.inventory(run).driver) >= support.CUSTOM_STORAGE:
-        variants = {"custom storage": {"gpu_custom_storage": True}, **variants}
+        variants = {"no custom storage": {"gpu_custom_storage": False}, **variants}
     for name, settings in variants.items():
         node = product.Node(run, **settings)
         if product.capture(run, node, f", {name}"):

@@ -22,7 +22,8 @@ SERVICES = {
     "containerd": "containerd",
     "warmpod": "warmpod serve",
     "kube-apiserver": f"""kube-apiserver --etcd-servers=http://127.0.0.1:2379
-        --feature-gates=ImageVolume=true
+        --feature-gates=ImageVolume=true,MutatingAdmissionPolicy=true
+        --runtime-config=admissionregistration.k8s.io/v1beta1=true
         --advertise-address={pki.ADDRESS} --service-cluster-ip-range=10.96.0.0/16
         --tls-cert-file={K}/server.crt --tls-private-key-file={K}/server.key
         --client-ca-file={K}/ca.crt --authorization-mode=Node,RBAC --token-auth-file={K}/tokens.csv

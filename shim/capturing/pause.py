@@ -4,12 +4,12 @@ import errno
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Reason
 from warmpod.api.settings import allowing_for
-from warmpod.gpu import gpu_state, headroom
+from warmpod.gpu import gpu_state, loan
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan
@@ -48,13 +48,14 @@ def report_kill(folder: StateDir, failure: SnapshotError) -> None:
 
 
 @contextmanager
-def room_for(plan: Plan, init: int, gpu_memory: int) -> Iterator[None]:
-    """One copy at a time on the node, or two would count on the same free RAM."""
-    with ExitStack() as stack:
-        if gpu_memory:
-            stack.enter_context(locked(plan.settings.gpu_copy_lock))
-        headroom.require_in_cgroup(gpu_memory, init)
-        headroom.require_on_node(gpu_memory)
+def room_for(folder: StateDir, plan: Plan, init: int, gpu_memory: int) -> Iterator[None]:
+    """One copy at a time on the node, or two would count on the same free RAM.
+
+    Any loan outlasts the block, and the caller repays it.
+    """
+    with locked(plan.settings.gpu_copy_lock) if gpu_memory else nullcontext():
+        loan.require_on_node(gpu_memory)
+        loan.take(folder, plan, init, gpu_memory)
         yield
 
 
@@ -102,14 +103,9 @@ class Pause:
             if uses_store:
                 gc.make_room(self._plan.settings, cgroups.memory(self._init) + gpu.memory)
             with ExitStack() as stack:
-                files = staged if cuda and gpu_state.may_use_files(self._plan) else ""
-                with room_for(self._plan, self._init, 0 if files else gpu.memory):
-                    self.begin(Step.GPU_LOCK, gpu.memory)
-                    if files:
-                        self._folder.owe(Undo.GPU_IN_FILES)
-                    parked = gpu_state.parked(self._plan, self._init, gpu, cuda, files)
-                    gpu = stack.enter_context(parked)
-                    self.has_left_gpu = bool(cuda)
+                stack.callback(loan.repay, self._folder, self._plan.settings)
+                gpu = self._leave_gpus(stack, gpu, cuda, staged)
+                self.has_left_gpu = bool(cuda)
                 self.begin(Step.FREEZE)
                 self._require_none_stopped()
                 stack.callback(self._thaw)
@@ -126,6 +122,25 @@ class Pause:
                 self._folder.undone(Undo.GPU_IN_FILES)
             if not self._runc.may_be_frozen:
                 self._folder.undone(Undo.THAW)
+
+    def _leave_gpus(
+        self, stack: ExitStack, gpu: GpuState, cuda: tuple[int, ...], staged: str
+    ) -> GpuState:
+        self.begin(Step.GPU_LOCK, gpu.memory)
+        if staged and cuda and gpu_state.may_use_files(self._plan):
+            self._folder.owe(Undo.GPU_IN_FILES)
+            try:
+                return stack.enter_context(
+                    gpu_state.parked(self._plan, self._init, gpu, cuda, staged)
+                )
+            except SnapshotError as failure:
+                # After this failure the processes run as before, so the other way is still open.
+                if failure.reason is not Reason.GPU_FAILED:
+                    raise
+            self._folder.undone(Undo.GPU_IN_FILES)
+        with room_for(self._folder, self._plan, self._init, gpu.memory):
+            self.begin(Step.GPU_LOCK, gpu.memory)
+            return stack.enter_context(gpu_state.parked(self._plan, self._init, gpu, cuda))
 
     def _require_none_stopped(self) -> None:
         if cgroups.is_v1():

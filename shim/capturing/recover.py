@@ -5,7 +5,7 @@ If this fails, the records stay and the supervisor runs it again.
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Reason
-from warmpod.gpu import gpu_state
+from warmpod.gpu import gpu_state, loan
 from warmpod.lifecycle import messages, steps
 from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Undo
@@ -36,6 +36,7 @@ def main(folder: StateDir, supervision: Supervision) -> None:
         except SnapshotError as failure:
             outcome = failure.outcome(Event.NOT_CAPTURED)
             folder.update(lambda now: now.reporting(outcome))
+        loan.repay(folder, plan.settings)
         folder.set(undo=frozenset())
     supervision.say(messages.Done())
 

@@ -12,7 +12,7 @@ from warmpod.lifecycle.state import Phase, replace
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock
-from warmpod.linux import processes, procfs
+from warmpod.linux import oom_score, processes, procfs
 from warmpod.shim.capturing import audit, identity, randomness
 from warmpod.shim.capturing.pause import Pause
 from warmpod.shim.capturing.post_start import PostStartWatch
@@ -25,7 +25,6 @@ from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.prober import Prober
 from warmpod.shim.oci import images, vmas
 from warmpod.shim.oci.runc import Runc
-from warmpod.shim.restoring import oom_score
 from warmpod.shim.supervision import Supervision
 from warmpod.shim.survey.container import Survey
 from warmpod.shim.workload.hooks import Hooks
@@ -263,6 +262,8 @@ class SourceContainer:
         with self._slot(), self.pause.held(engine, self._before_pause, staged=files) as gpu:
             self._supervision.check()
             pids = processes.by_inner_pid(self._init)
+            if self._folder.read_state().loan:
+                self._oom_score = oom_score.FIRST_TO_GO
             randomness.expire_openssl(pids.values())
             self.files.settle()
             if self._post_start:

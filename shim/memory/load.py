@@ -5,9 +5,9 @@ Each step is verified in the pages that it is written from, so no damaged byte r
 
 import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from warmpod.api.errors import SnapshotError, printable
@@ -17,10 +17,11 @@ from warmpod.linux import parallel
 from warmpod.shim.fs.journal import Unfilled
 from warmpod.shim.memory import process_memory
 from warmpod.shim.memory.cgroup_child import CgroupChild
+from warmpod.shim.memory.huge_pages import SpareMapping
 from warmpod.shim.memory.reader import Reader
 from warmpod.snapshot import memory_map
 from warmpod.snapshot.manifest import Memory
-from warmpod.snapshot.memory_map import Batch, Head
+from warmpod.snapshot.memory_map import Batch, Head, Range
 from warmpod.snapshot.ondisk import Layout
 from warmpod.store import local
 
@@ -66,6 +67,8 @@ def started(
             child = stack.enter_context(CgroupChild(init, shared.touch_buffers, load_shared))
         if memory.loaded:
             stack.enter_context(local.loading(layout))
+            if private.has_huge_pages:
+                private.spares = dict(_spare_mappings(layout, pids))
         stack.callback(private.stop)
         private.start()
 
@@ -77,14 +80,15 @@ def started(
         yield wait
 
 
-def fill(
-    layout: Layout, batches: list[Batch], pids: dict[int, int], settings: MemorySettings
-) -> None:
-    """Load these batches of private memory, and wait for that."""
-    size = sum(step.size for batch in batches for step in batch.steps)
-    loading = _Load(layout, size, pids, settings, lambda _: None, iter(batches))
-    loading.start()
-    loading.wait(math.inf)
+def _spare_mappings(layout: Layout, pids: dict[int, int]) -> Iterator[tuple[int, SpareMapping]]:
+    blocks: defaultdict[int, list[Range]] = defaultdict(list)
+    for head in memory_map.heads(layout.memory_map):
+        blocks[head.pid] += [] if head.shared else head.huge
+    for inner in blocks:
+        # Where the kernel cannot move pages, each block is collapsed in its place.
+        with suppress(OSError):
+            if SpareMapping.is_worth_it(blocks[inner]):
+                yield inner, SpareMapping(pids[inner], blocks[inner])
 
 
 def _shared(layout: Layout) -> Iterator[Batch]:
@@ -116,7 +120,10 @@ class _Load:
         batches: Iterator[Batch],
     ) -> None:
         self._pids = pids
-        self._huge = settings.huge_pages and process_memory.huge_page_size() > 0
+        self.has_huge_pages = settings.huge_pages and process_memory.huge_page_size() > 0
+        # By the container's own pid, and the stage in which each of those is loaded.
+        self.spares: dict[int, SpareMapping] = {}
+        self._stages: dict[int, int] = {}
         self._cores = settings.threads or min(parallel.cores(), _MOST_COPYING)
         most = settings.threads or self._cores + _DISK_THREADS
         threads = min(most, -(-size // _BYTES_PER_THREAD))
@@ -152,11 +159,16 @@ class _Load:
 
         with self._changed:
             self._changed.wait_for(is_done)
-            if isinstance(self._error, SnapshotError):
-                raise self._error
+        try:
             if self._error:
-                detail = f"memory could not be loaded: {printable(str(self._error))}"
-                raise SnapshotError(Reason.LOAD_FAILED, detail)
+                raise self._error
+            for inner in [pid for pid in self.spares if self._stages.get(pid, math.inf) <= stage]:
+                self.spares.pop(inner).move_into_place()
+        except SnapshotError:
+            raise
+        except Exception as error:  # noqa: BLE001 - the next snapshot does without the loader
+            detail = f"memory could not be loaded: {printable(str(error))}"
+            raise SnapshotError(Reason.LOAD_FAILED, detail) from None
 
     def _fail(self, error: Exception) -> None:
         with self._changed:
@@ -178,23 +190,35 @@ class _Load:
             self._front = batch.stage if batch else math.inf
             if batch:
                 self._in_flight[batch.stage] += 1
+                self._stages[batch.pid] = batch.stage
             self._changed.notify_all()
             return batch
 
     def _load(self, batch: Batch, reader: Reader) -> None:
-        blocks = list(batch.huge)
         with process_memory.opened(self._pids[batch.pid], batch.shared) as target:
+            if spare := self.spares.get(batch.pid):
+                # The driver would fault in a block of zeros, which has no step.
+                target.touch(
+                    [start for start, _ in spare.redirected(batch.huge)] * bool(batch.stage)
+                )
+                for source, ranges in reader.verified(batch.steps):
+                    target.write(source, spare.redirected(ranges))
+            else:
+                self._load_in_place(batch, reader, target)
 
-            def allocate_up_to(address: float) -> None:
-                while blocks and blocks[0][0] < address:
-                    if self._huge and not target.make_huge(blocks[:_HUGE_AT_ONCE]):
-                        self._huge = False
-                    if batch.stage and not self._huge:
-                        target.fault_in(blocks[:_HUGE_AT_ONCE])
-                    del blocks[:_HUGE_AT_ONCE]
+    def _load_in_place(self, batch: Batch, reader: Reader, target: process_memory.Target) -> None:
+        blocks = list(batch.huge)
 
-            for source, ranges in reader.verified(batch.steps):
-                # Just ahead of the writes, which then find the zeroed pages in the CPU's cache.
-                allocate_up_to(sum(ranges[-1]))
-                target.write(source, ranges)
-            allocate_up_to(math.inf)
+        def allocate_up_to(address: float) -> None:
+            while blocks and blocks[0][0] < address:
+                if self.has_huge_pages and not target.make_huge(blocks[:_HUGE_AT_ONCE]):
+                    self.has_huge_pages = False
+                if batch.stage and not self.has_huge_pages:
+                    target.fault_in(blocks[:_HUGE_AT_ONCE])
+                del blocks[:_HUGE_AT_ONCE]
+
+        for source, ranges in reader.verified(batch.steps):
+            # Just ahead of the writes, which then find the zeroed pages in the CPU's cache.
+            allocate_up_to(sum(ranges[-1]))
+            target.write(source, ranges)
+        allocate_up_to(math.inf)

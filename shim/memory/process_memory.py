@@ -40,7 +40,8 @@ class Target:
 
     def write(self, source: int, ranges: Sequence[Range]) -> None:
         """`source` is the address of as many bytes as the ranges hold."""
-        self._copy("process_vm_writev", source, ranges)
+        for first in range(0, len(ranges), _MAX_VECTORS):
+            source += self._copy("process_vm_writev", source, ranges[first : first + _MAX_VECTORS])
 
     def read(self, into: int, ranges: Sequence[Range]) -> int:
         return self._copy("process_vm_readv", into, ranges)
@@ -61,7 +62,7 @@ class Target:
         Returns False if it is not worth trying again.
         """
         # The kernel collapses only a block that has a page.
-        self._touch([start for start, _ in blocks])
+        self.touch([start for start, _ in blocks])
         return self.collapse(blocks)
 
     def collapse(self, blocks: Sequence[Range]) -> bool:
@@ -78,11 +79,11 @@ class Target:
 
     def fault_in(self, blocks: Sequence[Range]) -> None:
         """Give each small page its memory. No other process can do that with madvise."""
-        pages = [at for start, size in blocks for at in range(start, start + size, mmap.PAGESIZE)]
-        for first in range(0, len(pages), _MAX_VECTORS):
-            self._touch(pages[first : first + _MAX_VECTORS])
+        self.touch(
+            [at for start, size in blocks for at in range(start, start + size, mmap.PAGESIZE)]
+        )
 
-    def _touch(self, addresses: Sequence[int]) -> None:
+    def touch(self, addresses: Sequence[int]) -> None:
         zeros = create_string_buffer(len(addresses))
         self.write(addressof(zeros), [(address, 1) for address in addresses])
 

@@ -15,7 +15,7 @@ from warmpod.snapshot import memory_map, ondisk
 from warmpod.snapshot.memory_map import Block, Range
 from warmpod.snapshot.ondisk import Layout
 
-# Up to this much is mapped and written at a time. One system call takes 1,024 ranges.
+# Up to this much is mapped and written at a time.
 _RUN = 4 << 20
 # A mapping that begins and ends on such a boundary can use the page cache's huge pages.
 _ALIGNMENT = 2 << 20
@@ -104,7 +104,6 @@ def _runs(steps: Sequence[Block]) -> Iterator[list[Block]]:
             (run[-1].pack, run[-1].offset + run[-1].stored) == (step.pack, step.offset)
             and (run[-1].stored, step.stored) == (run[-1].size, step.size)
             and step.offset + step.size - run[0].offset <= _RUN
-            and sum(len(each.ranges) for each in (*run, step)) <= _RUN // 4096
         ):
             yield run
             run = []

@@ -17,7 +17,7 @@ from warmpod.api import probes
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
-from warmpod.gpu import device_files, headroom
+from warmpod.gpu import device_files, loan
 from warmpod.gpu.gpu_restore import GpuRestore
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import RestorePlan
@@ -25,7 +25,7 @@ from warmpod.lifecycle.state import PostStart
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import Clock, Phases, described
-from warmpod.linux import atomicfile, binds, cgroups, oci, processes, procfs
+from warmpod.linux import atomicfile, binds, cgroups, oci, oom_score, processes, procfs
 from warmpod.linux.oci import Spec
 from warmpod.linux.parallel import Background
 from warmpod.shim.fs import journal, submounts
@@ -33,7 +33,7 @@ from warmpod.shim.memory import load
 from warmpod.shim.net import nft
 from warmpod.shim.oci import criu, spec
 from warmpod.shim.oci.runc import Runc, RuncError
-from warmpod.shim.restoring import oom_score, repairs
+from warmpod.shim.restoring import repairs
 from warmpod.shim.restoring.detachment import Detachment
 from warmpod.shim.workload import agents, verify
 from warmpod.shim.workload.hooks import Hooks
@@ -66,7 +66,7 @@ def run(
         pages = Background(lambda: ondisk.verify_pages(layout, manifest))
         gpus = stack.enter_context(GpuRestore(plan, manifest.gpu))
         gpus.begin()
-        headroom.require_on_node(manifest.gpu.memory)
+        loan.require_on_node(manifest.gpu.memory)
         network = oci.namespace(original, "network") or ""
         stack.enter_context(nft.refusing(network, manifest.network))
         stack.enter_context(_killed_on_failure(runc))
@@ -99,6 +99,11 @@ def run(
         # A zombie has no memory. CRIU makes it one again with the signal that had killed it.
         living = {p for n, p in pids.items() if os.path.exists(f"{layout.images}/mm-{n}.img")}
         _require_none_killed(init, living)
+        # CRIU has put back the source pod's score. The kubelet works one out for each pod and node.
+        score = original["process"].get("oomScoreAdj")
+        oom_score.change(pids.values(), tolerances.oom_score(manifest), score)
+        own = max(0, manifest.memory.loaded - manifest.gpu.memory)
+        loan.take(folder, plan, init, manifest.gpu.memory, own)
         stall, until = plan.settings.store.timeout, plan.fetch_until or math.inf
         await_pack = incoming.pack_waiter(log, manifest, stall, until)
         cuda = manifest.gpu.pids if gpus.takes_parents_first else manifest.gpu.pids[::-1]
@@ -118,7 +123,6 @@ def run(
         repairs.apply(manifest.repairs, pids)
         owners = repairs.socket_owners(manifest.repairs, pids)
         agents.tell_of_source(folder, manifest.source_env, owners)
-        oom_score.follow(pids.values(), tolerances.oom_score(manifest), original)
         runc.give_stdio_to(original["process"]["user"]["uid"])
         detachment.allow()
         hooks = Hooks(folder, plan, runc, init)
@@ -131,6 +135,7 @@ def run(
                 clock("gpu")
             else:
                 list(continued)
+        loan.repay(folder, plan.settings)
         steps.begin(Step.RESTORE_HOOKS)
         hooks.resume_restored(manifest.engine, pids)
         if layout.has_answers(manifest):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmpod.linux import atomicfile, procfs, syscalls
+from warmpod.shim.memory.spans import joined
 
 # A start and an end.
 Span = tuple[int, int]
@@ -59,16 +60,6 @@ def anonymous_mappings(pid: int) -> list[Span]:
         for mapping in mappings
         if re.fullmatch("rw.p", mapping.rights) and re.match(r"$|\[heap|\[anon:", mapping.path)
     ]
-
-
-def joined(spans: list[Span]) -> list[Span]:
-    found: list[Span] = []
-    for start, end in sorted(spans):
-        if found and start <= found[-1][1]:
-            found[-1] = found[-1][0], max(end, found[-1][1])
-        else:
-            found.append((start, end))
-    return found
 
 
 def _own_pages(pid: int, start: int, end: int) -> Iterator[Span]:

@@ -12,7 +12,7 @@ from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.settings import allowing_for
 from warmpod.api.units import format_duration, format_size
-from warmpod.gpu import gpu_state, room
+from warmpod.gpu import gpu_state, loan, room
 from warmpod.gpu.blocked_calls import BlockedCalls
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan, RestorePlan
@@ -89,7 +89,7 @@ class Cycle(ExitStack):
             self._hooks.release_engine()
             copied = gpu_state.survey(*about)[0].memory
         self._blocked = BlockedCalls(cuda)
-        with pause.room_for(self._plan, self._init, copied):
+        with pause.room_for(self._folder, self._plan, self._init, copied):
             try:
                 gpu_state.leave_gpus(self._plan, self._init, self._gpu, cuda)
             except SnapshotError as failure:
@@ -197,6 +197,7 @@ class Cycle(ExitStack):
 
     def end(self, outcomes: list[Outcome]) -> None:
         if self._has_begun:
+            loan.repay(self._folder, self._plan.settings)
             self._folder.update(lambda now: now.woken(*outcomes))
         self.close()
 

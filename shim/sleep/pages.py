@@ -28,7 +28,7 @@ from warmpod.linux import (
     userfault,
 )
 from warmpod.shim.memory import process_memory
-from warmpod.shim.memory.spans import without
+from warmpod.shim.memory.spans import joined, without
 from warmpod.shim.sleep import areas, pager
 from warmpod.shim.sleep.areas import Span
 from warmpod.shim.sleep.extents import Extent, Extents
@@ -119,7 +119,7 @@ class DiskPages(ExitStack):
             if saved := self._reuse(pid, spans, snapshot, step):
                 reused += saved.spans
                 yield saved
-        for group in _groups(without(spans, areas.joined(reused))):
+        for group in _groups(without(spans, joined(reused))):
             if data := self._read(pid, group):
                 checksum = memory_map.checksum(data)
                 is_zero = _ZEROS.startswith(data)
@@ -184,7 +184,7 @@ class DiskPages(ExitStack):
             mappings = areas.anonymous_mappings(pid)
             usable = without(mappings, [hold.kernel_writes(pid)])
             same = [saved for saved in batch if self._is_same(pid, saved, usable)]
-            spans = areas.joined([span for saved in same for span in saved.spans])
+            spans = joined([span for saved in same for span in saved.spans])
             if not spans:
                 return
             with hold.calling(pid) as call:
@@ -231,7 +231,7 @@ def _unchanged(block: Block, live: bytes, stored: memoryview) -> list[Extent]:
             offset = base + page - start
             if live.startswith(stored[offset : offset + _PAGE], offset):
                 equal.append((page, page + _PAGE))
-        found += [Extent(a, b, block, base + a - start) for a, b in areas.joined(equal)]
+        found += [Extent(a, b, block, base + a - start) for a, b in joined(equal)]
         base += size
     return found
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from warmpod.api.errors import Overdue, SnapshotError
 from warmpod.api.events import Reason
+from warmpod.gpu import loan
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.plan import Plan, failure_outcome
 from warmpod.lifecycle.state import STARTING, Phase, Undo
@@ -31,6 +32,7 @@ def discard(folder: StateDir) -> None:
         runc = Runc(folder)
         runc.kill()
         cgroups.empty(spec.original(folder, runc.launch.bundle), folder.container_id)
+        loan.repay(folder, folder.read_plan().settings)
         if os.path.exists(folder.journal):
             # The pod may have gone, with its namespaces and volumes.
             with suppress(FileNotFoundError):
@@ -57,6 +59,7 @@ def main(folder: StateDir) -> int:
     spec.write(bundle, original)
     # runc knows nothing of a restore's processes until CRIU has finished.
     cgroups.empty(original, folder.container_id)
+    loan.repay(folder, plan.settings)
     runc.delete()
     if runc.launch.is_crun:
         cgroups.remove_cruns_own(original)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from warmpod.api.units import format_size
-from warmpod.linux import cgroups, procfs, syscalls
+from warmpod.linux import cgroups, memory_limits, procfs, syscalls
 from warmpod.shim.survey.mappings import Inherited
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
@@ -29,7 +29,7 @@ def survey(pids: dict[int, int], areas: list[Inherited]) -> Iterator[Finding]:
     with suppress(*procfs.GONE, KeyError), ExitStack() as stack:
         init = next(iter(pids.values()))
         enough = max(_LEAST_BYTES, _LEAST_SHARE * cgroups.memory(init))
-        enough = min(enough, cgroups.memory_room(init) or enough)
+        enough = min(enough, memory_limits.room(init) or enough)
         maps = {}
         for pid in pids.values():
             # A zombie has none.

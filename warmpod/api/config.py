@@ -23,7 +23,7 @@ _LONG_TIMEOUTS = (
     "restore.timeout",
     "sleep.wake_timeout",
 )
-_BARE_SHARE = re.compile(r"(?m)^([ \t]*(?:store\.)?min_free[ \t]*=[ \t]*)([0-9.]+ ?%)")
+_BARE_SHARE = re.compile(r"(?m)^([ \t]*(?:\w+\.)?(?:min_free|max_loan)[ \t]*=[ \t]*)([0-9.]+ ?%)")
 
 
 def _keys(section: Any, prefix: str = "") -> Iterator[tuple[str, tuple[Any, Rule]]]:
@@ -141,7 +141,7 @@ def _likely_meaning(key: str, written: object) -> str:
         return f'"{number:g}min" for minutes, or "{30 * number:g}d" for months'
     if unit or not number:
         return ""
-    if key == "store.min_free" and number < 1 << 20:
+    if KEYS[key][1].form == "floor" and number < 1 << 20:
         size = f'"{number:g}Gi"'
         likely = f'"{100 * number:g}%"' if number < 1 else f'"{number:g}%" or {size}'
         return likely if number < 100 else size

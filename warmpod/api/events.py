@@ -154,8 +154,8 @@ class Reason(Enum):
     collection cannot free enough.
     """
     MEMORY_LIMIT = "MemoryLimit"
-    """A copy of the GPU memory would not fit in RAM, or the OOM killer ended a process during the
-    restore.
+    """A copy of the GPU memory fits neither the memory limit nor what the node can lend, or the OOM
+    killer ended a process during the restore.
     """
     DUMP_FAILED = "DumpFailed"
     """CRIU cannot save something, a process has a uprobe, or the dump made no progress. The event

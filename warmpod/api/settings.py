@@ -20,7 +20,7 @@ class Compress(Enum):
 
 
 class Floor(msgspec.Struct, frozen=True):
-    """Disk space to leave free: a size, or a share of the disk."""
+    """A size, or a share of a disk or of the node's RAM."""
 
     size: int = 0
     share: float = 0
@@ -192,9 +192,15 @@ class GpuSettings(msgspec.Struct, frozen=True):
     """Whether to keep a helper process ready for driver calls, so that a GPU pod does not wait for
     Python to start. The idle helper does not keep the driver open.
     """
-    custom_storage: Flag = False
-    """Whether captures move GPU memory straight into the snapshot, with driver 615 or later. This
-    has not run on a real GPU.
+    custom_storage: Flag = True
+    """Whether GPU memory moves straight between the GPU and the snapshot, with driver 615 or later.
+    If the driver refuses, it goes through the processes' own memory.
+    """
+    max_loan: Annotated[
+        Floor, Rule("floor", 'a size such as "200Gi", a share such as "50%", or "0"')
+    ] = Floor(share=0.5)
+    """The most RAM that all containers together may have beyond their memory limits, while it holds
+    a copy of their GPU memory. It is a size, or a percentage of the node's RAM.
     """
     driver_root: Annotated[str, _path('an absolute path, or "" to search the usual places', "")] = (
         ""

@@ -166,11 +166,16 @@ def _caveats(pod: PodSpec, name: str, request: Annotations) -> _Found:
 def _delays(pod: PodSpec, name: str) -> _Found:
     here, schedules = ("spec", "containers", pod.names.index(name)), pod.schedules(name)
     for field, text in probes.period_costs(schedules).items():
-        yield RemarkGrade.DELAY, (*here, field, "periodSeconds"), f"{text} Set it to 1."
-    seconds, why = head_start.wanted(schedules, probes.ready_delay(schedules))
+        written = pod.container(name)[field]
+        seconds = (written.get("periodSeconds") or 10) * (written.get("failureThreshold") or 3)
+        fix = f"Set it to 1, and failureThreshold to {seconds}."
+        if field == "startupProbe":
+            fix += " The chart does so on a cluster that has MutatingAdmissionPolicy."
+        yield RemarkGrade.DELAY, (*here, field, "periodSeconds"), f"{text} {fix}"
+    skipped, why = head_start.wanted(schedules, probes.ready_delay(schedules))
     for schedule in (s for s in schedules if s.delay and s.holds_readiness):
         text = f"{schedule.field}.initialDelaySeconds is {schedule.delay}."
-        text += " Only cold pods wait for it." if seconds else f" Every pod waits, because {why}."
+        text += " Only cold pods wait for it." if skipped else f" Every pod waits, because {why}."
         yield RemarkGrade.DELAY, (*here, schedule.field, "initialDelaySeconds"), text
     if hook := pod.container(name).get("lifecycle", {}).get("postStart", {}).get("sleep"):
         text = f"every pod sleeps for {hook.get('seconds', 0)} s in its postStart hook."

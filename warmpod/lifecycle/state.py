@@ -113,6 +113,17 @@ class GpuClaim(msgspec.Struct, frozen=True):
     is_stopping: bool = False
 
 
+class Loan(msgspec.Struct, frozen=True):
+    """RAM that a container has beyond its limit, for a copy of its GPU memory."""
+
+    size: int
+    # What each raised limit is without any loan, by the path of its file.
+    limits: dict[str, int]
+    init: int
+    # That of its processes before the loan.
+    oom_score: int
+
+
 class BadTransition(Exception):
     pass
 
@@ -131,6 +142,7 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     # On each of its GPUs: the memory that it used before its latest capture or sleep began.
     gpu_use: tuple[int, ...] = ()
     gpu_claim: GpuClaim | None = None
+    loan: Loan | None = None
     # Whether the kubelet has begun to stop it. Noted only for a container that may sleep.
     is_stopping: bool = False
     # Whether a workload that uses the control directory has been told to go on.

@@ -18,18 +18,16 @@ def is_v1() -> bool:
 
 def memory(pid: int) -> int:
     """The bytes in the process's cgroup that the kernel cannot drop, and a dump must write."""
-    return _held(_memory_folder(pid))
+    return held(_memory_folder(pid))
 
 
-def memory_room(pid: int) -> int | None:
-    """The bytes left under the tightest limit: the container's, the pod's or that of all pods."""
-    rooms, folder = [], _memory_folder(pid)
-    while folder.startswith(_ROOT):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with suppress(FileNotFoundError, ValueError):
-                rooms.append(int(atomicfile.read_text(f"{folder}/{name}")) - _held(folder))
-        folder = os.path.dirname(folder)
-    return min(rooms, default=None)
+def memory_folders(pid: int) -> list[str]:
+    """The process's memory cgroup, and each one above it."""
+    return _upwards(_memory_folder(pid))
+
+
+def _upwards(folder: str) -> list[str]:
+    return [folder, *_upwards(os.path.dirname(folder))] if folder.startswith(_ROOT) else []
 
 
 def oom_kills(pid: int) -> int:
@@ -93,10 +91,8 @@ def empty(spec: Spec, container_id: str) -> None:
 
 def cpus(pid: int) -> set[int]:
     """The CPUs that the process's cgroup may use."""
-    files, folder = [], _folder_of(pid, "cpuset")
-    while folder.startswith(_ROOT):
-        files += [f"{folder}/cpuset.cpus.effective", f"{folder}/cpuset.effective_cpus"]
-        folder = os.path.dirname(folder)
+    names = "cpuset.cpus.effective", "cpuset.effective_cpus"
+    files = (f"{folder}/{name}" for folder in _upwards(_folder_of(pid, "cpuset")) for name in names)
     path = next(filter(os.path.exists, files), "/sys/devices/system/cpu/online")
     spans = (span.split("-") for span in atomicfile.read_text(path).split(","))
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
@@ -113,7 +109,7 @@ def _folder_of(pid: int, controller: str) -> str:
     return os.path.normpath(_ROOT + own)
 
 
-def _held(folder: str) -> int:
+def held(folder: str) -> int:
     counters = dict(map(str.split, atomicfile.read_text(f"{folder}/memory.stat").splitlines()))
     wanted = ("total_rss", "total_shmem") if "total_rss" in counters else ("anon", "shmem")
     return sum(int(counters[name]) for name in wanted)

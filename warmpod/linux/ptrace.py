@@ -49,7 +49,9 @@ class Hold:
     If this process dies, the threads run on. A process that is inside `calling` is killed.
     """
 
-    def __init__(self, init: int) -> None:
+    def __init__(self, init: int, is_stopped: bool = False) -> None:
+        """Of a process that a signal has stopped, it takes only the first thread."""
+        self._is_stopped = is_stopped
         # A tracer is one thread. When it ends, the kernel lets go of whatever it still has.
         self._init, self._tracer = init, ThreadPoolExecutor(1, "ptrace")
         self._stopped: set[int] = set()
@@ -104,8 +106,9 @@ class Hold:
     def _stop_all(self) -> None:
         seen, deadline = set[int](), time.monotonic() + _STOP_WAIT
         while True:
-            pids = processes.tree(self._init)
-            if not (new := {thread for pid in pids for thread in procfs.threads(pid)} - seen):
+            pids = [] if self._is_stopped else processes.tree(self._init)
+            threads = {self._init} | {thread for pid in pids for thread in procfs.threads(pid)}
+            if not (new := threads - seen):
                 return
             seen |= new
             self._stopped |= (seized := set(filter(_seize, new)))
@@ -213,7 +216,9 @@ class _Caller:
         _request(_SETREGS, self._thread, data=now)
         for _ in ("entry", "exit"):
             _request(_SYSCALL, self._thread)
-            status = self._await_status()
+            # A stopped process reports both its own stop and the one that we have asked for.
+            while (status := self._await_status()) >> 16 == _EVENT_STOP:
+                _request(_SYSCALL, self._thread)
             if status >> 8 != _SYSCALL_STOP:
                 raise OSError(f"{procfs.named(self._thread)} was disturbed (status {status:#x})")
         result = int(_registers(self._thread)[_RAX])

@@ -54,6 +54,7 @@ class Head(msgspec.Struct, array_like=True):
     stage: int
     pid: int
     shared: str
+    huge: list[Range]
 
 
 class Chunk(NamedTuple):
@@ -78,11 +79,17 @@ def write_batch(file: BinaryIO, batch: Batch) -> None:
 
 def batches(path: str, is_wanted: Callable[[Head], bool] = lambda _: True) -> Iterator[Batch]:
     decoder, skimmer = msgspec.msgpack.Decoder(Batch), msgspec.msgpack.Decoder(Head)
+    return (decoder.decode(data) for data in _records(path) if is_wanted(skimmer.decode(data)))
+
+
+def heads(path: str) -> Iterator[Head]:
+    return map(msgspec.msgpack.Decoder(Head).decode, _records(path))
+
+
+def _records(path: str) -> Iterator[bytes]:
     with open(path, "rb") as file:
         while head := file.read(_LENGTH.size):
-            data = file.read(_LENGTH.unpack(head)[0])
-            if is_wanted(skimmer.decode(data)):
-                yield decoder.decode(data)
+            yield file.read(_LENGTH.unpack(head)[0])
 
 
 def write_chunks(file: BinaryIO, found: list[Chunk]) -> None:
