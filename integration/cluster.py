@@ -246,8 +246,9 @@ def with_store(**keys):
 
 
 class Pod:
-    def __init__(self, namespace, name):
-        self.namespace, self.name = namespace, name
+    def __init__(self, namespace, name, uid=""):
+        """`uid` tells its events from those of other pods of that name."""
+        self.namespace, self.name, self.uid = namespace, name, uid
 
     def __str__(self):
         return f"{self.namespace}/{self.name}"
@@ -311,6 +312,7 @@ class Pod:
 
     def events(self, source="warmpod"):
         selector = f"fieldSelector=involvedObject.name={self.name}"
+        selector += f",involvedObject.uid={self.uid}" * bool(self.uid)
         items = api(f"namespaces/{self.namespace}/events?{selector}")
         found = [e for e in items["items"] if source in (None, e["source"].get("component"))]
         return sorted(found, key=lambda event: event["metadata"]["name"])
@@ -400,7 +402,8 @@ class Namespace:
         return warmpod_json("ls", "--namespace", self.name)
 
     def delete(self):
-        api(f"/apis/apps/v1/namespaces/{self.name}/deployments", method="DELETE")
+        for group, kind in (("apps", "deployments"), ("apps", "statefulsets"), ("batch", "jobs")):
+            api(f"/apis/{group}/v1/namespaces/{self.name}/{kind}", method="DELETE")
         api(f"namespaces/{self.name}/pods", method="DELETE")
         run("warmpod", "rm", "--namespace", self.name)
 

@@ -1,4 +1,4 @@
-"""A way to a server that carries its replies at a set rate, counts them, and can stall or lie."""
+"""A way to a server that carries bytes at a set rate, counts them, and can stall or lie."""
 
 import fcntl
 import math
@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 _PART = 256 << 10
 # Seconds of the rate that an idle link saves up.
@@ -25,6 +26,8 @@ class Link:
         self.address = "{}:{}".format(*listener.getsockname())
         self.rate, self.allowance, self.carried = rate, math.inf, 0
         self.lies = False
+        # Whether the rate and the count are those of the requests, and not of the replies.
+        self.is_upward = False
         self._listener, self._connect = listener, connect
         self._lock, self._free_at = threading.Lock(), 0
 
@@ -39,13 +42,17 @@ class Link:
             far.settimeout(None)
             for end in (near, far):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            requests = threading.Thread(target=_pump, args=(near, far, lambda _: None), daemon=True)
+            requests = threading.Thread(
+                target=_pump, args=(near, far, partial(self._pay, True)), daemon=True
+            )
             requests.start()
-            _pump(far, near, self._pay)
+            _pump(far, near, partial(self._pay, False))
             requests.join()
 
-    def _pay(self, size):
+    def _pay(self, is_upward, size):
         """Returns whether to alter the part."""
+        if is_upward != self.is_upward:
+            return False
         while self.carried >= self.allowance:
             time.sleep(0.02)
         with self._lock:

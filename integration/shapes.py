@@ -107,7 +107,11 @@ def probe_policy(namespace):
     """The chart's admission policy, as helm renders it for this cluster."""
     helm = f"{paths.INSIDE_SOFTWARE}/helm/bin/helm"
     chart = f"{paths.INSIDE_REPO}/configs/chart"
-    flags = "--dry-run=server", "--set=image.repository=none,kubectlPlugin=false", "--show-only=templates/startup-probes.yaml"
+    flags = (
+        "--dry-run=server",
+        "--set=image.repository=none,kubectlPlugin=false",
+        "--show-only=templates/startup-probes.yaml",
+    )
     policy = cluster.run(helm, "template", "warmpod", chart, *flags).stdout
 
     def is_in_force():

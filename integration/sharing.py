@@ -6,7 +6,7 @@ import socket
 from contextlib import ExitStack, contextmanager
 
 from integration import cluster, link, servers
-from integration.node import pki
+from integration.node import pki, second
 
 
 def slow_starter(seconds, **more):
@@ -86,3 +86,20 @@ def registry(folder):
 def forget_locally(namespace):
     """As if the next pod had landed on another node."""
     cluster.run("warmpod", "rm", *(found["id"] for found in namespace.snapshots()))
+
+
+@contextmanager
+def second_node(namespace):
+    def is_ready():
+        conditions = cluster.api("nodes/second").get("status")
+        found = conditions.get("conditions", []) if isinstance(conditions, dict) else []
+        return any((c["type"], c["status"]) == ("Ready", "True") for c in found)
+
+    try:
+        second.run("up")
+        cluster.wait_for(is_ready, "the second node")
+        yield
+    finally:
+        second.run("down")
+        cluster.kubectl("-n", namespace.name, "delete", "pods", "--all", "--force", "--wait=false")
+        cluster.kubectl("delete", "node", "second", "--ignore-not-found")

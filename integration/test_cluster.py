@@ -25,19 +25,8 @@ def s3(node, tmp_path_factory):
 
 @pytest.fixture
 def two_nodes(s3, namespace):
-    def is_ready():
-        conditions = cluster.api("nodes/second").get("status")
-        found = conditions.get("conditions", []) if isinstance(conditions, dict) else []
-        return any((c["type"], c["status"]) == ("Ready", "True") for c in found)
-
-    try:
-        second.run("up")
-        cluster.wait_for(is_ready, "the second node")
+    with sharing.second_node(namespace):
         yield
-    finally:
-        second.run("down")
-        cluster.kubectl("-n", namespace.name, "delete", "pods", "--all", "--force", "--wait=false")
-        cluster.kubectl("delete", "node", "second", "--ignore-not-found")
 
 
 def on(node, template):

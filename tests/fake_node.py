@@ -219,7 +219,7 @@ class Proxy:
         reporter = Reporter(node.settings, node)
         services = Services(self, node, self, Scores(node), reporter, self.slots, node)
         self.supervisors = Supervisors(node.settings, services)
-        self._hooks = Interceptor(node.settings, services, self.supervisors, None).hooks()
+        self._hooks = Interceptor(node.settings, services, self.supervisors, None, None).hooks()
 
     def run(self, coroutine):
         return as_owner(self, asyncio.ensure_future, coroutine)

@@ -50,6 +50,25 @@ class Kube:
             raise SnapshotError(Reason.POD_UNKNOWN, "the API server has another pod of that name")
         return found
 
+    async def pod_if_present(self, pod: Pod) -> Json | None:
+        """None if it has been deleted. A node may not read a pod that is no longer bound to it."""
+
+        def read() -> Json | None:
+            try:
+                found = self._get("pods", pod.name, pod)
+            except ApiError as error:
+                if error.code not in (http.HTTPStatus.NOT_FOUND, http.HTTPStatus.FORBIDDEN):
+                    raise
+                return None
+            return found if found["metadata"]["uid"] == pod.uid else None
+
+        return await self.read("the pod", read)
+
+    async def node(self) -> Json:
+        return await self.read(
+            "the node", lambda: self.api.get(path_of("nodes", name=self.api.node_name()))
+        )
+
     async def owner(self, pod: Pod, account: str) -> Owner:
         """A node may not read a namespace, and this tells two of one name apart as well."""
         return await self.read("the pod's service account", lambda: self._owner(pod, account))

@@ -11,7 +11,7 @@ from warmpod.api.annotations import DEFAULT_MAX_AGE, Annotations, Mode
 from warmpod.api.errors import SnapshotError, first_few, printable, quoted
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
-from warmpod.lifecycle.plan import CapturePlan, KeyedPlan, Owner, Plan
+from warmpod.lifecycle.plan import CapturePlan, KeyedPlan, Owner, Plan, kept_for_from
 from warmpod.snapshot import fingerprint, hazards, tolerances
 from warmpod.snapshot.host import misfits
 from warmpod.snapshot.manifest import RULES, Manifest
@@ -19,6 +19,7 @@ from warmpod.snapshot.ondisk import Layout, Snapshot, SnapshotState
 from warmpod.transfer.client import RemoteSnapshot
 
 _MAX_NAMED = 4
+NO_SAVE = Outcome(Event.MISS, "no earlier pod has left a save for it", Reason.NO_SNAPSHOT)
 LEFT_ON_CAPTURE = "With warmpod.io/snapshot: capture, every pod of {} starts cold."
 NOTHING = Outcome(Event.MISS, "this node has no snapshot of the container yet", Reason.NO_SNAPSHOT)
 
@@ -41,6 +42,19 @@ def choose(
     detail = f"there is no snapshot {quoted(request.source)} of this container in this namespace"
     nothing = _miss(Reason.NO_SNAPSHOT, detail) if request.source else NOTHING
     return min(misses, key=lambda miss: len(miss.differences), default=nothing)
+
+
+def for_resume(chosen: Snapshot | Outcome, save_id: str, plan: KeyedPlan) -> Snapshot | Outcome:
+    """`chosen` is what a pod that named the save would get."""
+    if isinstance(chosen, Snapshot):
+        assert chosen.manifest and chosen.manifest.save
+        if chosen.manifest.save.restarted_at == plan.container.restarted_at:
+            return chosen
+        detail = f"`kubectl rollout restart` was run after save {save_id}"
+        chosen = _miss(Reason.WORKLOAD_CHANGED, detail, chosen)
+    if chosen.snapshot is None:
+        return _miss(Reason.NO_SNAPSHOT, f"save {save_id} has expired, or has been removed")
+    return msgspec.structs.replace(chosen, sequel=kept_for_from(save_id), is_unwanted=True)
 
 
 def reported(miss: Outcome, request: Annotations, plan: Plan, notes: list[str]) -> Outcome:
@@ -140,6 +154,8 @@ def _objection(
             )
         detail = f"{name} is from an earlier namespace or service account of this name"
         return _miss(Reason.NO_SNAPSHOT, detail, snapshot)
+    if manifest and manifest.save and not _is_its_workload(manifest, plan):
+        return _miss(Reason.NO_SNAPSHOT, f"{name} is a save of another workload", snapshot)
     # The driver's version is in the paths of its mounts, which would be a poor explanation.
     drivers = {manifest.host.driver, plan.fingerprint.host.driver} - {""} if manifest else set()
     if manifest and len(drivers) < 2 and (differences := _differences(plan, manifest)):
@@ -168,6 +184,12 @@ def _objection(
     except SnapshotError as failure:
         return failure.outcome(Event.MISS, snapshot.id)
     return _miss(Reason.FILES_CHANGED, f"{change} since {name}", snapshot) if change else None
+
+
+def _is_its_workload(manifest: Manifest, plan: KeyedPlan) -> bool:
+    container = plan.container
+    is_same_pod = bool(container.controller) or manifest.donor == container.pod.name
+    return is_same_pod and manifest.controller == container.controller
 
 
 def _outdated(

@@ -2,13 +2,14 @@
 
 import msgspec
 
+from warmpod.api.events import Outcome
 from warmpod.cri_proxy import cri_pb2 as cri
-from warmpod.lifecycle.plan import Pod
+from warmpod.lifecycle.plan import Lineage, Pod
 
 _POD, _NODE = 0, 2
 # A LeaderWorkerSet is made of StatefulSets, and a JobSet of indexed Jobs.
 _MEMBER_LABELS = ("statefulset.kubernetes.io/pod-name", "training.kubeflow.org/replica-index")
-_JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 class CreateRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,6 +26,12 @@ class CreateRecord(msgspec.Struct, frozen=True, kw_only=True):
     # Which member of a set the pod is. Empty if the pods of its workload are interchangeable.
     member: str = ""
     has_host_ipc: bool = False
+    # For a container with warmpod.io/resume: whether it has taken its place in its lineage, and
+    # the id of the save that it got by that. Otherwise, why it could not.
+    lineage: Lineage | None = None
+    has_claimed: bool = False
+    save: str = ""
+    resume_failure: Outcome | None = None
 
 
 def pod_of(config: cri.PodSandboxConfig, sandbox: str = "") -> Pod:
@@ -33,9 +40,9 @@ def pod_of(config: cri.PodSandboxConfig, sandbox: str = "") -> Pod:
 
 def member(sandbox: cri.PodSandboxConfig) -> str:
     name = sandbox.metadata.name
-    if _JOB_INDEX in sandbox.annotations:
+    if JOB_INDEX in sandbox.annotations:
         # Each attempt at one index has its own suffix.
-        return f"{sandbox.labels.get('job-name', name)}-{sandbox.annotations[_JOB_INDEX]}"
+        return f"{sandbox.labels.get('job-name', name)}-{sandbox.annotations[JOB_INDEX]}"
     return name if any(label in sandbox.labels for label in _MEMBER_LABELS) else ""
 
 

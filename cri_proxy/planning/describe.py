@@ -89,6 +89,7 @@ def cold(info: ContainerInfo, settings: Settings) -> ColdPlan:
         before_capture=request.before_capture,
         after_restore=request.after_restore,
         verify=request.verify,
+        lineage=record.lineage,
         gpu_sharing=request.gpu_sharing or (GpuSharing.NONE if refuses_job else None),
     )
     volumes = mounts.volumes(info.spec, container, devices.gpu_paths(info.paths))

@@ -37,7 +37,15 @@ from warmpod.cri_proxy.sharing.claims import Claim, Claims
 from warmpod.cri_proxy.sharing.pulls import Pulled, Pulls
 from warmpod.cri_proxy.upkeep.gpu_helper import GpuHelper
 from warmpod.lifecycle import history, policy
-from warmpod.lifecycle.plan import CapturePlan, ColdPlan, Container, Plan, RestorePlan
+from warmpod.lifecycle.plan import (
+    CapturePlan,
+    ColdPlan,
+    Container,
+    Plan,
+    RestorePlan,
+    SaveOrder,
+    kept_for_from,
+)
 from warmpod.lifecycle.policy import AfterMiss
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.snapshot import hazards
@@ -83,6 +91,8 @@ class Start:
     end_turn: Callable[[], None] = lambda: None
     # Seconds spent waiting for another pod's capture.
     waited: float = 0
+    # Why it did not resume, if it then goes on to look for a snapshot.
+    notes: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass
@@ -101,7 +111,7 @@ class Planner:
         self, record: CreateRecord, request: Annotations, seconds: float
     ) -> None:
         """A large snapshot takes longer to publish than one call lasts, so this one waits too."""
-        if self.claims.is_idle or request.mode is Mode.CAPTURE or request.source or record.member:
+        if self.claims.is_idle or not request.may_restore or request.source or record.member:
             return
         is_chosen, pod = await self.inspector.pods.is_chosen(record, request)
         if is_chosen and pod:
@@ -122,7 +132,10 @@ class Planner:
                 start.plan = describe.cold(info, self.settings)
                 info, plan = await asyncio.wait_for(self._described(folder, info, start), limit)
                 since = asked
-                while True:
+                is_settled = await asyncio.wait_for(
+                    self._resume(folder, info, plan, start, asked + limit * _WAITING_SHARE), limit
+                )
+                while not is_settled:
                     end = min(since + limit, asked + seconds * _LATEST_SHARE)
                     until = since + (end - since) * _WAITING_SHARE
                     deciding = self._decide(folder, info, plan, start, until)
@@ -133,25 +146,52 @@ class Planner:
                         break
                     since = time.monotonic()
         except Exception as error:  # noqa: BLE001 - see above
-            start.outcomes = [_logged(error).outcome(Event.MISS)]
+            sequel = kept_for_from(record.save) if record.save else ""
+            start.outcomes = [replace(_logged(error).outcome(Event.MISS), sequel=sequel)]
+        if start.plan and record.resume_failure and not record.lineage:
+            start.outcomes.append(replace(record.resume_failure, event=Event.NOT_SAVED))
         return start
+
+    async def _resume(
+        self, folder: StateDir, info: ContainerInfo, plan: CapturePlan, start: Start, until: float
+    ) -> bool:
+        """Fills `start` in. False if the container is to look for a snapshot."""
+        record = info.record
+        chosen: Snapshot | Outcome = record.resume_failure or choice.NO_SAVE
+        if record.save:
+            naming = replace(info.request, mode=Mode.RESTORE, source=record.save)
+            chosen = await asyncio.to_thread(self._choose, naming, plan)
+            chosen = choice.for_resume(chosen, record.save, plan)
+        if isinstance(chosen, Snapshot):
+            start.plan = await self._restore(folder, info, plan, chosen, Pulled(), start, until, [])
+            return True
+        if info.request.mode is Mode.RESUME:
+            start.outcomes = [chosen] if record.lineage else [choice.NO_SAVE]
+            return True
+        if record.lineage and chosen is not choice.NO_SAVE:
+            start.notes = (f"It did not resume: {chosen.detail}. {chosen.sequel}".strip(),)
+        return False
+
+    async def for_save(
+        self, folder: StateDir, record: CreateRecord, order: SaveOrder
+    ) -> PlannedCapture:
+        """The save has the fingerprint that the container started with. Raises SnapshotError."""
+        info, plan, _ = await self._of_running(folder, record)
+        # The packs of custom storage are all new each time.
+        settings = plan.settings.changed(gpu_custom_storage=False)
+        accept = (*plan.accept, *hazards.OF_CLONES, *hazards.OF_A_MOVE)
+        options = replace(plan.capture, packs_memory=True)
+        plan = replace(plan, settings=settings, accept=accept, capture=options, save=order)
+        plan = await self.inspector.pods.with_ties(plan, info.pod)
+        return PlannedCapture(plan, info, Claim(plan, lambda _: None))
 
     async def on_demand(self, folder: StateDir, record: CreateRecord, name: str) -> PlannedCapture:
         """For a container that is running. Raises SnapshotError."""
-        started, info = folder.read_plan(), await self.inspector.info(folder, record)
-        if not (info and started.fingerprint and started.fingerprint.portable_key):
-            raise SnapshotError(Reason.RESTARTED, "it got no key when it started; use a new pod")
-        info = await asyncio.to_thread(describe.injected, info, folder)
-        known = started.fingerprint
-        now = await asyncio.to_thread(
-            describe.for_capture, info, started, known.host, known.owner, self.secret
-        )
-        if now.fingerprint.workload != known.workload:
+        info, plan, is_current = await self._of_running(folder, record)
+        if not is_current:
             detail = "a ConfigMap or Secret has changed since the container started; use a new pod"
             raise SnapshotError(Reason.RESTARTED, detail)
-        options = replace(now.capture, warmup=None, packs_memory=self.settings.memory.loader)
-        plan = CapturePlan(**started.fields("fingerprint"), capture=options, on_demand=name)
-        plan = replace(plan, accept=(*plan.accept, *hazards.OF_A_SERVING_POD))
+        plan = replace(plan, on_demand=name, accept=(*plan.accept, *hazards.OF_A_SERVING_POD))
         plan = await self.inspector.pods.with_ties(plan, info.pod)
         if info.pod and (
             secret := namespace_bindings.changed_secret(plan, info.pod, info.variables)
@@ -161,6 +201,22 @@ class Planner:
             )
             raise SnapshotError(Reason.RESTARTED, detail)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=False))
+
+    async def _of_running(
+        self, folder: StateDir, record: CreateRecord
+    ) -> tuple[ContainerInfo, CapturePlan, bool]:
+        """With whether its ConfigMaps and Secrets are still those that it started with."""
+        started, info = folder.read_plan(), await self.inspector.info(folder, record)
+        if not (info and started.fingerprint and started.fingerprint.portable_key):
+            raise SnapshotError(Reason.RESTARTED, "it got no key when it started; use a new pod")
+        info = await asyncio.to_thread(describe.injected, info, folder)
+        known = started.fingerprint
+        now = await asyncio.to_thread(
+            describe.for_capture, info, started, known.host, known.owner, self.secret
+        )
+        options = replace(now.capture, warmup=None, packs_memory=self.settings.memory.loader)
+        plan = CapturePlan(**started.fields("fingerprint"), capture=options, on_demand="")
+        return info, plan, now.fingerprint.workload == known.workload
 
     async def is_current(self, capture: PlannedCapture) -> bool:
         """Whether the container's ConfigMaps and Secrets are still those that it started with."""
@@ -195,7 +251,7 @@ class Planner:
     ) -> waiting.Rival | None:
         """Fills `start` in. Returns the capture whose snapshot would fit, if there is one."""
         notes = [f"It waited {format_duration(start.waited)} for another pod's capture."]
-        notes, start.outcomes = notes if start.waited else [], []
+        notes, start.outcomes = [*start.notes, *(notes if start.waited else [])], []
         # Asked before the search too: a capture that ends during it has published its snapshot.
         conflict = self.claims.conflict(plan)
         chosen, pulled = await asyncio.to_thread(self._choose, info.request, plan), Pulled()
@@ -280,6 +336,7 @@ class Planner:
             planned=now,
             head_start=seconds,
             notes=(*notes, *kept),
+            is_resume=manifest.save is not None,
         )
 
     async def _wait(

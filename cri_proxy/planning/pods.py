@@ -10,6 +10,7 @@ import msgspec
 from warmpod.api.annotations import Annotations
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
+from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.planning import namespace_bindings
 from warmpod.cri_proxy.planning.create_record import CreateRecord
@@ -46,6 +47,15 @@ class Pods:
                 return failure
             spec.owner = failure
         return spec
+
+    async def await_spec(self, record: CreateRecord, seconds: float) -> None:
+        """For a pod that would lose more by a cold start than by a wait for the API server."""
+        deadline = tasks.now() + seconds
+        while self._kube.is_configured and not record.is_static and tasks.now() < deadline:
+            spec = await asyncio.shield(self.prefetch(record.pod))
+            if isinstance(spec, PodSpec) and isinstance(spec.owner, Owner):
+                return
+            await asyncio.sleep(1)
 
     def owner(self, record: CreateRecord, spec: PodSpec | None) -> Owner:
         """Raises POD_UNKNOWN where a deleted namespace could not be told from its successor."""

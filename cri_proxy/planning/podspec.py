@@ -44,6 +44,7 @@ class PodSpec:
     def __init__(self, pod: Json) -> None:
         self.spec: Json = pod["spec"]
         self._metadata: Json = pod.get("metadata", {})
+        self.annotations: dict[str, str] = self._metadata.get("annotations", {})
         self.names = [container["name"] for container in self.spec["containers"]]
         self._all: list[Json] = [*self.spec["containers"], *self.spec.get("initContainers", [])]
         self.service_account: str = self.spec.get("serviceAccountName", "")
@@ -72,7 +73,7 @@ class PodSpec:
                     f" ordinary containers; the nearest is {nearest(name, self.names)}",
                 )
         with_gpu = [c["name"] for c in self.spec["containers"] if _wants_gpu(c)]
-        default = self._metadata.get("annotations", {}).get(_DEFAULT_CONTAINER, "").strip()
+        default = self.annotations.get(_DEFAULT_CONTAINER, "").strip()
         return (
             list(request.containers)
             or with_gpu
@@ -80,11 +81,15 @@ class PodSpec:
         )
 
     @property
+    def controller_reference(self) -> Json:
+        """Empty for a bare pod, and for the mirror of a static one."""
+        owners = self._metadata.get("ownerReferences", [])
+        return next((o for o in owners if o.get("controller") and o["kind"] != "Node"), {})
+
+    @property
     def controller(self) -> str:
         """The same for all pods of a workload, through its rollouts. Empty for a bare pod."""
-        owners = self._metadata.get("ownerReferences", [])
-        owner = next((owner for owner in owners if owner.get("controller")), None)
-        if owner is None or owner["kind"] == "Node":
+        if not (owner := self.controller_reference):
             return ""
         kind, name, labels = owner["kind"], owner["name"], self._metadata.get("labels", {})
         if kind == "ReplicaSet" and "pod-template-hash" in labels:
@@ -172,7 +177,7 @@ class PodSpec:
             commands=tuple(probe.command for c, probe, _ in every if c is own and probe.command),
             nearby=tuple(probe.command for c, probe, _ in every if c is not own and probe.command),
             ports=tuple({*_tcp_ports(own), *probed}),
-            metrics_path=self._metadata.get("annotations", {}).get("prometheus.io/path", ""),
+            metrics_path=self.annotations.get("prometheus.io/path", ""),
         )
 
     def liveness(self, name: str, ready: ReadySignal) -> LivenessProbes:
@@ -187,9 +192,7 @@ class PodSpec:
         if is_exposed := bool(ready.source) and not any(k in c for c in running for k in holders):
             ports.update(*map(_tcp_ports, running))
         ports.update(ready.ports)
-        if (
-            scraped := self._metadata.get("annotations", {}).get("prometheus.io/port", "")
-        ).isdecimal():
+        if (scraped := self.annotations.get("prometheus.io/port", "")).isdecimal():
             ports.update({int(scraped)} & {*range(1, 65536)})
         if _MESHES & {container["name"] for container in self._all}:
             # A mesh points the probes at its own port, and may hide which ports the pod serves.

@@ -9,7 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from warmpod.api.annotations import Annotations, Mode
+from warmpod.api.annotations import Annotations
 from warmpod.api.errors import SnapshotError
 from warmpod.cri_proxy.planning import choice, describe, node
 from warmpod.cri_proxy.planning.pods import Pods
@@ -35,7 +35,7 @@ class ReadAhead:
 
     async def for_pod(self, pod: Pod, request: Annotations) -> None:
         """One pod at a time. Those that arrive together mostly want the same snapshot."""
-        if self._is_busy or request.mode is Mode.CAPTURE:
+        if self._is_busy or not request.may_restore:
             return
         self._is_busy = True
         try:

@@ -26,6 +26,7 @@ from warmpod.cri_proxy.serving import handlers, started_at, stats
 from warmpod.cri_proxy.serving.admin import CaptureService
 from warmpod.cri_proxy.serving.intercept import Interceptor
 from warmpod.cri_proxy.sharing.claims import Claims
+from warmpod.cri_proxy.sharing.lineages import Successors
 from warmpod.cri_proxy.sharing.pulls import Pulls
 from warmpod.cri_proxy.sharing.pushes import Pushes
 from warmpod.cri_proxy.status.reporter import Reporter
@@ -71,7 +72,9 @@ class Proxy:
             planner, runtime, Processes(self._resident), Scores(catalog), reporter, slots, kube
         )
         supervisors = Supervisors(settings, services)
-        interceptor = Interceptor(settings, services, supervisors, ReadAhead(catalog.store, pods))
+        interceptor = Interceptor(
+            settings, services, supervisors, ReadAhead(catalog.store, pods), Successors(settings)
+        )
         self._settings, self._kube, self._pushes = settings, kube, pushes
         self._report_early_pods = partial(early_pods.report, settings, runtime, reporter)
         self._index, self._starts = Index(catalog.store), reporter.starts

@@ -3,28 +3,32 @@
 import asyncio
 import functools
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 import grpc
+from msgspec.structs import replace
 
 from warmpod.api import annotations
-from warmpod.api.errors import SnapshotError
+from warmpod.api.errors import SnapshotError, as_snapshot_error
 from warmpod.api.events import Event, Reason
 from warmpod.api.probes import Protocol
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.clients import containerd
-from warmpod.cri_proxy.forward import RUNTIME, Call, Hook, failing_open
-from warmpod.cri_proxy.planning import blockers, create_record
+from warmpod.cri_proxy.forward import RUNTIME, Call, CallError, Hook, failing_open
+from warmpod.cri_proxy.planning import blockers, create_record, lineage
 from warmpod.cri_proxy.planning.blockers import Blocker
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.cri_proxy.planning.read_ahead import ReadAhead
 from warmpod.cri_proxy.serving import checkpoints, handlers
+from warmpod.cri_proxy.sharing.lineages import NotYet, Successors
 from warmpod.cri_proxy.supervision.pause import Send
 from warmpod.cri_proxy.supervision.registry import Supervisors
+from warmpod.cri_proxy.supervision.saves import LEAST_GRACE
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.supervisor import Supervisor
 from warmpod.lifecycle.plan import Pod
@@ -32,6 +36,8 @@ from warmpod.lifecycle.plan import Pod
 # The kubelet's default for runtimeRequestTimeout, for callers that set no deadline.
 _USUAL_DEADLINE = 120
 _DISK_WAIT = 5
+# Of a call's time: how long a pod that may have a save waits for the API server.
+_API_SHARE = 0.2
 _MAX_ANNOTATIONS = 4
 _STREAMS = tuple(RUNTIME + name for name in ("Exec", "Attach", "PortForward"))
 
@@ -42,6 +48,7 @@ class Interceptor:
     services: Services
     supervisors: Supervisors
     read_ahead: ReadAhead
+    successors: Successors
 
     def hooks(self) -> dict[str, Hook]:
         return {
@@ -127,24 +134,55 @@ class Interceptor:
 
     async def _create(self, call: Call) -> bytes:
         """containerd only takes notes now. The runtime is not called until the start."""
-        reply = await call.send()
+        record, wanted = None, None
         if _may_be_annotated(call.request):
-            with failing_open("noting a container"):
+            with failing_open("reading a container's request"):
                 request = cri.CreateContainerRequest.FromString(call.request)
                 if annotations.are_present(request.sandbox_config.annotations):
-                    created = cri.CreateContainerResponse.FromString(reply).container_id
-                    self.supervisors.note_created(created, record := create_record.of(request))
-                    await self._before_start(record, request, call)
+                    record = create_record.of(request)
+                    wanted, problems = annotations.read(request.sandbox_config.annotations)
+                    wanted = None if problems else wanted
+        if record is None:
+            return await call.send()
+        seconds, reply = call.seconds_left or _USUAL_DEADLINE, b""
+
+        async def make() -> str:
+            nonlocal reply
+            reply = reply or await call.send()
+            return cri.CreateContainerResponse.FromString(reply).container_id
+
+        if wanted and wanted.resume:
+            record = await self._as_successor(record, wanted, seconds, make)
+        created = await make()
+        # Whatever is wrong is reported when the container starts.
+        with failing_open("noting a container"), suppress(SnapshotError):
+            self.supervisors.note_created(created, record)
+            if wanted:
+                await self.services.planner.before_start(record, wanted, seconds)
         return reply
 
-    async def _before_start(
-        self, record: CreateRecord, request: cri.CreateContainerRequest, call: Call
-    ) -> None:
-        # Whatever is wrong is reported when the container starts.
-        with suppress(SnapshotError):
-            if wanted := annotations.parse(request.sandbox_config.annotations):
-                seconds = call.seconds_left or _USUAL_DEADLINE
-                await self.services.planner.before_start(record, wanted, seconds)
+    async def _as_successor(
+        self,
+        record: CreateRecord,
+        wanted: annotations.Annotations,
+        seconds: float,
+        make: Callable[[], Awaitable[str]],
+    ) -> CreateRecord:
+        try:
+            pods = self.services.planner.inspector.pods
+            await pods.await_spec(record, seconds * _API_SHARE)
+            is_chosen, pod = await pods.is_chosen(record, wanted)
+            if not (is_chosen and pod):
+                return record
+            record = replace(record, lineage=lineage.of(self.settings, record, wanted, pod))
+            return await self.successors.create(record, seconds * (1 - _API_SHARE), make)
+        except NotYet as cause:
+            # The kubelet tries again, and counts no restart.
+            raise CallError(grpc.StatusCode.UNAVAILABLE, f"warmpod is waiting: {cause}") from None
+        except grpc.aio.AioRpcError:
+            raise
+        except Exception as error:  # noqa: BLE001 - it starts cold, and the cause is reported
+            return replace(record, resume_failure=as_snapshot_error(error).outcome(Event.MISS))
 
     async def _start(self, call: Call) -> bytes:
         supervisor = None
@@ -157,10 +195,15 @@ class Interceptor:
     async def _stop(self, call: Call) -> bytes:
         data = call.request
         with failing_open("noting a stop"):
-            if (supervisor := self._supervisor(call)) and (owed := await supervisor.before_stop()):
-                request = cri.StopContainerRequest.FromString(data)
-                request.timeout += owed if request.timeout > 0 else 0
-                data = request.SerializeToString()
+            if supervisor := self._supervisor(call):
+                request, began = cri.StopContainerRequest.FromString(data), tasks.now()
+                await supervisor.save_for_stop(max(0, request.timeout))
+                spent = round(tasks.now() - began)
+                if (change := await supervisor.before_stop() - spent) and request.timeout > 0:
+                    request.timeout = max(
+                        min(LEAST_GRACE, request.timeout), request.timeout + change
+                    )
+                    data = request.SerializeToString()
         return await call.send(data)
 
     async def _remove(self, call: Call) -> bytes:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmpod.api import address
-from warmpod.api.annotations import PREFIX, Annotations, Mode
+from warmpod.api.annotations import PREFIX, Annotations
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
@@ -85,7 +85,7 @@ class Pulls:
 
     def can_serve(self, request: Annotations) -> bool:
         is_reachable = self._settings.store.shared or address.is_image(request.source)
-        return bool(is_reachable) and request.mode is not Mode.CAPTURE
+        return bool(is_reachable) and request.may_restore
 
     async def for_pod(self, pod: Pod, request: Annotations) -> None:
         """While its sandbox is made. The key is not known yet, so this is a guess."""

@@ -87,10 +87,10 @@ class Counters:
             self._record("phase_seconds", (action, phase), seconds)
         took = sum(outcome.phases.values())
         self._record("action_seconds", (action,), took)
-        if outcome.event is Event.RESTORED:
-            totals.saved_seconds += outcome.cold_start_seconds - took
-        else:
+        if outcome.event is Event.CAPTURED:
             totals.capture_seconds += took
+        elif not outcome.is_resume:
+            totals.saved_seconds += outcome.cold_start_seconds - took
 
     def load(self, settings: Settings) -> None:
         self.totals, self.usage = read_totals(settings), usage.read(settings)

@@ -78,7 +78,9 @@ class Reporter:
     def _is_too_soon(self, pod: Pod, outcome: Outcome) -> bool:
         if outcome.event not in RECURRING:
             return False
-        kind = outcome.detail if outcome.event is Event.KEPT_AWAKE else outcome.event.value
+        kind = (
+            outcome.event.value if outcome.event in (Event.ASLEEP, Event.AWAKE) else outcome.detail
+        )
         now = tasks.now()
         self._recent = {key: at for key, at in self._recent.items() if now - at < _RECURRING_PAUSE}
         return self._recent.setdefault((pod.uid, kind), now) != now

@@ -114,7 +114,7 @@ class Starts:
         if outcome.has_restarted:
             return
         seconds = await self._time_to_ready(pod, began)
-        if is_restored:
+        if is_restored and not outcome.is_resume:
             COUNTERS.totals.saved_seconds += _correction(outcome, spec.schedules(name), seconds)
             COUNTERS.save(self._settings)
         if seconds:
@@ -197,10 +197,12 @@ def condition(entries: tuple[history.HistoryEntry, ...], chosen: list[str]) -> J
     if not latest or not (cold or latest.keys() >= set(chosen)):
         return None
     texts = (f"{name}: " * (len(latest) > 1) + start.message() for name, start in latest.items())
+    is_resume = any(start.outcome.is_resume for start in latest.values())
+    success = "Resumed" if is_resume else "Restored"
     return {
         "type": annotations.CONDITION,
         "status": str(not cold),
-        "reason": cold[0].reason.value if cold and cold[0].reason else "Restored",
+        "reason": cold[0].reason.value if cold and cold[0].reason else success,
         "message": " ".join(texts),
     }
 

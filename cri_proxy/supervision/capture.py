@@ -2,8 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack
+from typing import Any
 
 from warmpod.api.errors import SnapshotError, as_snapshot_error
 from warmpod.api.events import Outcome, Reason
@@ -15,10 +17,18 @@ from warmpod.cri_proxy.supervision.workers import Worker
 from warmpod.lifecycle import messages
 from warmpod.lifecycle.state_dir import StateDir
 
+# Takes the directory in which a save is being made.
+Upload = Callable[[str], Coroutine[Any, Any, None]]
+
 
 class Capture:
     def __init__(
-        self, services: Services, folder: StateDir, planned: PlannedCapture, cover: PauseCover
+        self,
+        services: Services,
+        folder: StateDir,
+        planned: PlannedCapture,
+        cover: PauseCover,
+        upload: Upload | None = None,
     ) -> None:
         self._services, self._folder, self._cover = services, folder, cover
         self.planned = planned
@@ -28,7 +38,11 @@ class Capture:
         self.outcome: Outcome | None = None
         self._worker: Worker | None = None
         self._slot = ExitStack()
-        self._refusal: SnapshotError | None = None
+        self.refusal: SnapshotError | None = None
+        # For a save: its id, its upload, and the worker's last message.
+        self._upload, self.save_id = upload, ""
+        self.uploading: asyncio.Task[None] | None = None
+        self.done: messages.Done | None = None
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -43,6 +57,7 @@ class Capture:
             messages.MayPause: self._cover_probes,
             messages.MayFreeze: self._take_slot,
             messages.MayPublish: self._require_unchanged,
+            messages.MayEnd: self._await_upload,
         }
         if self.is_cancelled:
             worker.cancel()
@@ -52,6 +67,10 @@ class Capture:
                     self.listening.set()
                     # It waits for containerd now, and is cancelled if the start fails.
                     worker.deadline = math.inf
+                elif isinstance(message, messages.Staged):
+                    assert self._upload
+                    self.save_id = os.path.basename(message.path)
+                    self.uploading = asyncio.create_task(self._upload(message.path))
                 elif isinstance(message, messages.Terminating):
                     self._cover.pre_stop_arrived()
                 elif isinstance(message, messages.Thawed):
@@ -66,6 +85,7 @@ class Capture:
                     # In a task, so that the worker's heartbeats are still checked meanwhile.
                     step = steps[type(message)]
                     answering = tasks.spawn("answering a capture", self._answer(worker, step))
+            self.done = message
         finally:
             if answering:
                 answering.cancel()
@@ -74,8 +94,8 @@ class Capture:
 
     def explained(self, outcome: Outcome) -> Outcome:
         """The worker knows only that it was cancelled."""
-        if self._refusal and outcome.reason is Reason.INTERRUPTED:
-            return self._refusal.outcome(outcome.event)
+        if self.refusal and outcome.reason is Reason.INTERRUPTED:
+            return self.refusal.outcome(outcome.event)
         return outcome
 
     async def _answer(self, worker: Worker, step: Callable[[], Awaitable[None]]) -> None:
@@ -83,10 +103,14 @@ class Capture:
             await step()
             worker.send(messages.Proceed())
         except Exception as error:
-            self._refusal = as_snapshot_error(error)
+            self.refusal = as_snapshot_error(error)
             self.cancel()
             if not isinstance(error, SnapshotError):
                 raise
+
+    async def _await_upload(self) -> None:
+        assert self.uploading
+        await asyncio.shield(self.uploading)
 
     async def _take_slot(self) -> None:
         await self._services.pause_slots.acquire()
@@ -98,6 +122,6 @@ class Capture:
             await self._cover.pause()
 
     async def _require_unchanged(self) -> None:
-        if not await self._services.planner.is_current(self.planned):
+        if not self.planned.plan.save and not await self._services.planner.is_current(self.planned):
             detail = "a ConfigMap or Secret changed after the container started"
             raise SnapshotError(Reason.INTERRUPTED, detail)

@@ -5,14 +5,16 @@ from contextlib import ExitStack
 
 from warmpod.api.errors import SnapshotError, as_snapshot_error
 from warmpod.api.events import Event, Outcome, Reason
+from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.planning.planner import PlannedCapture
-from warmpod.cri_proxy.supervision.capture import Capture
+from warmpod.cri_proxy.supervision.capture import Capture, Upload
 from warmpod.cri_proxy.supervision.context import Context
 from warmpod.cri_proxy.supervision.pause import PauseCover
 from warmpod.cri_proxy.supervision.recovery import Recovery
 from warmpod.cri_proxy.supervision.workers import Worker, WorkerLost
 from warmpod.lifecycle import messages
+from warmpod.lifecycle.plan import SaveOrder
 from warmpod.lifecycle.state import CAPTURING, Phase
 from warmpod.snapshot.archive import CheckpointRequest
 
@@ -27,9 +29,11 @@ class Captures:
         self._context, self._cover, self._recovery = context, cover, recovery
         self.current: Capture | None = None
 
-    def begin(self, planned: PlannedCapture) -> tuple[Capture, asyncio.Task[None]]:
+    def begin(
+        self, planned: PlannedCapture, upload: Upload | None = None
+    ) -> tuple[Capture, asyncio.Task[None]]:
         context = self._context
-        capture = Capture(context.services, context.folder, planned, self._cover)
+        capture = Capture(context.services, context.folder, planned, self._cover, upload)
         self.current = capture
         if context.is_stopping:
             capture.cancel()
@@ -40,17 +44,55 @@ class Captures:
         context = self._context
         self._require_idle()
         planned = await context.services.planner.on_demand(context.folder, context.record, name)
-        try:
-            self._require_idle()
-            # Nothing may come between the check and this write, and the event loop cannot wait.
-            context.folder.update(lambda now: now.moved(Phase.GATED), patience=_LOCK_WAIT)
-        except BaseException:
-            planned.claim.end(None)
-            raise
-        capture, running = self.begin(planned)
+        capture, running = self._begin_on_running(planned)
         await asyncio.shield(running)
         lost = Outcome(Event.NOT_CAPTURED, "the capture broke off", Reason.INTERNAL_ERROR)
         return capture.outcome or lost
+
+    async def save(self, order: SaveOrder, upload: Upload) -> str:
+        """Returns its id once `upload` has ended too. Raises SnapshotError."""
+        context = self._context
+        self._require_idle()
+        planned = await context.services.planner.for_save(context.folder, context.record, order)
+        capture, running = self._begin_on_running(planned, upload)
+        try:
+            seconds = None if order.deadline is None else order.deadline - tasks.now()
+            if not (await asyncio.wait([running], timeout=seconds))[0]:
+                detail = f"it had not ended near the end of the grace period of {order.grace:.0f} s"
+                capture.refusal = SnapshotError(Reason.GRACE_TOO_SHORT, detail)
+                capture.cancel()
+                await asyncio.shield(running)
+            if context.folder.read_state().final_save:
+                return capture.save_id
+            done = capture.done or messages.Done(Reason.INTERRUPTED, "its worker died")
+            if done.reason:
+                raise capture.refusal or SnapshotError(done.reason, done.detail)
+            assert capture.uploading
+            await capture.uploading
+            return capture.save_id
+        finally:
+            if not running.done():
+                capture.cancel()
+            if capture.uploading:
+                capture.uploading.cancel()
+
+    async def cancel(self, deadline: float) -> None:
+        """End any capture, and wait until the container runs as before."""
+        while self.current and tasks.now() < deadline:
+            self.current.cancel()
+            await asyncio.sleep(_LOCK_WAIT)
+
+    def _begin_on_running(
+        self, planned: PlannedCapture, upload: Upload | None = None
+    ) -> tuple[Capture, asyncio.Task[None]]:
+        try:
+            self._require_idle()
+            # Nothing may come between the check and this write, and the event loop cannot wait.
+            self._context.folder.update(lambda now: now.moved(Phase.GATED), patience=_LOCK_WAIT)
+        except BaseException:
+            planned.claim.end(None)
+            raise
+        return self.begin(planned, upload)
 
     async def checkpoint(self, request: CheckpointRequest) -> messages.Done:
         context = self._context
@@ -91,7 +133,9 @@ class Captures:
             failure = _failure(error)
         finally:
             with failing_open("ending a capture"):
-                context.end((Phase.PLANNED, *CAPTURING), failure.outcome(Event.NOT_CAPTURED))
+                # Whoever has asked for a save reports on it.
+                lost = None if capture.planned.plan.save else failure.outcome(Event.NOT_CAPTURED)
+                context.end((Phase.PLANNED, *CAPTURING), lost)
                 await context.reports.flush()
             capture.listening.set()
             outcome = capture.outcome

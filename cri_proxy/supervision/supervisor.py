@@ -19,8 +19,9 @@ from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.supervision import health, post_start
 from warmpod.cri_proxy.supervision.captures import Captures
 from warmpod.cri_proxy.supervision.context import Context, Work
-from warmpod.cri_proxy.supervision.pause import PauseCover, Send, restoring_probes
+from warmpod.cri_proxy.supervision.pause import PauseCover, Send, is_form_of, restoring_probes
 from warmpod.cri_proxy.supervision.recovery import Recovery
+from warmpod.cri_proxy.supervision.saves import SaveKeeper
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.sleep import SleepKeeper
 from warmpod.cri_proxy.supervision.starter import Starter
@@ -46,6 +47,7 @@ class Supervisor:
         self._captures = Captures(self._context, self._cover, self._recovery)
         self._starter = Starter(self._context, self._cover, self._recovery, self._captures)
         self._sleep: SleepKeeper | None = None
+        self._saves: SaveKeeper | None = None
         self._task: asyncio.Task[None] | None = None
         self._start_ended = asyncio.Event()
 
@@ -114,12 +116,26 @@ class Supervisor:
             if self._starter.is_detached:
                 await self._start_ended.wait()
             return await post_start.answer(send, self.folder)
+        is_pre_stop = is_form_of(tuple(request.cmd), plan.liveness.pre_stop_command)
+        # The hook could end the very program that is to be saved.
+        if is_running and is_pre_stop and not request.timeout and await self.save_for_stop(None):
+            return cri.ExecSyncResponse().SerializeToString()
         if self._sleep:
             send = functools.partial(self._sleep.exec_sync, send, request)
         if self._starter.is_detached and is_own:
             return await self._cover.exec_sync(send, request, restoring_probes(plan))
         answer = self._cover.exec_sync if is_own else self._cover.exec_sync_nearby
         return await answer(send, request, plan.liveness)
+
+    async def save_for_stop(self, grace: float | None) -> bool:
+        """True if the container has been saved in place of its stop."""
+        if not self.record.lineage or self._starter.is_detached:
+            return False
+        # After the proxy's restart, the last one's workers may still be winding up.
+        await tasks.within(grace or _FOLLOW_UP_WAIT, self._start_ended)
+        with failing_open("saving a container"):
+            return self._saves is not None and await self._saves.before_stop(grace)
+        return False
 
     async def before_stop(self) -> int:
         """Returns the seconds to add to the grace period."""
@@ -152,6 +168,9 @@ class Supervisor:
             with failing_open("starting a container"):
                 await opening()
             context.followed_up.set()
+            if self.plan and self.record.lineage:
+                self._saves = SaveKeeper(context, self._captures, self.plan, self.awake)
+                context.operate(self._saves.keep())
             self._start_ended.set()
             if self.plan:
                 await self._run()
@@ -182,6 +201,10 @@ class Supervisor:
         context, plan, state = self._context, self.plan, self.folder.read_state()
         if not (isinstance(plan, RestorePlan) and state.restored_at):
             return
+        if plan.is_resume:
+            # Its save is used once, so there is no snapshot to judge.
+            context.end((Phase.VERIFYING,), None)
+            return
         watched = plan.cold_start_seconds + health.GRACE + health.PERIOD
         is_young = init and time.time() < state.restored_at + watched
         if is_young or state.phase is Phase.VERIFYING:
@@ -195,7 +218,7 @@ class Supervisor:
 
     async def _weigh(self, report: Report) -> Outcome:
         outcome, plan, services = report.outcome, self.plan, self._context.services
-        if isinstance(plan, RestorePlan) and outcome.event is Event.FALLBACK:
+        if isinstance(plan, RestorePlan) and outcome.event is Event.FALLBACK and not plan.is_resume:
             return await services.scores.fell_back(plan, report)
         if isinstance(plan, RestorePlan) and outcome.event is Event.RESTORED:
             services.scores.restored(plan)

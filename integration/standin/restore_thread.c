@@ -44,6 +44,16 @@ static int fail_checkpoint(void) {
     return 801;
 }
 
+/* One call moves less than 2 GiB. */
+static int move(int is_write, int fd, char *bytes, size_t size) {
+    for (ssize_t done, at = 0; (size_t)at < size; at += done) {
+        done = is_write ? pwrite(fd, bytes + at, size - at, at) : pread(fd, bytes + at, size - at, at);
+        if (done <= 0)
+            return -1;
+    }
+    return 0;
+}
+
 static int checkpoint(const struct order *order) {
     if (has_exported)
         hang();
@@ -56,7 +66,7 @@ static int checkpoint(const struct order *order) {
         if (!size)
             continue;
         copy[i] = room_for(size, order->landing);
-        if (copy[i] == MAP_FAILED || pread(FIRST_DEVICE_FD + i, copy[i], size, 0) != (ssize_t)size)
+        if (copy[i] == MAP_FAILED || move(0, FIRST_DEVICE_FD + i, copy[i], size))
             return fail_checkpoint();
         if (order->landing == READ_ONLY)
             mprotect(copy[i], size, PROT_READ);
@@ -120,7 +130,7 @@ static int restore(const struct order *order) {
         mprotect(copy[i], size, PROT_READ | PROT_WRITE);
         for (volatile char *page = copy[i]; page < copy[i] + size; page += PAGE)
             __atomic_fetch_or(page, 0, __ATOMIC_RELAXED);
-        if (pwrite(FIRST_DEVICE_FD + i, copy[i], size, 0) != (ssize_t)size)
+        if (move(1, FIRST_DEVICE_FD + i, copy[i], size))
             return 2;
         munmap(copy[i], size);
         copy[i] = 0;

@@ -20,7 +20,7 @@ from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.lifecycle.timings import described
 from warmpod.linux import procfs, syscalls
-from warmpod.shim.capturing import trial
+from warmpod.shim.capturing import save, trial
 from warmpod.shim.capturing.source import SourceContainer
 from warmpod.shim.memory import areas, pack, segments
 from warmpod.shim.memory.dedup import Dedup
@@ -38,22 +38,27 @@ def main(folder: StateDir, supervision: Supervision) -> None:
     notes: list[str] = []
     # The gate outlives the outcome, for the sake of the connections that it held.
     with ExitStack() as until_exit:
-        made = {}
+        made, plan = {}, None
         try:
             plan = supervision.receive(CapturePlan)
             published = _capture(folder, plan, supervision, until_exit, notes)
             outcome = _captured(published)
-            made = {"snapshot": published.layout.path} if plan.on_demand is None else {}
+            made = (
+                {"snapshot": published.layout.path} if plan.on_demand is None or plan.save else {}
+            )
         except Exception as error:  # noqa: BLE001 - the container runs on, and the cause is reported
             if not isinstance(error, SnapshotError):
                 traceback.print_exc()
             outcome = as_snapshot_error(error).outcome(Event.NOT_CAPTURED)
         outcome = replace(outcome, sequel=" ".join(filter(None, (*notes, outcome.sequel))))
         phases = (Phase.PLANNED, *CAPTURING)
+        # The supervisor reports on a save, once it has been handed over.
+        is_save = plan is not None and plan.save is not None
+        told = None if is_save else outcome
         # The container may have been removed by now, and its directory with it.
         with suppress(FileNotFoundError):
-            folder.update(lambda now: replace(now, **made).ended(phases, outcome))
-        supervision.say(messages.Done())
+            folder.update(lambda now: replace(now, **made).ended(phases, told))
+        supervision.say(messages.Done(outcome.reason, outcome.detail))
 
 
 def _capture(
@@ -64,22 +69,28 @@ def _capture(
     notes: list[str],
 ) -> Snapshot:
     store, container = Store(plan.settings.store_dir), plan.container
-    with store.staging() as staged, store.staging() as scratch:
+    with store.staging() as staged, store.staging() as scratch, ExitStack() as gated:
         sink = None
         if plan.capture.packs_memory:
             sink = PageSink(staged.images, scratch.path, lambda: supervision.is_cancelled)
-        with ExitStack() as gated:
-            found = _held_back if plan.on_demand is None else _running
-            with found(folder, supervision) as init:
-                source = SourceContainer(folder, plan, supervision, init, until_exit)
-                gated.enter_context(source.files)
-                gated.enter_context(source.gate.closed())
-            if container.ready_source and plan.on_demand is None:
-                notes.append(f"The ready signal was {container.ready_source}.")
-            try:
-                manifest = source.take(staged, sink)
-            finally:
-                notes.append(str(source.hooks.engine or ""))
+        found = _held_back if plan.on_demand is None else _running
+        with found(folder, supervision) as init:
+            source = SourceContainer(folder, plan, supervision, init, until_exit)
+            if plan.save:
+                save.require_time(plan, init, source.pause.rootfs)
+            gated.enter_context(source.files)
+            gated.enter_context(source.gate.closed())
+        if container.ready_source and plan.on_demand is None:
+            notes.append(f"The ready signal was {container.ready_source}.")
+        try:
+            manifest = source.take(staged, sink, gated.enter_context(ExitStack()))
+        finally:
+            notes.append(str(source.hooks.engine or ""))
+        if not plan.is_final_save:
+            gated.close()
+        if plan.save:
+            manifest = save.described(manifest, plan)
+            supervision.say(messages.Staged(staged.path))
         if not procfs.is_alive(init):
             raise SnapshotError(Reason.INTERRUPTED, "the container has exited")
         folder.move(Phase.PACKING)
@@ -87,9 +98,7 @@ def _capture(
         source.files.write_inputs(staged)
         source.clock("inputs")
         if sink:
-            others = store.find(container.pod.namespace)
-            lenders = [other.layout for other in others if _may_share_packs(other, manifest)]
-            with closing(Dedup(staged, lenders, scratch.path)) as dedup:
+            with closing(Dedup(staged, _lenders(store, plan, manifest), scratch.path)) as dedup:
                 memory = _packed(staged, sink, dedup, plan, manifest.gpu, supervision)
             source.clock("pack")
             manifest = replace(manifest, memory=memory)
@@ -102,10 +111,20 @@ def _capture(
         supervision.ask(messages.MayPublish())
         source.pause.begin(Step.PUBLISH, manifest.gpu.memory)
         published = store.publish(staged, manifest, plan.fingerprint.workload)
-    if plan.settings.store.shared:
+        if plan.is_final_save:
+            supervision.ask(messages.MayEnd())
+            source.pause.end_container(published.id)
+    if plan.settings.store.shared and not plan.save:
         entry = outbox.OutboxEntry(published.layout.path, container.pod, container.name)
         outbox.add(plan.settings, entry)
     return published
+
+
+def _lenders(store: Store, plan: CapturePlan, manifest: Manifest) -> list[Layout]:
+    if plan.save:
+        return [last.layout] if (last := save.earlier(plan)) else []
+    others = store.find(plan.container.pod.namespace)
+    return [other.layout for other in others if _may_share_packs(other, manifest)]
 
 
 def _may_share_packs(other: Snapshot, ours: Manifest) -> bool:

@@ -28,6 +28,7 @@ from warmpod.store import gc
 
 _LEAST_PATIENCE = 600
 _GPU_CALLS = 4
+_EXIT_WAIT = 60
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 
 
@@ -57,6 +58,13 @@ def room_for(folder: StateDir, plan: Plan, init: int, gpu_memory: int) -> Iterat
         loan.require_on_node(gpu_memory)
         loan.take(folder, plan, init, gpu_memory)
         yield
+
+
+def end_frozen(runc: Runc, init: int) -> None:
+    """Every process is killed first, because the others would outlive the first for a moment."""
+    processes.kill_all(processes.tree(init))
+    runc.kill()
+    runc.thaw()
 
 
 class Pause:
@@ -122,6 +130,15 @@ class Pause:
                 self._folder.undone(Undo.GPU_IN_FILES)
             if not self._runc.may_be_frozen:
                 self._folder.undone(Undo.THAW)
+
+    def end_container(self, save_id: str) -> None:
+        """Inside `held`. The program goes on elsewhere, so it must not run here again."""
+        self._folder.set(final_save=save_id)
+        steps.begin(Step.HAND_OVER, _EXIT_WAIT)
+        end_frozen(self._runc, self._init)
+        # The driver would be asked to bring back a process that is still exiting.
+        with suppress(ProcessLookupError):
+            processes.exits_within(self._init, _EXIT_WAIT)
 
     def _leave_gpus(
         self, stack: ExitStack, gpu: GpuState, cuda: tuple[int, ...], staged: str

@@ -60,7 +60,11 @@ def _wake(folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
 
 
 def _undo(folder: StateDir, plan: Plan, runc: Runc, init: int) -> None:
-    owed = folder.read_state().undo
+    state = folder.read_state()
+    owed = state.undo
+    if state.final_save:
+        pause.end_frozen(runc, init)
+        return
     if Undo.THAW in owed:
         runc.thaw()
         if Undo.GPU_IN_FILES in owed:

@@ -31,8 +31,8 @@ from warmpod.shim.workload.hooks import Hooks
 from warmpod.shim.workload.verify import SourceCheck
 from warmpod.snapshot import hazards, inputs, ondisk
 from warmpod.snapshot.manifest import (
-    FORMAT,
     RULES,
+    WITH_GPU_MAP,
     WITHOUT_GPU_MAP,
     Fetched,
     Finding,
@@ -81,11 +81,11 @@ class SourceContainer:
     ) -> None:
         self._folder, self._plan, self._supervision, self._init = folder, plan, supervision, init
         self._is_on_demand = plan.on_demand is not None
-        self._parent = _parent(folder, plan) if self._is_on_demand else None
+        self._parent = _parent(folder, plan) if self._is_on_demand and not plan.save else None
         runc, addresses = Runc(folder), plan.container.addresses
         self._oom_score = oom_score.read(init)
         self.clock = Clock()
-        self._pause_began = self._paused = 0.0
+        self._pause_began = 0.0
         self.hooks = Hooks(folder, plan, runc, init)
         self.check = SourceCheck(self.hooks, plan)
         self.pause = Pause(folder, plan, runc, init)
@@ -118,6 +118,9 @@ class SourceContainer:
             self._post_start = PostStartWatch(folder, plan, init, pod, self.files.watcher)
 
     def _give_way(self) -> None:
+        # That of another container in the pod, which is being stopped too.
+        if self._plan.is_final_save:
+            return
         self._supervision.cancel("the kubelet called a lifecycle hook of the pod")
         self._supervision.say(messages.Terminating())
 
@@ -134,28 +137,40 @@ class SourceContainer:
         self._fetched = verdict.fetched
         yield from verdict.findings
 
-    def take(self, staged: Layout, sink: PageSink | None) -> Manifest:
+    def take(self, staged: Layout, sink: PageSink | None, paused: ExitStack) -> Manifest:
+        """After a final save, the container stays frozen until `paused` is closed."""
         plan, container, capture = self._plan, self._plan.container, self._plan.capture
         fingerprint = plan.fingerprint
         cold_start = self._cold_start()
         clock = self.clock = Clock()
-        with self._probes_covered(), locked(self._folder.lock) as lock:
-            hazards.require_safe(callers := self.gate.findings(), plan.accept)
-            steps.begin(Step.HOOKS, self.hooks.time_limit(capture.warmup))
-            self.hooks.recognise_engine()
-            self.hooks.run("warmup", capture.warmup)
-            engine = self.hooks.gpu_sharing()
-            self._supervision.check()
-            with self.check.around_pause(self._is_back_on_gpu), self._prepared() as gpu_use:
-                steps.begin(Step.REHEARSE)
-                reached = self._reached = self.hooks.agents.rehearse()
-                if not self._is_on_demand:
-                    others = identity.busy(self._init, reached)
-                    misses = self.hooks.agents.misses(self.pause.command, others)
-                    # No agent has seen what the hook looked for.
-                    self.files.misses = None if container.post_start else misses
-                clock("hooks")
-                gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine)
+        paused.enter_context(self._probes_covered())
+        lock = paused.enter_context(locked(self._folder.lock))
+        hazards.require_safe(callers := self.gate.findings(), plan.accept)
+        steps.begin(Step.HOOKS, self.hooks.time_limit(capture.warmup))
+        self.hooks.recognise_engine()
+        self.hooks.run("warmup", capture.warmup)
+        engine = self.hooks.gpu_sharing()
+        self._supervision.check()
+        # A program that is at work gives another answer each time.
+        if not plan.save:
+            paused.enter_context(self.check.around_pause(self._is_back_on_gpu))
+        gpu_use = paused.enter_context(self._prepared())
+        steps.begin(Step.REHEARSE)
+        reached = self._reached = self.hooks.agents.rehearse()
+        if not self._is_on_demand:
+            others = identity.busy(self._init, reached)
+            misses = self.hooks.agents.misses(self.pause.command, others)
+            # No agent has seen what the hook looked for.
+            self.files.misses = None if container.post_start else misses
+        clock("hooks")
+        frozen = paused.enter_context(ExitStack())
+        gpu, pids, surveyed, repairs = self._dump(staged, sink, lock, engine, frozen)
+        if not plan.is_final_save:
+            frozen.close()
+        clock("resume")
+        pause_seconds = time.monotonic() - self._pause_began
+        if not plan.is_final_save:
+            paused.close()
         clock("hooks")
         if self._calls:
             self._calls.close()
@@ -169,7 +184,7 @@ class SourceContainer:
         hazards.require_safe(findings, plan.accept)
         variables = {name for reads in reached.values() for name in reads}
         return Manifest(
-            format=FORMAT if gpu.has_map else WITHOUT_GPU_MAP,
+            format=WITH_GPU_MAP if gpu.has_map else WITHOUT_GPU_MAP,
             created=time.time(),
             donor=container.pod.name,
             controller=container.controller,
@@ -184,7 +199,7 @@ class SourceContainer:
             name=plan.on_demand or "",
             host=fingerprint.host,
             cold_start_seconds=round(cold_start, 3),
-            pause_seconds=round(self._paused, 3),
+            pause_seconds=round(pause_seconds, 3),
             phases=clock.phases,
             gpu=_with_room_for(gpu, gpu_use),
             engine=self.hooks.engine,
@@ -256,37 +271,41 @@ class SourceContainer:
         return start_up.seconds
 
     def _dump(
-        self, staged: Layout, sink: PageSink | None, lock: int, engine: EngineReport
+        self,
+        staged: Layout,
+        sink: PageSink | None,
+        lock: int,
+        engine: EngineReport,
+        frozen: ExitStack,
     ) -> tuple[GpuState, dict[int, int], list[Finding], Repairs]:
         files = staged.path if sink else ""
-        with self._slot(), self.pause.held(engine, self._before_pause, staged=files) as gpu:
-            self._supervision.check()
-            pids = processes.by_inner_pid(self._init)
-            if self._folder.read_state().loan:
-                self._oom_score = oom_score.FIRST_TO_GO
-            randomness.expire_openssl(pids.values())
-            self.files.settle()
-            if self._post_start:
-                self._hook_findings = self._post_start.findings(
-                    self.files.usages, self.pause.rootfs
-                )
-                hazards.require_safe(self._hook_findings, self._plan.accept)
-            self.clock("pause")
-            findings, repairs = self._survey.when_frozen()
-            if not self._is_on_demand:
-                findings += audit.files_read(self._plan.capture, self.files.usages)
-                hazards.require_safe(findings, self._plan.accept)
-            self.clock("survey")
-            with sink.running() if sink else nullcontext():
-                self.pause.dump(staged.images, lock)
-            self.clock("dump")
-            # The pages of a cancelled dump were thrown away.
-            self._supervision.check()
-            self.pause.begin(Step.SAVE_FILES)
-            self.files.save(staged, images.second_names(staged.images), bool(self._fetched))
-            self.clock("files")
-        self.clock("resume")
-        self._paused = time.monotonic() - self._pause_began
+        # The pods of a drained node cannot wait for each other.
+        if not self._plan.is_final_save:
+            frozen.enter_context(self._slot())
+        gpu = frozen.enter_context(self.pause.held(engine, self._before_pause, staged=files))
+        self._supervision.check()
+        pids = processes.by_inner_pid(self._init)
+        if self._folder.read_state().loan:
+            self._oom_score = oom_score.FIRST_TO_GO
+        randomness.expire_openssl(pids.values())
+        self.files.settle()
+        if self._post_start:
+            self._hook_findings = self._post_start.findings(self.files.usages, self.pause.rootfs)
+            hazards.require_safe(self._hook_findings, self._plan.accept)
+        self.clock("pause")
+        findings, repairs = self._survey.when_frozen()
+        if not self._is_on_demand:
+            findings += audit.files_read(self._plan.capture, self.files.usages)
+            hazards.require_safe(findings, self._plan.accept)
+        self.clock("survey")
+        with sink.running() if sink else nullcontext():
+            self.pause.dump(staged.images, lock)
+        self.clock("dump")
+        # The pages of a cancelled dump were thrown away.
+        self._supervision.check()
+        self.pause.begin(Step.SAVE_FILES)
+        self.files.save(staged, images.second_names(staged.images), bool(self._fetched))
+        self.clock("files")
         return gpu, pids, findings, repairs
 
     def _before_pause(self) -> None:

@@ -10,7 +10,7 @@ from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.api.settings import Floor
 from warmpod.lifecycle import steps
-from warmpod.lifecycle.plan import Plan, RestorePlan
+from warmpod.lifecycle.plan import RestorePlan
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import atomicfile, trees
@@ -143,12 +143,13 @@ def _require_no_mounts(volume: Volume, entries: list[Entry]) -> None:
 
 
 def _needed(
-    root: int, volume: Volume, entries: list[Entry], saved: VolumeInputs, plan: Plan
+    root: int, volume: Volume, entries: list[Entry], saved: VolumeInputs, plan: RestorePlan
 ) -> list[Entry]:
     """An entry may replace only what the source pod replaced. The rest may be a user's data."""
     outcomes = {os.fsdecode(path): checksum for path, checksum in saved.results.items()}
     replaced = {os.fsdecode(item.path) for item in saved.inputs}
-    leftovers = plan.container.attempt and volume.kind is VolumeKind.SHM
+    # The files of a resumed program replace whatever its init containers have made again.
+    leftovers = plan.is_resume or (plan.container.attempt and volume.kind is VolumeKind.SHM)
     needed = []
     for entry in entries:
         path = changes.path_of(entry)

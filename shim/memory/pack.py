@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pyfastcdc import FastCDC
 
 from warmpod.api.settings import Compress
-from warmpod.linux import page_cache, parallel
+from warmpod.linux import atomicfile, page_cache, parallel
 from warmpod.linux.syscalls import closing
 from warmpod.shim.memory import compression, process_memory, segments
 from warmpod.shim.memory.dedup import Dedup
@@ -140,7 +140,7 @@ class _Packer:
 
 def _write_pack(path: str, parts: list[bytes | memoryview]) -> None:
     """In one call, so that the page cache takes huge pages, which the loader maps far quicker."""
-    with open(path, "xb") as file:
+    with atomicfile.writing(path) as file:
         written = os.writev(file.fileno(), parts)
         for part in parts:
             file.write(part[written:])

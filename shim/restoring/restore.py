@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from warmpod.api import probes
-from warmpod.api.errors import SnapshotError
+from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Event, Outcome, Reason
 from warmpod.api.units import format_duration
 from warmpod.gpu import device_files, loan
@@ -209,6 +209,12 @@ def _restored(
 ) -> Outcome:
     name = os.path.basename(layout.path)
     detail = f"Restored from snapshot {name} in {format_duration(sum(phases.values()))}"
+    if manifest.save:
+        age = format_duration(max(0, time.time() - manifest.created))
+        took = format_duration(sum(phases.values()))
+        detail = (
+            f"Resumed from save {name} in {took}, as pod {printable(manifest.donor)} was {age} ago"
+        )
     if manifest.cold_start_seconds:
         detail += f"; its cold start took {format_duration(manifest.cold_start_seconds)}"
     sequel = " ".join((*notes, f"Phases: {described(phases)}. {manifest.engine or ''}")).strip()
@@ -220,12 +226,13 @@ def _restored(
         phases=phases,
         size=manifest.size,
         fetched=fetched,
+        is_resume=manifest.save is not None,
         cold_start_seconds=manifest.cold_start_seconds,
     )
 
 
 def _caveats(layout: Layout, manifest: Manifest, accepted: tuple[str, ...]) -> Iterator[Outcome]:
-    """Only a snapshot of an earlier release has any."""
+    """Only a save, or a snapshot of an earlier release, has any."""
     if found := hazards.unchecked(manifest.audit, accepted):
         name = os.path.basename(layout.path)
         detail = " ".join(f"({finding.kind}) {finding.what}" for finding in found).rstrip(".")

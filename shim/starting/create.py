@@ -16,7 +16,7 @@ from warmpod.api.events import Reason
 from warmpod.api.units import format_duration
 from warmpod.gpu import job_file
 from warmpod.lifecycle import steps
-from warmpod.lifecycle.plan import CapturePlan, ColdPlan, RestorePlan
+from warmpod.lifecycle.plan import CapturePlan, ColdPlan, Plan, RestorePlan
 from warmpod.lifecycle.state import Phase, replace
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
@@ -59,8 +59,12 @@ def by_plan(folder: StateDir, runc: Runc, link: WrapperLink | None) -> bool:
     if isinstance(plan, ColdPlan) or folder.read_state().phase is not Phase.PLANNED:
         if link:
             return False
-        spec.write(launch.bundle, spec.for_cold_start(original, folder, plan))
-        runc.create()
+        if isinstance(plan, ColdPlan) and plan.fingerprint and plan.container.lineage:
+            agents.prepare(folder, plan)
+            _create_with_agent(folder, plan, runc, original)
+        else:
+            spec.write(launch.bundle, spec.for_cold_start(original, folder, plan))
+            runc.create()
         return True
     try:
         agents.prepare(folder, plan)
@@ -99,12 +103,16 @@ def _restore(
     journal.close(folder)
 
 
-def _create_for_capture(folder: StateDir, plan: CapturePlan, runc: Runc, original: Spec) -> None:
+def _create_with_agent(folder: StateDir, plan: Plan, runc: Runc, original: Spec) -> None:
     spec.write(runc.launch.bundle, spec.for_snapshot(original, folder, plan))
     site_hook.install(spec.rootfs(original, runc.launch.bundle))
     init = runc.create()
     if plan.container.has_cuda_job:
         job_file.create(init, plan.settings.gpu.driver_root)
+
+
+def _create_for_capture(folder: StateDir, plan: CapturePlan, runc: Runc, original: Spec) -> None:
+    _create_with_agent(folder, plan, runc, original)
     # The container has not run yet. The capture closes the gate and starts watching its files.
     with socket.socket(socket.AF_UNIX) as capture:
         capture.settimeout(_CAPTURE_SET_UP)

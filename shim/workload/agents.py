@@ -92,7 +92,9 @@ def telling_values(plan: CapturePlan) -> dict[str, str]:
 
 def _write_orders(folder: StateDir, plan: Plan, **more: object) -> None:
     orders = {**_identity(plan), "has_gpus": bool(plan.container.gpus), **more}
-    if isinstance(plan, CapturePlan):
+    is_save = isinstance(plan, CapturePlan) and plan.save is not None
+    orders["is_same_program"] = is_save or (isinstance(plan, RestorePlan) and plan.is_resume)
+    if isinstance(plan, CapturePlan) and not is_save:
         capture = plan.capture
         orders["watched"] = capture.downward_env + capture.recurring_env + capture.service_env
         orders["addresses"] = plan.container.addresses

@@ -39,6 +39,8 @@ NAMES = (
     "accept",
     "sleep-after",
     "sleep-to",
+    "resume",
+    "save-every",
 )
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
@@ -70,6 +72,8 @@ class Mode(Enum):
     RESTORE = "restore"
     CAPTURE = "capture"
     OFF = "off"
+    # No word asks for this. The pod has warmpod.io/resume, and uses no snapshot.
+    RESUME = "resume"
 
 
 class Depth(Enum):
@@ -80,7 +84,7 @@ class Depth(Enum):
 
 
 _MODES = (
-    {mode.value: mode for mode in Mode}
+    {mode.value: mode for mode in Mode if mode is not Mode.RESUME}
     | dict.fromkeys(("true", "yes", "on", "enabled"), Mode.AUTO)
     | dict.fromkeys(("false", "no", "disabled"), Mode.OFF)
 )
@@ -151,6 +155,19 @@ class Annotations(msgspec.Struct, frozen=True):
     """
     sleep_to: Depth = Depth.RAM
     """`ram`, the default, or `disk`: where a sleeping container's memory waits."""
+    resume: bool = False
+    """`auto` saves the container when its pod is evicted, preempted or deleted, and the pod that
+    takes its place goes on from there. It needs no other annotation. The default is `off`.
+    """
+    save_every: float = 0
+    """With `resume`, the container is also saved this often while it runs, in case its node dies.
+    It takes 1 s to 1 day, with a unit: `30m` or `2h`.
+    """
+
+    @property
+    def may_restore(self) -> bool:
+        """From a snapshot, which a save is not."""
+        return self.mode in (Mode.AUTO, Mode.RESTORE)
 
 
 def are_present(annotations: Mapping[str, str]) -> bool:
@@ -173,6 +190,9 @@ def read(annotations: Mapping[str, str]) -> tuple[Annotations | None, dict[str, 
         if key.lower().startswith(PREFIX)
     }
     if not given or _MODES.get(given.get("snapshot", "").lower()) is Mode.OFF:
+        return None, {}
+    has_no_use = given.keys().isdisjoint(("snapshot", "from"))
+    if has_no_use and _MODES.get(given.get("resume", "").lower()) is Mode.OFF:
         return None, {}
     problems = {}
     for name, value in sorted(given.items()):
@@ -206,6 +226,9 @@ def _mode(given: Mapping[str, str]) -> Mode:
     if "snapshot" not in given:
         if given.get("from"):
             return Mode.RESTORE
+        # Each has a message of its own if it is wrong.
+        if "resume" in given or "save-every" in given:
+            return Mode.RESUME
         raise _bad(f"{PREFIX}{min(given)} has no effect without {PREFIX}snapshot: auto")
     word = given["snapshot"]
     if word.lower() not in _MODES:
@@ -246,6 +269,18 @@ def _depth(given: Mapping[str, str]) -> Depth:
         return Depth((word := given["sleep-to"]).lower())
     except ValueError:
         raise _bad(f"{PREFIX}sleep-to cannot be {quoted(word)}; it takes ram or disk") from None
+
+
+def _resume(word: str) -> bool:
+    if (mode := _MODES.get(word.lower())) not in (Mode.AUTO, Mode.OFF):
+        raise _bad(f"{PREFIX}resume cannot be {quoted(word)}; it takes auto or off")
+    return mode is Mode.AUTO
+
+
+def _save_every(given: Mapping[str, str], name: str) -> float:
+    if "resume" not in given:
+        raise _bad(f"{PREFIX}{name} has no effect without {PREFIX}resume: auto")
+    return _duration(name, given[name], 1)
 
 
 def _kinds(items: tuple[str, ...]) -> tuple[str, ...]:
@@ -364,4 +399,6 @@ _READERS: dict[str, Callable[[Mapping[str, str], str], object]] = {
     "accept": lambda given, name: _kinds(_items(given, name)),
     "sleep-after": lambda given, name: _duration(name, given[name], 30),
     "sleep-to": lambda given, _: _depth(given),
+    "resume": lambda given, name: _resume(given[name]),
+    "save-every": _save_every,
 }

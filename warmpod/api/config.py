@@ -21,8 +21,10 @@ _LONG_TIMEOUTS = (
     "capture.ready_timeout",
     "gpu.timeout",
     "restore.timeout",
+    "resume.wait",
     "sleep.wake_timeout",
 )
+_LIFETIMES = ("store.expire_after", "resume.keep")
 _BARE_SHARE = re.compile(r"(?m)^([ \t]*(?:\w+\.)?(?:min_free|max_loan)[ \t]*=[ \t]*)([0-9.]+ ?%)")
 
 
@@ -137,7 +139,7 @@ def _likely_meaning(key: str, written: object) -> str:
     except ValueError:
         return ""
     is_duration = KEYS[key][1].form == "duration"
-    if unit == "m" and is_duration and (key == "store.expire_after" or "M" in str(written)):
+    if unit == "m" and is_duration and (key in _LIFETIMES or "M" in str(written)):
         return f'"{number:g}min" for minutes, or "{30 * number:g}d" for months'
     if unit or not number:
         return ""
@@ -145,7 +147,7 @@ def _likely_meaning(key: str, written: object) -> str:
         size = f'"{number:g}Gi"'
         likely = f'"{100 * number:g}%"' if number < 1 else f'"{number:g}%" or {size}'
         return likely if number < 100 else size
-    if key == "store.expire_after" and number < 3600:
+    if key in _LIFETIMES and number < 3600:
         return f'"{number:g}d" or "{number:g}s"'
     return f'"{number:g}m" or "{number:g}s"' if key in _LONG_TIMEOUTS and number < 60 else ""
 

@@ -7,10 +7,13 @@ import msgspec
 
 class Event(Enum):
     RESTORED = "SnapshotRestored"
-    """The container was restored. The event names each probe setting that still costs time."""
+    """The container was restored, or has resumed from a save. The event names each probe setting
+    that still costs time.
+    """
     CAVEAT = "SnapshotCaveat"
-    """The pod names a snapshot of an earlier release, which holds state that is no longer allowed.
-    To silence a kind of finding, list it in `warmpod.io/accept`.
+    """A resumed program has lost something in its move, such as a connection. Or the pod names a
+    snapshot of an earlier release, which holds state that is no longer allowed. To silence a kind
+    of finding, list it in `warmpod.io/accept`.
     """
     MISS = "SnapshotMiss"
     """The container started cold, because no snapshot fits. The event says how it differs from the
@@ -32,6 +35,10 @@ class Event(Enum):
     """This pod's snapshot was uploaded to the shared store."""
     NOT_SHARED = "SnapshotNotShared"
     """The upload failed. If the store was at fault, the node keeps trying."""
+    SAVED = "Saved"
+    """The container was saved for the pod that takes its place."""
+    NOT_SAVED = "NotSaved"
+    """A save was skipped or failed. The container keeps running, or is stopped as usual."""
     ASLEEP = "Asleep"
     """The container fell asleep. It is posted at most once a minute."""
     NOT_ASLEEP = "NotAsleep"
@@ -163,6 +170,10 @@ class Reason(Enum):
     """
     FILES_NOT_SAVED = "FilesNotSaved"
     """A file that the container changed cannot be saved."""
+    GRACE_TOO_SHORT = "GraceTooShort"
+    """A save would take longer than the pod's grace period. The event gives one that is enough."""
+    NO_SUCCESSOR = "NoSuccessor"
+    """No pod could go on from a save. The pod's owner is deleted, or another pod has its place."""
     INTERRUPTED = "Interrupted"
     """The pod, one of its processes or warmpod was stopped during the work, or checking the files
     on volumes took too long.
@@ -216,6 +227,8 @@ ADVICE = {
     Reason.MEMORY_LIMIT: "Raise the container's memory limit.",
     Reason.DUMP_FAILED: "The workloads page of the manual lists what cannot be saved.",
     Reason.FILES_NOT_SAVED: "Move that file to a persistent volume, or into the image.",
+    Reason.GRACE_TOO_SHORT: "",
+    Reason.NO_SUCCESSOR: "",
     Reason.INTERRUPTED: "The next pod will try again.",
     Reason.INTERNAL_ERROR: _READ_THE_LOG,
 }
@@ -226,6 +239,7 @@ _OPENING = {
     Event.NOT_CAPTURED: "No snapshot was captured",
     Event.SET_ASIDE: "Set a snapshot aside",
     Event.NOT_SHARED: "The snapshot is on this node alone",
+    Event.NOT_SAVED: "It is not saved",
     Event.NOT_ASLEEP: "It could not fall asleep",
     Event.WAKE_FAILED: "It could not wake, and is restarted",
 }
@@ -235,11 +249,20 @@ _EXPECTED = (
     Reason.SNAPSHOT_TOO_OLD,
     Reason.CAPTURE_REQUESTED,
     Reason.CAPTURE_IN_PROGRESS,
+    Reason.NO_SUCCESSOR,
 )
 # A container can have any number of these.
-RECURRING = (Event.ASLEEP, Event.AWAKE, Event.KEPT_AWAKE)
+RECURRING = (Event.ASLEEP, Event.AWAKE, Event.KEPT_AWAKE, Event.SAVED, Event.NOT_SAVED)
 # For a sleep, the advice on other reasons would speak of snapshots.
 _SLEEP_REASONS = (Reason.DISK_FULL, Reason.MEMORY_LIMIT, Reason.GPU_FULL, Reason.INTERNAL_ERROR)
+# For a save, the advice on these would.
+_ABOUT_SNAPSHOTS = (
+    Reason.UNSUPPORTED,
+    Reason.INTERRUPTED,
+    Reason.RESTARTED,
+    Reason.CAPTURE_IN_PROGRESS,
+    Reason.LOAD_FAILED,
+)
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -262,6 +285,8 @@ class Outcome(msgspec.Struct, frozen=True):
     has_restarted: bool = False
     # For a backoff: why the last capture failed.
     cause: Reason | None = None
+    # For a restore: it was that of a save.
+    is_resume: bool = False
 
     @property
     def is_warning(self) -> bool:
@@ -275,4 +300,6 @@ class Outcome(msgspec.Struct, frozen=True):
         restart = "The restore failed late, so the container is restarted." * self.has_restarted
         is_sleep = self.event in (Event.NOT_ASLEEP, Event.WAKE_FAILED)
         advice = "" if is_sleep and self.reason not in _SLEEP_REASONS else ADVICE[self.reason]
+        if self.event is Event.NOT_SAVED and self.reason in _ABOUT_SNAPSHOTS:
+            advice = ""
         return " ".join(filter(None, (cause, restart, advice, self.sequel)))

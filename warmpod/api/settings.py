@@ -121,7 +121,7 @@ class StoreSettings(msgspec.Struct, frozen=True):
     timeout: Duration = 3
     """How long a pod waits for a shared store to answer."""
     lease: Duration = 60
-    """How soon another node may capture a workload after the source pod's node dies."""
+    """How soon after a node's death another may capture its workload, or use its periodic save."""
     retention_check: Duration = 120
     """How often the node looks for deleted namespaces."""
 
@@ -166,6 +166,21 @@ class SleepSettings(msgspec.Struct, frozen=True):
     """How long a waking container waits for a full GPU before a busy one must give way."""
     wake_timeout: Duration = 300
     """How long a waking container may wait for room in all. It is then restarted."""
+
+
+class ResumeSettings(msgspec.Struct, frozen=True):
+    wait: Duration = 900
+    """How long a pod may wait for its save to be made and fetched. It then starts cold."""
+    keep: Annotated[float, Rule("duration", 'a duration of at least "1m", such as "7d"', 60)] = (
+        7 * 86400
+    )
+    """How long a save is kept if no pod goes on from it."""
+    upload_rate: Annotated[
+        int, Rule("size", 'a size of at least "1Mi", such as "250MB"', 1 << 20)
+    ] = 100 << 20
+    """What this node can upload to the shared store in a second. A save that would outlast the
+    grace period at this rate is not begun.
+    """
 
 
 class MemorySettings(msgspec.Struct, frozen=True):
@@ -241,6 +256,7 @@ class Settings(msgspec.Struct, frozen=True):
     capture: CaptureSettings = CaptureSettings()
     restore: RestoreSettings = RestoreSettings()
     sleep: SleepSettings = SleepSettings()
+    resume: ResumeSettings = ResumeSettings()
     memory: MemorySettings = MemorySettings()
     gpu: GpuSettings = GpuSettings()
 

@@ -12,7 +12,7 @@ from warmpod.api.annotations import PREFIX, Annotations, Mode
 from warmpod.api.errors import SnapshotError, printable, quoted
 from warmpod.api.events import Reason
 from warmpod.cli.manifests import TEMPLATE_PATHS, Path, Template
-from warmpod.cri_proxy.planning import blockers, choice, environment, head_start
+from warmpod.cri_proxy.planning import blockers, choice, environment, head_start, lineage
 from warmpod.cri_proxy.planning.podspec import PodSpec
 
 _ANNOTATIONS = ("metadata", "annotations")
@@ -38,7 +38,7 @@ class Review(msgspec.Struct, frozen=True):
     line: int
     kind: str
     name: str
-    # auto, restore, capture or off. None if nothing in the workload mentions warmpod.
+    # auto, restore, capture, resume or off. None if nothing in the workload mentions warmpod.
     mode: Mode | None
     containers: list[str]
     remarks: list[Remark]
@@ -74,7 +74,10 @@ def of(file: str, template: Template) -> Review:
         names = [] if problems.get("containers") else _chosen(pod, request)
         found += _of_workload(template, pod, request, ours)
         for name in names:
-            found += (*_caveats(pod, name, request), *_delays(pod, name))
+            if request.resume:
+                found += _of_resume(template, pod, name, ours)
+            if request.mode is not Mode.RESUME:
+                found += (*_caveats(pod, name, request), *_delays(pod, name))
     remarks = {Remark(template.line(*path), _sentence(text), grade) for grade, path, text in found}
     for key, line in template.outer_annotations.items():
         if key.lower().startswith(PREFIX) and key not in texts:
@@ -107,7 +110,10 @@ def _blockers(pod: PodSpec, request: Annotations, keys: dict[str, str]) -> _Foun
         path: Path = ("spec", *blocker.path)
         if blocker.reason is Reason.BAD_ANNOTATION:
             path = (*_ANNOTATIONS, keys["containers"])
-        if blocker.reason is not Reason.NO_READY_SIGNAL or request.mode is not Mode.RESTORE:
+        if blocker.reason is not Reason.NO_READY_SIGNAL or request.mode in (
+            Mode.AUTO,
+            Mode.CAPTURE,
+        ):
             yield RemarkGrade.BLOCKER, path, f"{blocker.what}. {blocker.fix}".strip()
 
 
@@ -120,7 +126,7 @@ def _of_workload(
     if template.kind not in TEMPLATE_PATHS:
         text = f"an operator makes the pods of a {template.kind}, and may add a command or probes."
         yield RemarkGrade.CAVEAT, (), f"{text} {_CHECK_A_POD}"
-    if template.kind in _SETS:
+    if template.kind in _SETS and request.mode is not Mode.RESUME:
         yield RemarkGrade.CAVEAT, (), "each member has its own snapshot, and so starts cold once."
     if pod.spec.get("hostIPC"):
         text = (
@@ -128,6 +134,18 @@ def _of_workload(
             " node's /dev/shm. Remove hostIPC, and mount an emptyDir at /dev/shm."
         )
         yield RemarkGrade.CAVEAT, ("spec", "hostIPC"), text
+
+
+def _of_resume(template: Template, pod: PodSpec, name: str, keys: dict[str, str]) -> _Found:
+    # An operator's pods may belong to a StatefulSet or a Job, as those of a Notebook do.
+    kind = template.kind if template.kind in TEMPLATE_PATHS else ""
+    controller = {"Pod": "", "PodTemplate": "", "CronJob": "Job"}.get(kind, kind)
+    if problem := lineage.obstacle(pod, name, controller):
+        yield RemarkGrade.BLOCKER, (*_ANNOTATIONS, keys["resume"]), f"{problem}."
+    if "terminationGracePeriodSeconds" not in pod.spec:
+        text = "the default grace period of 30 s is enough to save about 2 GiB."
+        fix = "For more, set terminationGracePeriodSeconds."
+        yield RemarkGrade.CAVEAT, (*_ANNOTATIONS, keys["resume"]), f"{text} {fix}"
 
 
 def _caveats(pod: PodSpec, name: str, request: Annotations) -> _Found:

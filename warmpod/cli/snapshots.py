@@ -168,7 +168,11 @@ def _chosen_shared(settings: Settings, arguments: argparse.Namespace) -> list[st
 
 def _note(snapshot: Snapshot) -> str:
     manifest = snapshot.manifest
-    label = manifest and manifest.is_on_demand and (manifest.name or "on demand")
+    label = (
+        manifest
+        and manifest.is_on_demand
+        and (manifest.name or ("save" if manifest.save else "on demand"))
+    )
     source = manifest and manifest.promoted_from and f"from {printable(manifest.promoted_from)}"
     return ", ".join(filter(None, (label or "", source or "", "pinned" * snapshot.is_pinned)))
 
@@ -186,6 +190,7 @@ def summary(snapshot: Snapshot) -> dict[str, Any]:
         "created": output.timestamp(snapshot.manifest.created) if snapshot.manifest else None,
         "image": snapshot.manifest.image if snapshot.manifest else None,
         "name": (snapshot.manifest and snapshot.manifest.name) or None,
+        "save": bool(snapshot.manifest and snapshot.manifest.save),
         "on_demand": bool(snapshot.manifest and snapshot.manifest.is_on_demand),
         "pinned": snapshot.is_pinned,
         "workload": brief.workload or None,

@@ -107,12 +107,13 @@ class Agent:
         if "task" in orders:
             self._begin(*orders["task"])
         elif orders["restored"]:
-            self._renew(orders["environment"])
+            self._renew(orders["environment"], orders.get("is_same_program", False))
             self._answer("renewed")
         elif orders.get("rehearsal", self._last_rehearsal) != self._last_rehearsal:
             # A restored process can be captured in its turn.
             self._is_renewed = False
-            self._seeds.find()
+            if not orders.get("is_same_program", False):
+                self._seeds.find()
             self._ids.find()
             taken = self._names.taken(self._engines.vouched())
             token = [f"{TOKEN}="] if self._ids.has_generated_token else []
@@ -136,10 +137,11 @@ class Agent:
         line.close()
         return sent > 0
 
-    def _renew(self, environment: dict[str, str]) -> None:
+    def _renew(self, environment: dict[str, str], is_same_program: bool) -> None:
         if not self._is_renewed:
             self._names.refresh(self._given, environment)
-            self._seeds.renew()
+            if not is_same_program:
+                self._seeds.renew()
             self._ids.renew(self._given, environment)
             ids.keep_socket_owners(self._source()["socket_owners"])
             clocks.renew()

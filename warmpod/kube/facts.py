@@ -51,6 +51,17 @@ def living_namespace(api: Api, name: str) -> str | None:
     return ""
 
 
+def is_deleted(get: Get, path: str, uid: str) -> bool:
+    """Whether the API server says so of that object. Without the chart, a node may not ask."""
+    try:
+        metadata = get(path)["metadata"] if path else {"uid": uid}
+    except ApiError as error:
+        if error.code not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+            raise
+        return error.code == HTTPStatus.NOT_FOUND
+    return metadata["uid"] != uid or "deletionTimestamp" in metadata
+
+
 def secret(get: Get, namespace: str, name: str) -> dict[str, str]:
     """A digest of each value, by SECRET/KEY. Empty if there is no such Secret."""
     try:

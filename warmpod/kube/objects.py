@@ -38,6 +38,7 @@ class Listed(_Part, frozen=True):
     restores: int = 0
     name: str = ""
     is_pinned: bool = False
+    is_save: bool = False
     labels: dict[str, str] = {}
 
 

@@ -48,6 +48,16 @@ class MayPublish(_Message, frozen=True):
     pass
 
 
+class Staged(_Message, frozen=True):
+    """A save has been dumped, and its packs will appear in this directory."""
+
+    path: str
+
+
+class MayEnd(_Message, frozen=True):
+    """Answered once the save has been uploaded. The worker then ends the container."""
+
+
 class Terminating(_Message, frozen=True):
     """The kubelet's HTTP lifecycle hook has arrived, and is waiting at the gate."""
 
@@ -71,5 +81,7 @@ class Proceed(_Message, frozen=True):
     """The supervisor's answer to a Question."""
 
 
-Question = MayPause | MayFreeze | MayPublish
-FromWorker = Alive | Progress | Listening | Question | Thawed | Resumed | Terminating | Done
+Question = MayPause | MayFreeze | MayPublish | MayEnd
+FromWorker = (
+    Alive | Progress | Listening | Question | Thawed | Resumed | Staged | Terminating | Done
+)

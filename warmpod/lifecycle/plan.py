@@ -51,6 +51,29 @@ class Sleep(msgspec.Struct, frozen=True, kw_only=True):
     metrics_path: str = ""
 
 
+class Lineage(msgspec.Struct, frozen=True, kw_only=True):
+    """A container with warmpod.io/resume, and those in later pods that take its place."""
+
+    digest: str
+    owner_path: str
+    owner_uid: str
+    # In seconds. See LedgerEntry for the second.
+    save_every: float
+    notice: float
+
+
+class SaveOrder(msgspec.Struct, frozen=True, kw_only=True):
+    # For a save in place of a stop: when it must have ended, on the monotonic clock.
+    deadline: float | None = None
+    grace: float = 0
+    # The id of the container's last save.
+    earlier: str = ""
+
+    @property
+    def is_final(self) -> bool:
+        return self.deadline is not None
+
+
 class Container(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     name: str
@@ -86,6 +109,7 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     after_restore: Probe | None = None
     verify: Probe | None = None
     sleep: Sleep | None = None
+    lineage: Lineage | None = None
 
 
 class LivenessProbes(msgspec.Struct, frozen=True):
@@ -176,6 +200,11 @@ class CapturePlan(BasePlan, frozen=True, kw_only=True, tag="capture"):
     capture: CaptureOptions
     # For a container that is running already: the name for its snapshot, which may be empty.
     on_demand: str | None = None
+    save: SaveOrder | None = None
+
+    @property
+    def is_final_save(self) -> bool:
+        return self.save is not None and self.save.is_final
 
 
 class Detach(msgspec.Struct, frozen=True):
@@ -207,15 +236,22 @@ class RestorePlan(BasePlan, frozen=True, kw_only=True, tag="restore"):
     head_start: float = 0
     # What the event adds, such as how long the pod waited for the snapshot.
     notes: tuple[str, ...] = ()
+    # The snapshot is a save, so the program is the same one and not a clone.
+    is_resume: bool = False
 
 
 KeyedPlan = CapturePlan | RestorePlan
 Plan = ColdPlan | CapturePlan | RestorePlan
 
 
+def kept_for_from(save: str) -> str:
+    return f"The save is kept, for a pod with warmpod.io/from: {save}."
+
+
 def failure_outcome(plan: Plan | None, failure: SnapshotError) -> Outcome | None:
     """What to report if the plan's start fails. A cold start has nothing to fall back from."""
     if isinstance(plan, RestorePlan):
         outcome = failure.outcome(Event.FALLBACK, os.path.basename(plan.snapshot))
-        return msgspec.structs.replace(outcome, fetched=plan.fetched)
+        sequel = kept_for_from(os.path.basename(plan.snapshot)) if plan.is_resume else ""
+        return msgspec.structs.replace(outcome, fetched=plan.fetched, sequel=sequel)
     return failure.outcome(Event.NOT_CAPTURED) if isinstance(plan, CapturePlan) else None

@@ -143,8 +143,15 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     gpu_use: tuple[int, ...] = ()
     gpu_claim: GpuClaim | None = None
     loan: Loan | None = None
-    # Whether the kubelet has begun to stop it. Noted only for a container that may sleep.
+    # Whether the kubelet has begun to stop it. Noted only if it may sleep or be saved.
     is_stopping: bool = False
+    # Whether it has written to its lineage's ledger, and whether its pod is going.
+    has_claimed: bool = False
+    is_disrupted: bool = False
+    # The ids of its latest periodic save, and of one in place of a stop. Once that one is noted,
+    # the container must never run again.
+    last_save: str = ""
+    final_save: str = ""
     # Whether a workload that uses the control directory has been told to go on.
     is_released: bool = False
     # Whether a worker has killed it. It may take a while to die.

@@ -31,6 +31,7 @@ class Step(Enum):
     PACK = "pack"
     TRIAL = "trial"
     PUBLISH = "publish"
+    HAND_OVER = "hand-over"
 
     RESTORE_FILES = "restore-files"
     RESTORE_PROCESSES = "restore-processes"

@@ -34,6 +34,16 @@ RENEWABLE = (OWN_NAME, "peer-call", "outside-connection", "token-read", "pod-fil
 # A running pod cannot be given more to accept. So a capture on demand only notes these, and the pod
 # that names the snapshot must accept them.
 OF_A_SERVING_POD = ("outside-connection", "shared-file", "random-state", "stale-environment")
+# A save goes on in one pod, so nothing is shared with another.
+OF_CLONES = (
+    *("random-state", "random-pool", "generated-token", "shared-file", "shared-socket"),
+    *("peer-call", "inbound-traffic", "files-unwatched", POST_START),
+)
+# No move to another pod can spare a program these. The resumed pod gets an event about them.
+OF_A_MOVE = (
+    *(OWN_NAME, "stale-environment", "outside-connection", "lost-data"),
+    *("file-identity", "shared-pages"),
+)
 # Snapshots of earlier releases have findings of these kinds, and pods that name them accept them.
 FORMER_KINDS = ("own-address", "process-times")
 

@@ -4,9 +4,9 @@ import msgspec
 
 from warmpod.snapshot.host import Gpu, Host
 
-FORMAT = 4
-# Only a snapshot with a GPU map needs format 4. Nodes with an earlier release can use any other.
-WITHOUT_GPU_MAP = 3
+FORMAT = 5
+# A snapshot has the lowest format that can hold it, so that earlier releases can use it.
+WITHOUT_GPU_MAP, WITH_GPU_MAP, SAVE_FORMAT = 3, 4, 5
 # Raise it when the survey begins to refuse what it let pass. Older snapshots are then used only by
 # pods that name them.
 RULES = 1
@@ -162,6 +162,20 @@ class Ties(msgspec.Struct, frozen=True, omit_defaults=True):
     unread: tuple[str, ...] = ()
 
 
+class Save(msgspec.Struct, frozen=True):
+    """What makes a snapshot the state of one program, which goes on in one other pod."""
+
+    lineage: str
+    # Where the API server has the pod's StatefulSet or Job, and its uid. Empty for a bare pod.
+    owner_path: str
+    owner_uid: str
+    expires: float
+    # When `kubectl rollout restart` was last run on the pod's template.
+    restarted_at: float
+    # Whether it was made for a shared store. Copies on nodes then go when that one does.
+    is_shared: bool
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = WITHOUT_GPU_MAP
     created: float
@@ -186,6 +200,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # Taken from a container that was serving. It is used only where it is named.
     is_on_demand: bool = False
     name: str = ""
+    save: Save | None = None
     host: Host
     cold_start_seconds: float
     pause_seconds: float

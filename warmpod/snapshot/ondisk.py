@@ -72,6 +72,11 @@ class Layout(msgspec.Struct, frozen=True):
     def pack(self, number: int) -> str:
         return f"{self.path}/{pack_name(number)}"
 
+    def packs(self) -> list[str]:
+        """Those that are complete, relative to the folder."""
+        names = os.listdir(self.memory) if os.path.isdir(self.memory) else []
+        return [f"{_MEMORY}/{name}" for name in names if name.isalnum()]
+
     def volume_changes(self, index: int) -> str:
         return os.path.join(self.path, f"volume-{index}.tar")
 

@@ -28,6 +28,7 @@ class Why(Enum):
     FLOOR = "under store.min_free"
     NAMESPACE = "namespace deleted"
     SECRET = "Secret changed"
+    OWNER = "owner deleted"
 
 
 class Item(msgspec.Struct, frozen=True):
@@ -35,7 +36,7 @@ class Item(msgspec.Struct, frozen=True):
     last_used: float
     # Sizes by inode, because snapshots share packs.
     files: dict[int, int]
-    # Pinned, in use, or a newer release's.
+    # Pinned, in use, a newer release's, or the only copy of a save.
     is_kept: bool
 
 
@@ -89,6 +90,7 @@ def survey(settings: Settings) -> list[Item]:
             last_used := found.last_used,
             _files(found.layout.path),
             found.is_pinned
+            or bool(found.manifest and found.manifest.save and not found.manifest.save.is_shared)
             or found.state is SnapshotState.NEWER
             or found.layout.path in used
             or (os.path.exists(found.layout.arrival) and 0 <= now - last_used < _GRACE),

@@ -2,12 +2,11 @@
 
 Each has a folder, `incoming/ID`, and a log beside it that the fetch keeps locked. After a heading,
 a line START-END says that those bytes are authenticated and written. They count through the
-snapshot's files, end to end in the order of their names. If the last line begins with !, the
+snapshot's files, as `extents` lays them out. If the last line begins with !, the
 fetch has failed, and the line says why. The log can outlast the folder.
 """
 
 import fcntl
-import itertools
 import os
 import threading
 import time
@@ -40,14 +39,24 @@ def failure_line(failure: SnapshotError) -> str:
 
 
 def extents(manifest: Manifest) -> dict[str, tuple[int, int]]:
-    """Where each file starts and ends among the snapshot's bytes."""
-    names = sorted(manifest.files)
-    ends = itertools.accumulate((manifest.files[name].size for name in names), initial=0)
-    return dict(zip(names, itertools.pairwise(ends), strict=True))
+    """Where each file starts and ends among the snapshot's bytes, in that order."""
+    found, end = {}, 0
+    for name in sorted(manifest.files, key=lambda name: (travels_alone(manifest, name), name)):
+        start = end + -end % SEGMENT if travels_alone(manifest, name) else end
+        end = start + manifest.files[name].size
+        found[name] = start, end
+    return found
+
+
+def travels_alone(manifest: Manifest, name: str) -> bool:
+    """A save's packs and large files have blobs of their own, which the next save can use again."""
+    is_large = ondisk.is_pack(name) or manifest.files[name].size >= 8 * SEGMENT
+    return manifest.save is not None and is_large
 
 
 class Received:
-    def __init__(self, size: int) -> None:
+    def __init__(self, manifest: Manifest) -> None:
+        size = max((end for _, end in extents(manifest).values()), default=0)
         self._segments = bytearray(-(-size // SEGMENT))
 
     def note(self, lines: Iterable[str]) -> None:
@@ -108,7 +117,7 @@ def pack_waiter(
 class _Follower:
     def __init__(self, log: int, manifest: Manifest, stall: float, until: float) -> None:
         self._log, self._stall, self._until = log, stall, until
-        self._extents, self._received = extents(manifest), Received(manifest.size)
+        self._extents, self._received = extents(manifest), Received(manifest)
         self._lock, self._position, self._latest = threading.Lock(), 0, list[str]()
         self._began = self._advanced = time.monotonic()
         self._touched = 0

@@ -59,5 +59,6 @@ def listed(found: Snapshot) -> Listed:
         created=int(manifest.created),
         last_used=int(found.last_used) if os.path.exists(found.layout.last_restore) else 0,
         name=manifest.name,
+        is_save=manifest.save is not None,
         labels=manifest.labels,
     )

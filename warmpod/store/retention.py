@@ -1,7 +1,8 @@
-"""Find the snapshots whose namespace is deleted, or whose Secret has changed."""
+"""Find the snapshots whose namespace is deleted or whose Secret has changed, and old saves."""
 
 import functools
 import os
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from warmpod.api.settings import Settings
 from warmpod.kube import facts
 from warmpod.kube.api import Api, ApiError
 from warmpod.linux import atomicfile
-from warmpod.snapshot.manifest import Manifest, Ties
+from warmpod.snapshot.manifest import Manifest, Save, Ties
 from warmpod.snapshot.ondisk import Snapshot
 from warmpod.store.gc import Removal, Why
 from warmpod.store.local import Store
@@ -25,12 +26,15 @@ class Holding(msgspec.Struct, frozen=True):
     created: float = 0
     ties: Ties = Ties()
     is_pinned: bool = False
+    save: Save | None = None
 
 
 def of(snapshot_id: str, namespace: str, manifest: Manifest | None, pinned: bool) -> Holding:
     if manifest is None:
         return Holding(snapshot_id, namespace)
-    return Holding(snapshot_id, namespace, manifest.created, manifest.ties or Ties(), pinned)
+    return Holding(
+        snapshot_id, namespace, manifest.created, manifest.ties or Ties(), pinned, manifest.save
+    )
 
 
 class Judge:
@@ -56,7 +60,17 @@ class Judge:
                 now = self._secret(holding.namespace, key.partition("/")[0])
                 if value != (newest[holding.namespace, key] if now is None else now.get(key)):
                     found[holding.id] = Why.SECRET
+        for holding in (h for h in holdings if h.id not in found and not h.is_pinned):
+            if holding.save and (why := self._why_unwanted(holding.save, holding.ties)):
+                found[holding.id] = why
         return found
+
+    def _why_unwanted(self, save: Save, ties: Ties) -> Why | None:
+        if time.time() > save.expires:
+            return Why.EXPIRED
+        is_ours = ties.cluster == self.cluster
+        is_orphan = is_ours and facts.is_deleted(self._api.get, save.owner_path, save.owner_uid)
+        return Why.OWNER if is_orphan else None
 
     def _is_orphan(self, holding: Holding) -> bool:
         now, then = self.namespace(holding.namespace), holding.ties.namespace_uid

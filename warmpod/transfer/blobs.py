@@ -2,8 +2,8 @@
 
 import bisect
 import hashlib
-import itertools
 import os
+import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -11,9 +11,11 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from warmpod.linux import syscalls
+from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Layout
+from warmpod.store import incoming
 from warmpod.transfer import crypto
-from warmpod.transfer.artifact import OVERHEAD, SEGMENT, Artifact
+from warmpod.transfer.artifact import OVERHEAD, SEGMENT, Artifact, Descriptor
 from warmpod.transfer.backends.interface import Blob, Readable, read_up_to
 from warmpod.transfer.crypto import NONCE_BYTES
 from warmpod.transfer.pieces import Piece
@@ -24,11 +26,14 @@ Advance = Callable[[int], None]
 class BlobFiles:
     """A snapshot's files as one run of bytes."""
 
-    def __init__(self, layout: Layout, artifact: Artifact) -> None:
-        names = sorted(artifact.manifest.files)
-        self._paths = [os.path.join(layout.path, name) for name in names]
-        self._sizes = [artifact.manifest.files[name].size for name in names]
-        self._starts = [0, *itertools.accumulate(self._sizes)]
+    def __init__(self, layout: Layout, extents: dict[str, tuple[int, int]]) -> None:
+        self._paths = [os.path.join(layout.path, name) for name in extents]
+        self._starts = [start for start, _ in extents.values()]
+        self._sizes = [end - start for start, end in extents.values()]
+
+    @classmethod
+    def of(cls, layout: Layout, manifest: Manifest) -> "BlobFiles":
+        return cls(layout, incoming.extents(manifest))
 
     def allocate(self) -> None:
         """Reserve the disk space now, so that two fetches cannot count on the same space."""
@@ -54,7 +59,7 @@ class BlobFiles:
         end = offset + size
         while offset < end:
             index = bisect.bisect_right(self._starts, offset) - 1
-            length = min(end, self._starts[index + 1]) - offset
+            length = min(end, self._starts[index] + self._sizes[index]) - offset
             with syscalls.closing(os.open(self._paths[index], flags)) as fd:
                 yield fd, offset - self._starts[index], length
             offset += length
@@ -63,9 +68,12 @@ class BlobFiles:
 class BlobReader:
     """Produces one blob's bytes from the snapshot's files, as they are read."""
 
-    def __init__(self, files: BlobFiles, artifact: Artifact, blob: Blob, advance: Advance) -> None:
-        self._files, self._segments, self._advance = files, artifact.segments(blob), advance
-        self._cipher, self._counted = _cipher(artifact), 0
+    def __init__(
+        self, files: BlobFiles, descriptor: Descriptor, blob: Blob, advance: Advance
+    ) -> None:
+        self._files, self._blob, self._advance = files, blob, advance
+        self._segments = range(blob.start, blob.end, SEGMENT)
+        self._cipher, self._counted = _cipher(descriptor), 0
         self.rewind()
 
     def rewind(self) -> None:
@@ -75,7 +83,7 @@ class BlobReader:
 
     def read(self, size: int = -1, /) -> bytes:
         if self._position == len(self._current) and self._next < len(self._segments):
-            self._current, self._position = self._encode(*self._segments[self._next]), 0
+            self._current, self._position = self._encode(self._segments[self._next]), 0
             self._next += 1
         part = self._current[self._position : self._position + size if size >= 0 else None]
         self._position += len(part)
@@ -84,12 +92,13 @@ class BlobReader:
     def sha256(self) -> str:
         return self._digest.hexdigest()
 
-    def _encode(self, offset: int, size: int) -> bytes:
+    def _encode(self, offset: int) -> bytes:
+        size = min(SEGMENT, self._blob.end - offset)
         data = self._files.read(offset, size)
         if self._cipher:
             # Random, so that sending a segment again is safe even if its file has changed.
             nonce = os.urandom(NONCE_BYTES)
-            data = nonce + self._cipher.encrypt(nonce, data, _aad(offset))
+            data = nonce + self._cipher.encrypt(nonce, data, _aad(self._blob, offset))
         self._digest.update(data)
         self._counted += size
         self._advance(size)
@@ -99,7 +108,7 @@ class BlobReader:
 def receive(
     files: BlobFiles, artifact: Artifact, piece: Piece, stream: Readable, advance: Advance
 ) -> None:
-    cipher, blob = _cipher(artifact), piece.blob
+    cipher, blob = _cipher(artifact.descriptor), piece.blob
     digest, plain = hashlib.sha256(), memoryview(bytearray(SEGMENT))
     altered = crypto.damaged(str(artifact), f"blob {blob.index} was altered")
     for offset in range(piece.start, piece.end, SEGMENT):
@@ -110,7 +119,7 @@ def receive(
         if cipher:
             try:
                 nonce, body = data[:NONCE_BYTES], data[NONCE_BYTES:]
-                cipher.decrypt_into(nonce, body, _aad(offset), plain[:size])
+                cipher.decrypt_into(nonce, body, _aad(blob, offset), plain[:size])
             except InvalidTag:
                 raise altered from None
             files.write(offset, plain[:size])
@@ -122,10 +131,12 @@ def receive(
         raise altered
 
 
-def _cipher(artifact: Artifact) -> AESGCM | None:
-    return AESGCM(key) if (key := artifact.descriptor.data_key) else None
+def _cipher(descriptor: Descriptor) -> AESGCM | None:
+    return AESGCM(key) if (key := descriptor.data_key) else None
 
 
-def _aad(offset: int) -> bytes:
+def _aad(blob: Blob, offset: int) -> bytes:
     """A segment's offset is authenticated with it, so that segments cannot be reordered."""
+    if blob.is_movable:
+        return struct.pack(">QQ", blob.index, offset - blob.start)
     return offset.to_bytes(8, "big")

@@ -12,6 +12,7 @@ from warmpod.api.events import Reason
 from warmpod.api.settings import Settings, allowing_for
 from warmpod.api.units import format_duration
 from warmpod.lifecycle import child
+from warmpod.lifecycle.succession import LedgerEntry
 from warmpod.snapshot.manifest import Manifest
 from warmpod.transfer.refs import Ref
 
@@ -33,6 +34,13 @@ class Operation(Enum):
     CLAIM = "lease claim"
     RELEASE = "lease release"
     SEND = "upload"
+    SAVE = "upload of a save"
+    DISCARD = "removal of a save"
+    READ_LEDGER = "read of a ledger"
+    # Write that very number, the holder's next, or the next whoever holds it.
+    APPEND = "claim of a save"
+    RENEW = "write to a ledger"
+    TAKE_OVER = "first write to a ledger"
     TIDY = "garbage collection"
     RETAIN = "search for deleted namespaces"
 
@@ -49,6 +57,8 @@ class TransferRequest(msgspec.Struct, frozen=True, tag=True):
     second_ref: Ref | None = None
     # For a search: even if another node has just made one.
     is_urgent: bool = False
+    lineage: str = ""
+    entry: LedgerEntry | None = None
 
 
 class TransferStart(msgspec.Struct, frozen=True, tag=True):
@@ -70,6 +80,11 @@ class TransferReply(msgspec.Struct, frozen=True, tag=True):
     # For a claim that failed: the node that has the lease, and since when. 0 if that is not known.
     holder: str | None = None
     since: float = 0
+    # For a ledger: its latest entry, or whether ours is that now.
+    entry: LedgerEntry | None = None
+    is_written: bool = False
+    # For a save: the bytes that were uploaded.
+    sent: int = 0
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):
@@ -133,8 +148,10 @@ class TransferClient:
         self.close()
 
     def close(self) -> None:
+        """The next request gets a new worker."""
         if self._worker:
             self._worker.kill()
+            self._worker = None
 
     async def ask(self, order: TransferRequest) -> TransferReply:
         """Run a request that a pod waits for, within store.timeout. Raises SnapshotError."""
@@ -161,13 +178,14 @@ class TransferClient:
     async def _call(
         self, request: TransferRequest | TransferStart, name: str, watch: _Watch | None = None
     ) -> TransferReply:
-        assert self._worker
-        self._worker.send(request)
+        worker = self._worker
+        assert worker
+        worker.send(request)
         deadline, reason, problem = Deadline(time.monotonic()), Reason.INTERRUPTED, ""
         try:
             try:
                 while not problem:
-                    message = await self._worker.receive(_SILENCE)
+                    message = await worker.receive(_SILENCE)
                     if isinstance(message, TransferReply):
                         return message
                     if isinstance(message, Failed):
@@ -177,7 +195,7 @@ class TransferClient:
                     problem = deadline.problem(message, time.monotonic())
                 reason = Reason.STORE_UNAVAILABLE
             except ConnectionError:
-                status = await asyncio.wait_for(self._worker.wait(), _SILENCE)
+                status = await asyncio.wait_for(worker.wait(), _SILENCE)
                 problem = f"its worker ended with status {status}"
         except asyncio.TimeoutError:
             problem = f"its worker sent nothing for {format_duration(_SILENCE)}"

@@ -96,14 +96,14 @@ def _describe(tar: tarfile.TarFile, found: Snapshot, packed: Artifact) -> None:
 def _add_blobs(
     tar: tarfile.TarFile, found: Snapshot, packed: Artifact, progress: Progress
 ) -> list[str]:
-    files, done, digests = blobs.BlobFiles(found.layout, packed), 0, []
+    files, done, digests = blobs.BlobFiles.of(found.layout, packed.manifest), 0, []
 
     def advance(size: int) -> None:
         nonlocal done
         progress(done := done + size, packed.size)
 
     for blob in packed.blobs:
-        content = blobs.BlobReader(files, packed, blob, advance)
+        content = blobs.BlobReader(files, packed.descriptor, blob, advance)
         tar.addfile(_entry(_name(blob), blob.size), _FullReads(content))
         digests.append(content.sha256())
     return digests

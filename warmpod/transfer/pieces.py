@@ -28,8 +28,7 @@ def of(artifact: Artifact, has_ranges: bool) -> list[Piece]:
     span, found = artifact.descriptor.span, []
     size = _SIZE if has_ranges and artifact.descriptor.data_key else span
     for blob in artifact.blobs:
-        first = blob.index * span
-        last = min(first + span, artifact.size)
+        first, last = blob.start, blob.end
         for start in range(first, last, size):
             offset = (start - first) // SEGMENT * (SEGMENT + OVERHEAD)
             stored = min(size // SEGMENT * (SEGMENT + OVERHEAD), blob.size - offset)

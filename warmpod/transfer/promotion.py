@@ -58,6 +58,8 @@ def needs(source: Source, namespace: str) -> Needs:
     manifest, refusal = source.manifest, f"Snapshot {source.id} cannot be promoted"
     if not NAME.fullmatch(namespace):
         raise WarmpodError(f"{quoted(namespace)} is not a namespace's name")
+    if manifest.save:
+        raise WarmpodError(f"{refusal}: it is a save, which only its own workload may get")
     if (ties := manifest.ties) is None:
         raise WarmpodError(
             f"{refusal}: it has no record of the Secrets that it holds",

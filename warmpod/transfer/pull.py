@@ -92,7 +92,7 @@ def _prepare(settings: Settings, artifact: Artifact, staged: Layout, log: resuma
     gc.make_room(settings, artifact.size)
     os.mkdir(staged.path, 0o700)
     staged.make_folders(artifact.manifest)
-    blobs.BlobFiles(staged, artifact).allocate()
+    blobs.BlobFiles.of(staged, artifact.manifest).allocate()
     log.add(heading)
 
 
@@ -108,8 +108,8 @@ class _Fetch:
         describe: Callable[[], None],
     ) -> None:
         self._source, self._artifact, self._staged, self._log = source, artifact, staged, log
-        self._files, self._describe = blobs.BlobFiles(staged, artifact), describe
-        self._received, self._lock = incoming.Received(artifact.size), threading.Lock()
+        self._files, self._describe = blobs.BlobFiles.of(staged, artifact.manifest), describe
+        self._received, self._lock = incoming.Received(artifact.manifest), threading.Lock()
         extents = incoming.extents(artifact.manifest)
         self._awaited = [extent for name, extent in extents.items() if not ondisk.is_pack(name)]
         self._packs: list[str] | None = None

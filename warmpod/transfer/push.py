@@ -14,14 +14,14 @@ from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.steps import Step
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, parallel
 from warmpod.snapshot import checksums
 from warmpod.snapshot.ondisk import Snapshot, SnapshotState
 from warmpod.store import local
 from warmpod.store.local import Store
 from warmpod.transfer import artifact, blobs, resumable
 from warmpod.transfer.artifact import Artifact, Descriptor
-from warmpod.transfer.backends.interface import Blob, Remote
+from warmpod.transfer.backends.interface import THREADS, Blob, Remote
 from warmpod.transfer.resumable import Log, Progress
 
 # An upload with no descriptor after a day counts as abandoned, so it may resume only well before.
@@ -56,7 +56,7 @@ def run(
     found: Snapshot,
     protect: Callable[[Artifact], bytes],
     progress: Progress,
-    announce: Callable[[Artifact], None] = lambda _: None,
+    announce: Callable[[Descriptor], None] = lambda _: None,
 ) -> Artifact:
     """`protect` gives the record that is stored. `announce` is called before any blob is sent."""
     job = f"{found.id} {remote} {name} {settings.security.encrypt}"
@@ -64,26 +64,48 @@ def run(
     path = os.path.join(folder, checksums.of_bytes(job.encode()))
     with checked(found), resumable.log_at(path) as log:
         packed, digests = _resumed(log, artifact.of(found, settings.security.encrypt))
-        announce(packed)
-        files, missing = blobs.BlobFiles(found.layout, packed), []
-        for blob in packed.blobs:
-            known = digests.get(blob.index)
-            if not known or not remote.has_blob(msgspec.structs.replace(blob, sha256=known)):
-                missing.append(blob)
+        announce(packed.descriptor)
+        files, unsent = (
+            blobs.BlobFiles.of(found.layout, packed.manifest),
+            missing(remote, packed, digests),
+        )
 
         def move(blob: Blob, advance: blobs.Advance) -> None:
-            steps.begin(Step.PUSH_BLOB)
-            content = blobs.BlobReader(files, packed, blob, advance)
-            remote.put_blob(blob, content)
-            digests[blob.index] = content.sha256()
-            log.add(f"{blob.index} {content.sha256()}")
+            digests[blob.index] = send_blob(remote, files, packed.descriptor, blob, advance)
+            log.add(f"{blob.index} {digests[blob.index]}")
 
-        resumable.run(move, missing, packed.size_without(missing), packed.size, progress)
+        resumable.run(move, unsent, packed.size_without(unsent), packed.size, progress)
         whole = packed.with_digests([digests[blob.index] for blob in packed.blobs])
-        # The log goes first, so that no retry overwrites the blobs of a published descriptor.
-        atomicfile.remove(path)
+        # If this fails, a retry finds every blob in the store, and so overwrites none.
         remote.write(name, protect(whole), whole.blobs)
+        atomicfile.remove(path)
     return whole
+
+
+def missing(remote: Remote, packed: Artifact, digests: dict[int, str]) -> list[Blob]:
+    """`digests` are those of the blobs that have been sent, by their index."""
+
+    def is_there(blob: Blob) -> bool:
+        digest = digests.get(blob.index)
+        return digest is not None and remote.has_blob(msgspec.structs.replace(blob, sha256=digest))
+
+    every = packed.blobs
+    found = parallel.each(is_there, every, THREADS)
+    return [blob for blob, is_sent in zip(every, found, strict=True) if not is_sent]
+
+
+def send_blob(
+    remote: Remote,
+    files: blobs.BlobFiles,
+    descriptor: Descriptor,
+    blob: Blob,
+    advance: blobs.Advance,
+) -> str:
+    """Returns its digest."""
+    steps.begin(Step.PUSH_BLOB)
+    content = blobs.BlobReader(files, descriptor, blob, advance)
+    remote.put_blob(blob, content)
+    return content.sha256()
 
 
 def _resumed(log: Log, fresh: Artifact) -> tuple[Artifact, dict[int, str]]:

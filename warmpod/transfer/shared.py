@@ -6,6 +6,7 @@ hint-NAME             the same, by what is known of a pod before its containers 
 named-NAME            the newest that was given a certain name in a namespace
 upload-TIME-ID-UPLOAD keeps blobs that may have no descriptor until a day after TIME
 lease-SLOT-NAME       see lease.py
+ledger-LINEAGE-NUMBER see ledger.py
 swept-NAME            when a cluster last looked for snapshots of deleted namespaces
 """
 
@@ -26,8 +27,8 @@ from warmpod.lifecycle.steps import Step
 from warmpod.linux import parallel
 from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Snapshot
-from warmpod.transfer import artifact, crypto, pull, push, refs
-from warmpod.transfer.artifact import Artifact
+from warmpod.transfer import artifact, crypto, ledger, pull, push, refs
+from warmpod.transfer.artifact import Artifact, Descriptor
 from warmpod.transfer.backends import connect
 from warmpod.transfer.backends.interface import THREADS, Remote
 from warmpod.transfer.refs import Ref
@@ -47,9 +48,11 @@ class _Pointer(msgspec.Struct, frozen=True):
 
 
 class SharedStore:
-    def __init__(self, settings: Settings, remote: Remote | None = None) -> None:
+    def __init__(
+        self, settings: Settings, remote: Remote | None = None, keys: crypto.EncryptionKeys = ()
+    ) -> None:
         self.remote = remote or connect.to_shared(settings)
-        self.keys = crypto.require(settings.security.key_file)
+        self.keys = keys or crypto.require(settings.security.key_file)
         self._settings = settings
 
     def find(self, ref: Ref) -> Artifact | None:
@@ -122,7 +125,7 @@ class SharedStore:
         """Upload a snapshot. Blobs that it supersedes stay for a day, for nodes that read them."""
         earlier = _if_valid(self.descriptor, found.id)
         name, protect = _DESCRIPTOR + found.id, partial(Artifact.protected, key=self.keys[0])
-        sent = push.run(self._settings, self.remote, name, found, protect, progress, self._mark)
+        sent = push.run(self._settings, self.remote, name, found, protect, progress, self.mark)
         # The snapshot is published, even if the store cannot delete.
         with suppress(SnapshotError):
             if earlier:
@@ -139,11 +142,24 @@ class SharedStore:
             self.sweep()
         return sent
 
+    def describe(self, sent: Artifact) -> None:
+        """Publish a save, whose blobs have all been sent."""
+        steps.begin(Step.PUSH_REF)
+        self.remote.write(
+            _DESCRIPTOR + sent.descriptor.id, sent.protected(self.keys[0]), sent.blobs
+        )
+        self._unmark(sent)
+
     def remove(self, snapshot_id: str) -> None:
         """Remove a snapshot and its blobs at once."""
-        if found := _if_valid(self.descriptor, snapshot_id):
+        found = _if_valid(self.descriptor, snapshot_id)
+        if found and (sharer := self._current_save_beside(found)):
+            self._unpublish(found)
+            own = {blob.index for blob in found.blobs} - {blob.index for blob in sharer.blobs}
+            self.remote.drop_blobs(found.descriptor.upload, own)
+        elif found:
             # If this is interrupted, the next sweep finishes it.
-            self.write(_marker(found, 0), None)
+            self.write(_marker(found.descriptor, 0), None)
             self._unpublish(found)
             self.remote.drop_blobs(found.descriptor.upload)
             self._unmark(found)
@@ -183,20 +199,30 @@ class SharedStore:
             return None
         return crypto.unprotect(self.keys, name, data, f"record {name} in {self.remote}")[0]
 
+    def _current_save_beside(self, found: Artifact) -> Artifact | None:
+        """The save that its lineage now goes on from, if that is another which shares its blobs."""
+        save = found.manifest.save
+        entry = ledger.latest(self, save.lineage) if save else None
+        if entry is None or entry.save in ("", found.descriptor.id):
+            return None
+        other = self.descriptor(entry.save)
+        return other if other and other.descriptor.upload == found.descriptor.upload else None
+
     def _is_published(self, snapshot_id: str, upload: str) -> bool:
         found = self.descriptor(snapshot_id)
         return found is not None and found.descriptor.upload == upload
 
-    def _mark(self, found: Artifact) -> None:
-        self.write(_marker(found, time.time()), None)
+    def mark(self, descriptor: Descriptor) -> None:
+        """Before an upload, so that a sweep finds its blobs if it never ends."""
+        self.write(_marker(descriptor, time.time()), None)
 
     def _keep_for_readers(self, found: Artifact) -> None:
         """A registry keeps only blobs that a record lists, and refuses a list with one missing."""
-        name = _marker(found, time.time())
+        name = _marker(found.descriptor, time.time())
         try:
             self.remote.write(name, self.protected(name, None), found.blobs)
         except SnapshotError:
-            self._mark(found)
+            self.mark(found.descriptor)
 
     def _unmark(self, found: Artifact) -> None:
         for name in self.remote.names("upload-"):
@@ -228,8 +254,8 @@ def _name(ref: Ref, key: crypto.EncryptionKey) -> str:
     return f"{ref.kind}-{key.keyed_hash(ref.digest)}"
 
 
-def _marker(found: Artifact, when: float) -> str:
-    return f"upload-{when:.0f}-{found.descriptor.id}-{found.descriptor.upload}"
+def _marker(descriptor: Descriptor, when: float) -> str:
+    return f"upload-{when:.0f}-{descriptor.id}-{descriptor.upload}"
 
 
 def _if_valid(read: Callable[[str], T], name: str) -> T | None:

@@ -21,7 +21,7 @@ from warmpod.lifecycle.channel import Channel, to_parent
 from warmpod.linux import syscalls
 from warmpod.snapshot import checksums, ondisk
 from warmpod.store import gc, retention, secret
-from warmpod.transfer import images, pull, resumable, shared_retention
+from warmpod.transfer import images, ledger, pull, resumable, saves, shared_retention
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
 from warmpod.transfer.client import (
@@ -42,6 +42,7 @@ _PROGRESS_PERIOD = 0.1
 _HEARTBEAT_PERIOD = 1
 # For work that no pod waits on. It applies to the calling thread and those that it starts.
 _NICENESS = 10
+_DAY = 86400
 
 
 class TransferWorker:
@@ -53,6 +54,7 @@ class TransferWorker:
         self._lease: Lease | None = None
         self._leasing = threading.Lock()
         self._last_progress = 0.0
+        self._ledgers: SharedStore | None = None
 
     def serve(self, request: TransferStart | TransferRequest) -> None:
         try:
@@ -83,6 +85,15 @@ class TransferWorker:
                 self._release()
             case TransferRequest(Operation.SEND):
                 self._upload(request)
+            case TransferRequest(Operation.SAVE):
+                sent = saves.send(
+                    self._settings, request.namespace, request.path, request.source, self._progress
+                )
+                return TransferReply(sent=sent)
+            case TransferRequest(Operation.DISCARD):
+                saves.discard(self._settings, request.namespace, request.source)
+            case TransferRequest(lineage=lineage) if lineage:
+                return self._on_ledger(request)
             case TransferRequest(Operation.TIDY):
                 return self._collect()
             case TransferRequest(Operation.RETAIN):
@@ -94,7 +105,7 @@ class TransferWorker:
             self._channel.send(message)
 
     def _progress(self, done: int, total: int) -> None:
-        if done == total or time.monotonic() > self._last_progress + _PROGRESS_PERIOD:
+        if time.monotonic() > self._last_progress + _PROGRESS_PERIOD or done == total:
             self._last_progress = time.monotonic()
             self._send(Moved(done, total))
 
@@ -161,9 +172,21 @@ class TransferWorker:
         self._send(Moved(0, found.manifest.size if found.manifest else 0))
         SharedStore(self._settings).publish(found, self._progress)
 
+    def _on_ledger(self, request: TransferRequest) -> TransferReply:
+        self._ledgers = self._ledgers or saves.ledgers(self._settings)
+        place, entry = (self._ledgers, request.lineage), request.entry
+        if entry is None:
+            return TransferReply(entry=ledger.latest(*place))
+        if request.operation is Operation.APPEND:
+            return TransferReply(is_written=ledger.append(*place, entry))
+        takes_over = request.operation is Operation.TAKE_OVER
+        return TransferReply(is_written=ledger.renew(*place, entry, takes_over))
+
     def _collect(self) -> TransferReply:
         os.nice(_NICENESS)
         resumable.sweep(self._settings)
+        if not self._settings.store.shared:
+            ledger.sweep(saves.ledgers(self._settings), self._settings.resume.keep)
         lines = (
             f"removed snapshot {gone.snapshot.id} of namespace {printable(gone.snapshot.namespace)}"
             f" ({gone.why.value}), which freed {format_size(gone.freed)}"
@@ -174,8 +197,11 @@ class TransferWorker:
     def _retain(self, is_urgent: bool) -> TransferReply | None:
         os.nice(_NICENESS)
         settings, shared = self._settings, SharedStore(self._settings)
+        saves.discard_copies(settings, shared)
         with suppress(ApiError):
             judge = retention.Judge(Api(settings), reads_secrets=True)
+            if shared_retention.is_due(shared, f"ledgers of {judge.cluster}", _DAY):
+                ledger.sweep(shared, settings.resume.keep)
             period = settings.store.retention_check
             if is_urgent or shared_retention.is_due(shared, judge.cluster, period):
                 lines = (

@@ -101,6 +101,9 @@ rules:
   - {apiGroups: [warmpod.io], resources: [snapshotrequests/status], verbs: [patch]}
   # To learn that a namespace was deleted, or made anew.
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  # To learn that the owner of a save was deleted. A Job has no view without its pod template.
+  - {apiGroups: [apps], resources: [statefulsets/scale], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs/status], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

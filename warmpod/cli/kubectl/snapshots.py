@@ -113,6 +113,7 @@ def _fields(copies: Copies) -> dict[str, Any]:
         "restores": sum(copy.restores for copy in each),
         "name": first.name or None,
         "pinned": any(copy.is_pinned for copy in each),
+        "save": first.is_save,
         "labels": first.labels,
     }
 
@@ -120,7 +121,12 @@ def _fields(copies: Copies) -> dict[str, Any]:
 def _row(copies: Copies, is_wide: bool) -> tuple[str, ...]:
     first, each, nodes = copies.first, copies.by_node.values(), sorted(copies.by_node)
     labels = ",".join(f"{key}={value}" for key, value in first.labels.items())
-    notes = first.name, "pinned" * any(c.is_pinned for c in each), first.state.removeprefix("ready")
+    notes = (
+        first.name,
+        "save" * first.is_save,
+        "pinned" * any(c.is_pinned for c in each),
+        first.state.removeprefix("ready"),
+    )
     cells = (
         *(copies.namespace, first.id, first.workload, first.container, first.image),
         format_size(first.size),

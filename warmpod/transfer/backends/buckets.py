@@ -5,7 +5,7 @@ import datetime
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -107,8 +107,9 @@ class Bucket:
         is_last = offset + size >= blob.size
         return self._opened(blob, {"offset": offset} if is_last else (offset, offset + size))
 
-    def drop_blobs(self, upload: str) -> None:
-        for key in self._keys(f"blobs/{upload}"):
+    def drop_blobs(self, upload: str, only: Collection[int] | None = None) -> None:
+        folder = f"blobs/{upload}"
+        for key in self._keys(folder) if only is None else [f"{folder}/{index}" for index in only]:
             self._delete(key)
 
     @contextmanager

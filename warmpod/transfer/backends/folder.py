@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from warmpod.linux.syscalls import closing, open_beneath, through
@@ -74,9 +74,9 @@ class FolderStore:
             part = interface.FileRange(file.fileno(), offset, size) if file else io.BytesIO()
             yield StoreStream(part, self, OSError)
 
-    def drop_blobs(self, upload: str) -> None:
+    def drop_blobs(self, upload: str, only: Collection[int] | None = None) -> None:
         with self._at(_BLOBS) as parent, self._at(_BLOBS, upload) as folder:
-            for name in os.listdir(folder):
+            for name in os.listdir(folder) if only is None else map(str, only):
                 with suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=folder)
             # NFS keeps a file that another node has open under a hidden name.

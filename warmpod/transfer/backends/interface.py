@@ -5,7 +5,7 @@ that a store returns is trusted.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol, runtime_checkable
 
@@ -28,6 +28,11 @@ class Blob(msgspec.Struct, frozen=True):
     size: int
     # Empty until it has been sent.
     sha256: str = ""
+    # The part of the snapshot's bytes that it holds.
+    start: int = 0
+    end: int = 0
+    # Whether it may be at another place in a later save.
+    is_movable: bool = False
 
 
 class Readable(Protocol):
@@ -74,7 +79,7 @@ class Remote(BlobSource, Protocol):
 
     def has_blob(self, blob: Blob) -> bool: ...
 
-    def drop_blobs(self, upload: str) -> None: ...
+    def drop_blobs(self, upload: str, only: Collection[int] | None = None) -> None: ...
 
 
 def unavailable(store: object, what: str) -> SnapshotError:

@@ -8,7 +8,7 @@ import io
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -138,7 +138,7 @@ class Registry:
         with self._client.request("GET", path, allowed=(404,)) as reply:
             yield StoreStream(reply.raw, self, *ERRORS) if reply.ok else io.BytesIO()
 
-    def drop_blobs(self, upload: str) -> None:
+    def drop_blobs(self, upload: str, only: Collection[int] | None = None) -> None:
         """The registry's own garbage collection removes the blobs that no manifest names."""
 
     def _drop(self, mirror: RegistryClient, failure: SnapshotError) -> None:

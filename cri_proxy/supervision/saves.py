@@ -1,0 +1,270 @@
+"""Saves a container that has warmpod.io/resume, and keeps its lineage's ledger up to date."""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+
+import tenacity
+from msgspec.structs import replace
+
+from warmpod.api.errors import SnapshotError, as_snapshot_error
+from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.units import format_duration, format_size
+from warmpod.cri_proxy import tasks
+from warmpod.cri_proxy.planning import lineage
+from warmpod.cri_proxy.sharing import lineages
+from warmpod.cri_proxy.supervision.captures import Captures
+from warmpod.cri_proxy.supervision.context import LONGEST_PAUSE, POLL, Context
+from warmpod.kube import facts
+from warmpod.kube.api import Json
+from warmpod.lifecycle.plan import Plan, RestorePlan, SaveOrder
+from warmpod.lifecycle.state import Phase
+from warmpod.lifecycle.succession import Stage
+from warmpod.transfer.client import Operation, TransferClient, TransferRequest
+
+log = logging.getLogger(__name__)
+
+# What a failed save leaves of the grace period for SIGTERM: this share, or the kubelet's own least.
+_KEPT_SHARE, LEAST_GRACE = 0.1, 2
+# Seconds: for which the last entry of a ledger is tried, and that a successor allows for it.
+_LAST_ENTRY, _SLACK = 300, 10
+_TRIES = 4
+_REPLACED = "another pod has taken its place"
+
+
+class SaveKeeper:
+    def __init__(
+        self,
+        context: Context,
+        captures: Captures,
+        plan: Plan,
+        awake: Callable[[], AbstractAsyncContextManager[None]],
+    ) -> None:
+        assert context.record.lineage
+        self._context, self._captures, self._awake = context, captures, awake
+        self._plan, self._settings, self._lineage = plan, plan.settings, context.record.lineage
+        self._writing = asyncio.Lock()
+        self._periodic: asyncio.Task[None] | None = None
+        self._final: asyncio.Task[None] | None = None
+        self._has_announced = self._has_ended = False
+
+    async def keep(self) -> None:
+        """From the end of the start until the ledger says that the container has ended."""
+        context, plan = self._context, self._plan
+        state = context.folder.read_state()
+        if isinstance(plan, RestorePlan) and context.record.save and state.restored_at:
+            resumed = os.path.basename(plan.snapshot)
+            if resumed == context.record.save and not self._lineage.save_every:
+                context.operate(self._discard(resumed))
+            elif resumed == context.record.save and not state.last_save:
+                await self._note(last_save=resumed)
+        is_running = await context.init() and not context.exited.is_set()
+        if is_running and self._lineage.save_every:
+            context.watch(self._renew_forever())
+            self._periodic = context.watch(self._save_periodically())
+        elif is_running and not self._has_claimed:
+            context.watch(self._insist(Stage.RUNNING, math.inf))
+        await context.exited.wait()
+        if self._final:
+            await self._final
+        await self._end()
+
+    async def before_stop(self, grace: float | None) -> bool:
+        """Save the container, if its pod must go. True if it has been saved, and so has exited.
+
+        Without `grace`, the pod's own applies.
+        """
+        if self._final is None:
+            self._final = self._context.operate(self._save_finally(grace))
+        await asyncio.wait([self._final], timeout=None if grace is None else grace + _SLACK)
+        # The stop is now passed on. If the kubelet repeats it, the program is shutting down.
+        await self._note(is_stopping=True)
+        return bool(self._context.folder.read_state().final_save)
+
+    async def _save_finally(self, grace: float | None) -> None:
+        context, began = self._context, tasks.now()
+        if context.exited.is_set() or context.folder.read_state().is_stopping:
+            return
+        try:
+            pod = await self._disrupted_pod()
+            if pod is None:
+                return
+            await self._note(is_disrupted=True)
+            grace = _grace_of(pod) if grace is None else grace
+            await self._require_successor()
+            deadline = began + grace - max(LEAST_GRACE, _KEPT_SHARE * grace)
+            if self._periodic:
+                self._periodic.cancel()
+            await self._captures.cancel(deadline)
+            # The successor must hear of the save early, and the dump need not wait for that.
+            until = time.time() + began + grace - tasks.now() + _SLACK
+            announced = asyncio.ensure_future(self._write(Stage.SAVING, until))
+            try:
+                async with self._awake():
+                    outcome = await self._save(SaveOrder(deadline=deadline, grace=grace), announced)
+            finally:
+                await asyncio.gather(announced, return_exceptions=True)
+        except Exception as error:  # noqa: BLE001 - the pod stops as usual, and the cause is reported
+            outcome = as_snapshot_error(error).outcome(Event.NOT_SAVED)
+        if context.folder.read_state().final_save and not await self._end():
+            detail = "the save was made, but could not be handed to the next pod"
+            outcome = Outcome(Event.NOT_SAVED, detail, Reason.STORE_UNAVAILABLE, outcome.snapshot)
+        await asyncio.wait([self._report(outcome)], timeout=LEAST_GRACE)
+
+    async def _disrupted_pod(self) -> Json | None:
+        """None if the container is stopped for a failed probe. Empty if the pod cannot be read."""
+        kube, pod = self._context.services.kube, self._context.record.pod
+        can_fail = any(s.field != "readinessProbe" for s in self._plan.container.schedules)
+        try:
+            found = await kube.pod_if_present(pod)
+            is_plain = lineage.is_disrupted(found, None, can_fail)
+            if is_plain or lineage.is_disrupted(found, await kube.node(), can_fail):
+                return found or {}
+        except SnapshotError:
+            if can_fail:
+                raise
+            return {}
+        return None
+
+    async def _require_successor(self) -> None:
+        kube, wanted = self._context.services.kube, self._lineage
+        namespace = self._context.record.pod.namespace
+
+        def is_gone() -> bool:
+            is_orphan = facts.is_deleted(kube.api.get, wanted.owner_path, wanted.owner_uid)
+            return is_orphan or facts.living_namespace(kube.api, namespace) is None
+
+        has_none = False
+        # In doubt, it is saved.
+        with suppress(SnapshotError):
+            has_none = await kube.read("its owner", is_gone)
+        if has_none:
+            raise SnapshotError(Reason.NO_SUCCESSOR, "its owner or its namespace has been deleted")
+
+    async def _save_periodically(self) -> None:
+        context = self._context
+        while True:
+            await asyncio.sleep(self._lineage.save_every)
+            # A container that sleeps has not changed, and is not woken for this.
+            if context.phase() is not Phase.RUNNING:
+                continue
+            try:
+                async with self._awake():
+                    outcome = await self._save(SaveOrder())
+                assert outcome.snapshot
+                before = context.folder.read_state().last_save
+                await self._note(last_save=outcome.snapshot)
+                await self._write(Stage.RUNNING)
+                context.operate(self._discard(before))
+            except SnapshotError as failure:
+                outcome = failure.outcome(Event.NOT_SAVED)
+            self._report(outcome)
+
+    async def _save(
+        self, order: SaveOrder, announced: "asyncio.Future[None] | None" = None
+    ) -> Outcome:
+        """Returns once the save is where a successor can find it. Raises SnapshotError."""
+        began, earlier = tasks.now(), self._context.folder.read_state().last_save
+        namespace, sent = self._context.record.pod.namespace, 0
+
+        async def upload(staged: str) -> None:
+            nonlocal sent
+            if self._settings.store.shared:
+                with TransferClient(self._settings) as client:
+                    request = TransferRequest(Operation.SAVE, None, earlier, namespace, path=staged)
+                    sent = (await client.run(request)).sent
+            if announced:
+                await asyncio.shield(announced)
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            stop=tenacity.stop_after_attempt(_TRIES),
+            reraise=True,
+        )
+        made: str = await retrying(self._captures.save, replace(order, earlier=earlier), upload)
+        detail = f"Saved as {made} in {format_duration(tasks.now() - began)}"
+        sequel = f"{format_size(sent)} was uploaded." if sent else "It is on this node alone."
+        if order.is_final:
+            sequel += " The container was ended, and the pod that takes its place will go on."
+        return Outcome(Event.SAVED, detail, snapshot=made, sequel=sequel)
+
+    async def _renew_forever(self) -> None:
+        while True:
+            # It may have been replaced, or the store may be down. The next save will say so.
+            with suppress(SnapshotError):
+                await self._write(Stage.RUNNING)
+            await asyncio.sleep(self._settings.store.lease / 3)
+
+    async def _end(self) -> bool:
+        if self._has_claimed and not self._has_ended:
+            self._has_ended = await self._insist(Stage.ENDED, tasks.now() + _LAST_ENTRY)
+            state = self._context.folder.read_state()
+            if self._has_ended and state.final_save:
+                self._context.operate(self._discard(state.last_save))
+        return self._has_ended
+
+    async def _insist(self, stage: Stage, deadline: float) -> bool:
+        for pause in tasks.backoff(POLL, LONGEST_PAUSE):
+            try:
+                await self._write(stage)
+                return True
+            except SnapshotError as failure:
+                if failure.detail == _REPLACED or tasks.now() > deadline:
+                    log.warning("%s: %s", self._context.folder.container_id[:12], failure.detail)
+                    break
+            await asyncio.sleep(pause)
+        return False
+
+    async def _write(self, stage: Stage, until: float = 0) -> None:
+        """Raises SnapshotError."""
+        context = self._context
+        async with self._writing:
+            state = context.folder.read_state()
+            if stage is Stage.RUNNING and self._has_announced:
+                return
+            holder = context.folder.container_id
+            entry = lineages.entry_of(self._settings, context.record, holder, state.last_save)
+            entry = replace(entry, stage=stage, until=until or entry.until)
+            if stage is Stage.ENDED:
+                # After a crash or a completion, the next container starts afresh.
+                save = (state.final_save or state.last_save) if state.is_disrupted else ""
+                entry = replace(entry, save=save, until=0)
+            with TransferClient(self._settings) as client:
+                operation = Operation.RENEW if self._has_claimed else Operation.TAKE_OVER
+                request = TransferRequest(operation, lineage=self._lineage.digest, entry=entry)
+                if not (await lineages.call(client, request)).is_written:
+                    raise SnapshotError(Reason.NO_SUCCESSOR, _REPLACED)
+            self._has_announced |= stage is not Stage.RUNNING
+            await self._note(has_claimed=True)
+
+    @property
+    def _has_claimed(self) -> bool:
+        return self._context.record.has_claimed or self._context.folder.read_state().has_claimed
+
+    async def _discard(self, save: str) -> None:
+        """If this fails, the save goes when it expires."""
+        if save:
+            with TransferClient(self._settings) as client, suppress(SnapshotError):
+                namespace = self._context.record.pod.namespace
+                await client.run(TransferRequest(Operation.DISCARD, None, save, namespace))
+
+    async def _note(self, **fields: object) -> None:
+        await asyncio.to_thread(self._context.folder.set, **fields)
+
+    def _report(self, outcome: Outcome) -> asyncio.Task[None]:
+        record = self._context.record
+        return self._context.services.reporter.report(record.pod, record.name, outcome)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """A program at work can be frozen in a state that lasts a moment, such as half a handshake."""
+    return isinstance(error, SnapshotError) and error.reason in (Reason.DUMP_FAILED, Reason.UNSAFE)
+
+
+def _grace_of(pod: Json) -> float:
+    of_deletion = pod.get("metadata", {}).get("deletionGracePeriodSeconds")
+    return float(of_deletion or pod.get("spec", {}).get("terminationGracePeriodSeconds", 0))
