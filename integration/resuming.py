@@ -46,11 +46,11 @@ def job(namespace, template, **more):
     )
 
 
-def bare(namespace, template):
+def bare(namespace, template, name="bare"):
     pod = _labelled(template)
-    pod["metadata"]["name"] = "bare"
+    pod["metadata"]["name"] = name
     made = cluster.api(f"namespaces/{namespace.name}/pods", pod)
-    return cluster.Pod(namespace.name, "bare", made["metadata"]["uid"])
+    return cluster.Pod(namespace.name, name, made["metadata"]["uid"])
 
 
 def next_pod(namespace, *known):

@@ -7,7 +7,18 @@ import sys
 from functools import partial
 
 from integration import cluster, timing
-from integration.bench import bulk, kubectl, load, plot, shapes, sleep, starts, stores, stream
+from integration.bench import (
+    bulk,
+    kubectl,
+    load,
+    plot,
+    resume,
+    shapes,
+    sleep,
+    starts,
+    stores,
+    stream,
+)
 from integration.node import enter, paths
 
 CASES = {
@@ -38,6 +49,8 @@ CASES = {
         sleep.awake_throughput,
         sleep.watch_cost,
         stream.stream,
+        resume.resume,
+        resume.periodic_save,
         stores.fetch,
         stores.lookup,
         kubectl.kubectl_ls,

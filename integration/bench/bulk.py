@@ -143,7 +143,7 @@ def capture_pause(namespace, record):
 
 
 def bulk_sizes(namespace, record):
-    with _peak_of_shims() as peak:
+    with peak_of_workers() as peak:
         variants = {
             str(size): restores(namespace, _template(size), url=TOUCH) for size in (200, 2048)
         }
@@ -160,7 +160,7 @@ def bulk_sizes(namespace, record):
 
 
 @contextmanager
-def _peak_of_shims():
+def peak_of_workers():
     peak, is_done = {"capture": 0, "restore": 0}, threading.Event()
 
     def watch():

@@ -74,10 +74,10 @@ def _folder():
 
 
 def _whose():
-    """A transfer is known by its container, and any other worker by its pod."""
+    """The upload of a save is known by its namespace, and any other transfer by its container."""
     if "warmpod.shim" in sys.orig_argv[:4]:
         return json.loads(_read(f"{_folder()}/origin.json"))["pod"]["name"]
-    return _transfer.get("container", "")
+    return _transfer.get("namespace") or _transfer.get("container", "")
 
 
 def _pause(arguments):
@@ -130,6 +130,7 @@ _PATCHES = [
     ("warmpod.lifecycle.steps:begin", _pause),
     *((target, functools.partial(_fail, target)) for target in BUGS),
     ("warmpod.lifecycle.roster:join", lambda arguments: _worker.update(folder=arguments[0].path)),
+    ("warmpod.transfer.saves:send", lambda arguments: _transfer.update(namespace=arguments[1])),
     ("warmpod.snapshot.ondisk:load", lambda arguments: _transfer.update(container=arguments[2])),
     (
         "warmpod.store.local:Store.with_id",

@@ -25,6 +25,11 @@ def run(action):
         subprocess.run(command, cwd=paths.REPO, env=ENVIRONMENT, check=True)
 
 
+def load_image(archive):
+    command = [sys.executable, "-m", "integration.node.second", "load", str(archive)]
+    subprocess.run(command, cwd=paths.REPO, env=ENVIRONMENT, check=True)
+
+
 def _ip(pid, commands):
     enter = ["nsenter", f"--net=/proc/{pid}/ns/net", *software.on_host("ip")]
     subprocess.run([*enter, "-batch", "-"], input=commands, text=True, check=True)
@@ -61,4 +66,5 @@ def _up():
 
 
 if __name__ == "__main__":
-    _up() if sys.argv[1] == "up" else lifecycle.down()
+    actions = {"up": _up, "down": lifecycle.down, "load": lifecycle.load_image}
+    actions[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -65,6 +65,6 @@ class Server(ThreadingHTTPServer):
         self.routes = {f.__name__: f for f in (health, birth, hostname, read, write, *routes)}
 
 
-def serve(*routes, host="0.0.0.0"):
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+def serve(*routes, host="0.0.0.0", on_sigterm=lambda *_: os._exit(0)):
+    signal.signal(signal.SIGTERM, on_sigterm)
     Server(routes, host).serve_forever()

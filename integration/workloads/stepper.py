@@ -6,7 +6,6 @@ One is in an emptyDir, and is overwritten. The other is a log, which a test may 
 import mmap
 import os
 import random
-import signal
 import socket
 import sys
 import threading
@@ -55,11 +54,11 @@ def leave(status):
 
 
 def terminated(*_):
+    lock.acquire(timeout=1)
     os.write(log, f"{LIFE} SIGTERM\n".encode())
     os._exit(0)
 
 
 change()
-signal.signal(signal.SIGTERM, terminated)
 threading.Thread(target=step, daemon=True).start()
-serve(state, change, leave)
+serve(state, change, leave, on_sigterm=terminated)
