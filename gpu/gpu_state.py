@@ -1,5 +1,6 @@
 """A running container's GPU state: surveyed, parked for a dump, and put back."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +11,7 @@ from warmpod.gpu.client import Driver
 from warmpod.gpu.messages import DriverCall, DriverRequest, Storage
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle.plan import Plan
-from warmpod.linux import oci, processes, procfs
+from warmpod.linux import atomicfile, oci, processes, procfs
 from warmpod.linux.oci import Spec
 from warmpod.snapshot.host import GpuSharing
 from warmpod.snapshot.manifest import GpuState
@@ -58,7 +59,18 @@ def is_computing(plan: Plan, init: int) -> bool:
 
 def may_use_files(plan: Plan) -> bool:
     is_new_enough = support.release(plan.driver) >= support.CUSTOM_STORAGE
-    return plan.settings.gpu.custom_storage and is_new_enough
+    has_failed = os.path.exists(_failure_note(plan))
+    return plan.settings.gpu.custom_storage and is_new_enough and not has_failed
+
+
+def give_up_files(plan: Plan) -> None:
+    """A checkpoint that fails costs its container a restart, so no other workload risks that."""
+    if may_use_files(plan):
+        atomicfile.write(_failure_note(plan), str(plan.container.pod))
+
+
+def _failure_note(plan: Plan) -> str:
+    return os.path.join(plan.settings.state_dir, f"custom-storage-failed-{plan.driver}")
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """Lends a container the RAM for a copy of its GPU memory, by raising its memory limits for a time.
 
-A loan comes only from RAM that no other pod may claim under its own limit. Pods without a limit can
+A loan comes only from RAM that no pod may claim under its own limit. Pods without a limit can
 still run the node out of memory, so the borrower is made the OOM killer's first choice.
 """
 
-import errno
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
@@ -16,7 +16,7 @@ from warmpod.api.units import format_size
 from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import Loan
 from warmpod.lifecycle.state_dir import StateDir, locked
-from warmpod.linux import memory_limits, oom_score, page_cache, processes, procfs
+from warmpod.linux import cgroups, memory_limits, oom_score, page_cache, processes, procfs
 
 # What the driver and CRIU's parasite need in the container, beyond the copy itself.
 _SLACK = 64 << 20
@@ -44,10 +44,10 @@ def take(folder: StateDir, plan: Plan, init: int, gpu_memory: int, more: int = 0
     with locked(_lock(plan.settings)):
         own, above = memory_limits.split_at_pod(init, plan.container.pod.uid)
         limits = memory_limits.read(own)
-        obstacle = _obstacle(plan.settings, size, own, above) if limits else "it is in no pod"
+        obstacle = _obstacle(plan.settings, size, above) if limits else "it cannot be raised"
         if obstacle and size + more > room:
             left = format_size(max(0, room - more))
-            raise _refusal(gpu_memory, f"its memory limit leaves {left}; {obstacle}")
+            raise _refusal(gpu_memory, f"the tightest memory limit leaves {left}; {obstacle}")
         if obstacle:
             return
         others = _loans(plan.settings)
@@ -77,28 +77,44 @@ def repay(folder: StateDir, settings: Settings) -> None:
         folder.set(loan=None)
 
 
-def _obstacle(settings: Settings, size: int, own: list[str], above: list[str]) -> str:
+@contextmanager
+def with_usual_score(folder: StateDir, init: int) -> Iterator[None]:
+    """For a dump, which stores each process's OOM score."""
+    loan = folder.read_state().loan
+    usual = loan.oom_score if loan else oom_score.FIRST_TO_GO
+    oom_score.change(processes.tree(init), oom_score.FIRST_TO_GO, usual)
+    try:
+        yield
+    finally:
+        oom_score.change(processes.tree(init), usual, oom_score.FIRST_TO_GO)
+
+
+def _obstacle(settings: Settings, size: int, above: list[str]) -> str:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     allowed = settings.gpu.max_loan.on(total) - sum(loan.size for loan in _loans(settings))
     if allowed < size:
         return f"gpu.max_loan allows {format_size(max(0, allowed))} more"
     free = page_cache.available_memory() - int(_KEPT_FREE * total)
-    free = min([free, *memory_limits.rooms(above)]) - memory_limits.unspent_beside(own[-1], above)
-    return f"other pods leave {format_size(max(0, free))} to lend" if free < size else ""
+    free = min([free, *memory_limits.rooms(above)]) - memory_limits.unspent_by_pods(above)
+    return f"the pods' limits leave {format_size(max(0, free))} to lend" if free < size else ""
 
 
 def _lower(path: str, limit: int, init: int) -> None:
     """Below what is in use, cgroup v2 calls the OOM killer. cgroup v1 only refuses."""
-    deadline = time.monotonic() + _FREEING
-    while True:
-        try:
-            return memory_limits.write(path, limit)
-        except OSError as error:
-            if error.errno != errno.EBUSY or time.monotonic() > deadline + _FREEING:
-                raise
-        if time.monotonic() > deadline:
-            processes.kill_all(processes.tree(init))
-        time.sleep(0.05)
+
+    def frees_enough() -> bool:
+        deadline = time.monotonic() + _FREEING
+        while cgroups.held(os.path.dirname(path)) > limit:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        return True
+
+    # The OOM killer could choose another container of the pod. memory.high only throttles.
+    if not path.endswith("memory.high") and not frees_enough():
+        processes.kill_all(processes.tree(init))
+        frees_enough()
+    memory_limits.write(path, limit)
 
 
 def _loans(settings: Settings) -> list[Loan]:

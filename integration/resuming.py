@@ -1,9 +1,11 @@
 """Pods with warmpod.io/resume, for the tests and the benchmark."""
 
+import subprocess
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from integration import cluster, expect
+from integration.node import second
 
 RESUME = {"warmpod.io/resume": "auto"}
 IGNORING_DISRUPTIONS = {
@@ -116,3 +118,27 @@ def has_run_once(steps):
     """No step was taken twice or left out, and none after the program had been told to stop."""
     taken = steps[:-1] if steps[-1] == "SIGTERM" else steps
     return taken == [str(number + 1) for number in range(len(taken))]
+
+
+@contextmanager
+def cut_off_second_node():
+    """Its kubelet and its proxy stand still. Yields a function that lets the proxy go on."""
+
+    def signal(name, service):
+        script = f'kill -{name} "$(cat /run/services/{service}.pid)"'
+        subprocess.run([cluster.NODE_EXEC, "sh", "-c", script], env=second.ENVIRONMENT, check=True)
+
+    services = "kubelet", "warmpod"
+    for service in services:
+        signal("STOP", service)
+    try:
+        yield lambda: signal("CONT", "warmpod")
+    finally:
+        for service in services:
+            signal("CONT", service)
+
+
+def answers(address):
+    with suppress(OSError):
+        return cluster.get(address, "/state", timeout=1)
+    return None

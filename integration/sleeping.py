@@ -123,3 +123,14 @@ def sharing_a_gpu(namespace, count, depth="ram"):
         gpus.give_next([0])
         pods.append(namespace.start(pod).ready())
     return pods
+
+
+def with_certificate(namespace):
+    """What makes the workload serve HTTPS on port 8443 too."""
+    keys = (cluster.path(f"/etc/kubernetes/server.{kind}").read_text() for kind in ("crt", "key"))
+    secret = {"kind": "Secret", "metadata": {"name": "tls"}, "stringData": {"pem": "".join(keys)}}
+    namespace.apply({"apiVersion": "v1", **secret})
+    return {
+        "env": {"CERTIFICATE": "/tls/pem"},
+        "volumes": [("/tls", {"secret": {"secretName": "tls"}})],
+    }

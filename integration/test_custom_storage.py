@@ -12,6 +12,8 @@ from warmpod.snapshot.ondisk import Layout
 @pytest.fixture(autouse=True)
 def new_driver(driver_faults):
     gpus.install_driver(build.WITH_CUSTOM_STORAGE)
+    yield
+    cluster.run("sh", "-c", "rm -f /var/lib/warmpod/custom-storage-failed-*")
 
 
 def layout_of(namespace):
@@ -70,13 +72,13 @@ def test_older_driver_is_captured_through_the_processes_memory(namespace):
 
 
 @pytest.mark.slow
-def test_workload_goes_through_its_own_memory_once_the_driver_has_refused(namespace, driver_faults):
+def test_no_other_workload_risks_it_once_the_driver_has_failed(namespace, driver_faults):
     (driver_faults / "checkpoint-fails").touch()
     assert "GpuStuck" in namespace.start(on_gpus()).event("SnapshotNotCaptured")["message"]
     cluster.api(f"namespaces/{namespace.name}/pods", method="DELETE")
     (driver_faults / "checkpoint-fails").unlink()
 
-    source, replica = expect.cloned(namespace, on_gpus())
+    source, replica = expect.cloned(namespace, on_gpus(env={"ANOTHER": "workload"}))
 
     assert column(replica, "bytes") == column(source, "bytes")
     assert "gpu.map" not in layout_of(namespace).present()

@@ -1,6 +1,10 @@
-"""A registry as the hosted ones are: TLS, scoped tokens that expire, and no chunked upload."""
+"""A registry as the hosted ones are: TLS, scoped tokens that expire, and no chunked upload.
+
+Like Artifact Registry it deletes no manifest that has a tag.
+"""
 
 import base64
+import hashlib
 import http.client
 import json
 import os
@@ -15,7 +19,7 @@ import pytest
 from integration import servers
 from tests.cluster_of_two import MIB, capture, content, nodes, ref_of, unwatched
 from warmpod.api import address
-from warmpod.transfer import pull
+from warmpod.transfer import pull, selftest
 from warmpod.transfer.shared import SharedStore
 
 LOGIN = "Basic " + base64.b64encode(f"{servers.USER}:{servers.PASSWORD}".encode()).decode()
@@ -52,12 +56,25 @@ class Front(BaseHTTPRequestHandler):
             )
         if "Content-Range" in self.headers:
             return self.answer(416)
+        if status := self.as_google(body):
+            return self.answer(status)
         behind = http.client.HTTPConnection(self.server.behind)
         headers = {**self.headers, "Authorization": LOGIN, "X-Forwarded-Proto": "https"}
         behind.request(self.command, self.path, body, headers)
         reply = behind.getresponse()
         kept = [header for header in reply.getheaders() if header[0] != "Transfer-Encoding"]
         return self.answer(reply.status, kept, reply.read())
+
+    def as_google(self, body):
+        tags, (*_, kind, name) = self.server.tags, self.path.split("/")
+        if (self.command, kind) == ("PUT", "manifests"):
+            tags[name] = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        if (self.command, kind) == ("DELETE", "manifests"):
+            if name in tags.values():
+                return 400
+            # The registry behind it cannot delete a tag. It drops it with the manifest.
+            return 202 if tags.pop(name, None) else None
+        return None
 
     do_HEAD = do_POST = do_PATCH = do_PUT = do_DELETE = do_GET
 
@@ -78,6 +95,7 @@ def test_snapshot_travels_through_it_with_a_credential_helper(tmp_path, monkeypa
     with servers.registry(tmp_path) as real, ThreadingHTTPServer(("127.0.0.1", 0), Front) as front:
         front.socket = tls.wrap_socket(front.socket, server_side=True)
         front.tokens, front.behind, host = {}, real.address, f"127.0.0.1:{front.server_port}"
+        front.tags = {}
         threading.Thread(target=front.serve_forever, daemon=True).start()
         (tmp_path / "config.json").write_text(json.dumps({"credHelpers": {host: "cloud"}}))
         first, second = nodes(tmp_path, f"oci://{host}/team/snapshots")
@@ -85,6 +103,8 @@ def test_snapshot_travels_through_it_with_a_credential_helper(tmp_path, monkeypa
         SharedStore(first).publish(original := capture(first, 9 * MIB), unwatched)
         shared = SharedStore(second)
         copy = pull.run(second, shared.remote, shared.find(ref_of(original)), unwatched)
+        shared.remove(original.id)
+        assert not shared.ids(original.id) and not selftest.measure(second).undeletable
 
         front.shutdown()
     assert content(copy) == content(original)

@@ -45,6 +45,8 @@ def test_deployment_is_seen_by_its_condition_its_snapshot_and_its_figures(namesp
     (seen,) = plugin.read("ls", *viewer, "-l", "app in (llm, x)")
     assert (seen["id"], seen["nodes"], seen["restores"]) == (snapshot["id"], ["node"], 1)
     assert (seen["workload"], seen["last_used"]) == ("Deployment/llm", snapshot["last_used"])
+    revision = replica.read()["metadata"]["labels"]["pod-template-hash"]
+    assert (seen["revision"], seen["in_use"]) == (revision, True)
     assert plugin.read("ls", *viewer, "-l", "app!=llm") == []
     assert all(
         word in plugin.run("ls", "-A", "-o", "wide").stdout for word in ("app=llm", "python")
@@ -55,6 +57,51 @@ def test_deployment_is_seen_by_its_condition_its_snapshot_and_its_figures(namesp
     assert "nothing blocks main" in plugin.run("check", "deploy/llm", *viewer).stdout
     assert "verb create on the resource snapshotrequests" in plugin.refusal("rm", *viewer)
     assert "verb list on the resource snapshotreports" in plugin.refusal("ls", "-A", viewer[2])
+
+    here, short = ("-n", namespace.name), snapshot["id"][:6]
+    assert plugin.read("inspect", short, *here) == cluster.warmpod_json("inspect", short)
+    assert (
+        plugin.run("inspect", short, *here).stdout
+        == cluster.run("warmpod", "inspect", short).stdout
+    )
+    cluster.kubectl(*here, "delete", "deployment/llm", "--cascade=orphan")
+    cluster.kubectl(*here, "delete", "replicasets,pods", "--all")
+    cluster.wait_for(lambda: not plugin.read("ls", *here)[0]["in_use"], "the report")
+    assert plugin.read("rm", "deploy/other", *here) == []
+    assert "Would remove" in plugin.run("rm", "deploy/llm", "--dry-run", *here).stdout
+    assert len(namespace.snapshots()) == 1
+    assert plugin.read("rm", "deployments.apps/llm", *here)[0]["id"] == snapshot["id"]
+    assert not namespace.snapshots()
+
+
+def test_administrator_examines_a_node_and_an_editor_cannot(namespace):
+    (node,) = json.loads(plugin.run("doctor", "node/node", "-o", "json", check=False).stdout)
+
+    on_the_node = json.loads(cluster.run("warmpod", "doctor", "--json", check=False).stdout)
+    verdicts = [(found["check"], found["verdict"]) for found in node["checks"]]
+    assert verdicts == [(found["check"], found["verdict"]) for found in on_the_node]
+    assert ("runtime", "ok") in verdicts
+    assert "verb create" in plugin.refusal("doctor", "node", plugin.user("e", "edit", namespace))
+    metadata = {"name": "forged", "labels": {objects.NODE_LABEL: objects.label_of("node")}}
+    about = {"apiVersion": objects.API_VERSION, "kind": "SnapshotRequest", "metadata": metadata}
+    namespace.apply({**about, "spec": {"node": "node", "action": "doctor"}})
+    forged = "-n", namespace.name, "snapshotrequest/forged"
+    cluster.kubectl("wait", "--for=jsonpath={.status.phase}=Done", *forged)
+    assert "only for a request in kube-system" in cluster.kubectl("get", "-o", "yaml", *forged)
+
+
+def test_node_learns_the_account_of_a_pod_without_a_token_as_on_kubernetes_1_33(namespace):
+    without = {"automountServiceAccountToken": False}
+    pod = namespace.start(template("plain", annotations={}, pod=without)).ready()
+    ask = f"""from warmpod.cri_proxy.clients.kube import *
+print(Kube(Settings()).uid_in_token(Pod{pod.namespace, pod.name, pod.uid}, "default", AUDIENCES))"""
+    account = cluster.api(f"namespaces/{namespace.name}/serviceaccounts/default")
+
+    found = cluster.run("python3", "-c", ask.replace("AUDIENCES", "[]")).stdout
+
+    assert found.strip() == account["metadata"]["uid"]
+    with pytest.raises(RuntimeError, match="audience"):
+        cluster.run("python3", "-c", ask.replace("AUDIENCES", "['']"))
 
 
 def test_editor_changes_the_snapshots_of_one_namespace_alone(namespace):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from integration import cluster, expect, sleeping
+from integration import cluster, cri, expect, sleeping
 from integration.gpus import column, on_gpus
 
 pytestmark = pytest.mark.usefixtures("driver_faults")
@@ -45,6 +45,18 @@ def test_pod_is_captured_restored_and_put_to_sleep_and_gets_its_limit_back(names
 
 
 @pytest.mark.slow
+def test_update_of_its_resources_does_not_take_the_loan_from_a_sleeping_pod(namespace):
+    pod = sleeping.put_to_sleep(namespace.start(tight(sleeping.annotations("1h"))).ready())
+
+    with cri.channel("proxy") as line:
+        shares = {"cpu_shares": 200}
+        cri.call(line, "UpdateContainerResources", container_id=pod.container_id, linux=shares)
+
+    assert pod.get("/devices") and pod.restarts == 0
+    assert limits(pod) == [LIMIT, LIMIT]
+
+
+@pytest.mark.slow
 def test_loan_ends_after_its_worker_has_died(namespace):
     pod = sleeping.put_to_sleep(namespace.start(tight(sleeping.annotations("1h"))).ready())
     assert limits(pod) != [LIMIT, LIMIT]
@@ -59,6 +71,6 @@ def test_ram_that_another_pod_may_still_take_is_not_lent(namespace):
     resources = {"requests": {"memory": "1Mi"}, "limits": {"memory": "1Ti"}}
     namespace.start(cluster.template("plain", annotations={}, resources=resources)).ready()
 
-    pod = expect.not_captured(namespace.start(tight()), "MemoryLimit", "other pods leave 0 B")
+    pod = expect.not_captured(namespace.start(tight()), "MemoryLimit", "limits leave 0 B")
 
     assert pod.get("/devices") and limits(pod) == [LIMIT, LIMIT]

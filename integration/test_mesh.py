@@ -48,6 +48,21 @@ while True:
         call(port, b"GET /metrics HTTP/1.1\\r\\nUser-Agent: Prometheus/3\\r\\n\\r\\n")
     time.sleep(0.2)
 """
+TUNNEL = """
+import socketserver
+class Ping(socketserver.BaseRequestHandler):
+    def handle(self):
+        self.request.sendall(self.request.recv(100))
+socketserver.ThreadingTCPServer(("", 15008), Ping).serve_forever()
+"""
+THROUGH_THE_TUNNEL = """
+import contextlib, socket, sys, time
+while True:
+    with contextlib.suppress(OSError), socket.create_connection((sys.argv[1], 15008), 1) as line:
+        line.sendall(b"encrypted")
+        line.recv(100)
+    time.sleep(0.2)
+"""
 IMAGE = {"image": cluster.images.PYTHON, "imagePullPolicy": "Never"}
 
 
@@ -103,6 +118,47 @@ def test_pod_in_a_mesh_sleeps_through_its_probes_and_wakes(namespace):
 
     assert pod.get("/count") == 1
     assert sleeping.asleep(pod).container("main")["ready"]
+
+
+@pytest.fixture
+def ambient():
+    """Calls it with a pod's address, to give the node's connections to it Istio's source."""
+    rule = "ip daddr {} meta skuid 0 tcp dport 8443 snat ip to 169.254.7.127"
+    chain = "table inet ambient { chain out { type nat hook postrouting priority 100; }; }"
+    cluster.run("nft", "-f", "-", stdin=chain)
+    yield lambda address: cluster.run("nft", f"add rule inet ambient out {rule.format(address)}")
+    cluster.run("nft", "delete", "table", "inet", "ambient")
+
+
+def with_tunnel(pod):
+    """A second container stands in for Istio's proxy, which listens in the pod's network."""
+    command = ["python3", "-c", TUNNEL]
+    pod["spec"]["containers"].append({"name": "ztunnel", "command": command, **IMAGE})
+    return pod
+
+
+@pytest.mark.slow
+def test_encrypted_scrape_in_an_ambient_mesh_waits_for_the_capture(namespace):
+    source = namespace.start(with_tunnel(template("plain", env={"START_SECONDS": "6"})))
+    command = ["python3", "-c", THROUGH_THE_TUNNEL, source.addresses[0]]
+
+    namespace.start(template("plain", command=command, annotations={}))
+
+    expect.captured(source)
+
+
+@pytest.mark.slow
+def test_pod_in_an_ambient_mesh_sleeps_through_https_probes_and_pings(namespace, ambient):
+    probe = {"httpGet": {"path": "/health", "port": 8443, "scheme": "HTTPS"}, "periodSeconds": 1}
+    more = sleeping.with_certificate(namespace)
+    pod = namespace.start(with_tunnel(sleeping.template("3s", livenessProbe=probe, **more)))
+    ambient(pod.addresses[0])
+    command = ["python3", "-c", THROUGH_THE_TUNNEL, pod.addresses[0]]
+    namespace.start(template("plain", command=command, annotations={}))
+
+    sleeping.asleep(pod.ready())
+
+    assert pod.get("/count") == 1 and pod.restarts == 0
 
 
 @pytest.fixture

@@ -122,8 +122,7 @@ def test_stateful_set_that_is_scaled_to_zero_goes_on_and_a_changed_one_does_not(
     naming = stepper(annotations={"warmpod.io/from": save})
     expect.missed(bare(namespace, naming)).delete()
     goes_on(scaled_down_and_up(third, naming), before)
-    cluster.kubectl("-n", namespace.name, "delete", "statefulset/set")
-    cluster.wait_for(lambda: save not in shared_ids(), "the save to go with its owner")
+    cluster.wait_for(lambda: save not in shared_ids(), "the save to go once it has been used")
 
 
 @slow
@@ -197,6 +196,59 @@ def test_deployment_is_refused_with_the_reason(namespace):
     message = namespace.new_pod("web").ready().event("NotSaved")["message"]
 
     assert "no pod of a Deployment takes the place" in message
+
+
+@slow
+def test_parallel_job_is_refused_unless_it_is_indexed(namespace):
+    resuming.job(namespace, stepper(grace=1), parallelism=2)
+
+    message = next_pod(namespace).ready().event("NotSaved")["message"]
+
+    assert "set completionMode: Indexed" in message
+
+
+@slow
+def test_each_index_of_a_job_goes_on_from_its_own_save(namespace, s3):
+    def pods(*known):
+        first = next_pod(namespace, *known)
+        both = first, next_pod(namespace, first, *known)
+        return sorted(both, key=lambda pod: pod.name)
+
+    def suspend(value):
+        patch = json.dumps({"spec": {"suspend": value}})
+        cluster.kubectl("-n", namespace.name, "patch", "job/job", "--type=merge", "-p", patch)
+
+    resuming.job(namespace, stepper(), parallelism=2, completions=2, completionMode="Indexed")
+    old = pods()
+    lives = [pod.ready().get("/state")["life"] for pod in old]
+    suspend(True)
+    for pod in old:
+        saved(pod)
+    suspend(False)
+
+    new = [resuming.resumed(pod).ready() for pod in pods(*old)]
+
+    assert [pod.get("/state")["life"] for pod in new] == lives
+
+
+@slow
+def test_pod_that_was_given_up_for_dead_ends_once_its_save_runs_elsewhere(namespace, s3):
+    template = stepper(every="5s")
+    with sharing.second_node(namespace):
+        first = bare(namespace, {**template, "spec": template["spec"] | {"nodeName": "second"}})
+        before = first.ready().get("/state")
+        address = first.addresses[0]
+        saved(first)
+        with resuming.cut_off_second_node() as reconnect_proxy:
+            first.kubectl("delete", "pod", "bare", "--force", "--grace-period=0")
+            here = {**template, "spec": template["spec"] | {"nodeName": "node"}}
+            goes_on(successor := bare(namespace, here), before)
+            assert cluster.get(address, "/state")["life"] == before["life"]
+
+            reconnect_proxy()
+
+            cluster.wait_for(lambda: not resuming.answers(address), "the old pod to end")
+    assert successor.get("/state")["life"] == before["life"] and successor.restarts == 0
 
 
 @slow

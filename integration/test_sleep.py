@@ -47,13 +47,7 @@ def test_request_wakes_it_on_a_new_connection_or_an_old_one_and_keeps_its_addres
 
 
 def test_probes_scrapes_and_a_load_balancers_polls_neither_keep_it_awake_nor_wake_it(namespace):
-    keys = (cluster.path(f"/etc/kubernetes/server.{kind}").read_text() for kind in ("crt", "key"))
-    secret = {"kind": "Secret", "metadata": {"name": "tls"}, "stringData": {"pem": "".join(keys)}}
-    namespace.apply({"apiVersion": "v1", **secret})
-    more = {
-        "env": {"CERTIFICATE": "/tls/pem"},
-        "volumes": [("/tls", {"secret": {"secretName": "tls"}})],
-    }
+    more = sleeping.with_certificate(namespace)
     probes = [
         {"httpGet": {"path": "/health", "port": 8443, "scheme": "HTTPS"}},
         {"tcpSocket": {"port": 8000}},

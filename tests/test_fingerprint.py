@@ -339,3 +339,29 @@ def test_pod_says_how_it_copes_with_its_name():
         accepted = plan_of(WORKLOAD, REPLICA, **told).accept
         assert "own-name" in accepted and "random-state" not in accepted
     assert "URL" not in plan_of(WORKLOAD, REPLICA, **{"ignore-env": "URL"}).capture.downward_env
+
+
+def test_pod_certificate_is_each_pods_own_and_must_not_be_read_at_start_up(tmp_path):
+    about = {"signerName": "mesh.example/ca", "keyType": "ED25519", "credentialBundlePath": "pem"}
+    volume = {"name": "id", "projected": {"sources": [{"podCertificate": about}]}}
+    pod = PodSpec({"spec": {"containers": [{"name": "main"}], "volumes": [volume]}})
+    mounted = Volume("/id", str(tmp_path), VolumeKind.CONFIG, True, "id")
+    container = Container(id="c", name="main", pod=Pod("n", "a", "u"), volumes=(mounted,))
+
+    def config(text):
+        (tmp_path / "pem").write_text(text)
+        return mounts.config(container, pod, ())
+
+    assert config("of one pod") == config("of another")
+    assert config("").expiring == config("").tokens == ("/id/pem",)
+
+
+def test_container_that_gets_a_network_device_of_the_node_is_refused(monkeypatch):
+    def with_device(*arguments, usual=oci_spec):
+        spec = usual(*arguments)
+        return spec | {"linux": spec["linux"] | {"netDevices": {"ib0": {}}}}
+
+    monkeypatch.setitem(globals(), "oci_spec", with_device)
+
+    with pytest.raises(SnapshotError, match="network device"):
+        plan_of(WORKLOAD, REPLICA)

@@ -102,3 +102,11 @@ def test_controller_is_the_same_through_rollouts(kind, name, controller):
     metadata = {"ownerReferences": [owner], "labels": {"pod-template-hash": "7d4b"}}
 
     assert PodSpec({"metadata": metadata, "spec": {"containers": []}}).controller == controller
+
+
+def test_only_an_init_container_that_restarts_is_a_sidecar():
+    always = {"restartPolicy": "Always"}
+    alone = pod({"name": "main", **always})
+    beside = pod({"name": "main"}, initContainers=[{"name": "proxy", **always}])
+
+    assert (alone.has_company, beside.has_company) == (False, True)

@@ -100,7 +100,7 @@ def test_only_a_change_is_written_even_after_a_restart(tmp_path, monkeypatch):
     store, found = Store(node.store_dir), capture(node, 10)
 
     def restarted():
-        return reports.Publisher(server, Index(store), asyncio.Event())
+        return reports.Publisher(node, server, Index(store), asyncio.Event())
 
     def writes(publisher):
         server.writes.clear()
@@ -121,7 +121,7 @@ def test_refused_report_is_written_again_and_holds_up_no_other(tmp_path, monkeyp
     )
     node, server = nodes(tmp_path)[0], Server()
     capture(node, 10)
-    publisher = reports.Publisher(server, Index(Store(node.store_dir)), asyncio.Event())
+    publisher = reports.Publisher(node, server, Index(Store(node.store_dir)), asyncio.Event())
     call = server.call
 
     def refusing(method, path, *more):

@@ -266,3 +266,12 @@ def test_name_that_is_taken_means_the_same_when_written_back(text):
         except ValueError:
             continue
         assert parse(str(found)) == found
+
+
+@pytest.mark.parametrize("gibibytes", [1, 32, 140, 1900])
+def test_snapshot_has_no_more_layers_than_ecr_takes(node, gibibytes):
+    size, manifest = gibibytes << 30, capture(node, 1).manifest
+
+    blobs = artifact.Artifact(artifact.new_descriptor("a", b"", True, size), manifest, size).blobs
+
+    assert len(blobs) <= 500 and max(blob.size for blob in blobs) < 5e9

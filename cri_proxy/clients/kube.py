@@ -5,6 +5,7 @@ import base64
 import datetime
 import http
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,13 +16,15 @@ import msgspec
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
-from warmpod.kube.api import STRATEGIC, TIMEOUT, Api, ApiError, Json, path_of
+from warmpod.kube.api import PATIENCE, STRATEGIC, TIMEOUT, Api, ApiError, Json, path_of
 from warmpod.lifecycle.plan import Owner, Pod
 
 T = TypeVar("T")
 
 _MAX_MESSAGE = 1024
 _REFRESH_EVERY = 30
+# cluster.yaml lets nodes ask for such tokens. Nothing accepts them.
+_OWN_AUDIENCE = "warmpod"
 
 
 class Kube:
@@ -69,9 +72,13 @@ class Kube:
             "the node", lambda: self.api.get(path_of("nodes", name=self.api.node_name()))
         )
 
-    async def owner(self, pod: Pod, account: str) -> Owner:
-        """A node may not read a namespace, and this tells two of one name apart as well."""
-        return await self.read("the pod's service account", lambda: self._owner(pod, account))
+    async def owner(self, pod: Pod, account: str, audiences: list[str]) -> Owner:
+        """A node may not read a namespace, and this tells two of one name apart as well.
+
+        `audiences` are those of the tokens in the pod's volumes.
+        """
+        what = "the pod's service account"
+        return await self.read(what, lambda: self._owner(pod, account, audiences))
 
     async def kubelet_version(self, node: str) -> str:
         def read() -> str:
@@ -92,11 +99,18 @@ class Kube:
     async def read(self, what: str, read: Callable[[], T]) -> T:
         """Raises POD_UNKNOWN."""
         reading = asyncio.get_running_loop().run_in_executor(self._readers, read)
+        began = time.monotonic()
         try:
-            return await asyncio.wait_for(reading, TIMEOUT + 1)
+            while not (await asyncio.wait([reading], timeout=TIMEOUT + 1))[0]:
+                # A server that asks for patience is not hung.
+                if not time.monotonic() - TIMEOUT < self.api.busy_until < began + PATIENCE:
+                    raise asyncio.TimeoutError
+            return reading.result()
         except (ApiError, asyncio.TimeoutError, LookupError, ValueError) as error:
             cause = printable(str(error) or type(error).__name__, 200)
             raise SnapshotError(Reason.POD_UNKNOWN, f"{what} cannot be read: {cause}") from None
+        finally:
+            reading.cancel()
 
     async def post(self, pod: Pod, container: str, outcome: Outcome, time_ns: int) -> None:
         if not self.is_configured:
@@ -110,22 +124,31 @@ class Kube:
     def _get(self, kind: str, name: str, pod: Pod) -> Json:
         return self.api.call("GET", path_of(kind, pod.namespace, name))
 
-    def _owner(self, pod: Pod, account: str) -> Owner:
+    def _owner(self, pod: Pod, account: str, audiences: list[str]) -> Owner:
         try:
             metadata = self._get("serviceaccounts", account, pod)["metadata"]
         except ApiError as error:
             if error.code != http.HTTPStatus.FORBIDDEN:
                 raise
-            return Owner(self._uid_in_token(pod, account))
+            return Owner(self.uid_in_token(pod, account, audiences))
         created = datetime.datetime.fromisoformat(
             metadata["creationTimestamp"].replace("Z", "+00:00")
         )
         return Owner(metadata["uid"], created.timestamp())
 
-    def _uid_in_token(self, pod: Pod, account: str) -> str:
-        """Before Kubernetes 1.34 a node may not read the account, but may ask for its token."""
+    def uid_in_token(self, pod: Pod, account: str, audiences: list[str]) -> str:
+        """Before Kubernetes 1.34 a node may not read the account, but may ask for its token.
+
+        From 1.33 on, that must be for an audience that the pod names, or that RBAC allows.
+        """
+        audience = audiences[0] if audiences else _OWN_AUDIENCE
         bound = {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid}
-        spec = {"audiences": [], "boundObjectRef": bound, "expirationSeconds": 600}
+        # An empty audience is the API server's own.
+        spec = {
+            "audiences": [audience] if audience else [],
+            "boundObjectRef": bound,
+            "expirationSeconds": 600,
+        }
         request = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec}
         path = f"{path_of('serviceaccounts', pod.namespace, account)}/token"
         token = self.api.call("POST", path, request)["status"]["token"]

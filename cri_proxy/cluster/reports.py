@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from http import HTTPStatus
 from urllib.parse import quote
@@ -11,12 +12,14 @@ from urllib.parse import quote
 import msgspec
 
 from warmpod.api.errors import printable
+from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import failing_open
 from warmpod.cri_proxy.status.counters import COUNTERS
 from warmpod.kube import objects
 from warmpod.kube.api import APPLY, Api, ApiError, path_of
 from warmpod.kube.objects import REPORTS, Listed, SnapshotReport, WorkloadStarts
+from warmpod.store import gc
 from warmpod.store.index import Entry, Index
 from warmpod.store.usage import Usage
 
@@ -31,12 +34,15 @@ _LONGEST_PAUSE = 60
 _MAX_BYTES = 1 << 20
 
 
-def contents(entries: list[Entry], usage: Usage) -> dict[str, Content]:
+def contents(
+    entries: list[Entry], usage: Usage, in_use: Collection[str] = ()
+) -> dict[str, Content]:
     """By namespace, newest first. What does not fit in one object is left out."""
     snapshots, workloads = defaultdict(list), defaultdict(list)
     for entry in sorted(entries, key=lambda entry: (-entry.listed.created, entry.listed.id)):
         restores = usage.restores.get(entry.listed.id, 0)
-        counted = msgspec.structs.replace(entry.listed, restores=restores)
+        is_in_use = entry.snapshot.layout.path in in_use
+        counted = msgspec.structs.replace(entry.listed, restores=restores, is_in_use=is_in_use)
         snapshots[entry.snapshot.namespace].append(counted)
     for namespace, starts in reversed(usage.workloads):
         workloads[namespace].append(starts)
@@ -51,7 +57,8 @@ def _cut(content: Content) -> Content:
 
 
 class Publisher:
-    def __init__(self, api: Api, index: Index, changed: asyncio.Event) -> None:
+    def __init__(self, settings: Settings, api: Api, index: Index, changed: asyncio.Event) -> None:
+        self._settings = settings
         self._api, self._index, self._changed = api, index, changed
         self._published: dict[str, Content] = {}
         self._owner: dict[str, str] = {}
@@ -87,7 +94,7 @@ class Publisher:
     def _publish(self, usage: Usage) -> None:
         if time.monotonic() >= self._due:
             self._reread()
-        wanted = contents(self._index.read(), usage)
+        wanted = contents(self._index.read(), usage, gc.in_use(self._settings))
         refusals = []
         for namespace in self._published.keys() | wanted.keys():
             try:

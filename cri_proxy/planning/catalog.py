@@ -10,6 +10,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
+from warmpod.gpu import gpu_state
 from warmpod.lifecycle.plan import CapturePlan, KeyedPlan, RestorePlan
 from warmpod.snapshot import fingerprint, ondisk, tolerances
 from warmpod.snapshot.manifest import Manifest
@@ -76,15 +77,15 @@ class Catalog:
             gc.make_room(self._settings, 0)
 
     def with_proven_ways(self, plan: CapturePlan) -> CapturePlan:
-        """The plan, without a faster way to move memory that has failed for this workload."""
+        """The plan, without the parallel loader if that has failed for this workload."""
         failures = backoff.load(self._folder(plan), plan.fingerprint.host)
         packs = self._settings.memory.loader and not (failures and failures.blames_loader)
-        if failures and failures.blames_driver:
-            plan = replace(plan, settings=plan.settings.changed(gpu_custom_storage=False))
         return replace(plan, capture=replace(plan.capture, packs_memory=packs))
 
     def record_failure(self, plan: KeyedPlan, why: str, reason: Reason | None) -> None:
         host = plan.fingerprint.host
+        if reason in (Reason.GPU_FAILED, Reason.GPU_STUCK, Reason.ANSWER_DIFFERS):
+            gpu_state.give_up_files(plan)
         backoff.record(self._folder(plan), host, why, time.time(), reason, plan.accept)
 
     def record_success(self, plan: KeyedPlan) -> None:

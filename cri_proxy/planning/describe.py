@@ -234,6 +234,8 @@ def _blockers(info: ContainerInfo) -> list[blockers.Blocker]:
         "SELinux labels, which differ from pod to pod"
         * bool(info.spec["process"].get("selinuxLabel")),
         "mountPropagation: Bidirectional" * is_shared,
+        "a network device of the node (linux.netDevices), which runc does not move at a restore"
+        * bool(info.spec["linux"].get("netDevices")),
         "" if blockers.refusal(found) else info.record.unsupported,
     ]
     return [*found, *map(blockers.using, filter(None, things))]

@@ -1,5 +1,7 @@
 """Which later pod takes a pod's place, and whether a stop means that one will."""
 
+from http import HTTPStatus
+
 from warmpod.api import address
 from warmpod.api.annotations import PREFIX, Annotations
 from warmpod.api.errors import SnapshotError, printable
@@ -7,6 +9,8 @@ from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning.create_record import JOB_INDEX, CreateRecord
 from warmpod.cri_proxy.planning.podspec import Json, PodSpec
+from warmpod.kube import facts
+from warmpod.kube.api import ApiError
 from warmpod.lifecycle.plan import Lineage
 from warmpod.snapshot import fingerprint
 
@@ -54,8 +58,26 @@ def of(settings: Settings, record: CreateRecord, request: Annotations, pod: PodS
         owner_path=f"{path}/{owner['name']}/{part}" if kind else "",
         owner_uid=owner.get("uid", ""),
         save_every=request.save_every,
+        pod_created=pod.created,
         notice=_NOTICE + _pre_stop(pod, record.name).get("sleep", {}).get("seconds", 0),
     )
+
+
+def is_of_unindexed_job(pod: PodSpec) -> bool:
+    return pod.controller.startswith("Job/") and JOB_INDEX not in pod.annotations
+
+
+def require_serial(get: facts.Get, lineage: Lineage) -> None:
+    """Without an index, the pods of a Job can be told apart only if they run one at a time."""
+    try:
+        if get(lineage.owner_path)["spec"].get("parallelism", 1) <= 1:
+            return
+        cause = "no pod of a parallel Job takes the place of a particular other one"
+    except ApiError as error:
+        if error.code != HTTPStatus.FORBIDDEN:
+            raise
+        cause = "without the chart's cluster.yaml, a node cannot see how many pods a Job runs"
+    raise SnapshotError(Reason.UNSUPPORTED, f"{cause}; set completionMode: Indexed")
 
 
 def is_disrupted(pod: Json | None, node: Json | None, can_fail_probes: bool) -> bool:

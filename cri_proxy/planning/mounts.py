@@ -21,6 +21,7 @@ _PLUGINS = {
 }
 # The clouds' own libraries read these tokens again whenever they renew their credentials.
 _CLOUD_AUDIENCES = ("sts.amazonaws.com", "pods.eks.amazonaws.com", "api://AzureADTokenExchange")
+_CERTIFICATE_FILES = {"credentialBundlePath", "keyPath", "certificateChainPath"}
 _OWN_FILES = {*OWN_FIELDS, "metadata.labels", "metadata.annotations"}
 
 
@@ -94,6 +95,11 @@ def _recipes(volume: dict[str, Any]) -> dict[str, str]:
     for source in (volume, *volume.get("projected", {}).get("sources", [])):
         if token := source.get("serviceAccountToken"):
             recipes[os.path.normpath(token["path"])] = f"token for {token.get('audience', '')}"
+        certificate = source.get("podCertificate", {})
+        for field in certificate.keys() & _CERTIFICATE_FILES:
+            # Like a token, it names one pod, and it expires.
+            recipe = f"token: {field} from {certificate['signerName']}, {certificate['keyType']}"
+            recipes[os.path.normpath(certificate[field])] = recipe
         for item in source.get("downwardAPI", {}).get("items", []):
             if (field := item.get("fieldRef", {}).get("fieldPath")) in _OWN_FILES:
                 recipes[os.path.normpath(item["path"])] = field

@@ -276,6 +276,8 @@ class Planner:
             # One pod renews it, and the others restore meanwhile.
             lenient = dataclasses.replace(info, request=replace(request, max_age=math.inf))
             return await self._decide(folder, lenient, plan, start, until)
+        if isinstance(cause, CaptureInProgress) and not request.source:
+            notes.append(f"Later pods will restore, because {cause.detail}.")
         start.outcomes = [choice.reported(chosen, request, start.plan or plan, notes)]
         start.outcomes += [refusal.outcome(Event.NOT_CAPTURED)] if refusal else []
         if (

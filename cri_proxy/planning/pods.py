@@ -40,7 +40,7 @@ class Pods:
         try:
             spec = PodSpec(await self._kube.pod(pod))
             if spec.service_account:
-                spec.owner = await self._kube.owner(pod, spec.service_account)
+                spec.owner = await self._kube.owner(pod, spec.service_account, spec.token_audiences)
         except SnapshotError as failure:
             self._specs.pop(pod.uid, None)
             if spec is None:
@@ -48,14 +48,17 @@ class Pods:
             spec.owner = failure
         return spec
 
-    async def await_spec(self, record: CreateRecord, seconds: float) -> None:
+    async def await_spec(self, record: CreateRecord, seconds: float) -> bool:
         """For a pod that would lose more by a cold start than by a wait for the API server."""
+        if record.is_static or not self._kube.is_configured:
+            return True
         deadline = tasks.now() + seconds
-        while self._kube.is_configured and not record.is_static and tasks.now() < deadline:
+        while tasks.now() < deadline:
             spec = await asyncio.shield(self.prefetch(record.pod))
             if isinstance(spec, PodSpec) and isinstance(spec.owner, Owner):
-                return
+                return True
             await asyncio.sleep(1)
+        return False
 
     def owner(self, record: CreateRecord, spec: PodSpec | None) -> Owner:
         """Raises POD_UNKNOWN where a deleted namespace could not be told from its successor."""

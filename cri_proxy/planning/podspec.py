@@ -10,6 +10,8 @@ from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol, Schedule
 from warmpod.api.spelling import nearest
+from warmpod.kube import facts
+from warmpod.kube.api import seconds_of
 from warmpod.lifecycle.plan import LivenessProbes, Owner, Sleep
 
 Json = dict[str, Any]
@@ -19,13 +21,6 @@ _VITAL = ("livenessProbe", "startupProbe")
 _PROBES = ("readinessProbe", "startupProbe", "livenessProbe")
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
-# Of a Deployment, a StatefulSet or DaemonSet, an Argo Rollout, and a Knative Service.
-_TEMPLATE_HASHES = (
-    "pod-template-hash",
-    "controller-revision-hash",
-    "rollouts-pod-template-hash",
-    "serving.knative.dev/revision",
-)
 _MAX_LABELS = 32
 _MESHES = {"istio-proxy", "linkerd-proxy"}
 # Prometheus scrapes a pod that is not ready, too.
@@ -46,7 +41,9 @@ class PodSpec:
         self._metadata: Json = pod.get("metadata", {})
         self.annotations: dict[str, str] = self._metadata.get("annotations", {})
         self.names = [container["name"] for container in self.spec["containers"]]
-        self._all: list[Json] = [*self.spec["containers"], *self.spec.get("initContainers", [])]
+        first: list[Json] = self.spec.get("initContainers", [])
+        self._all: list[Json] = [*self.spec["containers"], *first]
+        self._sidecars = [c for c in first if c.get("restartPolicy") == "Always"]
         self.service_account: str = self.spec.get("serviceAccountName", "")
         self.owner: Owner | SnapshotError = Owner()
         self.volumes: dict[str, Json] = {v["name"]: v for v in self.spec.get("volumes", [])}
@@ -60,9 +57,16 @@ class PodSpec:
         return next(container for container in self._all if container["name"] == name)
 
     @property
+    def token_audiences(self) -> list[str]:
+        projected = (volume.get("projected", {}) for volume in self.volumes.values())
+        sources = (source for volume in projected for source in volume.get("sources") or [])
+        tokens = (source.get("serviceAccountToken") for source in sources)
+        return [token.get("audience", "") for token in tokens if token]
+
+    @property
     def has_company(self) -> bool:
         """Whether more than one container runs at a time."""
-        return len(self.names) > 1 or any(c.get("restartPolicy") == "Always" for c in self._all)
+        return len(self.names) + len(self._sidecars) > 1
 
     def chosen(self, request: Annotations) -> list[str]:
         for name in request.containers:
@@ -100,9 +104,12 @@ class PodSpec:
     @property
     def revision(self) -> str:
         """Controllers label a pod with a hash of its template. A Job's cannot change."""
-        labels, annotations = (self._metadata.get(part, {}) for part in ("labels", "annotations"))
-        hashes = (labels[name] for name in _TEMPLATE_HASHES if name in labels)
-        return " ".join(filter(None, (*hashes, annotations.get(_RESTARTED_AT))))
+        hashes = facts.template_hashes(self._metadata.get("labels", {}))
+        return " ".join(filter(None, (*hashes, self.annotations.get(_RESTARTED_AT))))
+
+    @property
+    def created(self) -> float:
+        return seconds_of(self._metadata["creationTimestamp"])
 
     @property
     def restarted_at(self) -> float:
@@ -118,8 +125,7 @@ class PodSpec:
 
     def others(self, name: str) -> list[Json]:
         """The containers that run beside this one."""
-        sidecars = [c for c in self._all if c.get("restartPolicy") == "Always"]
-        return [c for c in (*self.spec["containers"], *sidecars) if c["name"] != name]
+        return [c for c in (*self.spec["containers"], *self._sidecars) if c["name"] != name]
 
     def schedules(self, name: str) -> tuple[Schedule, ...]:
         own = self.container(name)

@@ -103,6 +103,6 @@ class Proxy:
         tasks.spawn("saving the workloads' figures", self._starts.keep_saved())
         settings, api = self._settings, self._kube.api
         tasks.spawn("retention", retention.forever(settings, api, self._index, self._starts))
-        publisher = Publisher(api, self._index, self._starts.changed)
+        publisher = Publisher(self._settings, api, self._index, self._starts.changed)
         tasks.spawn("reporting to the API server", publisher.forever())
         Requests(settings, api, publisher).begin()

@@ -26,6 +26,7 @@ from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.cri_proxy.planning.read_ahead import ReadAhead
 from warmpod.cri_proxy.serving import checkpoints, handlers
 from warmpod.cri_proxy.sharing.lineages import NotYet, Successors
+from warmpod.cri_proxy.supervision.context import POLL
 from warmpod.cri_proxy.supervision.pause import Send
 from warmpod.cri_proxy.supervision.registry import Supervisors
 from warmpod.cri_proxy.supervision.saves import LEAST_GRACE
@@ -59,6 +60,7 @@ class Interceptor:
             f"{RUNTIME}StopContainer": self._stop,
             f"{RUNTIME}RemoveContainer": self._remove,
             f"{RUNTIME}ExecSync": self._exec_sync,
+            f"{RUNTIME}UpdateContainerResources": self._update,
             f"{RUNTIME}CheckpointContainer": self._waking(self._checkpoint),
             **dict.fromkeys(_STREAMS, self._waking(Call.send)),
         }
@@ -169,12 +171,19 @@ class Interceptor:
         make: Callable[[], Awaitable[str]],
     ) -> CreateRecord:
         try:
-            pods = self.services.planner.inspector.pods
-            await pods.await_spec(record, seconds * _API_SHARE)
+            pods, kube = self.services.planner.inspector.pods, self.services.kube
+            # A pod that ran outside its lineage would leave the last save to a later pod.
+            if not await pods.await_spec(record, seconds * _API_SHARE):
+                self.successors.wait_for(record, "the API server does not answer")
             is_chosen, pod = await pods.is_chosen(record, wanted)
             if not (is_chosen and pod):
                 return record
-            record = replace(record, lineage=lineage.of(self.settings, record, wanted, pod))
+            found = lineage.of(self.settings, record, wanted, pod)
+            if lineage.is_of_unindexed_job(pod):
+                await kube.read("its Job", lambda: lineage.require_serial(kube.api.get, found))
+            record = replace(record, lineage=found)
+            for earlier in self.supervisors.earlier(record):
+                await earlier.ended()
             return await self.successors.create(record, seconds * (1 - _API_SHARE), make)
         except NotYet as cause:
             # The kubelet tries again, and counts no restart.
@@ -229,6 +238,18 @@ class Interceptor:
             for supervisor in self.supervisors.for_exec(request.container_id):
                 send = functools.partial(supervisor.exec_sync, send, request)
         return await send()
+
+    async def _update(self, call: Call) -> bytes:
+        """containerd writes every limit again, whichever has changed. That would end a loan."""
+        async with AsyncExitStack() as stack:
+            with failing_open("waiting for a loan to end"):
+                supervisor = self._supervisor(call)
+                if supervisor and supervisor.folder.read_state().loan:
+                    await stack.enter_async_context(supervisor.awake())
+                    # A capture or a restore repays it. The call's own deadline ends this wait.
+                    while supervisor.folder.read_state().loan:  # noqa: ASYNC110
+                        await asyncio.sleep(POLL)
+            return await call.send()
 
     async def _checkpoint(self, call: Call) -> bytes:
         problem = None

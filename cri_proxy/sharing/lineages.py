@@ -1,8 +1,11 @@
 """The proxy's calls on a lineage's ledger, and the wait of a successor for its save."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -22,6 +25,26 @@ _POLL = 0.25
 _CALL_LIMIT, _OUTAGE = 15, 60
 # Of the kubelet's time for a call: how long a successor waits in it.
 _WAITING_SHARE = 0.7
+_FORGET_AFTER = 3600
+REPLACED = "another pod has taken its place"
+
+
+@dataclass
+class _Wait:
+    """That of one container, over several of the kubelet's calls."""
+
+    since: float
+    # The first and the latest of the store's failures in a row.
+    first_failure: float = -math.inf
+    last_failure: float = -math.inf
+
+    def note_failure(self) -> float:
+        """Returns for how long the store has been down."""
+        now = tasks.now()
+        if now - self.last_failure > _OUTAGE:
+            self.first_failure = now
+        self.last_failure = now
+        return now - self.first_failure
 
 
 class NotYet(Exception):
@@ -36,6 +59,7 @@ def entry_of(settings: Settings, record: CreateRecord, holder: str, save: str) -
         time=now,
         holder=holder,
         pod=record.pod.uid,
+        pod_created=record.lineage.pod_created,
         stage=Stage.RUNNING,
         save=save if every else "",
         until=now + settings.store.lease if every else 0,
@@ -53,12 +77,23 @@ async def call(client: TransferClient, request: TransferRequest) -> TransferRepl
         raise SnapshotError(Reason.STORE_UNAVAILABLE, detail) from None
 
 
+async def discard(settings: Settings, namespace: str, save: str) -> None:
+    """If this fails, the save goes when it expires."""
+    if save:
+        with TransferClient(settings) as client, suppress(SnapshotError):
+            await client.run(TransferRequest(Operation.DISCARD, None, save, namespace))
+
+
 class Successors:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._store = settings, Store(settings.store_dir)
         self._fetches: tasks.Once[None] = tasks.Once()
-        # When each container that is still waiting was first asked for.
-        self._since: dict[tuple[str, str], float] = {}
+        self._waits: dict[tuple[str, str], _Wait] = {}
+
+    def wait_for(self, record: CreateRecord, cause: str) -> None:
+        """Raises NotYet, unless the container has waited for as long as it may."""
+        if tasks.now() - self._wait_of(record).since < self._settings.resume.wait:
+            raise NotYet(cause)
 
     async def create(
         self, record: CreateRecord, seconds: float, make: Callable[[], Awaitable[str]]
@@ -67,15 +102,12 @@ class Successors:
 
         A claim is final, so it comes last. Raises NotYet, but not once `make` has been called.
         """
-        key, now = (record.pod.uid, record.name), tasks.now()
-        most = self._settings.resume.wait
-        self._since = {k: at for k, at in self._since.items() if now - at < 2 * most + seconds}
-        since, until = self._since.setdefault(key, now), now + seconds * _WAITING_SHARE
+        wait, until = self._wait_of(record), tasks.now() + seconds * _WAITING_SHARE
         container_id = ""
         with TransferClient(self._settings) as client:
             while True:
                 try:
-                    latest, save = await self._await_save(client, record, since, until)
+                    latest, save = await self._await_save(client, record, wait.since, until)
                     container_id = container_id or await make()
                     entry = entry_of(self._settings, record, container_id, save)
                     if await self._claim(client, record, entry, latest):
@@ -83,7 +115,10 @@ class Successors:
                         break
                 except SnapshotError as failure:
                     is_down = failure.reason in (Reason.STORE_UNAVAILABLE, Reason.INTERRUPTED)
-                    if not is_down or tasks.now() > min(since + min(_OUTAGE, most), until):
+                    is_hopeful = is_down and wait.note_failure() < _OUTAGE
+                    if is_hopeful and tasks.now() > until and not container_id:
+                        self.wait_for(record, failure.detail)
+                    if not is_hopeful or tasks.now() > until:
                         record = replace(record, resume_failure=failure.outcome(Event.MISS))
                         break
                     await asyncio.sleep(4 * _POLL)
@@ -91,8 +126,14 @@ class Successors:
                     if not container_id:
                         raise
                     break
-        self._since.pop(key, None)
+        self._waits.pop((record.pod.uid, record.name), None)
         return record
+
+    def _wait_of(self, record: CreateRecord) -> _Wait:
+        # A pod that is deleted while it waits is never asked for again.
+        oldest = tasks.now() - self._settings.resume.wait - _FORGET_AFTER
+        self._waits = {key: wait for key, wait in self._waits.items() if wait.since > oldest}
+        return self._waits.setdefault((record.pod.uid, record.name), _Wait(tasks.now()))
 
     async def _await_save(
         self, client: TransferClient, record: CreateRecord, since: float, until: float
@@ -102,6 +143,8 @@ class Successors:
         while True:
             reading = TransferRequest(Operation.READ_LEDGER, lineage=record.lineage.digest)
             latest = (await call(client, reading)).entry
+            if succession.is_outlived(latest, record.lineage.pod_created):
+                raise SnapshotError(Reason.NO_SUCCESSOR, REPLACED)
             waits = succession.is_worth_waiting(latest, pod.uid, time.time(), tasks.now() - since)
             if not waits or tasks.now() > limit:
                 break

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
 from warmpod.api import annotations
 from warmpod.api.errors import SnapshotError, printable
@@ -52,6 +53,9 @@ class Conditions:
                 try:
                     await self._kube.set_condition(pod, wanted)
                 except (SnapshotError, ApiError) as error:
+                    with suppress(SnapshotError):
+                        if await self._kube.pod_if_present(pod) is None:
+                            return
                     subject = printable(str(pod))
                     log.info("%s: no condition was set: %s", subject, printable(str(error)))
                     await asyncio.sleep(pauses.pop(0))

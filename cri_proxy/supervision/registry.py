@@ -43,11 +43,15 @@ class Supervisors:
         if folder is None or container_id in self.by_id:
             return None
         record = atomicfile.read(folder.create_record, CreateRecord)
-        for earlier in list(self.by_id.values()) if record.attempt else ():
-            is_same = (earlier.record.pod.uid, earlier.record.name) == (record.pod.uid, record.name)
-            if is_same:
-                await earlier.restarted()
+        for earlier in self.earlier(record):
+            await earlier.restarted()
         return None if container_id in self.by_id else self._add(folder)
+
+    def earlier(self, record: CreateRecord) -> list[Supervisor]:
+        """Those of the same container's earlier runs in this pod."""
+        same = record.pod.uid, record.name
+        every = self.by_id.values() if record.attempt else ()
+        return [one for one in every if (one.record.pod.uid, one.record.name) == same]
 
     def locked_sandboxes(self) -> set[str]:
         """Those whose shim a restore may have locked."""

@@ -1,11 +1,12 @@
 """Saves a container that has warmpod.io/resume, and keeps its lineage's ledger up to date."""
 
 import asyncio
+import functools
 import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 
 import tenacity
@@ -22,8 +23,9 @@ from warmpod.cri_proxy.supervision.context import LONGEST_PAUSE, POLL, Context
 from warmpod.kube import facts
 from warmpod.kube.api import Json
 from warmpod.lifecycle.plan import Plan, RestorePlan, SaveOrder
-from warmpod.lifecycle.state import Phase
+from warmpod.lifecycle.state import ContainerState, Phase
 from warmpod.lifecycle.succession import Stage
+from warmpod.linux import processes
 from warmpod.transfer.client import Operation, TransferClient, TransferRequest
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,13 @@ _KEPT_SHARE, LEAST_GRACE = 0.1, 2
 # Seconds: for which the last entry of a ledger is tried, and that a successor allows for it.
 _LAST_ENTRY, _SLACK = 300, 10
 _TRIES = 4
-_REPLACED = "another pod has taken its place"
+
+
+def resumed_save(plan: Plan, state: ContainerState) -> str:
+    """The id of the save that the container goes on from, if any."""
+    if isinstance(plan, RestorePlan) and plan.is_resume and state.restored_at:
+        return os.path.basename(plan.snapshot)
+    return ""
 
 
 class SaveKeeper:
@@ -54,20 +62,16 @@ class SaveKeeper:
 
     async def keep(self) -> None:
         """From the end of the start until the ledger says that the container has ended."""
-        context, plan = self._context, self._plan
-        state = context.folder.read_state()
-        if isinstance(plan, RestorePlan) and context.record.save and state.restored_at:
-            resumed = os.path.basename(plan.snapshot)
-            if resumed == context.record.save and not self._lineage.save_every:
-                context.operate(self._discard(resumed))
-            elif resumed == context.record.save and not state.last_save:
-                await self._note(last_save=resumed)
-        is_running = await context.init() and not context.exited.is_set()
-        if is_running and self._lineage.save_every:
-            context.watch(self._renew_forever())
-            self._periodic = context.watch(self._save_periodically())
-        elif is_running and not self._has_claimed:
-            context.watch(self._insist(Stage.RUNNING, math.inf))
+        context, state = self._context, self._context.folder.read_state()
+        resumed = resumed_save(self._plan, state)
+        if not self._lineage.save_every:
+            self._discard(resumed)
+        elif resumed and not state.last_save:
+            await self._note(last_save=resumed)
+        if await context.init() and not context.exited.is_set():
+            context.watch(self._hold_place())
+            if self._lineage.save_every:
+                self._periodic = context.watch(self._save_periodically())
         await context.exited.wait()
         if self._final:
             await self._final
@@ -100,20 +104,38 @@ class SaveKeeper:
             if self._periodic:
                 self._periodic.cancel()
             await self._captures.cancel(deadline)
-            # The successor must hear of the save early, and the dump need not wait for that.
             until = time.time() + began + grace - tasks.now() + _SLACK
-            announced = asyncio.ensure_future(self._write(Stage.SAVING, until))
-            try:
-                async with self._awake():
-                    outcome = await self._save(SaveOrder(deadline=deadline, grace=grace), announced)
-            finally:
-                await asyncio.gather(announced, return_exceptions=True)
+            outcome = await self._save_announced(SaveOrder(deadline=deadline, grace=grace), until)
         except Exception as error:  # noqa: BLE001 - the pod stops as usual, and the cause is reported
             outcome = as_snapshot_error(error).outcome(Event.NOT_SAVED)
         if context.folder.read_state().final_save and not await self._end():
             detail = "the save was made, but could not be handed to the next pod"
             outcome = Outcome(Event.NOT_SAVED, detail, Reason.STORE_UNAVAILABLE, outcome.snapshot)
         await asyncio.wait([self._report(outcome)], timeout=LEAST_GRACE)
+
+    async def _save_announced(self, order: SaveOrder, until: float) -> Outcome:
+        """The successor must hear of the save early, and the dump need not wait for that."""
+        assert order.deadline
+        announce = functools.partial(self._insist, Stage.SAVING, order.deadline, until)
+
+        async def announce_or_give_up() -> None:
+            try:
+                await announce()
+            except SnapshotError as failure:
+                if capture := self._captures.current:
+                    capture.refusal = failure
+                    capture.cancel()
+
+        async def confirm() -> None:
+            """The container is ended next, which is in vain if its successor has not waited."""
+            await asyncio.shield(announcing)
+            await announce()
+
+        announcing = asyncio.ensure_future(announce_or_give_up())
+        try:
+            return await self._save(order, confirm)
+        finally:
+            announcing.cancel()
 
     async def _disrupted_pod(self) -> Json | None:
         """None if the container is stopped for a failed probe. Empty if the pod cannot be read."""
@@ -146,81 +168,118 @@ class SaveKeeper:
             raise SnapshotError(Reason.NO_SUCCESSOR, "its owner or its namespace has been deleted")
 
     async def _save_periodically(self) -> None:
-        context = self._context
+        context, outdated = self._context, []
         while True:
             await asyncio.sleep(self._lineage.save_every)
             # A container that sleeps has not changed, and is not woken for this.
             if context.phase() is not Phase.RUNNING:
                 continue
             try:
-                async with self._awake():
-                    outcome = await self._save(SaveOrder())
-                assert outcome.snapshot
-                before = context.folder.read_state().last_save
+                outcome = await self._save(SaveOrder())
+                outdated.append(context.folder.read_state().last_save)
                 await self._note(last_save=outcome.snapshot)
                 await self._write(Stage.RUNNING)
-                context.operate(self._discard(before))
-            except SnapshotError as failure:
-                outcome = failure.outcome(Event.NOT_SAVED)
+                while outdated:
+                    self._discard(outdated.pop())
+            except Exception as error:  # noqa: BLE001 - the next save may work, and this is reported
+                outcome = as_snapshot_error(error).outcome(Event.NOT_SAVED)
             self._report(outcome)
 
     async def _save(
-        self, order: SaveOrder, announced: "asyncio.Future[None] | None" = None
+        self, order: SaveOrder, confirm: Callable[[], Awaitable[None]] | None = None
     ) -> Outcome:
         """Returns once the save is where a successor can find it. Raises SnapshotError."""
         began, earlier = tasks.now(), self._context.folder.read_state().last_save
         namespace, sent = self._context.record.pod.namespace, 0
+        begun, made = [], ""
 
         async def upload(staged: str) -> None:
             nonlocal sent
+            begun.append(os.path.basename(staged))
             if self._settings.store.shared:
                 with TransferClient(self._settings) as client:
                     request = TransferRequest(Operation.SAVE, None, earlier, namespace, path=staged)
                     sent = (await client.run(request)).sent
-            if announced:
-                await asyncio.shield(announced)
+            if confirm:
+                await confirm()
 
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(_may_pass),
             stop=tenacity.stop_after_attempt(_TRIES),
             reraise=True,
         )
-        made: str = await retrying(self._captures.save, replace(order, earlier=earlier), upload)
+        try:
+            async with self._awake():
+                made = await retrying(self._captures.save, replace(order, earlier=earlier), upload)
+        finally:
+            for failed in set(begun) - {made, self._context.folder.read_state().final_save}:
+                self._discard(failed)
         detail = f"Saved as {made} in {format_duration(tasks.now() - began)}"
         sequel = f"{format_size(sent)} was uploaded." if sent else "It is on this node alone."
         if order.is_final:
             sequel += " The container was ended, and the pod that takes its place will go on."
         return Outcome(Event.SAVED, detail, snapshot=made, sequel=sequel)
 
-    async def _renew_forever(self) -> None:
-        while True:
-            # It may have been replaced, or the store may be down. The next save will say so.
-            with suppress(SnapshotError):
-                await self._write(Stage.RUNNING)
-            await asyncio.sleep(self._settings.store.lease / 3)
+    async def _hold_place(self) -> None:
+        """Without periodic saves, an entry only has to outlive the sweep of old ones."""
+        context, settings = self._context, self._settings
+        period = (settings.store.lease if self._lineage.save_every else settings.resume.keep) / 3
+        if self._has_claimed and not self._lineage.save_every:
+            await asyncio.sleep(period)
+        with suppress(SnapshotError):
+            while True:
+                await self._insist(Stage.RUNNING, math.inf)
+                await asyncio.sleep(period)
+        if self._periodic:
+            self._periodic.cancel()
+        detail = lineages.REPLACED
+        if context.folder.read_state().last_save and (init := await context.init()):
+            processes.kill_all(processes.tree(init))
+            detail += ", and may go on from its last save, so it was killed"
+        self._report(Outcome(Event.NOT_SAVED, detail, Reason.NO_SUCCESSOR, is_unwanted=True))
 
     async def _end(self) -> bool:
         if self._has_claimed and not self._has_ended:
-            self._has_ended = await self._insist(Stage.ENDED, tasks.now() + _LAST_ENTRY)
             state = self._context.folder.read_state()
-            if self._has_ended and state.final_save:
-                self._context.operate(self._discard(state.last_save))
+            save = await self._bequest(state)
+            try:
+                await self._insist(Stage.ENDED, tasks.now() + _LAST_ENTRY, save=save)
+            except SnapshotError as failure:
+                log.warning("%s: %s", self._context.folder.container_id[:12], failure.detail)
+                return False
+            self._has_ended = True
+            if state.last_save != save:
+                self._discard(state.last_save)
         return self._has_ended
 
-    async def _insist(self, stage: Stage, deadline: float) -> bool:
+    async def _bequest(self, state: ContainerState) -> str:
+        """The save for the next container. After a crash or a completion, that starts afresh."""
+        context = self._context
+        if state.is_disrupted:
+            return state.final_save or state.last_save
+        if not isinstance(self._plan, RestorePlan) or state.restored_at:
+            return ""
+        # Its resume broke off. Unless it then started cold, no program has run in its place.
+        has_started = await context.services.containerd.has_started(context.folder.container_id)
+        if has_started and not state.has_detached:
+            return ""
+        return context.record.save if self._lineage.save_every or not state.has_continued else ""
+
+    async def _insist(
+        self, stage: Stage, deadline: float, until: float = 0, save: str = ""
+    ) -> None:
+        """Raises SnapshotError once it has been replaced, or the deadline has passed."""
         for pause in tasks.backoff(POLL, LONGEST_PAUSE):
             try:
-                await self._write(stage)
-                return True
+                await self._write(stage, until, save)
+                return
             except SnapshotError as failure:
-                if failure.detail == _REPLACED or tasks.now() > deadline:
-                    log.warning("%s: %s", self._context.folder.container_id[:12], failure.detail)
-                    break
+                if failure.reason is Reason.NO_SUCCESSOR or tasks.now() > deadline:
+                    raise
             await asyncio.sleep(pause)
-        return False
 
-    async def _write(self, stage: Stage, until: float = 0) -> None:
-        """Raises SnapshotError."""
+    async def _write(self, stage: Stage, until: float = 0, save: str = "") -> None:
+        """`save` is for the last entry. Raises SnapshotError."""
         context = self._context
         async with self._writing:
             state = context.folder.read_state()
@@ -230,14 +289,12 @@ class SaveKeeper:
             entry = lineages.entry_of(self._settings, context.record, holder, state.last_save)
             entry = replace(entry, stage=stage, until=until or entry.until)
             if stage is Stage.ENDED:
-                # After a crash or a completion, the next container starts afresh.
-                save = (state.final_save or state.last_save) if state.is_disrupted else ""
                 entry = replace(entry, save=save, until=0)
             with TransferClient(self._settings) as client:
                 operation = Operation.RENEW if self._has_claimed else Operation.TAKE_OVER
                 request = TransferRequest(operation, lineage=self._lineage.digest, entry=entry)
                 if not (await lineages.call(client, request)).is_written:
-                    raise SnapshotError(Reason.NO_SUCCESSOR, _REPLACED)
+                    raise SnapshotError(Reason.NO_SUCCESSOR, lineages.REPLACED)
             self._has_announced |= stage is not Stage.RUNNING
             await self._note(has_claimed=True)
 
@@ -245,12 +302,9 @@ class SaveKeeper:
     def _has_claimed(self) -> bool:
         return self._context.record.has_claimed or self._context.folder.read_state().has_claimed
 
-    async def _discard(self, save: str) -> None:
-        """If this fails, the save goes when it expires."""
-        if save:
-            with TransferClient(self._settings) as client, suppress(SnapshotError):
-                namespace = self._context.record.pod.namespace
-                await client.run(TransferRequest(Operation.DISCARD, None, save, namespace))
+    def _discard(self, save: str) -> None:
+        namespace = self._context.record.pod.namespace
+        self._context.operate(lineages.discard(self._settings, namespace, save))
 
     async def _note(self, **fields: object) -> None:
         await asyncio.to_thread(self._context.folder.set, **fields)

@@ -16,12 +16,13 @@ from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.forward import Call, failing_open
 from warmpod.cri_proxy.planning.create_record import CreateRecord
+from warmpod.cri_proxy.sharing import lineages
 from warmpod.cri_proxy.supervision import health, post_start
 from warmpod.cri_proxy.supervision.captures import Captures
 from warmpod.cri_proxy.supervision.context import Context, Work
 from warmpod.cri_proxy.supervision.pause import PauseCover, Send, is_form_of, restoring_probes
 from warmpod.cri_proxy.supervision.recovery import Recovery
-from warmpod.cri_proxy.supervision.saves import SaveKeeper
+from warmpod.cri_proxy.supervision.saves import SaveKeeper, resumed_save
 from warmpod.cri_proxy.supervision.services import Services
 from warmpod.cri_proxy.supervision.sleep import SleepKeeper
 from warmpod.cri_proxy.supervision.starter import Starter
@@ -101,10 +102,14 @@ class Supervisor:
 
     async def restarted(self) -> None:
         """The kubelet is about to start the container that takes this one's place."""
-        if os.path.exists(self.folder.detached):
-            await tasks.within(_DISCARD_WAIT, self._start_ended)
+        await tasks.within(_DISCARD_WAIT, self._start_ended)
         if self.health:
             await self.health.restarted()
+
+    async def ended(self) -> None:
+        """Wait for its last entry in the ledger, which the pod's next container goes by."""
+        if self._task:
+            await asyncio.wait([self._task], timeout=_DISCARD_WAIT)
 
     async def exec_sync(self, send: Send, request: cri.ExecSyncRequest) -> bytes:
         """For a command in any container of the pod."""
@@ -171,6 +176,10 @@ class Supervisor:
             if self.plan and self.record.lineage:
                 self._saves = SaveKeeper(context, self._captures, self.plan, self.awake)
                 context.operate(self._saves.keep())
+            elif self.plan and (save := resumed_save(self.plan, self.folder.read_state())):
+                # It has named the save. A later crash must not take it back to that.
+                namespace = self.record.pod.namespace
+                context.operate(lineages.discard(self.plan.settings, namespace, save))
             self._start_ended.set()
             if self.plan:
                 await self._run()

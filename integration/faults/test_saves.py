@@ -125,7 +125,9 @@ def test_fault_at_each_step_of_a_resume(namespaces, fault):
         strike_at_steps(orders, fault, movers, Mover.replace)
 
         for step, mover in movers.items():
-            assert mover.has_resumed() or step not in PULL, mover.pod.story()
+            # A proxy that dies cancels the start, and the next container gets the unused save.
+            must_resume = step in PULL or (fault == "proxy" and step == "restore-files")
+            assert mover.has_resumed() or not must_resume, mover.pod.story()
             mover.pod.event(*expect.STARTED)
 
 

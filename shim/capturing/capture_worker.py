@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 from warmpod.api.errors import SnapshotError, as_snapshot_error, printable
-from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.events import Event, Outcome, Reason, how_to_inspect
 from warmpod.api.units import format_duration, format_size
 from warmpod.lifecycle import messages
 from warmpod.lifecycle.plan import CapturePlan
@@ -184,7 +184,8 @@ def _captured(published: Snapshot) -> Outcome:
         f" the container was paused for {format_duration(manifest.pause_seconds)}"
     )
     kinds = ", ".join(finding.kind for finding in manifest.audit)
-    pointer = f" For what its restored pods share ({kinds}), see: warmpod inspect {published.id}"
+    command = how_to_inspect(manifest.namespace, published.id)
+    pointer = f" For what its restored pods share ({kinds}), see: {command}"
     phases = f"Phases: {described(manifest.phases)}.{pointer if kinds else ''}"
     sequel = " ".join(filter(None, (manifest.answer_check, phases)))
     return Outcome(

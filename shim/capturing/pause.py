@@ -178,7 +178,8 @@ class Pause:
         usual = allowing_for(cgroups.memory(self._init), self._plan.settings.capture.dump_timeout)
         steps.begin(Step.DUMP, timeout or usual)
         try:
-            self._runc.dump(images, spec.cgroups_mode(self._spec), timeout or usual, lock)
+            with loan.with_usual_score(self._folder, self._init):
+                self._runc.dump(images, spec.cgroups_mode(self._spec), timeout or usual, lock)
         except RuncError as error:
             detail = criu.explain(self._folder, "dump", error)
             # That must not count against the workload, as a dump that cannot work does.

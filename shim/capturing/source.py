@@ -285,8 +285,6 @@ class SourceContainer:
         gpu = frozen.enter_context(self.pause.held(engine, self._before_pause, staged=files))
         self._supervision.check()
         pids = processes.by_inner_pid(self._init)
-        if self._folder.read_state().loan:
-            self._oom_score = oom_score.FIRST_TO_GO
         randomness.expire_openssl(pids.values())
         self.files.settle()
         if self._post_start:

@@ -60,6 +60,7 @@ def require_restorable(
     with syscalls.closing(os.open(place, os.O_RDONLY)) as lock:
         # One at a time on the node, because all use the same cgroup.
         if locks.take(lock, patience=_SECONDS / 10):
+            supervision.check()
             _run(order, supervision)
 
 

@@ -14,7 +14,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.lifecycle.plan import LivenessProbes
 from warmpod.linux import processes
-from warmpod.shim.net import nft, responder
+from warmpod.shim.net import mesh, nft, responder
 from warmpod.shim.net.pod_network import PodNetwork
 from warmpod.shim.net.responder import Responder
 from warmpod.snapshot.hazards import finding
@@ -40,13 +40,13 @@ _SCRAPES = "\n".join(
 
 def node_addresses(addresses: tuple[str, ...]) -> list[str]:
     """Those from which the node reaches a pod's. Call it in the node's namespace."""
-    found = []
+    found: list[str] = []
     for address in addresses:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         # Connecting a datagram socket chooses the source address, and sends nothing.
         with socket.socket(family, socket.SOCK_DGRAM) as line:
             if not line.connect_ex((address, 1)):
-                found.append(line.getsockname()[0])
+                found += line.getsockname()[0], mesh.PROBE_SOURCES[family]
     return found
 
 
@@ -65,7 +65,7 @@ class Gate:
         self._pod, self._liveness, self._node = pod, liveness, node_addresses(addresses)
         self._responder = Responder(liveness, addresses[0], on_hook)
         calls = (*liveness.probes, *liveness.pre_stop)
-        self._served = {call.port for call in calls} | set(liveness.served_ports)
+        self._served = {call.port for call in calls} | {*liveness.served_ports, mesh.TUNNEL}
         self._table = nft.Table(pod.namespace)
         self._redirected: set[int] = set()
         self._suspected: set[int] = set()
@@ -193,8 +193,10 @@ class Gate:
 
     def _require_no_waiting_peer(self) -> None:
         """A caller on a closed port may be an early user, unless the container just waits."""
-        closed = (self._served | self._redirected) & self._pod.tcp_listeners()
-        if not closed:
+        listening = self._pod.tcp_listeners() - set(responder.PORTS)
+        closed = (self._served | self._redirected) & listening
+        # A caller in the tunnel cannot be waiting for a container that does not listen yet.
+        if not closed or listening <= mesh.PORTS:
             self._idle.restart()
         elif self._idle.seconds() > _IDLE_SECONDS:
             # Only the responder can tell a peer from a scrape or a scan.

@@ -47,6 +47,7 @@ class Detachment:
             if self._ended.is_set():
                 return
             self._folder.owe(Undo.DISCARD)
+            self._folder.set(has_detached=True)
             self._give_up_at(times.limit)
             self._link.detach()
         self._ended.wait(times.start - time.monotonic())

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from warmpod.api import probes
 from warmpod.api.errors import SnapshotError, printable
-from warmpod.api.events import Event, Outcome, Reason
+from warmpod.api.events import Event, Outcome, Reason, how_to_inspect
 from warmpod.api.units import format_duration
 from warmpod.gpu import device_files, loan
 from warmpod.gpu.gpu_restore import GpuRestore
@@ -128,6 +128,8 @@ def run(
         hooks = Hooks(folder, plan, runc, init)
         stack.enter_context(gpus.blaming_a_full_gpu(init))
         with hooks.agents.told([pids[inner] for inner in manifest.agents]):
+            if plan.is_resume:
+                wait = _noting_the_end(folder, wait)
             continued = _continued(wait, pids, living, cuda, manifest.gpu.has_map, clock)
             if manifest.gpu.gpus:
                 files = device_files.Change(manifest.gpu, original, before.overlay.rootfs, init)
@@ -169,6 +171,16 @@ def _head_start(plan: RestorePlan, hooks: Hooks, detachment: Detachment) -> tupl
         return 0, [f"{failing} does not pass yet, so initialDelaySeconds applies.", *notes]
     moved = f"startedAt is {format_duration(plan.head_start)} early, to skip initialDelaySeconds."
     return plan.head_start, [moved, *notes]
+
+
+def _noting_the_end(folder: StateDir, wait: Callable[[float], None]) -> Callable[[float], None]:
+    """Until a process has run, a save is as good as new, and can be left to the next pod."""
+
+    def noting(stage: float) -> None:
+        wait(stage)
+        folder.set(has_continued=True)
+
+    return noting
 
 
 def _continued(
@@ -236,7 +248,12 @@ def _caveats(layout: Layout, manifest: Manifest, accepted: tuple[str, ...]) -> I
     if found := hazards.unchecked(manifest.audit, accepted):
         name = os.path.basename(layout.path)
         detail = " ".join(f"({finding.kind}) {finding.what}" for finding in found).rstrip(".")
-        yield Outcome(Event.CAVEAT, detail, snapshot=name, sequel=f"See: warmpod inspect {name}")
+        yield Outcome(
+            Event.CAVEAT,
+            detail,
+            snapshot=name,
+            sequel=f"See: {how_to_inspect(manifest.namespace, name)}",
+        )
 
 
 def _require_none_killed(init: int, stopped: Iterable[int] = ()) -> None:

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from warmpod.api.probes import Protocol
 from warmpod.lifecycle.plan import Sleep
+from warmpod.shim.net import mesh
 from warmpod.shim.net.packets import Packet
 
 # An address and a port.
@@ -152,6 +153,8 @@ class Traffic:
             own = [port for port, _ in ends if sockets.has_port(port)]
             served = min((port for port, _ in ends if port in sockets.served), default=port)
             return f"traffic inside its pod on port {served}" if len(own) == 1 else ""
+        if port == mesh.TUNNEL and not sockets.has_port(port):
+            return ""
         # A sidecar may pass a request on by a way that cannot be seen, such as a Unix socket.
         if port in sockets.served:
             return f"traffic on port {port}"

@@ -195,11 +195,11 @@ ADVICE = {
     Reason.BAD_ANNOTATION: "Correct the annotation and create the pod again.",
     Reason.UNSUPPORTED: "Change that, or set warmpod.io/snapshot to off.",
     Reason.UNSAFE: "",
-    Reason.NODE_NOT_SET_UP: "Run `warmpod doctor` on this node.",
+    Reason.NODE_NOT_SET_UP: "Run `kubectl warmpod doctor` with this node's name.",
     Reason.SNAPSHOT_DAMAGED: "It will not be used. If this recurs, check where it was stored.",
     Reason.SNAPSHOT_UNTRUSTED: "Compare `warmpod key ls` here and where it was made.",
-    Reason.STORE_UNAVAILABLE: "Check the store and the node's access to it with `warmpod doctor`.",
-    Reason.FETCH_TOO_SLOW: "The fetch goes on for the next pod. `warmpod pull` warms a node.",
+    Reason.STORE_UNAVAILABLE: "Check the store and access to it with `kubectl warmpod doctor`.",
+    Reason.FETCH_TOO_SLOW: "The fetch goes on for later pods. `kubectl warmpod pull` warms a node.",
     Reason.RESTORE_FAILED: "",
     Reason.LOAD_FAILED: "The next snapshot will leave all memory to CRIU, which is slower.",
     Reason.REPLICA_FAILED: "The next start is cold. The container's own log may say what broke.",
@@ -222,7 +222,7 @@ ADVICE = {
         "Check the GPU. If that field may differ, set warmpod.io/verify to a hook without it."
     ),
     Reason.DISK_FULL: (
-        "Free space with `warmpod rm` or `warmpod unpin`, or see store.min_free and store.max_size."
+        "Free space with `kubectl warmpod rm` or `unpin`, or see store.min_free and store.max_size."
     ),
     Reason.MEMORY_LIMIT: "Raise the container's memory limit.",
     Reason.DUMP_FAILED: "The workloads page of the manual lists what cannot be saved.",
@@ -263,6 +263,10 @@ _ABOUT_SNAPSHOTS = (
     Reason.CAPTURE_IN_PROGRESS,
     Reason.LOAD_FAILED,
 )
+
+
+def how_to_inspect(namespace: str, snapshot: str) -> str:
+    return f"kubectl warmpod inspect -n {namespace} {snapshot}"
 
 
 class Outcome(msgspec.Struct, frozen=True):

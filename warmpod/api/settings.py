@@ -209,7 +209,7 @@ class GpuSettings(msgspec.Struct, frozen=True):
     """
     custom_storage: Flag = True
     """Whether GPU memory moves straight between the GPU and the snapshot, with driver 615 or later.
-    If the driver refuses, it goes through the processes' own memory.
+    If that fails once, it goes through the processes' own memory until the driver is changed.
     """
     max_loan: Annotated[
         Floor, Rule("floor", 'a size such as "200Gi", a share such as "50%", or "0"')

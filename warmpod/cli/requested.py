@@ -1,13 +1,15 @@
 """The process that carries out one SnapshotRequest. It touches only that request's namespace."""
 
+import io
 import signal
+from contextlib import redirect_stdout
 
 import msgspec
 
 from warmpod.api import address
 from warmpod.api.errors import WarmpodError, as_snapshot_error, quoted
 from warmpod.api.settings import Settings
-from warmpod.cli import capture, promote, snapshots, transfer
+from warmpod.cli import capture, doctor, promote, snapshots, transfer
 from warmpod.cli.promote import Result
 from warmpod.kube import objects
 from warmpod.kube.api import Api, ApiError
@@ -15,7 +17,8 @@ from warmpod.kube.objects import DONE, REQUESTS, Action, Order, PromotionTarget,
 from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.channel import to_parent
 from warmpod.linux import syscalls
-from warmpod.store import local
+from warmpod.snapshot.manifest import Manifest
+from warmpod.store import index, local
 from warmpod.store.local import Store
 from warmpod.transfer import promotion
 from warmpod.transfer.artifact import Artifact
@@ -34,7 +37,11 @@ def carry_out(settings: Settings, namespace: str, order: Order) -> Result:
             phases = sleep_calls.for_pod(settings, pod, call)
             state = "asleep" if order.action is Action.SLEEP else "awake"
             return {"pod": pod, "phases": phases}, f"Pod {pod} is {state}."
-        case Action.REMOVE | Action.PIN | Action.UNPIN:
+        case Action.INSPECT:
+            return _inspect(settings, namespace, first)
+        case Action.DOCTOR:
+            return _doctor(settings, namespace), ""
+        case Action.REMOVE | Action.REMOVE_DRY_RUN | Action.PIN | Action.UNPIN:
             return _change(settings, namespace, order), ""
         case Action.PULL:
             return _pull(settings, namespace, order.names), ""
@@ -43,28 +50,57 @@ def carry_out(settings: Settings, namespace: str, order: Order) -> Result:
     raise WarmpodError(f"A node does not carry out the action {order.action.value}")
 
 
+def _inspect(settings: Settings, namespace: str, word: str) -> Result:
+    found = Store(settings.store_dir).get(word, namespace)
+    with redirect_stdout(io.StringIO()) as text:
+        snapshots.show_details(found)
+    return snapshots.inspected(found), text.getvalue()
+
+
+def _doctor(settings: Settings, namespace: str) -> object:
+    from warmpod.installer.doctor import checklist
+
+    if namespace != objects.ADMIN_NAMESPACE:
+        raise WarmpodError(f"A node is examined only for a request in {objects.ADMIN_NAMESPACE}")
+    return doctor.examine(checklist.everything(settings, None))
+
+
 def _change(settings: Settings, namespace: str, order: Order) -> list[str]:
-    """`order.names` are whole ids. Without any, it is for all of the namespace's snapshots."""
-    found = [s for s in Store(settings.store_dir).find(namespace) if _is_named(s.id, order)]
-    ids = [snapshot.id for snapshot in found]
-    # First, or a pod could fetch it again.
-    if order.action is Action.REMOVE and order.in_shared_store and settings.store.shared:
-        shared = SharedStore(settings)
-        named = [(i, shared.descriptor(i)) for i in order.names if i in shared.ids(i[:12])]
-        for name, entry in named if order.names else shared.descriptors():
-            if isinstance(entry, Artifact) and entry.manifest.namespace == namespace:
-                shared.remove(name)
-                ids.append(name)
-    for snapshot in found:
-        if order.action is Action.REMOVE:
+    """Without `order.names`, it is for all of the namespace's snapshots."""
+    own = Store(settings.store_dir).find(namespace)
+    found = [s for s in own if _is_named(s.id, s.manifest, order)]
+    in_store = _in_shared_store(settings, namespace, order)
+    if order.action is Action.REMOVE:
+        # First, or a pod could fetch it again.
+        for name in in_store:
+            SharedStore(settings).remove(name)
+        for snapshot in found:
             snapshots.discard(settings, snapshot)
-        else:
+    elif order.action is not Action.REMOVE_DRY_RUN:
+        for snapshot in found:
             local.pin(snapshot, order.action is Action.PIN)
-    return ids
+    return [*(snapshot.id for snapshot in found), *in_store]
 
 
-def _is_named(snapshot_id: str, order: Order) -> bool:
-    return snapshot_id in order.names or not order.names
+def _in_shared_store(settings: Settings, namespace: str, order: Order) -> list[str]:
+    is_removal = order.action in (Action.REMOVE, Action.REMOVE_DRY_RUN)
+    if not (is_removal and order.in_shared_store and settings.store.shared):
+        return []
+    shared = SharedStore(settings)
+    are_ids = order.names and not any("/" in name for name in order.names)
+    named = ((i, shared.descriptor(i)) for i in order.names if i in shared.ids(i[:12]))
+    return [
+        name
+        for name, entry in (named if are_ids else shared.descriptors())
+        if isinstance(entry, Artifact) and entry.manifest.namespace == namespace
+        if _is_named(name, entry.manifest, order)
+    ]
+
+
+def _is_named(snapshot_id: str, manifest: Manifest | None, order: Order) -> bool:
+    """By its whole id, or by its workload in lower case."""
+    workload = index.workload_of(manifest).lower() if manifest else None
+    return not order.names or snapshot_id in order.names or workload in order.names
 
 
 def _pull(settings: Settings, namespace: str, words: tuple[str, ...]) -> list[str]:

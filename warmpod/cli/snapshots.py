@@ -103,11 +103,16 @@ def _in_shared_store(settings: Settings, namespace: str) -> list[Snapshot]:
 
 def show(settings: Settings, arguments: argparse.Namespace) -> None:
     snapshot = Store(settings.store_dir).get(arguments.id)
+    output.json(inspected(snapshot)) if arguments.json else show_details(snapshot)
+
+
+def inspected(snapshot: Snapshot) -> dict[str, Any]:
     manifest = snapshot.manifest
-    last = atomicfile.read_if_sound(snapshot.layout.last_restore, dict[str, float])
-    if arguments.json:
-        output.json(summary(snapshot) | (_details(manifest, last) if manifest else {}))
-        return
+    return summary(snapshot) | (_details(manifest, _last_restore(snapshot)) if manifest else {})
+
+
+def show_details(snapshot: Snapshot) -> None:
+    manifest, last = snapshot.manifest, _last_restore(snapshot)
     state = ": ".join(filter(None, (snapshot.state.value, snapshot.problem)))
     rows = [("Id", snapshot.id), ("State", state), ("Namespace", snapshot.namespace)]
     rows += [("Container", snapshot.container), ("Size", format_size(_size(snapshot)))]
@@ -125,6 +130,10 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
     output.table(
         [(printable(name), printable(value)) for name, value in manifest.key.items()], whole=0
     )
+
+
+def _last_restore(snapshot: Snapshot) -> Phases | None:
+    return atomicfile.read_if_sound(snapshot.layout.last_restore, dict[str, float])
 
 
 def remove(settings: Settings, arguments: argparse.Namespace) -> None:

@@ -3,6 +3,7 @@
 import datetime
 import http
 import os
+import random
 import threading
 import time
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ KUBECONFIGS = (
     "/var/lib/rancher/rke2/agent/kubelet.kubeconfig",
 )
 TIMEOUT = 3
+# Seconds for which a request is repeated while the server answers that it has too many.
+PATIENCE = 20
 MERGE, STRATEGIC = "application/merge-patch+json", "application/strategic-merge-patch+json"
 APPLY = "application/apply-patch+yaml"
 # At boot, the kubelet can start a pod a second after it has shown which kubeconfig it has.
@@ -40,9 +43,9 @@ _WATCH = 120
 class ApiError(OSError):
     """`code` is the HTTP status, or 0 if no answer came."""
 
-    def __init__(self, text: str, code: int = 0) -> None:
+    def __init__(self, text: str, code: int = 0, retry_after: int = 1) -> None:
         super().__init__(text)
-        self.code = code
+        self.code, self.retry_after = code, retry_after
 
 
 def path_of(kind: str, namespace: str = "", name: str = "", group: str = "api/v1") -> str:
@@ -64,6 +67,8 @@ class Api:
         self._connection: Connection | None = None
         self._found: tuple[str | None, float] = None, 0
         self._node = ""
+        # Until when the server has asked any caller to wait, on the monotonic clock.
+        self.busy_until = 0.0
 
     @property
     def kubeconfig(self) -> str | None:
@@ -127,15 +132,21 @@ class Api:
         self, method: str, path: str, body: object = None, kind: str = "application/json"
     ) -> Json:
         """Raises ApiError."""
-        try:
-            return self._send(method, path, body, kind)
-        except ApiError as error:
-            if error.code != http.HTTPStatus.UNAUTHORIZED:
-                raise
-        return self._send(method, path, body, kind)
-
-    def _send(self, method: str, path: str, body: object, kind: str) -> Json:
-        return _document(self._open(method, path, body, kind).data)
+        deadline, has_logged_in_again = time.monotonic() + PATIENCE, False
+        while True:
+            try:
+                return _document(self._open(method, path, body, kind).data)
+            except ApiError as error:
+                is_busy = error.code == http.HTTPStatus.TOO_MANY_REQUESTS
+                # Nodes that start pods together must not come back together.
+                pause = error.retry_after * random.uniform(1, 1.25)
+                if is_busy and time.monotonic() + pause < deadline:
+                    self.busy_until = max(self.busy_until, time.monotonic() + pause)
+                    time.sleep(pause)
+                elif error.code == http.HTTPStatus.UNAUTHORIZED and not has_logged_in_again:
+                    has_logged_in_again = True
+                else:
+                    raise
 
     def _open(
         self, method: str, path: str, body: object, kind: str, streams_for: float = 0
@@ -162,7 +173,9 @@ class Api:
             raise ApiError(str(getattr(error, "reason", None) or error)) from None
         if reply.status == http.HTTPStatus.UNAUTHORIZED:
             self._connection = None
-        raise ApiError(message or f"HTTP status {reply.status}", reply.status)
+        pause = reply.headers.get("Retry-After", "")
+        seconds = max(1, int(pause)) if pause.isdecimal() else 1
+        raise ApiError(message or f"HTTP status {reply.status}", reply.status, seconds)
 
 
 def _document(data: bytes) -> Json:

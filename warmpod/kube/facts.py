@@ -51,6 +51,17 @@ def living_namespace(api: Api, name: str) -> str | None:
     return ""
 
 
+def template_hashes(labels: dict[str, str]) -> list[str]:
+    """Those of a Deployment, a StatefulSet or DaemonSet, an Argo Rollout, and a Knative Service."""
+    names = (
+        "pod-template-hash",
+        "controller-revision-hash",
+        "rollouts-pod-template-hash",
+        "serving.knative.dev/revision",
+    )
+    return [labels[name] for name in names if name in labels]
+
+
 def is_deleted(get: Get, path: str, uid: str) -> bool:
     """Whether the API server says so of that object. Without the chart, a node may not ask."""
     try:

@@ -10,6 +10,8 @@ from warmpod.kube.api import path_of
 
 API_VERSION = "warmpod.io/v1alpha1"
 REPORTS, REQUESTS = "snapshotreports", "snapshotrequests"
+# A request that concerns a whole node must be made here, where only administrators have rights.
+ADMIN_NAMESPACE = "kube-system"
 NODE_LABEL = "warmpod.io/node"
 
 
@@ -39,6 +41,8 @@ class Listed(_Part, frozen=True):
     name: str = ""
     is_pinned: bool = False
     is_save: bool = False
+    # Whether a container that was restored from it, or captured into it, is still running.
+    is_in_use: bool = False
     labels: dict[str, str] = {}
 
 
@@ -87,6 +91,10 @@ class Action(Enum):
     SLEEP = "sleep"
     WAKE = "wake"
     REMOVE = "rm"
+    # Not a flag of the last, which a node with an earlier release would ignore.
+    REMOVE_DRY_RUN = "rm-dry-run"
+    INSPECT = "inspect"
+    DOCTOR = "doctor"
     PIN = "pin"
     UNPIN = "unpin"
     PULL = "pull"
@@ -101,7 +109,7 @@ class Order(_Part, frozen=True):
 
     node: str
     action: Action
-    # Pods, snapshots or an image.
+    # Pods, snapshots, workloads as KIND/NAME, or an image.
     names: tuple[str, ...] = ()
     container: str = ""
     name: str = ""

@@ -57,6 +57,7 @@ class Lineage(msgspec.Struct, frozen=True, kw_only=True):
     digest: str
     owner_path: str
     owner_uid: str
+    pod_created: float
     # In seconds. See LedgerEntry for the second.
     save_every: float
     notice: float

@@ -152,6 +152,9 @@ class ContainerState(msgspec.Struct, frozen=True, kw_only=True):
     # the container must never run again.
     last_save: str = ""
     final_save: str = ""
+    # Whether its restore has gone on behind containerd's back, and has let any process run.
+    has_detached: bool = False
+    has_continued: bool = False
     # Whether a workload that uses the control directory has been told to go on.
     is_released: bool = False
     # Whether a worker has killed it. It may take a while to die.

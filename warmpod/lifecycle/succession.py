@@ -23,9 +23,10 @@ class LedgerEntry(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     number: int = 0
     time: float = 0
-    # The id of the container that wrote it, and its pod's UID.
+    # The id of the container that wrote it, and its pod's UID and time of creation.
     holder: str
     pod: str
+    pod_created: float = 0
     stage: Stage
     # The id of the save that the next container gets. Until the end, only a periodic one.
     save: str = ""
@@ -33,6 +34,11 @@ class LedgerEntry(msgspec.Struct, frozen=True, kw_only=True):
     until: float = 0
     # Seconds from its pod's deletion until its node would have begun a save.
     notice: float = 0
+
+
+def is_outlived(latest: LedgerEntry | None, pod_created: float) -> bool:
+    """A node that was cut off can still restart a pod that Kubernetes has long replaced."""
+    return latest is not None and latest.pod_created > pod_created
 
 
 def is_worth_waiting(latest: LedgerEntry | None, pod: str, now: float, waited: float) -> bool:
@@ -46,7 +52,7 @@ def is_worth_waiting(latest: LedgerEntry | None, pod: str, now: float, waited: f
     if not latest.until:
         # A Job makes the next pod at once, and a node cannot read the pods of another.
         return waited < latest.notice
-    # One that keeps writing is not being replaced. It is another pod of a parallel Job.
+    # One that keeps writing is not being saved. It ends itself once it has been replaced.
     return now < latest.until and waited < latest.notice + latest.until - latest.time
 
 

@@ -64,13 +64,13 @@ def split_at_pod(pid: int, uid: str) -> tuple[list[str], list[str]]:
     return own, folders[len(own) :]
 
 
-def unspent_beside(pod: str, above: list[str]) -> int:
-    """What all other pods may still take under their limits."""
+def unspent_by_pods(above: list[str]) -> int:
+    """What all pods may still take under their limits. `above` are the cgroups above one pod."""
     # A pod's cgroup lies in that of all pods, or in that of its QoS class within it.
     top = glob.escape(above[1] if re.search("burstable|besteffort", above[0]) else above[0])
     total = 0
     for folder in (*glob.glob(f"{top}/*"), *glob.glob(f"{top}/*/*")):
-        if folder != pod and _POD.fullmatch(os.path.basename(folder)):
+        if _POD.fullmatch(os.path.basename(folder)):
             # A pod may be removed at any time.
             with suppress(OSError):
                 total += max([0, *rooms([folder])])

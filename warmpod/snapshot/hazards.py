@@ -153,7 +153,8 @@ KINDS = {
     # Files.
     "token-read": Kind(
         Grade.WRONG,
-        "The program read its service account token, which ends with the source pod.",
+        "The program read a service account token or a pod certificate, which ends with the source"
+        " pod.",
         "Read the file where it is used, or again in warmpod.io/after-restore.",
     ),
     "pod-file-read": Kind(

@@ -13,7 +13,6 @@ from warmpod.snapshot.host import Host
 # The wait after the first, second and third failure in a row. After the fourth there is no retry.
 DELAYS = (0, 300, 3600)
 _FILE = "failures.json"
-_OF_THE_DRIVER = (Reason.GPU_FAILED, Reason.GPU_STUCK, Reason.ANSWER_DIFFERS)
 
 
 class Failures(msgspec.Struct, frozen=True):
@@ -26,8 +25,6 @@ class Failures(msgspec.Struct, frozen=True):
     blames_loader: bool = False
     # What the last pod listed in warmpod.io/accept. A pod that lists more deserves a fresh try.
     accepted: tuple[str, ...] = ()
-    # Whether any of them may have come from the way in which GPU memory was moved.
-    blames_driver: bool = False
 
 
 class Backoff(SnapshotError):
@@ -55,9 +52,7 @@ def record(
     before = load(folder, host)
     os.makedirs(folder, mode=0o700, exist_ok=True)
     blames_loader = reason is Reason.LOAD_FAILED or bool(before and before.blames_loader)
-    blames_driver = reason in _OF_THE_DRIVER or bool(before and before.blames_driver)
-    count = before.count + 1 if before else 1
-    failures = Failures(count, now, why, host, blames_loader, accepted, blames_driver)
+    failures = Failures(before.count + 1 if before else 1, now, why, host, blames_loader, accepted)
     atomicfile.write(os.path.join(folder, _FILE), failures)
 
 

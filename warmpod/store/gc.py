@@ -82,7 +82,7 @@ def disk_use(items: Sequence[Item]) -> int:
 
 
 def survey(settings: Settings) -> list[Item]:
-    used, now = _in_use(settings), time.time()
+    used, now = in_use(settings), time.time()
     return [
         Item(
             # Ten thousand manifests would not fit in a shim's memory.
@@ -144,7 +144,7 @@ def _limits(settings: Settings, size: int) -> Limits:
 
 def _remove(settings: Settings, removals: list[Removal]) -> list[Removal]:
     """A survey of many snapshots takes a while, so each is looked at once more."""
-    store, used = Store(settings.store_dir), _in_use(settings)
+    store, used = Store(settings.store_dir), in_use(settings)
     return [
         removal
         for removal in removals
@@ -153,7 +153,7 @@ def _remove(settings: Settings, removals: list[Removal]) -> list[Removal]:
     ]
 
 
-def _in_use(settings: Settings) -> set[str]:
+def in_use(settings: Settings) -> set[str]:
     """Those of this node's containers. The kubelet may keep an exited one for minutes."""
     paths: set[str] = set()
     for folder in StateDir.all(settings):

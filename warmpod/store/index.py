@@ -10,6 +10,7 @@ import msgspec
 from warmpod.api.errors import printable
 from warmpod.kube.objects import Listed
 from warmpod.snapshot import ondisk
+from warmpod.snapshot.manifest import Manifest
 from warmpod.snapshot.ondisk import Snapshot
 from warmpod.store import retention
 from warmpod.store.local import Store
@@ -46,6 +47,10 @@ def _read(place: tuple[str, str, str], stamp: int) -> Entry:
     return Entry(msgspec.structs.replace(found, manifest=None), listed(found), holding, stamp)
 
 
+def workload_of(manifest: Manifest) -> str:
+    return printable(manifest.controller or f"Pod/{manifest.donor}", 300)
+
+
 def listed(found: Snapshot) -> Listed:
     """Without its count of restores."""
     brief = Listed(found.id, found.container, found.state.value, is_pinned=found.is_pinned)
@@ -53,7 +58,7 @@ def listed(found: Snapshot) -> Listed:
         return brief
     return msgspec.structs.replace(
         brief,
-        workload=printable(manifest.controller or f"Pod/{manifest.donor}", 300),
+        workload=workload_of(manifest),
         image=printable(manifest.image),
         size=manifest.size,
         created=int(manifest.created),

@@ -15,7 +15,7 @@ from warmpod.transfer import crypto
 from warmpod.transfer.backends import interface
 
 _NAME = re.compile(r"ledger-[0-9a-f]{32}-\d{12}")
-_READS = 5
+_TRIES = 5
 
 
 class Records(Protocol):
@@ -30,7 +30,7 @@ class Records(Protocol):
 
 def latest(store: Records, lineage: str) -> LedgerEntry | None:
     # An entry is deleted once a later one has been written.
-    for _ in range(_READS):
+    for _ in range(_TRIES):
         if not (names := _names(store, lineage)):
             return None
         if entry := _read(store, names[-1]):
@@ -55,11 +55,16 @@ def append(store: Records, lineage: str, entry: LedgerEntry) -> bool:
 
 def renew(store: Records, lineage: str, entry: LedgerEntry, takes_over: bool = False) -> bool:
     """Append the holder's own next entry. False if another container has taken its place."""
-    before = latest(store, lineage)
-    if before and before.holder != entry.holder and not takes_over:
-        return False
-    number = before.number + 1 if before else 1
-    return append(store, lineage, msgspec.structs.replace(entry, number=number))
+    # An earlier write of its own, which had been given up, may land first.
+    for _ in range(_TRIES):
+        before = latest(store, lineage)
+        may_take_over = takes_over and not succession.is_outlived(before, entry.pod_created)
+        if before and before.holder != entry.holder and not may_take_over:
+            return False
+        number = before.number + 1 if before else 1
+        if append(store, lineage, msgspec.structs.replace(entry, number=number)):
+            return True
+    raise interface.unavailable(store.remote, "others keep writing to a ledger")
 
 
 def sweep(store: Records, age: float) -> None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
-from warmpod.linux import locks, syscalls
+from warmpod.linux import atomicfile, locks, syscalls
 from warmpod.snapshot import ondisk
 from warmpod.snapshot.ondisk import Layout
 from warmpod.store import secret
@@ -66,7 +66,7 @@ def send(
         found = ondisk.load(layout.path, "", "")
         push.require_ready(found)
         assert found.manifest
-        descriptor = replace(descriptor, manifest=ondisk.encoded(found.manifest))
+        descriptor = replace(descriptor, manifest=atomicfile.read_bytes(layout.manifest))
         whole = artifact.Artifact(descriptor, found.manifest, found.manifest.size)
         files = blobs.BlobFiles.of(layout, found.manifest)
         missing = push.missing(shared.remote, whole, digests)

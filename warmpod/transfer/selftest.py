@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import time
-from contextlib import suppress
+from typing import NamedTuple
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
@@ -23,8 +23,15 @@ class _Sample(io.BytesIO):
         return hashlib.sha256(self.getbuffer()).hexdigest()
 
 
-def measure(settings: Settings) -> float:
-    """Bytes a second of one stream from the store. Raises WarmpodError."""
+class Measured(NamedTuple):
+    # Bytes a second of one stream from the store.
+    rate: float
+    # Why nothing can be deleted there, if that is so.
+    undeletable: str
+
+
+def measure(settings: Settings) -> Measured:
+    """Raises WarmpodError."""
     shared, sample = SharedStore(settings), _Sample(os.urandom(_SIZE))
     remote, blob = shared.remote, Blob(os.urandom(8).hex(), 0, _SIZE, sample.sha256())
     name = f"probe-{time.time():.0f}-{blob.upload}"
@@ -38,9 +45,16 @@ def measure(settings: Settings) -> float:
             data = interface.read_up_to(stream, _SIZE)
         seconds = time.monotonic() - started
     finally:
-        with suppress(SnapshotError):
-            remote.drop_blobs(blob.upload)
-            remote.delete(name)
+        undeletable = _delete(remote, name, blob)
     if data != sample.getvalue():
         raise interface.unavailable(remote, "it gave back other bytes than it was sent")
-    return _SIZE / seconds
+    return Measured(_SIZE / seconds, undeletable)
+
+
+def _delete(remote: interface.Remote, name: str, blob: Blob) -> str:
+    try:
+        remote.drop_blobs(blob.upload)
+        remote.delete(name)
+        return "a record is still there after its deletion" if remote.read(name) else ""
+    except SnapshotError as failure:
+        return failure.detail

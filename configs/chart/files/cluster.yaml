@@ -101,9 +101,12 @@ rules:
   - {apiGroups: [warmpod.io], resources: [snapshotrequests/status], verbs: [patch]}
   # To learn that a namespace was deleted, or made anew.
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
-  # To learn that the owner of a save was deleted. A Job has no view without its pod template.
+  # To learn that the owner of a save was deleted, and how many pods a Job runs at once. A Job has
+  # no view without its pod template.
   - {apiGroups: [apps], resources: [statefulsets/scale], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs/status], verbs: [get]}
+  # To learn the UID of the service account of a pod without a token, on Kubernetes 1.33.
+  - {apiGroups: [""], resources: [warmpod], verbs: [request-serviceaccounts-token-audience]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -20,6 +20,8 @@ from warmpod.kube.objects import DONE, REPORTS, REQUESTS, Order, Request, Snapsh
 _REFUSAL = re.compile(r"Error from server \((\w+)\): (.*)", re.DOTALL)
 _CODES = {"Forbidden": HTTPStatus.FORBIDDEN, "NotFound": HTTPStatus.NOT_FOUND}
 _RIGHT = re.compile(r'cannot (\w+) resource "([^"]+)"')
+# How many nodes are asked at once.
+AT_ONCE = 16
 # Seconds: for a node to take a request, and to finish it.
 _PICKUP, _LIMIT = 45, 7300
 

@@ -4,7 +4,7 @@ import argparse
 
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.cli.commands import Commands, reporting_errors
-from warmpod.cli.kubectl import pods, promote, snapshots
+from warmpod.cli.kubectl import nodes, pods, promote, snapshots
 from warmpod.cli.kubectl.client import Client
 from warmpod.kube.api import ApiError
 
@@ -32,7 +32,7 @@ def parser() -> argparse.ArgumentParser:
         epilog=f"Each command also takes kubectl's {', '.join(f'--{name}' for name in _PASSED)}.",
     )
     commands = _Commands(top)
-    for module in (snapshots, pods, promote):
+    for module in (snapshots, pods, promote, nodes):
         module.register(commands)
     return top
 

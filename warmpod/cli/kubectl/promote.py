@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 
 from warmpod.api import address
-from warmpod.api.errors import WarmpodError
 from warmpod.cli import output, promote_flags
 from warmpod.cli.commands import Commands
-from warmpod.cli.kubectl import snapshots
+from warmpod.cli.kubectl import nodes, snapshots
 from warmpod.cli.kubectl.client import Client
 from warmpod.kube import facts
 from warmpod.kube.objects import Action, Needs, Order
@@ -37,7 +36,7 @@ def _promote(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
         namespace = client.namespace
         copies = snapshots.named(snapshots.listed(client, namespace), word, namespace)
         word = copies.first.id
-        node = arguments.node or next(n for n, c in copies.by_node.items() if c is copies.first)
+        node = arguments.node or copies.first_node
     order = Order(node, Action.PROMOTE, (word,), other_namespace=to)
     if arguments.image:
         recipient = promote_flags.recipient(arguments.recipient)
@@ -54,9 +53,4 @@ def _promote(client: Client, arguments: argparse.Namespace) -> tuple[Any, str]:
 def _some_node(client: Client, namespace: str) -> str:
     if reports := client.reports(namespace):
         return reports[0].metadata.name
-    nodes = client.get("/api/v1/nodes?labelSelector=warmpod.io/install=true")["items"]
-    for node in nodes or client.get("/api/v1/nodes")["items"]:
-        conditions = node["status"].get("conditions", [])
-        if any((each["type"], each["status"]) == ("Ready", "True") for each in conditions):
-            return str(node["metadata"]["name"])
-    raise WarmpodError("No node is ready", "Give one that runs warmpod with --node.")
+    return nodes.ready(client)[0]

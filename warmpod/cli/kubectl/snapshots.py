@@ -1,4 +1,4 @@
-"""kubectl warmpod ls, status, rm, pin, unpin and pull."""
+"""kubectl warmpod ls, inspect, status, rm, pin, unpin and pull."""
 
 import argparse
 import functools
@@ -13,15 +13,32 @@ from warmpod.api.errors import WarmpodError, first_few, printable, quoted
 from warmpod.api.units import format_size
 from warmpod.cli import output, workloads
 from warmpod.cli.commands import ABOUT_ID, ABOUT_IDS, Commands, add_scope
-from warmpod.cli.kubectl.client import Client
-from warmpod.kube import selectors
+from warmpod.cli.kubectl.client import AT_ONCE, Client
+from warmpod.kube import facts, selectors
 from warmpod.kube.api import ApiError
 from warmpod.kube.objects import Action, Listed, Order
 from warmpod.store import usage
 
-_AT_ONCE = 16
-_HEADINGS = ("ID", "WORKLOAD", "CONTAINER", "IMAGE", "SIZE", "NODES", "LAST USE", "RESTORES")
-_DONE = {Action.REMOVE: "Removed", Action.PIN: "Pinned", Action.UNPIN: "Unpinned"}
+_HEADINGS = (
+    *("ID", "WORKLOAD", "REVISION", "CONTAINER", "IMAGE", "SIZE", "NODES", "AGE", "LAST USE"),
+    *("RESTORES", "IN USE"),
+)
+_DONE = {
+    Action.REMOVE: "Removed",
+    Action.REMOVE_DRY_RUN: "Would remove",
+    Action.PIN: "Pinned",
+    Action.UNPIN: "Unpinned",
+}
+# kubectl's short names. A CronJob's snapshots are listed under Job/NAME.
+_KINDS = {
+    "deploy": "deployment",
+    "sts": "statefulset",
+    "ds": "daemonset",
+    "rs": "replicaset",
+    "po": "pod",
+    "cj": "job",
+    "cronjob": "job",
+}
 _LATEST = 1 << 33
 
 
@@ -34,9 +51,17 @@ class Copies(NamedTuple):
         """One that is ready, if any is."""
         return max(self.by_node.values(), key=lambda copy: copy.state == "ready")
 
+    @property
+    def first_node(self) -> str:
+        return next(node for node, copy in self.by_node.items() if copy is self.first)
+
 
 def register(commands: Commands) -> None:
     add_scope(commands.add("ls", show_all, "list the nodes' snapshots", "-n prod"), "nAl")
+    about = "show a snapshot, and what its restored pods share"
+    command = commands.add("inspect", inspect, about, "3f9a1c")
+    command.add_argument("id", metavar="ID", help=ABOUT_ID)
+    add_scope(command, "n")
     about = "show each workload's hit rate, times to Ready and commonest miss"
     add_scope(commands.add("status", status, about, "-A"), "nAl")
     for action, about in (
@@ -45,8 +70,12 @@ def register(commands: Commands) -> None:
         (Action.UNPIN, "let pinned snapshots be removed like any other"),
     ):
         command = commands.add(action.value, functools.partial(change, action), about, "3f9a1c")
-        command.add_argument("ids", metavar="ID", nargs="*", help=ABOUT_IDS)
+        about = f"{ABOUT_IDS}; or a workload, such as deploy/llm"
+        command.add_argument("ids", metavar="ID|TYPE/NAME", nargs="*", help=about)
         add_scope(command, "nl")
+        command.set_defaults(dry_run=False)
+        if action is Action.REMOVE:
+            command.add_argument("--dry-run", action="store_true", help="only say what would go")
     about = "have nodes fetch snapshots from the shared store before a pod needs them"
     command = commands.add("pull", pull, about, "-n prod --nodes nvidia.com/gpu.present=true")
     command.add_argument("ids", metavar="ID", nargs="*", help=f"{ABOUT_ID} (default: all)")
@@ -90,7 +119,7 @@ def show_all(client: Client, arguments: argparse.Namespace) -> None:
     elif not found:
         print("No snapshots. One is captured when a pod with warmpod.io/snapshot: auto gets ready.")
     else:
-        more = ("AGE", "LABELS") * arguments.wide
+        more = ("LABELS",) * arguments.wide
         rows = [("NAMESPACE", *_HEADINGS, *more, "NOTE"), *(_row(c, arguments.wide) for c in found)]
         rows = [row[not arguments.all_namespaces :] for row in rows]
         output.table(rows[1:], rows[0], whole=1 + arguments.all_namespaces)
@@ -103,6 +132,7 @@ def _fields(copies: Copies) -> dict[str, Any]:
         "id": first.id,
         "namespace": copies.namespace,
         "workload": first.workload or None,
+        "revision": _revision(first) or None,
         "container": first.container,
         "image": first.image or None,
         "state": first.state,
@@ -111,11 +141,17 @@ def _fields(copies: Copies) -> dict[str, Any]:
         "created": output.timestamp(first.created) if 0 < first.created < _LATEST else None,
         "last_used": output.timestamp(used) if 0 < used < _LATEST else None,
         "restores": sum(copy.restores for copy in each),
+        "in_use": any(copy.is_in_use for copy in each),
         "name": first.name or None,
         "pinned": any(copy.is_pinned for copy in each),
         "save": first.is_save,
         "labels": first.labels,
     }
+
+
+def _revision(copy: Listed) -> str:
+    """That of the source pod's template."""
+    return next(iter(facts.template_hashes(copy.labels)), "")
 
 
 def _row(copies: Copies, is_wide: bool) -> tuple[str, ...]:
@@ -128,15 +164,25 @@ def _row(copies: Copies, is_wide: bool) -> tuple[str, ...]:
         first.state.removeprefix("ready"),
     )
     cells = (
-        *(copies.namespace, first.id, first.workload, first.container, first.image),
+        *(copies.namespace, first.id, first.workload, _revision(first) or "-"),
+        *(first.container, first.image),
         format_size(first.size),
         ",".join(nodes) if is_wide or len(nodes) == 1 else f"{len(nodes)} nodes",
+        output.age(first.created, "?"),
         output.age(max(copy.last_used for copy in each), "never"),
         str(sum(copy.restores for copy in each)),
-        *(output.age(first.created, "?"), labels) * is_wide,
+        "yes" if any(copy.is_in_use for copy in each) else "no",
+        *[labels] * is_wide,
         ", ".join(filter(None, notes)),
     )
     return tuple(cell if cell.isprintable() else printable(cell) for cell in cells)
+
+
+def inspect(client: Client, arguments: argparse.Namespace) -> None:
+    copies = named(listed(client, client.namespace), arguments.id, client.namespace)
+    order = Order(copies.first_node, Action.INSPECT, (copies.first.id,))
+    fields, text = client.ask(client.namespace, order)
+    output.json(fields) if arguments.json else print(text)
 
 
 def summaries(client: Client, namespace: str, selector: str) -> list[usage.Summary]:
@@ -164,18 +210,30 @@ def change(action: Action, client: Client, arguments: argparse.Namespace) -> Non
     if is_for_all and not arguments.namespace:
         raise WarmpodError("No snapshot is named", "Give an ID, or -n or -l for all that match.")
     found = listed(client, namespace := client.namespace, arguments.selector)
+    workloads = [_workload(word) for word in arguments.ids if "/" in word]
+    chosen = [named(found, word, namespace) for word in arguments.ids if "/" not in word]
+    chosen += [copies for copies in found if copies.first.workload.lower() in workloads]
     by_node: dict[str, list[str]] = defaultdict(list)
-    for copies in [named(found, word, namespace) for word in arguments.ids] or found:
+    for copies in chosen if arguments.ids else found:
         for node in copies.by_node:
             by_node[node] += [] if is_for_all else [copies.first.id]
-    if is_for_all and not by_node and action is Action.REMOVE:
-        # The shared store may still have some.
-        by_node = {_any_node(client): []}
+    # The shared store may have some that no node lists. It knows nothing of a selector.
+    if action is Action.REMOVE and (is_for_all or (workloads and not arguments.selector)):
+        by_node[next(iter(by_node), "") or _any_node(client)] += workloads
+    action = Action.REMOVE_DRY_RUN if arguments.dry_run else action
     orders = [
         Order(node, action, tuple(ids), in_shared_store=not (is_for_all and index))
         for index, (node, ids) in enumerate(by_node.items())
     ]
     _on_each(client, orders, _DONE[action], arguments.json)
+
+
+def _workload(word: str) -> str:
+    """From any of kubectl's forms, such as deployments.apps/llm. It need not exist any more."""
+    kind, _, name = word.strip().lower().partition("/")
+    kind = kind.partition(".")[0]
+    kind = kind if kind in _KINDS else kind.removesuffix("s")
+    return f"{_KINDS.get(kind, kind)}/{name}"
 
 
 def _any_node(client: Client) -> str:
@@ -209,7 +267,7 @@ def pull(client: Client, arguments: argparse.Namespace) -> None:
 def _on_each(client: Client, orders: list[Order], verb: str, as_json: bool) -> None:
     """A node that fails does not stop the others."""
     nodes: dict[str, set[str]] = defaultdict(set)
-    with ThreadPoolExecutor(_AT_ONCE) as threads:
+    with ThreadPoolExecutor(AT_ONCE) as threads:
         answers = [threads.submit(client.ask, client.namespace, order) for order in orders]
     failures = [error for answer in answers if (error := answer.exception())]
     for order, answer in zip(orders, answers, strict=True):

@@ -56,11 +56,14 @@ def _rates(folder: str) -> tuple[float, float]:
 def shared(settings: Settings) -> str:
     try:
         crypto.require(settings.security.key_file)
-        rate = selftest.measure(settings)
+        rate, undeletable = selftest.measure(settings)
     except SnapshotError as failure:
         # Its own advice would be to run the doctor.
         fix = "Check store.shared, the cluster key, and this node's credentials for the store."
         raise WarmpodError(failure.detail, fix) from None
+    if undeletable:
+        seen = f"can be written, but nothing can be removed from it: {undeletable}"
+        raise Concern(seen, "Allow deletion. Until then, `rm` and retention leave its snapshots.")
     return f"can be written; one stream reads {format_size(rate)}/s"
 
 

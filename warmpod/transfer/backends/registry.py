@@ -33,6 +33,8 @@ _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 # A registry has no exclusive write. The writer whose record is there after this long wins.
 _CREATE_WAIT = 0.3
 _MAX_PAGES = 1000
+# Google's registries refuse to delete a manifest that has a tag. Others refuse to delete a tag.
+_HAS_TAG = (400, 409, 412)
 
 
 class _Descriptor(msgspec.Struct, rename="camel"):
@@ -103,8 +105,13 @@ class Registry:
         return [name for name in found if name.startswith(prefix)]
 
     def delete(self, name: str) -> None:
-        if (data := self._manifest(name)) is not None:
-            url = f"manifests/{_digest(data)}"
+        if (data := self._manifest(name)) is None:
+            return
+        url = f"manifests/{_digest(data)}"
+        with self._client.request("DELETE", url, allowed=(404, *_HAS_TAG)) as reply:
+            has_tag = reply.status_code in _HAS_TAG
+        if has_tag:
+            self._body(self._client.request("DELETE", f"manifests/{name}", allowed=(404,)))
             self._body(self._client.request("DELETE", url, allowed=(404,)))
 
     def put_blob(self, blob: Blob, content: Content) -> None:
