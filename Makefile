@@ -67,7 +67,7 @@ test-servers: host-packages node-down
 bench: host-packages node-down
 	$(BIN)/python -m integration.bench
 
-# The integration tests again, on cgroup v2 under systemd. TESTS are arguments for pytest.
+# A short set of tests on cgroup v2. With TESTS=integration, all of them.
 test-vm: HOST_PACKAGES += qemu-system-x86 e2fsprogs
 test-vm: host-packages node-down
 	$(BIN)/python -m integration.vm $(TESTS)

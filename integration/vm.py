@@ -1,4 +1,4 @@
-"""make test-vm: run the integration tests in a Debian 12 guest, on cgroup v2 under systemd.
+"""make test-vm: run integration tests in a Debian 12 guest, on cgroup v2 under systemd.
 
 The guest has no network. It gets the node's software as the host has built it.
 """
@@ -19,6 +19,16 @@ PACKAGES = ["dbus", "gcc", "libc6-dev", "linux-image-amd64", "python3", "systemd
 TOOLS = ["grpcio-tools", "hatchling", "py-rattler", "pytest", "pyyaml"]
 WORK = paths.CACHE / "vm"
 NOT_HERE = [f"--ignore=integration/{name}" for name in ("engines", "install", "reboot")]
+# A capture and a restore, a memory limit, a loan beyond it, a sleep and a resume.
+SHORT = [
+    "integration/test_restore.py::test_replica_is_an_ordinary_container_with_the_donors_memory",
+    "integration/test_process.py::test_replica_sees_its_own_cgroup_and_is_held_to_its_limit",
+    "integration/test_loans.py"
+    "::test_pod_is_captured_restored_and_put_to_sleep_and_gets_its_limit_back",
+    "integration/test_sleep.py::test_disk_gives_the_ram_back_and_writes_only_what_has_changed",
+    "integration/test_resume.py"
+    "::test_bare_pod_resumes_on_its_node_without_a_store_and_in_place_of_its_hook",
+]
 VERDICT = "pytest exited with status"
 SERVICE = """[Unit]
 SuccessAction=poweroff-force
@@ -108,7 +118,7 @@ def main():
         shutil.rmtree(WORK, ignore_errors=True)
         WORK.mkdir()
         try:
-            sys.exit(boot(disk(sys.argv[1:] or ["integration", *NOT_HERE])))
+            sys.exit(boot(disk([*(sys.argv[1:] or SHORT), *NOT_HERE])))
         finally:
             shutil.rmtree(WORK)
 

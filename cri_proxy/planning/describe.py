@@ -25,6 +25,7 @@ from warmpod.lifecycle.plan import (
     Owner,
     Plan,
     Pod,
+    SaveOrder,
 )
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import oci
@@ -203,6 +204,18 @@ def for_capture(
         plan, container=msgspec.structs.replace(container, identity=parts.identity)
     )
     return CapturePlan(**plan.fields(), fingerprint=known, capture=capture)
+
+
+def for_save(plan: CapturePlan, order: SaveOrder) -> CapturePlan:
+    """`plan` is that of a capture on demand."""
+    return msgspec.structs.replace(
+        plan,
+        # The packs of custom storage are all new each time.
+        settings=plan.settings.changed(gpu_custom_storage=False),
+        accept=(*plan.accept, *hazards.OF_CLONES, *hazards.OF_A_MOVE),
+        capture=msgspec.structs.replace(plan.capture, packs_memory=True),
+        save=order,
+    )
 
 
 def hint(pod: Pod, name: str, spec: PodSpec, request: Annotations, host: Host) -> str:

@@ -177,12 +177,7 @@ class Planner:
     ) -> PlannedCapture:
         """The save has the fingerprint that the container started with. Raises SnapshotError."""
         info, plan, _ = await self._of_running(folder, record)
-        # The packs of custom storage are all new each time.
-        settings = plan.settings.changed(gpu_custom_storage=False)
-        accept = (*plan.accept, *hazards.OF_CLONES, *hazards.OF_A_MOVE)
-        options = replace(plan.capture, packs_memory=True)
-        plan = replace(plan, settings=settings, accept=accept, capture=options, save=order)
-        plan = await self.inspector.pods.with_ties(plan, info.pod)
+        plan = await self.inspector.pods.with_ties(describe.for_save(plan, order), info.pod)
         return PlannedCapture(plan, info, Claim(plan, lambda _: None))
 
     async def on_demand(self, folder: StateDir, record: CreateRecord, name: str) -> PlannedCapture:

@@ -96,8 +96,9 @@ def _fresh(kind, destination, *options):
     return {"destination": destination, "type": kind, "source": kind, "options": list(options)}
 
 
-def _devices(run):
-    gpu = run.machine.get("gpu") or min(map(str, Path("/dev").glob("nvidia[0-9]*")), default="")
+def _devices(run, gpu):
+    gpu = gpu or run.machine.get("gpu")
+    gpu = gpu or min(map(str, Path("/dev").glob("nvidia[0-9]*")), default="")
     if not gpu:
         raise Missing("there is no /dev/nvidiaN")
     for path in filter(os.path.exists, (gpu, *_SHARED_DEVICES)):
@@ -109,7 +110,7 @@ def _devices(run):
 class Container:
     """The only container of a new pod. It is made, and not yet started."""
 
-    def __init__(self, run, name, runtime):
+    def __init__(self, run, name, runtime, gpu=""):
         self.id, self.sandbox, self.name, self.pid = (
             os.urandom(32).hex(),
             os.urandom(8).hex(),
@@ -124,11 +125,11 @@ class Container:
         mount_image(run, self.bundle)
         # For `ctr`'s calls. CRIU's own lock needs iptables, which the machine may not have.
         (self.bundle / "criu.conf").write_text("network-lock skip\n")
-        self.spec = self._spec()
+        self.spec = self._spec(gpu)
         (self.bundle / "config.json").write_text(json.dumps(self.spec))
 
-    def _spec(self):
-        run, devices = self._run, list(_devices(self._run))
+    def _spec(self, gpu):
+        run, devices = self._run, list(_devices(self._run, gpu))
         rules = [{"allow": True, **numbers, "access": "rw"} for _, numbers, _ in devices]
         resources = {"devices": [{"allow": False, "access": "rwm"}, *rules]}
         if "memory-cgroup" not in run.obstacles:

@@ -1,4 +1,4 @@
-"""warmpod's own capture, restores and sleeps, through the runtime wrapper."""
+"""warmpod's own capture, restores, sleeps and save, through the runtime wrapper."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.timings import Clock
-from warmpod.linux import processes
+from warmpod.linux import processes, procfs
 
 
 class Node:
@@ -29,10 +29,10 @@ class Node:
             proxy.settings_for(run, f"state-{os.urandom(4).hex()}", **settings)
         )
         self._resident = proxy.Resident()
-        self._containers, self._answer = [], None
+        self._containers, self._answer, self._save = [], None, ""
 
-    def _container(self, name):
-        self._containers.append(Container(self._run, name, self._proxy.wrapper))
+    def _container(self, name, gpu=""):
+        self._containers.append(Container(self._run, name, self._proxy.wrapper, gpu))
         return self._containers[-1]
 
     def capture(self, found):
@@ -74,9 +74,37 @@ class Node:
         servers.require_sound(self._answer)
 
     def restore(self, found, depth, threads):
-        replica, clock = self._container(f"replica-{threads}"), Clock()
+        self._start(found, self._container(f"replica-{threads}"), depth, threads)
+
+    def save(self, found):
+        replica = self._containers[-1]
+        with self._logs(replica, "dump") as folder:
+            if folder.read_state().phase is Phase.VERIFYING:
+                folder.move(Phase.RUNNING)
+            capture = proxy.Capture(self._resident, folder, self._proxy.plan_save(replica))
+            try:
+                self._save = capture.save()
+            finally:
+                capture.abandon()
+        found["size"] = self._proxy.catalog.store.get(self._save).manifest.size
+        if procfs.is_alive(replica.pid):
+            raise Failure("the saved container is still running")
+
+    def resume(self, found):
+        name, gpu = self._containers[-1].name, self._run.machine.get("other_gpu", "")
+        self.remove_containers()
+        successor, found["moved"] = self._container(name, gpu), bool(gpu)
+        self._start(found, successor, Depth.RAM, 0, self._save)
+        own = set(processes.tree(successor.pid))
+        devices = proxy.inventory(self._run).devices
+        used = [each.gpu.device for each in devices if own & each.processes.keys()]
+        if gpu and used not in ([], [gpu]):
+            raise Failure(f"it was given {gpu}, and runs on {used}")
+
+    def _start(self, found, replica, depth, threads, save=""):
+        clock = Clock()
         with self._logs(replica, "restore") as folder:
-            self._proxy.plan_restore(replica, depth, threads)
+            self._proxy.plan_restore(replica, depth, threads, save)
             self._resident.fork("restore", folder)
             replica.start()
             clock("start")
@@ -199,6 +227,12 @@ def stage(run):
             node.remove_containers(keep=1)
         if is_restored and depth:
             _sleep_and_wake(run, node, depth)
+    if is_restored:
+        with run.step("save in place of a stop", 90, TO_RESTORE) as found:
+            node.save(found)
+    if run.passed("save in place of a stop"):
+        with run.step("resume, on another GPU if there is one", 45, TO_RESTORE) as found:
+            node.resume(found)
     with run.step("remove the pods", 20, observes=True):
         node.remove()
 

@@ -20,7 +20,7 @@ from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.gpu.client import resident_command
 from warmpod.lifecycle import messages
 from warmpod.lifecycle.channel import Channel
-from warmpod.lifecycle.plan import Owner, Pod, RestorePlan, Sleep
+from warmpod.lifecycle.plan import CapturePlan, Lineage, Owner, Pod, RestorePlan, SaveOrder, Sleep
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
@@ -38,6 +38,8 @@ _ANNOTATIONS = {
 _RESTORE_LIMIT = 105
 _GPU_TIMEOUT = 30
 _NEVER = 86400
+_GRACE = 300
+_LINEAGE = Lineage(digest="kit", owner_path="", owner_uid="", pod_created=0, save_every=0, notice=0)
 
 replace = msgspec.structs.replace
 
@@ -75,16 +77,28 @@ class Proxy:
         self.catalog.require_capture_due(plan)
         self._write(container, self.catalog.with_proven_ways(plan))
 
-    def plan_restore(self, container, depth, threads):
+    def plan_save(self, container):
+        """As for a pod that is drained. The container has been restored, and runs."""
+        folder = self.folder(container)
+        started, options = folder.read_plan(), self._keyed(container).capture
+        saved = replace(started.container, lineage=_LINEAGE)
+        fields = started.fields("fingerprint") | {"container": saved}
+        order = SaveOrder(deadline=time.monotonic() + _GRACE, grace=_GRACE)
+        folder.move(Phase.GATED)
+        return describe.for_save(CapturePlan(**fields, capture=options, on_demand=""), order)
+
+    def plan_restore(self, container, depth, threads, save=""):
         asked, plan = time.monotonic(), self._keyed(container)
         sleep = Sleep(after=_NEVER, depth=depth)
         plan = replace(plan, container=replace(plan.container, sleep=sleep))
         plan = replace(plan, settings=plan.settings.changed(memory_threads=threads))
-        if isinstance(chosen := self.catalog.choose(self._request, plan), Outcome):
+        if isinstance(
+            chosen := self.catalog.choose(replace(self._request, source=save), plan), Outcome
+        ):
             raise Failure(chosen.message())
         times = {"asked": asked, "planned": time.monotonic(), "deadline": asked + _RESTORE_LIMIT}
         plan = RestorePlan(**plan.fields("fingerprint"), snapshot=chosen.layout.path, **times)
-        self._write(container, plan)
+        self._write(container, replace(plan, is_resume=bool(save)))
 
     def _keyed(self, container):
         self._pods += 1
@@ -113,14 +127,25 @@ def outcome_in(folder):
 class Capture:
     """Once this is made, the container may be started."""
 
-    def __init__(self, resident, folder):
+    def __init__(self, resident, folder, plan=None):
         self._folder, self._channel = folder, resident.channel_to("capture", folder)
-        self._channel.send(folder.read_plan())
+        self._channel.send(plan or folder.read_plan())
         if not any(isinstance(message, messages.Listening) for message in self._channel):
             raise Failure(f"the capture did not begin: {outcome_in(folder)}")
 
     def abandon(self):
         self._channel.close()
+
+    def save(self):
+        """Returns the id of the save, once the container has been ended."""
+        for message in self._channel:
+            if isinstance(message, messages.Question):
+                self._channel.send(messages.Proceed())
+            elif isinstance(message, messages.Done) and message.reason:
+                raise Failure(f"{message.reason.value}: {message.detail}")
+            elif isinstance(message, messages.Done):
+                return self._folder.read_state().final_save
+        raise Failure("the save ended without an outcome")
 
     def outcome(self):
         # `create` records an outcome if it could not start the container for a capture.

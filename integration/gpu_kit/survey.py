@@ -148,6 +148,9 @@ def _gpus(run):
     if not (usable := [each for each in inventory.devices if os.path.exists(each.gpu.device)]):
         raise Missing("NVML lists no GPU that has a device node")
     run.facts(machine={"gpu": usable[0].gpu.device, "free_gpu_memory": usable[0].free})
+    # One that is in use may be somebody else's.
+    twins = (d for d in usable[1:] if d.gpu.model == usable[0].gpu.model and not d.processes)
+    run.facts(machine={"other_gpu": next((each.gpu.device for each in twins), "")})
 
 
 def _close_gate(run):

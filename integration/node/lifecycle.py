@@ -33,7 +33,7 @@ def exclusive():
         yield
 
 
-def up(system="forky", init=_OWN_INIT):
+def up(system=software.SYSTEM, init=_OWN_INIT):
     """`system` names a root filesystem in the cache, and `init` the module that becomes PID 1."""
     record = read_record()
     if is_running(record) and record.get("ready"):

@@ -41,7 +41,7 @@ def _up():
     shutil.copytree(_FIRST / "var/lib/wheel", paths.STATE / "var/lib/wheel")
     for folder in _COPIED:
         shutil.copytree(Path(f"/proc/{first}/root", folder), paths.STATE / "var/lib/seed" / folder)
-    own = lifecycle.launch("forky", "integration.node.second_init")["pid"]
+    own = lifecycle.launch(software.SYSTEM, "integration.node.second_init")["pid"]
     ours, theirs = pki.SECOND_ADDRESS, pki.ADDRESS
     _ip(
         first,

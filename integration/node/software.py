@@ -1,6 +1,7 @@
 """The programs that the node runs."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,14 @@ PACKAGES = [
     "util-linux",
 ]
 KUBERNETES = [f"kubernetes-{part} 1.34.*" for part in ("node", "server", "client")]
+IS_NEWEST = bool(os.environ.get("WARMPOD_NEWEST"))
+SYSTEM = "newest" if IS_NEWEST else "forky"
+# Debian packages a new release in its experimental suite first, and that builds on sid.
+_UPGRADE = """--customize-hook=for suite in sid experimental; do
+    sed -n "s/ forky / $suite /p" "$1/etc/apt/sources.list" >"$1/etc/apt/sources.list.d/$suite.list"
+done
+chroot "$1" sh -c 'apt-get -o Acquire::Check-Valid-Until=false update &&
+    apt-get -y -t experimental install containerd criu crun python3-pycriu runc'"""
 # The two speak different versions of the driver's private checkpoint protocol.
 LIBCUDA_RELEASES = ("575", "595")
 UPSTREAM_PROTO = "usr/share/gocode/src/k8s.io/cri-api/pkg/apis/runtime/v1/api.proto"
@@ -50,7 +59,8 @@ def root_filesystem():
             '--customize-hook=chroot "$1" sh -c "cd /tmp && apt-get download golang-k8s-cri-api-dev'
             ' && dpkg -x golang-k8s-cri-api-dev*.deb / && rm *.deb"'
         )
-        debian.bootstrap(folder, "forky", "apt", PACKAGES, debian.current_keyring(), [fetch_proto])
+        hooks = [fetch_proto, *[_UPGRADE] * IS_NEWEST]
+        debian.bootstrap(folder, "forky", "apt", PACKAGES, debian.current_keyring(), hooks)
         version = debian.chroot(folder, "python3", "-V").split()[1]
         debian.pip("download", version, "--dest", folder / "tmp/wheels", *dependencies)
         debian.chroot(folder, "python3", "-m", "venv", "--system-site-packages", INSIDE_VENV)
@@ -58,7 +68,7 @@ def root_filesystem():
         debian.chroot(folder, f"{INSIDE_VENV}/bin/pip", *install, *dependencies)
         shutil.rmtree(folder / "tmp/wheels")
 
-    return cached("forky", (PACKAGES, dependencies), build)
+    return cached(SYSTEM, (PACKAGES, dependencies), build)
 
 
 def on_host(program):
