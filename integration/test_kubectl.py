@@ -93,8 +93,9 @@ def test_administrator_examines_a_node_and_an_editor_cannot(namespace):
 def test_node_learns_the_account_of_a_pod_without_a_token_as_on_kubernetes_1_33(namespace):
     without = {"automountServiceAccountToken": False}
     pod = namespace.start(template("plain", annotations={}, pod=without)).ready()
+    names = pod.namespace, pod.name, pod.read()["metadata"]["uid"]
     ask = f"""from warmpod.cri_proxy.clients.kube import *
-print(Kube(Settings()).uid_in_token(Pod{pod.namespace, pod.name, pod.uid}, "default", AUDIENCES))"""
+print(Kube(Settings()).uid_in_token(Pod{names}, "default", AUDIENCES))"""
     account = cluster.api(f"namespaces/{namespace.name}/serviceaccounts/default")
 
     found = cluster.run("python3", "-c", ask.replace("AUDIENCES", "[]")).stdout

@@ -74,7 +74,7 @@ from warmpod.cri_proxy.clients.kube import Kube, Pod, Settings
 kube = Kube(Settings())
 get, kube._get = kube._get, lambda kind, name, pod: get(kind, "another", pod)
 pod = Pod({pod.namespace!r}, {pod.name!r}, {pod.read()["metadata"]["uid"]!r})
-owner = asyncio.run(kube.owner(pod, "default"))
+owner = asyncio.run(kube.owner(pod, "default", [""]))
 print(owner.uid, owner.created)
 """
 

@@ -248,7 +248,7 @@ def test_pod_that_was_given_up_for_dead_ends_once_its_save_runs_elsewhere(namesp
             reconnect_proxy()
 
             cluster.wait_for(lambda: not resuming.answers(address), "the old pod to end")
-    assert successor.get("/state")["life"] == before["life"] and successor.restarts == 0
+        assert successor.get("/state")["life"] == before["life"] and successor.restarts == 0
 
 
 @slow

@@ -74,6 +74,11 @@ class Starter:
         if self._recovery.is_owed():
             await self._cover.pause()
         deadline = tasks.now() + ORPHAN_WAIT
+        state = context.folder.read_state()
+        if state.phase is Phase.RESTORING and not state.is_detached:
+            # The kubelet's call ended with that proxy, so containerd will not start the container.
+            self._fail(Reason.INTERRUPTED, "the start was cancelled")
+            await context.outwait(_CREATORS, 0)
         await context.outwait(("health", "release"), 0)
         await context.outwait(("capture", "checkpoint", "recover"), deadline)
         restarted = Outcome(Event.NOT_CAPTURED, "warmpod was restarted", Reason.INTERRUPTED)
@@ -172,15 +177,22 @@ class Starter:
     async def _retract_restore_that_never_ran(self) -> None:
         """containerd can give up on a start after its restore has been committed."""
         context = self._context
-        events = [report.outcome.event for report in context.folder.read_state().reports]
-        if Event.RESTORED not in events or await context.init():
+        if not context.folder.read_state().restored_at or await context.init():
             return
         if await context.services.containerd.has_started(context.folder.container_id):
             return
         cancelled = SnapshotError(Reason.INTERRUPTED, "the start was cancelled")
         outcome = failure_outcome(context.plan, cancelled)
         assert outcome
-        context.reports.record(lambda now: replace(now, reports=()).reporting(outcome))
+
+        def retracted(now: ContainerState) -> ContainerState:
+            if Event.RESTORED in (report.outcome.event for report in now.reports):
+                now = replace(now, reports=()).reporting(outcome)
+            # containerd tries for only 5 s to delete it, and its processes would run on unseen.
+            return replace(now, undo=now.undo | {Undo.DISCARD})
+
+        context.reports.record(retracted)
+        await self._recovery.settle()
 
     async def _reap(self) -> None:
         """A restore's worker that is stuck after its last step would keep the container's stdio."""

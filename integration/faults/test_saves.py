@@ -15,7 +15,8 @@ from integration.resuming import bare, stepper
 
 pytestmark = pytest.mark.slow
 SAVE = ["rehearse", "freeze", "dump", "save-files", "pack", "publish", "hand-over", *PUSH]
-RESUME = [*PULL, *(step for step in RESTORE if step != "restore-gpu")]
+# The last step is struck first, so that it stands still for longer than containerd waits for it.
+RESUME = [*PULL, *(step for step in reversed(RESTORE) if step != "restore-gpu")]
 FAULTS = ["proxy", "worker", "store"]
 ROUNDS = int(os.environ.get("WARMPOD_FAULTS", "60")) // 10
 

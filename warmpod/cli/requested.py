@@ -54,7 +54,8 @@ def _inspect(settings: Settings, namespace: str, word: str) -> Result:
     found = Store(settings.store_dir).get(word, namespace)
     with redirect_stdout(io.StringIO()) as text:
         snapshots.show_details(found)
-    return snapshots.inspected(found), text.getvalue()
+    # As text, because the API server drops null fields.
+    return msgspec.json.encode(snapshots.inspected(found)).decode(), text.getvalue()
 
 
 def _doctor(settings: Settings, namespace: str) -> object:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import msgspec
+
 from warmpod.api.errors import WarmpodError, first_few, printable, quoted
 from warmpod.api.units import format_size
 from warmpod.cli import output, workloads
@@ -182,7 +184,7 @@ def inspect(client: Client, arguments: argparse.Namespace) -> None:
     copies = named(listed(client, client.namespace), arguments.id, client.namespace)
     order = Order(copies.first_node, Action.INSPECT, (copies.first.id,))
     fields, text = client.ask(client.namespace, order)
-    output.json(fields) if arguments.json else print(text)
+    output.json(msgspec.json.decode(fields)) if arguments.json else print(text)
 
 
 def summaries(client: Client, namespace: str, selector: str) -> list[usage.Summary]:
