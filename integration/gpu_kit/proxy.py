@@ -130,7 +130,8 @@ class Capture:
     def __init__(self, resident, folder, plan=None):
         self._folder, self._channel = folder, resident.channel_to("capture", folder)
         self._channel.send(plan or folder.read_plan())
-        if not any(isinstance(message, messages.Listening) for message in self._channel):
+        # A container that runs already is not waited for.
+        if not plan and not any(isinstance(said, messages.Listening) for said in self._channel):
             raise Failure(f"the capture did not begin: {outcome_in(folder)}")
 
     def abandon(self):

@@ -158,7 +158,7 @@ def _close_gate(run):
     network = containers.namespace("net", run.work.scratch)
     with (
         PodNetwork(network) as pod,
-        Gate(pod, LivenessProbes(), ("127.0.0.1",), lambda: None) as gate,
+        Gate(pod, LivenessProbes(), ("127.0.0.1",), lambda: None, os.getpid()) as gate,
         gate.closed(),
     ):
         pass
