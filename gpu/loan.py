@@ -4,6 +4,7 @@ A loan comes only from RAM that no pod may claim under its own limit. Pods witho
 still run the node out of memory, so the borrower is made the OOM killer's first choice.
 """
 
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -114,7 +115,15 @@ def _lower(path: str, limit: int, init: int) -> None:
     if not path.endswith("memory.high") and not frees_enough():
         processes.kill_all(processes.tree(init))
         frees_enough()
-    memory_limits.write(path, limit)
+    for tries_left in reversed(range(20 * _FREEING)):
+        try:
+            memory_limits.write(path, limit)
+            return
+        except OSError as error:
+            # cgroup v1 also counts the cache that it has yet to write back.
+            if error.errno != errno.EBUSY or not tries_left:
+                raise
+        time.sleep(0.05)
 
 
 def _loans(settings: Settings) -> list[Loan]:

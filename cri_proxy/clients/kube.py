@@ -27,6 +27,10 @@ _REFRESH_EVERY = 30
 _OWN_AUDIENCE = "warmpod"
 
 
+class Forbidden(SnapshotError):
+    """The API server has answered, so a longer wait would not help."""
+
+
 class Kube:
     def __init__(self, settings: Settings) -> None:
         self.api = Api(settings)
@@ -108,7 +112,9 @@ class Kube:
             return reading.result()
         except (ApiError, asyncio.TimeoutError, LookupError, ValueError) as error:
             cause = printable(str(error) or type(error).__name__, 200)
-            raise SnapshotError(Reason.POD_UNKNOWN, f"{what} cannot be read: {cause}") from None
+            is_refused = isinstance(error, ApiError) and error.code == http.HTTPStatus.FORBIDDEN
+            kind = Forbidden if is_refused else SnapshotError
+            raise kind(Reason.POD_UNKNOWN, f"{what} cannot be read: {cause}") from None
         finally:
             reading.cancel()
 

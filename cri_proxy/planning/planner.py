@@ -160,7 +160,7 @@ class Planner:
         chosen: Snapshot | Outcome = record.resume_failure or choice.NO_SAVE
         if record.save:
             naming = replace(info.request, mode=Mode.RESTORE, source=record.save)
-            chosen = await asyncio.to_thread(self._choose, naming, plan)
+            chosen = await asyncio.to_thread(self._choose, naming, plan, retries=1)
             chosen = choice.for_resume(chosen, record.save, plan)
         if isinstance(chosen, Snapshot):
             start.plan = await self._restore(folder, info, plan, chosen, Pulled(), start, until, [])
@@ -284,9 +284,11 @@ class Planner:
         # A lease outlasts its upload.
         return None if cause.rival.is_remote and chosen.reason not in _AWAITABLE else cause.rival
 
-    def _choose(self, request: Annotations, plan: CapturePlan) -> Snapshot | Outcome:
+    def _choose(
+        self, request: Annotations, plan: CapturePlan, retries: int = 0
+    ) -> Snapshot | Outcome:
         """Raises SnapshotError if the pod would otherwise be restarted again and again."""
-        if any(outcome.has_restarted for outcome in self._earlier_outcomes(plan.container)):
+        if sum(past.has_restarted for past in self._earlier_outcomes(plan.container)) > retries:
             raise SnapshotError(
                 Reason.SNAPSHOT_UNUSABLE, "an earlier restore in this pod failed late"
             )

@@ -11,7 +11,7 @@ from warmpod.api.annotations import Annotations
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.cri_proxy import tasks
-from warmpod.cri_proxy.clients.kube import Kube
+from warmpod.cri_proxy.clients.kube import Forbidden, Kube
 from warmpod.cri_proxy.planning import namespace_bindings
 from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.cri_proxy.planning.podspec import PodSpec
@@ -49,16 +49,17 @@ class Pods:
         return spec
 
     async def await_spec(self, record: CreateRecord, seconds: float) -> bool:
-        """For a pod that would lose more by a cold start than by a wait for the API server."""
+        """For a pod that would lose more by a cold start than by a wait. False if no answer came."""
         if record.is_static or not self._kube.is_configured:
             return True
         deadline = tasks.now() + seconds
-        while tasks.now() < deadline:
+        while True:
             spec = await asyncio.shield(self.prefetch(record.pod))
-            if isinstance(spec, PodSpec) and isinstance(spec.owner, Owner):
-                return True
+            owner = spec.owner if isinstance(spec, PodSpec) else spec
+            # A node's right to read a new pod can come a moment after the pod.
+            if isinstance(owner, Owner) or tasks.now() > deadline:
+                return isinstance(owner, Owner | Forbidden)
             await asyncio.sleep(1)
-        return False
 
     def owner(self, record: CreateRecord, spec: PodSpec | None) -> Owner:
         """Raises POD_UNKNOWN where a deleted namespace could not be told from its successor."""

@@ -170,6 +170,7 @@ class Interceptor:
         seconds: float,
         make: Callable[[], Awaitable[str]],
     ) -> CreateRecord:
+        began = tasks.now()
         try:
             pods, kube = self.services.planner.inspector.pods, self.services.kube
             # A pod that ran outside its lineage would leave the last save to a later pod.
@@ -180,11 +181,16 @@ class Interceptor:
                 return record
             found = lineage.of(self.settings, record, wanted, pod)
             if lineage.is_of_unindexed_job(pod):
-                await kube.read("its Job", lambda: lineage.require_serial(kube.api.get, found))
+                try:
+                    await kube.read("its Job", lambda: lineage.require_serial(kube.api.get, found))
+                except SnapshotError as failure:
+                    if failure.reason is Reason.POD_UNKNOWN:
+                        self.successors.wait_for(record, failure.detail)
+                    raise
             record = replace(record, lineage=found)
             for earlier in self.supervisors.earlier(record):
                 await earlier.ended()
-            return await self.successors.create(record, seconds * (1 - _API_SHARE), make)
+            return await self.successors.create(record, began + seconds - tasks.now(), make)
         except NotYet as cause:
             # The kubelet tries again, and counts no restart.
             raise CallError(grpc.StatusCode.UNAVAILABLE, f"warmpod is waiting: {cause}") from None

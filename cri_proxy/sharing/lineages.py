@@ -31,7 +31,7 @@ REPLACED = "another pod has taken its place"
 
 @dataclass
 class _Wait:
-    """That of one container, over several of the kubelet's calls."""
+    """That of one pod, over several of the kubelet's calls."""
 
     since: float
     # The first and the latest of the store's failures in a row.
@@ -88,10 +88,10 @@ class Successors:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._store = settings, Store(settings.store_dir)
         self._fetches: tasks.Once[None] = tasks.Once()
-        self._waits: dict[tuple[str, str], _Wait] = {}
+        self._waits: dict[str, _Wait] = {}
 
     def wait_for(self, record: CreateRecord, cause: str) -> None:
-        """Raises NotYet, unless the container has waited for as long as it may."""
+        """Raises NotYet, unless the pod has waited for as long as it may."""
         if tasks.now() - self._wait_of(record).since < self._settings.resume.wait:
             raise NotYet(cause)
 
@@ -126,14 +126,14 @@ class Successors:
                     if not container_id:
                         raise
                     break
-        self._waits.pop((record.pod.uid, record.name), None)
+        self._waits.pop(record.pod.uid, None)
         return record
 
     def _wait_of(self, record: CreateRecord) -> _Wait:
         # A pod that is deleted while it waits is never asked for again.
         oldest = tasks.now() - self._settings.resume.wait - _FORGET_AFTER
         self._waits = {key: wait for key, wait in self._waits.items() if wait.since > oldest}
-        return self._waits.setdefault((record.pod.uid, record.name), _Wait(tasks.now()))
+        return self._waits.setdefault(record.pod.uid, _Wait(tasks.now()))
 
     async def _await_save(
         self, client: TransferClient, record: CreateRecord, since: float, until: float

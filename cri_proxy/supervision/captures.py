@@ -56,7 +56,8 @@ class Captures:
         planned = await context.services.planner.for_save(context.folder, context.record, order)
         capture, running = self._begin_on_running(planned, upload)
         try:
-            seconds = None if order.deadline is None else order.deadline - tasks.now()
+            # The worker always gets a moment to say what grace period it would need.
+            seconds = None if order.deadline is None else max(1, order.deadline - tasks.now())
             if not (await asyncio.wait([running], timeout=seconds))[0]:
                 detail = f"it had not ended near the end of the grace period of {order.grace:.0f} s"
                 capture.refusal = SnapshotError(Reason.GRACE_TOO_SHORT, detail)

@@ -257,12 +257,12 @@ class SaveKeeper:
         context = self._context
         if state.is_disrupted:
             return state.final_save or state.last_save
-        if not isinstance(self._plan, RestorePlan) or state.restored_at:
+        if not isinstance(self._plan, RestorePlan):
             return ""
-        # Its resume broke off. Unless it then started cold, no program has run in its place.
         has_started = await context.services.containerd.has_started(context.folder.container_id)
-        if has_started and not state.has_detached:
+        if has_started and (state.restored_at or not state.has_detached):
             return ""
+        # Its resume broke off, and no cold start took its place.
         return context.record.save if self._lineage.save_every or not state.has_continued else ""
 
     async def _insist(

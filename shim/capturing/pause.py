@@ -124,6 +124,8 @@ class Pause:
         except SnapshotError as failure:
             if failure.reason is Reason.GPU_STUCK:
                 self._runc.kill()
+                if Undo.GPU_IN_FILES in self._folder.read_state().undo:
+                    gpu_state.give_up_files(self._plan)
             raise
         finally:
             if staged:

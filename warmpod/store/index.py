@@ -1,6 +1,7 @@
 """What is in the node's store, for a process that asks often. It rereads only what has changed."""
 
 import os
+import re
 import threading
 from contextlib import suppress
 from typing import NamedTuple
@@ -48,6 +49,9 @@ def _read(place: tuple[str, str, str], stamp: int) -> Entry:
 
 
 def workload_of(manifest: Manifest) -> str:
+    # Jobs whose names differ only in a time share their snapshots, but not their saves.
+    if manifest.save and (job := re.search("/jobs/([^/]+)/status$", manifest.save.owner_path)):
+        return printable(f"Job/{job[1]}", 300)
     return printable(manifest.controller or f"Pod/{manifest.donor}", 300)
 
 
