@@ -49,7 +49,7 @@ class Pods:
         return spec
 
     async def await_spec(self, record: CreateRecord, seconds: float) -> bool:
-        """For a pod that would lose more by a cold start than by a wait. False if no answer came."""
+        """For a pod that loses more by a cold start than by a wait. False if no answer came."""
         if record.is_static or not self._kube.is_configured:
             return True
         deadline = tasks.now() + seconds
