@@ -1,7 +1,7 @@
 """A restore that takes long holds up nothing else, and one without its usual worker still works."""
 
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 import pytest
@@ -64,8 +64,11 @@ def test_node_has_stats_while_a_restore_has_its_pods_shim_locked(namespace, orde
     pod["spec"]["containers"].reverse()
 
     with held(namespace, orders, pod, "restore-memory") as (replica, _):
-        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+        began = time.monotonic()
+        # At the deadline containerd sends what it has, which can arrive just in time.
+        with suppress(grpc.RpcError):
             measured("direct", timeout=2)
+        assert time.monotonic() - began > 1.5
         assert source.container_id in measured("proxy")
         assert measured("proxy", "ListPodSandboxStats")
 

@@ -131,7 +131,7 @@ def test_records_are_written_listed_replaced_and_deleted(pair):
 
 
 def test_checkup_passes_and_leaves_nothing(pair):
-    assert selftest.measure(pair[0]) > 0
+    assert selftest.measure(pair[0]).rate > 0
     assert connect.to_shared(pair[0]).names("") == []
 
 

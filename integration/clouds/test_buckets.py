@@ -95,5 +95,7 @@ def test_s3_takes_a_web_identity(given, tmp_path, monkeypatch):
         )
         settings = nodes(tmp_path, f"s3://{servers.BUCKET}")[0]
 
-        assert selftest.measure(settings.changed(store_endpoint=f"http://{server.address}")) > 0
+        assert (
+            selftest.measure(settings.changed(store_endpoint=f"http://{server.address}")).rate > 0
+        )
     assert b"WebIdentityToken=the-pods-token" in asked[0]
