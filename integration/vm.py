@@ -9,14 +9,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-from integration import servers
-from integration.machine import software as machine
-from integration.node import debian, images, lifecycle, paths, software
-from integration.node.cache import cached
+from integration import downloads
+from integration.node import cache, debian, lifecycle, paths
 from warmpod.api import toml
 
 PACKAGES = ["dbus", "gcc", "libc6-dev", "linux-image-amd64", "python3", "systemd-sysv"]
-TOOLS = ["grpcio-tools", "hatchling", "py-rattler", "pytest", "pyyaml"]
+TOOLS = [
+    "boto3",
+    "gguf",
+    "grpcio-tools",
+    "hatchling",
+    "hypothesis",
+    "py-rattler",
+    "pytest",
+    "pyyaml",
+]
 WORK = paths.CACHE / "vm"
 NOT_HERE = [f"--ignore=integration/{name}" for name in ("engines", "install", "reboot")]
 # A capture and a restore, a memory limit, a loan beyond it, a sleep and a resume.
@@ -58,20 +65,17 @@ def system():
         site = folder / "usr/local/lib/python3.11/dist-packages"
         debian.pip("install", "3.11", "--target", site, *wanted)
 
-    return cached("vm", (PACKAGES, wanted), build)
+    return cache.cached("vm", (PACKAGES, wanted), build)
 
 
 def disk(arguments):
-    built = [debian.bookworm(), software.root_filesystem(), software.kubernetes(), images.model()]
-    # For the tests of what an operator sees.
-    built += [machine.helm().parents[1], machine.promtool().parents[2], machine.libcriu()]
-    built += [servers.program("weed").parents[1]]
-    archives = (images.pause(), images.python(), images.servers(), images.model_server())
+    downloads.fetch()
+    built = cache.asked_for()
     root = WORK / "root"
     # Hard links, so nothing that exists may be written to.
     subprocess.run(["cp", "-al", system(), root], check=True)
     (inside := root / "var/cache/warmpod-node/software").mkdir(parents=True)
-    for folder in (*built, *(archive.parent for archive in archives)):
+    for folder in built:
         subprocess.run(["cp", "-al", folder, f"{folder}.recipe", inside], check=True)
     shutil.copytree(paths.REPO, root / "src", ignore=shutil.ignore_patterns(".*", "build"))
     pytest = shlex.join(["python3", "-m", "pytest", "--color=no", "-v", "--tb=short", *arguments])

@@ -44,6 +44,11 @@ def _built(name, recipe, build):
     return folder
 
 
+def asked_for():
+    """The folders that this process has needed so far."""
+    return [SOFTWARE / name for name in _asked_for]
+
+
 @contextmanager
 def nothing_new():
     """Refuse any folder that has not been asked for yet, so a warm cache cannot hide a download."""
