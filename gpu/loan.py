@@ -81,13 +81,14 @@ def repay(folder: StateDir, settings: Settings) -> None:
 @contextmanager
 def with_usual_score(folder: StateDir, init: int) -> Iterator[None]:
     """For a dump, which stores each process's OOM score."""
-    loan = folder.read_state().loan
-    usual = loan.oom_score if loan else oom_score.FIRST_TO_GO
-    oom_score.change(processes.tree(init), oom_score.FIRST_TO_GO, usual)
+    if (loan := folder.read_state().loan) is None:
+        yield
+        return
+    oom_score.change(processes.tree(init), oom_score.FIRST_TO_GO, loan.oom_score)
     try:
         yield
     finally:
-        oom_score.change(processes.tree(init), usual, oom_score.FIRST_TO_GO)
+        oom_score.change(processes.tree(init), loan.oom_score, oom_score.FIRST_TO_GO)
 
 
 def _obstacle(settings: Settings, size: int, above: list[str]) -> str:

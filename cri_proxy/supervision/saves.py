@@ -296,7 +296,8 @@ class SaveKeeper:
                 if not (await lineages.call(client, request)).is_written:
                     raise SnapshotError(Reason.NO_SUCCESSOR, lineages.REPLACED)
             self._has_announced |= stage is not Stage.RUNNING
-            await self._note(has_claimed=True)
+            if operation is Operation.TAKE_OVER:
+                await self._note(has_claimed=True)
 
     @property
     def _has_claimed(self) -> bool:

@@ -16,15 +16,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from warmpod.linux import atomicfile, ptrace, syscalls
+from warmpod.linux.userfault import (
+    API,
+    CLOSE,
+    IOCTL,
+    MISSING_PAGES,
+    MMAP,
+    MUNMAP,
+    REGISTER,
+    VERSION,
+)
 from warmpod.shim.memory.spans import joined
 from warmpod.snapshot.memory_map import Range
 
 # Below this, taking hold of the process costs more than it saves.
 _LEAST = 128 << 20
 # System calls of x86-64.
-_CLOSE, _MMAP, _MUNMAP, _IOCTL, _MADVISE, _USERFAULTFD = 3, 9, 11, 16, 28, 323
-_API, _REGISTER, _MOVE = 0xC018AA3F, 0xC020AA00, 0xC028AA05
-_VERSION, _USER_MODE_ONLY, _CAN_MOVE, _MISSING_PAGES, _ALLOW_HOLES = 0xAA, 1, 1 << 16, 1, 2
+_MADVISE, _USERFAULTFD = 28, 323
+_MOVE = 0xC028AA05
+_USER_MODE_ONLY, _CAN_MOVE, _ALLOW_HOLES = 1, 1 << 16, 2
 _NO_RESERVE = 0x4000
 _MAPPING = re.compile(r"^(\w+)-(\w+) rw-p .*\n(?:[A-Z].*\n)*?VmFlags:(.*)", re.MULTILINE)
 # The kernel moves no pages into a locked mapping, and one with "nh" must get no huge ones.
@@ -45,14 +55,14 @@ class SpareMapping:
         self._size = self._offsets[-1] + 2 * self._page
         rights, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         with self._calling() as call:
-            self._start = call(_MMAP, 0, self._size, rights, flags | _NO_RESERVE, -1, 0)
+            self._start = call(MMAP, 0, self._size, rights, flags | _NO_RESERVE, -1, 0)
             try:
                 with self._userfaultfd(call):
                     # The first small page holds the arguments of system calls.
                     self._base = self._start - self._start % self._page + self._page
                     call(_MADVISE, self._base, self._offsets[-1], mmap.MADV_HUGEPAGE)
             except OSError:
-                call(_MUNMAP, self._start, self._size)
+                call(MUNMAP, self._start, self._size)
                 raise
 
     @staticmethod
@@ -82,10 +92,10 @@ class SpareMapping:
                 # Whole mappings, because a part would split one.
                 for start, end in self._mappings:
                     if any(start <= first < end for first, _ in self._runs):
-                        self._ioctl(call, fd, _REGISTER, start, end - start, _MISSING_PAGES, 0)
+                        self._ioctl(call, fd, REGISTER, start, end - start, MISSING_PAGES, 0)
                 for (start, end), offset in zip(self._runs, self._offsets, strict=False):
                     self._move(call, fd, self._base + offset, start, end - start)
-            call(_MUNMAP, self._start, self._size)
+            call(MUNMAP, self._start, self._size)
 
     def _move(self, call: ptrace.SystemCall, fd: int, source: int, target: int, size: int) -> None:
         done = 0
@@ -115,15 +125,15 @@ class SpareMapping:
         """Only the process itself may move its pages."""
         fd = call(_USERFAULTFD, os.O_CLOEXEC | _USER_MODE_ONLY)
         try:
-            self._ioctl(call, fd, _API, _VERSION, _CAN_MOVE, 0)
+            self._ioctl(call, fd, API, VERSION, _CAN_MOVE, 0)
             yield fd
         finally:
-            call(_CLOSE, fd)
+            call(CLOSE, fd)
 
     def _ioctl(self, call: ptrace.SystemCall, fd: int, request: int, *fields: int) -> None:
         with syscalls.closing(os.open(f"/proc/{self._pid}/mem", os.O_WRONLY)) as memory:
             os.pwrite(memory, struct.pack(f"{len(fields)}Q", *fields), self._start)
-        call(_IOCTL, fd, request, self._start)
+        call(IOCTL, fd, request, self._start)
 
 
 def _fit_mappings(pid: int) -> list[tuple[int, int]]:

@@ -70,24 +70,25 @@ def _change(settings: Settings, namespace: str, order: Order) -> list[str]:
     """Without `order.names`, it is for all of the namespace's snapshots."""
     own = Store(settings.store_dir).find(namespace)
     found = [s for s in own if _is_named(s.id, s.manifest, order)]
-    in_store = _in_shared_store(settings, namespace, order)
+    is_removal = order.action in (Action.REMOVE, Action.REMOVE_DRY_RUN)
+    in_store = []
+    # First, or a pod could fetch it again.
+    if is_removal and order.in_shared_store and settings.store.shared:
+        shared = SharedStore(settings)
+        in_store = _in_shared_store(shared, namespace, order)
+        if order.action is Action.REMOVE:
+            for name in in_store:
+                shared.remove(name)
     if order.action is Action.REMOVE:
-        # First, or a pod could fetch it again.
-        for name in in_store:
-            SharedStore(settings).remove(name)
         for snapshot in found:
             snapshots.discard(settings, snapshot)
-    elif order.action is not Action.REMOVE_DRY_RUN:
+    elif not is_removal:
         for snapshot in found:
             local.pin(snapshot, order.action is Action.PIN)
     return [*(snapshot.id for snapshot in found), *in_store]
 
 
-def _in_shared_store(settings: Settings, namespace: str, order: Order) -> list[str]:
-    is_removal = order.action in (Action.REMOVE, Action.REMOVE_DRY_RUN)
-    if not (is_removal and order.in_shared_store and settings.store.shared):
-        return []
-    shared = SharedStore(settings)
+def _in_shared_store(shared: SharedStore, namespace: str, order: Order) -> list[str]:
     are_ids = order.names and not any("/" in name for name in order.names)
     named = ((i, shared.descriptor(i)) for i in order.names if i in shared.ids(i[:12]))
     return [

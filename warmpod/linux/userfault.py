@@ -17,15 +17,15 @@ from warmpod.linux.ptrace import SystemCall
 DEVICE = "/dev/userfaultfd"
 
 _PAGE = mmap.PAGESIZE
-_NEW, _API, _REGISTER = 0xAA00, 0xC018AA3F, 0xC020AA00
+_NEW, API, REGISTER = 0xAA00, 0xC018AA3F, 0xC020AA00
 _WAKE, _COPY, _ZERO_PAGE = 0x8010AA02, 0xC028AA03, 0xC020AA04
-_VERSION, _MISSING_PAGES = 0xAA, 1
+VERSION, MISSING_PAGES = 0xAA, 1
 # The events for fork, mremap, madvise and munmap.
 _FEATURES = 1 << 1 | 1 << 2 | 1 << 3 | 1 << 6
 _DO_NOT_WAKE = 1
 _MESSAGE = struct.Struct("B7xQQQ")
 # System calls of x86-64.
-_CLOSE, _MMAP, _MUNMAP, _IOCTL, _RECVMSG, _SOCKETPAIR = 3, 9, 11, 16, 47, 53
+CLOSE, MMAP, MUNMAP, IOCTL, _RECVMSG, _SOCKETPAIR = 3, 9, 11, 16, 47, 53
 _MSGHDR = struct.Struct("8x8x8x8xQQ8x")
 _DESCRIPTOR_MESSAGE = struct.Struct("Qiii4x")
 
@@ -58,13 +58,13 @@ def create(pid: int, call: SystemCall) -> int:
     """
     with ExitStack() as undo:
         rights, private = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        page = call(_MMAP, 0, _PAGE, rights, private, -1, 0)
-        undo.callback(call, _MUNMAP, page, _PAGE)
+        page = call(MMAP, 0, _PAGE, rights, private, -1, 0)
+        undo.callback(call, MUNMAP, page, _PAGE)
         device = _lend_device(pid, call, page, undo)
-        theirs = call(_IOCTL, device, _NEW, os.O_CLOEXEC | os.O_NONBLOCK)
-        undo.callback(call, _CLOSE, theirs)
+        theirs = call(IOCTL, device, _NEW, os.O_CLOEXEC | os.O_NONBLOCK)
+        undo.callback(call, CLOSE, theirs)
         ours = syscalls.take_descriptor(pid, theirs)
-    fcntl.ioctl(ours, _API, bytearray(struct.pack("QQQ", _VERSION, _FEATURES, 0)))
+    fcntl.ioctl(ours, API, bytearray(struct.pack("QQQ", VERSION, _FEATURES, 0)))
     return ours
 
 
@@ -73,8 +73,8 @@ def _lend_device(pid: int, call: SystemCall, page: int, undo: ExitStack) -> int:
     memory = undo.enter_context(syscalls.closing(os.open(f"/proc/{pid}/mem", os.O_RDWR)))
     call(_SOCKETPAIR, socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_CLOEXEC, 0, page)
     sender, receiver = struct.unpack("ii", os.pread(memory, 8, page))
-    undo.callback(call, _CLOSE, sender)
-    undo.callback(call, _CLOSE, receiver)
+    undo.callback(call, CLOSE, sender)
+    undo.callback(call, CLOSE, receiver)
     with (
         socket.socket(fileno=syscalls.take_descriptor(pid, sender)) as line,
         syscalls.closing(os.open(DEVICE, os.O_RDONLY)) as device,
@@ -88,13 +88,13 @@ def _lend_device(pid: int, call: SystemCall, page: int, undo: ExitStack) -> int:
     )
     if not length:
         raise OSError(errno.EMFILE, "the process could not be given a descriptor")
-    undo.callback(call, _CLOSE, lent)
+    undo.callback(call, CLOSE, lent)
     return int(lent)
 
 
 def register(fd: int, start: int, end: int) -> None:
-    request = struct.pack("QQQQ", start, end - start, _MISSING_PAGES, 0)
-    fcntl.ioctl(fd, _REGISTER, bytearray(request))
+    request = struct.pack("QQQQ", start, end - start, MISSING_PAGES, 0)
+    fcntl.ioctl(fd, REGISTER, bytearray(request))
 
 
 def messages(fd: int) -> Iterator[Message]:
