@@ -18,8 +18,8 @@ _LIBCUDA = re.compile(r"/libcuda\.so[^/]*$")
 
 class _Wait(NamedTuple):
     thread: int
-    call: str
-    first_argument: str
+    call: int
+    first_argument: int
     stack: int
 
 
@@ -51,11 +51,10 @@ def _waits(pid: int) -> set[_Wait]:
     for thread in procfs.threads(pid):
         # A thread may exit at any time.
         with suppress(*procfs.GONE):
-            # The call's number, six arguments, the stack pointer and the instruction pointer.
-            words = atomicfile.read_text(f"/proc/{pid}/task/{thread}/syscall").split()
+            call = procfs.system_call(thread)
             # The driver's own threads have names that begin so.
-            if len(words) == 9 and not _name(pid, thread).startswith("cuda"):
-                found.add(_Wait(thread, words[0], words[1], int(words[7], 16)))
+            if call and not _name(pid, thread).startswith("cuda"):
+                found.add(_Wait(thread, call.number, call.arguments[0], call.stack))
     return found
 
 

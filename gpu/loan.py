@@ -45,13 +45,15 @@ def take(folder: StateDir, plan: Plan, init: int, gpu_memory: int, more: int = 0
     with locked(_lock(plan.settings)):
         own, above = memory_limits.split_at_pod(init, plan.container.pod.uid)
         limits = memory_limits.read(own)
-        obstacle = _obstacle(plan.settings, size, above) if limits else "it cannot be raised"
+        others = _loans(plan.settings)
+        obstacle = (
+            _obstacle(plan.settings, size, above, others) if limits else "it cannot be raised"
+        )
         if obstacle and size + more > room:
             left = format_size(max(0, room - more))
             raise _refusal(gpu_memory, f"the tightest memory limit leaves {left}; {obstacle}")
         if obstacle:
             return
-        others = _loans(plan.settings)
         usual = {path: limit - _lent_on(path, others) for path, limit in limits.items()}
         loan = Loan(size, usual, init, oom_score.read(init))
         folder.set(loan=loan)
@@ -91,9 +93,9 @@ def with_usual_score(folder: StateDir, init: int) -> Iterator[None]:
         oom_score.change(processes.tree(init), loan.oom_score, oom_score.FIRST_TO_GO)
 
 
-def _obstacle(settings: Settings, size: int, above: list[str]) -> str:
+def _obstacle(settings: Settings, size: int, above: list[str], others: list[Loan]) -> str:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    allowed = settings.gpu.max_loan.on(total) - sum(loan.size for loan in _loans(settings))
+    allowed = settings.gpu.max_loan.on(total) - sum(loan.size for loan in others)
     if allowed < size:
         return f"gpu.max_loan allows {format_size(max(0, allowed))} more"
     free = page_cache.available_memory() - int(_KEPT_FREE * total)

@@ -28,6 +28,8 @@ def test_replicas_that_start_together_cause_one_capture(namespace):
 
     assert [event["reason"] for event in endings].count("SnapshotCaptured") == 1
     assert sum("CaptureInProgress" in event["message"] for event in endings) == 2
+    misses = [pod.event("SnapshotMiss")["message"] for pod in pods]
+    assert sum("Later pods will restore, because pod" in message for message in misses) == 2
     assert len(namespace.snapshots()) == 1
     for pod in namespace.start_many(slow, 3):
         expect.restored(pod)

@@ -174,6 +174,19 @@ def test_job_that_is_made_again_is_a_new_job(namespace, s3):
 
 
 @slow
+def test_save_goes_with_its_stateful_set(namespace, s3):
+    resuming.stateful_set(namespace, stepper())
+    first = next_pod(namespace).ready()
+    resuming.stateful_set(namespace, stepper(), 0)
+    save = saved(first).split()[2]
+    assert save in shared_ids()
+
+    first.kubectl("delete", "statefulset/set")
+
+    cluster.wait_for(lambda: save not in shared_ids(), "the save to go with its owner")
+
+
+@slow
 def test_periodic_save_sends_what_changed_and_outlives_its_node(namespace, s3):
     def sent(message):
         number, unit = message.partition(". ")[2].split()[:2]

@@ -46,7 +46,7 @@ def test_each_change_to_the_spec_is_a_miss_that_names_its_field(namespace):
     pods = {name: namespace.start(only_restoring(changed)) for name, changed in changes.items()}
 
     for name, pod in pods.items():
-        expect.missed(pod, "WorkloadChanged", name, f"warmpod explain {pod}")
+        expect.missed(pod, "WorkloadChanged", name)
         assert name in cluster.warmpod_json("explain", pod)["outcomes"][0]["differences"]
     told = cluster.run("warmpod", "explain", pods["env MAX_MODEL_LEN"]).stdout
     told += cluster.run("warmpod", "inspect", namespace.snapshots()[0]["id"]).stdout

@@ -223,3 +223,27 @@ def test_escaped_emoji_in_json_is_read_and_printed_in_an_ascii_locale(monkeypatc
     status, text, _ = check(json.dumps(manifest))
 
     assert (status, "nothing blocks server" in text) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["Job", "CronJob"])
+@pytest.mark.parametrize(
+    ("fields", "is_blocked"),
+    [
+        ({}, False),
+        ({"parallelism": None}, False),
+        ({"parallelism": 1}, False),
+        ({"parallelism": 2}, True),
+        ({"parallelism": 2, "completionMode": "NonIndexed"}, True),
+        ({"parallelism": 2, "completionMode": "Indexed"}, False),
+    ],
+)
+def test_parallel_job_can_resume_only_with_an_index(kind, fields, is_blocked):
+    pod = {"metadata": {"annotations": {"warmpod.io/resume": "auto"}}}
+    job = {"template": pod | {"spec": {"containers": [{"name": "train"}]}}, **fields}
+    spec = job if kind == "Job" else {"jobTemplate": {"spec": job}}
+    manifest = {"apiVersion": "batch/v1", "kind": kind, "metadata": {"name": "a"}, "spec": spec}
+
+    status, blockers = remarks(yaml.dump(manifest), "blocker")
+
+    assert bool(status) == is_blocked
+    assert ["completionMode: Indexed" in text for text in blockers.values()] == [True] * is_blocked

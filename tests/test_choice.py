@@ -54,6 +54,17 @@ def test_miss_names_the_fields_of_the_nearest_snapshot(store, publish):
     )
 
 
+def test_event_names_every_field_that_differs(store, publish):
+    publish()
+    fields = {f"env {name}": "new" for name in "ABCDEF"}
+    container = Container(id="", name="server", pod=Pod("prod", "llm-1", "1"))
+    plan = SimpleNamespace(container=container)
+
+    message = choice.reported(choose(store, **fields), Annotations(Mode.AUTO), plan, []).message()
+
+    assert [message.count(field) for field in fields] == [1] * len(fields)
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -11,6 +11,7 @@ import pytest
 from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.clients import kube
+from warmpod.lifecycle.plan import Pod
 
 
 @pytest.fixture
@@ -48,6 +49,17 @@ def test_read_outlasts_its_time_limit_while_the_server_asks_it_to_wait(server, m
 
     assert read(client) == {"message": "said"}
     assert times[1] - times[0] >= 2 and times[2] - times[1] >= 1
+
+
+@pytest.mark.parametrize(("uid", "is_present"), [("own", True), ("static", True), ("other", False)])
+def test_static_pod_is_present_while_its_mirror_is(server, monkeypatch, uid, is_present):
+    client, _, _ = server
+    mirror = {"metadata": {"uid": "own", "annotations": {"kubernetes.io/config.mirror": "static"}}}
+    monkeypatch.setattr(client.api, "call", lambda *_: mirror)
+
+    found = asyncio.run(client.pod_if_present(Pod(namespace="prod", name="llm", uid=uid)))
+
+    assert found == (mirror if is_present else None)
 
 
 def test_wait_that_is_too_long_is_not_begun(server):

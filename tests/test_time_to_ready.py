@@ -39,16 +39,16 @@ def test_head_start_is_no_more_than_ready_needs_and_the_probes_prove(schedules, 
     [("v1.34.3", 20, 60), ("v1.35.0-eks-1", 20, 28), (None, 20, 28), ("v1.36.1", 99, 60)],
 )
 def test_start_is_never_put_before_that_of_a_kubelet_that_minds(tmp_path, version, age, seconds):
-    async def kubelet_version(_):
+    async def node():
         if version is None:
             raise SnapshotError(Reason.POD_UNKNOWN, "no answer")
-        return version
+        return {"status": {"nodeInfo": {"kubeletVersion": version}}}
 
     (socket := tmp_path / "kubelet.sock").touch()
     os.utime(socket, (0, time.time() - age))
-    kubelet = head_start.Kubelet(SimpleNamespace(kubelet_version=kubelet_version), str(socket))
+    kubelet = head_start.Kubelet(SimpleNamespace(node=node), str(socket))
 
-    assert asyncio.run(kubelet.allowed(60, "node")) == pytest.approx(seconds, abs=3)
+    assert asyncio.run(kubelet.allowed(60)) == pytest.approx(seconds, abs=3)
 
 
 def test_started_at_moves_in_every_reply_and_only_for_the_restored_container():

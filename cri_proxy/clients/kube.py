@@ -16,7 +16,7 @@ import msgspec
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
-from warmpod.kube.api import PATIENCE, STRATEGIC, TIMEOUT, Api, ApiError, Json, path_of
+from warmpod.kube.api import PATIENCE, STRATEGIC, TIMEOUT, Api, ApiError, Json, path_of, seconds_of
 from warmpod.lifecycle.plan import Owner, Pod
 
 T = TypeVar("T")
@@ -51,9 +51,7 @@ class Kube:
     async def pod(self, pod: Pod) -> Json:
         """Raises POD_UNKNOWN."""
         found = await self.read("the pod's spec", lambda: self._get("pods", pod.name, pod))
-        metadata = found["metadata"]
-        mirrors = metadata.get("annotations", {}).get("kubernetes.io/config.mirror")
-        if pod.uid not in (metadata["uid"], mirrors):
+        if not _is_same(found, pod):
             raise SnapshotError(Reason.POD_UNKNOWN, "the API server has another pod of that name")
         return found
 
@@ -67,7 +65,7 @@ class Kube:
                 if error.code not in (http.HTTPStatus.NOT_FOUND, http.HTTPStatus.FORBIDDEN):
                     raise
                 return None
-            return found if found["metadata"]["uid"] == pod.uid else None
+            return found if _is_same(found, pod) else None
 
         return await self.read("the pod", read)
 
@@ -84,15 +82,8 @@ class Kube:
         what = "the pod's service account"
         return await self.read(what, lambda: self._owner(pod, account, audiences))
 
-    async def kubelet_version(self, node: str) -> str:
-        def read() -> str:
-            status = self.api.call("GET", path_of("nodes", name=node))["status"]
-            return str(status["nodeInfo"]["kubeletVersion"])
-
-        return await self.read("the node's status", read)
-
     async def set_condition(self, pod: Pod, condition: Json) -> None:
-        """Raises ApiError or POD_UNKNOWN. A static pod's mirror has a uid of its own."""
+        """Raises ApiError or POD_UNKNOWN."""
         metadata = (await self.pod(pod))["metadata"]
         path = f"{path_of('pods', pod.namespace, pod.name)}/status"
         timed = {**condition, "message": condition["message"][:_MAX_MESSAGE]}
@@ -137,10 +128,7 @@ class Kube:
             if error.code != http.HTTPStatus.FORBIDDEN:
                 raise
             return Owner(self.uid_in_token(pod, account, audiences))
-        created = datetime.datetime.fromisoformat(
-            metadata["creationTimestamp"].replace("Z", "+00:00")
-        )
-        return Owner(metadata["uid"], created.timestamp())
+        return Owner(metadata["uid"], seconds_of(metadata["creationTimestamp"]))
 
     def uid_in_token(self, pod: Pod, account: str, audiences: list[str]) -> str:
         """Before Kubernetes 1.34 a node may not read the account, but may ask for its token.
@@ -160,6 +148,13 @@ class Kube:
         token = self.api.call("POST", path, request)["status"]["token"]
         claims = msgspec.json.decode(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
         return str(claims["kubernetes.io"]["serviceaccount"]["uid"])
+
+
+def _is_same(found: Json, pod: Pod) -> bool:
+    """A static pod's mirror has a uid of its own."""
+    metadata = found["metadata"]
+    mirrored = metadata.get("annotations", {}).get("kubernetes.io/config.mirror")
+    return pod.uid in (metadata["uid"], mirrored)
 
 
 def now() -> str:

@@ -76,7 +76,7 @@ class Catalog:
         if gc.lacking(self._settings):
             gc.make_room(self._settings, 0)
 
-    def with_proven_ways(self, plan: CapturePlan) -> CapturePlan:
+    def without_failed_loader(self, plan: CapturePlan) -> CapturePlan:
         """The plan, without the parallel loader if that has failed for this workload."""
         failures = backoff.load(self._folder(plan), plan.fingerprint.host)
         packs = self._settings.memory.loader and not (failures and failures.blames_loader)

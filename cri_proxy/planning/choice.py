@@ -62,11 +62,13 @@ def reported(miss: Outcome, request: Annotations, plan: Plan, notes: list[str]) 
     container = plan.container
     # It is meant for one pod, and is easily left in a template.
     is_left = request.mode is Mode.CAPTURE and bool(container.controller)
+    unnamed = miss.differences[_MAX_NAMED:]
     sentences = [
         *notes,
         "A snapshot will be captured." * isinstance(plan, CapturePlan),
         f"{LEFT_ON_CAPTURE.format(printable(container.controller))} Set it to auto." * is_left,
-        f"See: warmpod explain {container.pod}" * bool(miss.differences),
+        # Last, because the end of a long event is cut off.
+        f"The other fields that differ: {', '.join(unnamed)}." * bool(unnamed),
     ]
     sequel = " ".join(filter(None, sentences))
     return msgspec.structs.replace(miss, sequel=sequel, is_unwanted=is_left or bool(request.source))

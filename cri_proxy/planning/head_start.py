@@ -36,19 +36,20 @@ class Kubelet:
         # The start of the last kubelet that was found not to mind an early StartedAt.
         self._lenient = 0.0
 
-    async def allowed(self, seconds: float, node: str) -> float:
+    async def allowed(self, seconds: float) -> float:
         """As much of a head start as this kubelet takes without harm."""
         try:
             started = os.stat(self._socket).st_mtime
         except OSError:
-            return seconds if await self._is_lenient(node) else 0
+            return seconds if await self._is_lenient() else 0
         most = max(0, time.time() - started + _GRACE)
-        if seconds > most and started != self._lenient and await self._is_lenient(node):
+        if seconds > most and started != self._lenient and await self._is_lenient():
             self._lenient = started
         return seconds if started == self._lenient else min(seconds, most)
 
-    async def _is_lenient(self, node: str) -> bool:
-        with suppress(SnapshotError):
-            numbers = re.findall(r"\d+", await self._kube.kubelet_version(node))
+    async def _is_lenient(self) -> bool:
+        with suppress(SnapshotError, KeyError):
+            about = (await self._kube.node())["status"]["nodeInfo"]
+            numbers = re.findall(r"\d+", about["kubeletVersion"])
             return (1, 0) < tuple(map(int, numbers[:2])) < _WARY_SINCE
         return False

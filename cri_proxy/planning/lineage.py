@@ -17,6 +17,7 @@ from warmpod.snapshot import fingerprint
 # Seconds that the kubelet may take to pass a deletion on.
 _NOTICE = 15
 _OWNERS = {"StatefulSet": "apis/apps/v1", "Job": "apis/batch/v1"}
+PARALLEL_JOB = "no pod of a parallel Job takes the place of a particular other one"
 
 
 def obstacle(pod: PodSpec, name: str, kind: str) -> str:
@@ -72,7 +73,7 @@ def require_serial(get: facts.Get, lineage: Lineage) -> None:
     try:
         if get(lineage.owner_path)["spec"].get("parallelism", 1) <= 1:
             return
-        cause = "no pod of a parallel Job takes the place of a particular other one"
+        cause = PARALLEL_JOB
     except ApiError as error:
         if error.code != HTTPStatus.FORBIDDEN:
             raise

@@ -366,7 +366,7 @@ class Planner:
         if not self.settings.restore.skip_initial_delays:
             seconds, why = 0, "restore.skip_initial_delays is off"
         if seconds and info.pod:
-            allowed = await self.kubelet.allowed(seconds, info.pod.spec.get("nodeName", ""))
+            allowed = await self.kubelet.allowed(seconds)
             why = why if allowed == seconds else "the kubelet has only just started"
             seconds = allowed
         if (left := probes.ready_delay(container.schedules) - seconds) <= 0:
@@ -396,7 +396,7 @@ class Planner:
     ) -> PlannedCapture:
         self._require_clean_start(info, plan.container)
         await asyncio.to_thread(self.catalog.require_capture_due, plan)
-        plan = await asyncio.to_thread(self.catalog.with_proven_ways, plan)
+        plan = await asyncio.to_thread(self.catalog.without_failed_loader, plan)
         plan = await self.inspector.pods.with_ties(plan, info.pod)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=with_lease))
 

@@ -75,7 +75,7 @@ class Proxy:
     def plan_capture(self, container):
         plan = self._keyed(container)
         self.catalog.require_capture_due(plan)
-        self._write(container, self.catalog.with_proven_ways(plan))
+        self._write(container, self.catalog.without_failed_loader(plan))
 
     def plan_save(self, container):
         """As for a pod that is drained. The container has been restored, and runs."""

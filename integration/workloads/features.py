@@ -183,6 +183,21 @@ def long_sleeps():
 
 
 @restores
+def long_sleep_that_was_stopped():
+    """It goes on as restart_syscall. syscall() takes the number from a register, as musl does."""
+    hours = (ctypes.c_long * 2)(7200, 0)
+    if not (child := os.fork()):
+        libc.syscall(35 if IS_X86 else 101, hours, None)
+        os._exit(0)
+    until(lambda: "nanosleep" in open(f"/proc/{child}/wchan").read())  # noqa: SIM115
+    os.kill(child, signal.SIGSTOP)
+    until(lambda: state(child) == "T")
+    os.kill(child, signal.SIGCONT)
+    until(lambda: state(child) == "S")
+    return lambda: state(child) != "Z"
+
+
+@restores
 def zombie():
     child = keep(subprocess.Popen(["sh", "-c", "exit 7"]))
     until(lambda: state(child.pid) == "Z")

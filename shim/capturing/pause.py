@@ -75,6 +75,7 @@ class Pause:
     ) -> None:
         self._folder, self._plan, self._runc, self._init = folder, plan, runc, init
         self._spec = config or spec.injected(folder, spec.original(folder, runc.launch.bundle))
+        self._calls: syscall_restart.Calls = {}
         self._sleepers: list[ptrace.InterruptedCall] = []
         self.has_left_gpu = False
 
@@ -116,9 +117,11 @@ class Pause:
                 self.has_left_gpu = bool(cuda)
                 self.begin(Step.FREEZE)
                 self._require_none_stopped()
+                calls = syscall_restart.look(processes.tree(self._init))
                 stack.callback(self._thaw)
                 self._runc.freeze()
                 self._require_none_stopped()
+                self._calls = syscall_restart.look_when_frozen(processes.tree(self._init), calls)
                 yield gpu
                 self.begin(Step.RESUME)
         except SnapshotError as failure:
@@ -189,7 +192,8 @@ class Pause:
             raise SnapshotError(
                 Reason.DISK_FULL if is_full else Reason.DUMP_FAILED, detail
             ) from None
-        self._sleepers = syscall_restart.rewind_in_images(images, processes.tree(self._init))
+        pids = processes.tree(self._init)
+        self._sleepers = syscall_restart.rewind_in_images(images, pids, self._calls)
 
     def _image_folders(self) -> tuple[str, ...]:
         """overlayfs cannot open a file by handle, so CRIU must search for what inotify watches."""

@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from warmpod.lifecycle.plan import RestorePlan
 from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir
@@ -46,8 +48,9 @@ class Detachment:
         with self._lock:
             if self._ended.is_set():
                 return
-            self._folder.owe(Undo.DISCARD)
-            self._folder.set(has_detached=True)
+            self._folder.update(
+                lambda now: replace(now, undo=now.undo | {Undo.DISCARD}, has_detached=True)
+            )
             self._give_up_at(times.limit)
             self._link.detach()
         self._ended.wait(times.start - time.monotonic())

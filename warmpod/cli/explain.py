@@ -51,7 +51,7 @@ def show(settings: Settings, arguments: argparse.Namespace) -> None:
         outcome = entry.outcome
         subject = f"container {entry.container}" if entry.container else "pod"
         print(f"{output.timestamp(entry.time)}  {subject}  {outcome.event.value}")
-        print(f"  {outcome.message().partition(' See: warmpod explain')[0]}")
+        print(f"  {outcome.message()}")
         if outcome.differences:
             print(f"  Fields that differ from the nearest snapshot, {outcome.snapshot}:")
             print(*(f"    {field}" for field in outcome.differences), sep="\n")

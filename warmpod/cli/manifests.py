@@ -53,6 +53,8 @@ class Template(NamedTuple):
     lines: dict[Path, int]
     # The annotations of the object around the template, with their lines.
     outer_annotations: dict[str, int]
+    # Of a Job that runs several pods at once, and gives them no index.
+    is_unindexed_parallel: bool
 
     def line(self, *path: str | int) -> int:
         """Of the field, or of the nearest one above it."""
@@ -230,7 +232,11 @@ class _Search:
             owner, "metadata", "generateName"
         )
         marks = {key: _line(pair[0]) for key, pair in outer.items()}
-        return Template(self._text(owner, "kind"), name, pod, lines, marks)
+        job = self._at(owner, "spec", "jobTemplate") or owner
+        is_parallel = self._text(job, "spec", "parallelism") not in ("", "~", "null", "0", "1")
+        is_indexed = self._text(job, "spec", "completionMode") == "Indexed"
+        kind = self._text(owner, "kind")
+        return Template(kind, name, pod, lines, marks, is_parallel and not is_indexed)
 
     def _value(self, node: yaml.Node, path: Path, lines: dict[Path, int]) -> Any:
         lines.setdefault(path, _line(node))

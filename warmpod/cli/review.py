@@ -142,6 +142,9 @@ def _of_resume(template: Template, pod: PodSpec, name: str, keys: dict[str, str]
     controller = {"Pod": "", "PodTemplate": "", "CronJob": "Job"}.get(kind, kind)
     if problem := lineage.obstacle(pod, name, controller):
         yield RemarkGrade.BLOCKER, (*_ANNOTATIONS, keys["resume"]), f"{problem}."
+    if controller == "Job" and template.is_unindexed_parallel:
+        text = f"{lineage.PARALLEL_JOB}. Set completionMode: Indexed."
+        yield RemarkGrade.BLOCKER, (*_ANNOTATIONS, keys["resume"]), text
     if "terminationGracePeriodSeconds" not in pod.spec:
         text = "the default grace period of 30 s is enough to save about 2 GiB."
         fix = "For more, set terminationGracePeriodSeconds."

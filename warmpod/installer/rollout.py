@@ -1,6 +1,5 @@
 """Make a proposal's changes, one service at a time, and roll all of them back if one fails."""
 
-import fcntl
 import functools
 import os
 import signal
@@ -17,7 +16,7 @@ from warmpod.installer.record import Record
 from warmpod.lifecycle import sleep_calls
 from warmpod.lifecycle.sleep_calls import SleepCall
 from warmpod.lifecycle.state_dir import StateDir
-from warmpod.linux import atomicfile, parallel
+from warmpod.linux import atomicfile, locks, parallel
 from warmpod.linux.syscalls import closing
 from warmpod.shim.starting import wrapper
 
@@ -36,10 +35,8 @@ class Busy(WarmpodError):
 @contextmanager
 def exclusive() -> Iterator[None]:
     with closing(os.open("/run/warmpod-install.lock", os.O_CREAT | os.O_WRONLY, 0o600)) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Busy("Another install or uninstall is running", "Wait for it.") from None
+        if not locks.take(lock):
+            raise Busy("Another install or uninstall is running", "Wait for it.")
         yield
 
 

@@ -24,6 +24,24 @@ class Mapping(NamedTuple):
         return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
 
 
+class SystemCall(NamedTuple):
+    number: int
+    arguments: tuple[int, ...]
+    stack: int
+    # The address after the instruction that made it.
+    place: int
+
+
+def system_call(thread: int) -> SystemCall | None:
+    """The one in which the thread waits, if it does."""
+    with suppress(*GONE):
+        words = atomicfile.read_text(f"/proc/{thread}/syscall").split()
+        if len(words) == 9:
+            number, *arguments, stack, place = (int(word, 0) for word in words)
+            return SystemCall(number, tuple(arguments), stack, place)
+    return None
+
+
 def status(pid: int) -> dict[str, str]:
     with suppress(*GONE):
         lines = atomicfile.read_text(f"/proc/{pid}/status").split("\n")
