@@ -43,6 +43,7 @@ def test_post_start_hook_that_no_snapshot_can_replace_keeps_the_pod_cold(namespa
             expect.not_captured(pod, "Unsafe", cause, "post-start")
 
 
+@pytest.mark.slow
 def test_accepted_post_start_hook_runs_again(namespace):
     accepting = {**cluster.AUTO, "warmpod.io/accept": "post-start"}
     pod = engine(lifecycle=hook("echo $HOSTNAME >/models/member"), annotations=accepting, **READY)
@@ -68,6 +69,7 @@ def _segments(table):
     return {number: key for key, number, *_ in map(str.split, table.splitlines()[1:])}
 
 
+@pytest.mark.slow
 def test_host_ipc_pod_that_keeps_shared_memory_starts_cold(namespace):
     name = f"/dev/shm/{namespace.name}"
     command = ["sh", "-c", f"exec 5<>{name} python3 -B /app/engine.py"]
@@ -119,7 +121,7 @@ def test_rollout_waits_for_the_snapshot_and_blames_no_other_deployment(namespace
     assert "for another pod's capture" in replica.event("SnapshotRestored")["message"]
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("reads_limit", [False, True], ids=["unread", "read"])
 def test_snapshot_outlives_other_requests_and_a_higher_limit(namespace, reads_limit):
     def sized(limit, request):

@@ -66,6 +66,7 @@ def test_process_without_the_agent_would_take_its_client_for_root(namespace, cas
     expect.not_captured(namespace.start(pod), "SO_PEERCRED", "user 1000")
 
 
+@pytest.mark.slow
 def test_workload_that_cannot_be_captured_shows_why_and_the_advice_works(namespace, case):
     for words in ("Unsafe", "Unsafe", "CaptureBackoff"):
         pod = expect.not_captured(namespace.start(case("login")), words)
@@ -118,6 +119,7 @@ def test_only_the_containers_own_calls_count(namespace, case):
     expect.not_captured(caller, f"another container's port {clones.FILES}")
 
 
+@pytest.mark.slow
 def test_rollout_restart_downloads_again_and_scaling_restores(namespace, case, peer):
     peer.get("/answer?model=v1")
     namespace.deploy("llm", case("download"))
@@ -133,6 +135,7 @@ def test_rollout_restart_downloads_again_and_scaling_restores(namespace, case, p
     assert [expect.without_warning(pod).get("/answer") for pod in (second, third)] == ["v2"] * 2
 
 
+@pytest.mark.slow
 def test_one_pod_renews_an_old_snapshot_while_another_restores(namespace, case, peer):
     peer.get("/answer?model=v1")
     expect.captured(namespace.start(case("download")))
@@ -175,6 +178,7 @@ def test_agent_reaches_python_whatever_a_wrapper_does(namespace, case, wrapper):
     assert names == tuple(pod.name for pod in pods)
 
 
+@pytest.mark.slow
 def test_restore_that_the_oom_killer_ends_names_that_cause(namespace, case):
     accepting = {**AUTO, "warmpod.io/accept": "shared-pages"}
     pod = case("pool", annotations=accepting, resources={"limits": {"memory": "128Mi"}})

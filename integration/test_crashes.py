@@ -21,7 +21,7 @@ def started(pod):
     return pod
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["capture", "proxy"])
 def test_kill_while_the_donor_starts_opens_the_gate(namespace, victim):
     pod = started(namespace.start(template("recorder", "600")))
@@ -104,6 +104,7 @@ def test_pods_restore_after_the_proxy_and_containerd_have_restarted(namespace):
     assert replica.restarts == donor.restarts == 0
 
 
+@pytest.mark.slow
 def test_container_is_thawed_once_the_runtime_works_again(namespace):
     broken = cluster.path("/run/broken")
     script = """case " $* " in

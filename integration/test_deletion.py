@@ -75,6 +75,7 @@ def listens(pod):
     return pod.container().get("started") and f":{PORT:04X} " in pod.execute("cat", "/proc/net/tcp")
 
 
+@pytest.mark.slow
 def test_deleted_while_frozen(namespace, shared, many_at_once):
     with cluster.delayed("checkpoint", 8):
         pods = start_all(namespace, shared)

@@ -66,6 +66,7 @@ def test_restored_program_observes_what_a_cold_one_does(namespace, seed):
     expect.without_warning(restored)
 
 
+@pytest.mark.slow
 def test_wrong_state_starts_cold_until_the_pod_accepts_it(namespace):
     pod = cluster.template("observer", "unread_datagram")
     accepting = cluster.AUTO | {"warmpod.io/accept": "lost-data"}

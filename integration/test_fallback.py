@@ -126,6 +126,7 @@ def test_workload_that_cannot_be_dumped_serves_on_and_stops_paying(namespace):
     assert not any(cluster.path("/var/lib/warmpod/store/staging").iterdir())
 
 
+@pytest.mark.slow
 def test_files_that_cannot_be_saved_publish_nothing(namespace):
     pod = expect.not_captured(namespace.start(template("uncapturable", "device")), "/tmp/null")
 

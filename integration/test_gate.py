@@ -56,7 +56,7 @@ def test_request_that_arrives_during_a_capture_is_answered_after_it(namespace):
     assert expect.captured(donor)
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "probe",
     [
@@ -84,6 +84,7 @@ def test_slow_capture_under_a_tight_liveness_probe_kills_nothing(namespace, prob
     assert not [e for e in donor.events("kubelet") if "Liveness" in e["message"]]
 
 
+@pytest.mark.slow
 def test_liveness_probe_that_really_fails_kills_a_donor_whose_next_run_is_not_gated(namespace):
     failing = {"httpGet": {"path": "/health", "port": 8000}, **TIGHT}
 
@@ -118,6 +119,7 @@ def test_peer_reaches_a_starting_pod_and_no_snapshot_holds_what_it_sent(namespac
     assert donor.get("/has_heard?text=peer") > 0
 
 
+@pytest.mark.slow
 def test_idle_pod_that_another_pod_waits_for_gets_its_serving_port_back(namespace):
     donor = namespace.start(template("recorder", "600"))
     ask = f"import socket; socket.create_connection(({donor.addresses[0]!r}, 8000), 0.5)"

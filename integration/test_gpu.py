@@ -43,7 +43,7 @@ def test_pod_with_only_the_annotation_is_restored_onto_another_gpu_of_a_gpu_oper
     assert cluster.warmpod_json("inspect", snapshot["id"])["memory"]["zero"] > 60 << 20
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("landing", ["shared", "memfd", "read-only"])
 def test_gpu_state_comes_back_from_any_kind_of_mapping(namespace, driver_faults, landing):
     number = ["private", "shared", "memfd", "read-only"].index(landing)
@@ -54,6 +54,7 @@ def test_gpu_state_comes_back_from_any_kind_of_mapping(namespace, driver_faults,
     assert column(replica, "bytes") == column(donor, "bytes")
 
 
+@pytest.mark.slow
 def test_gpu_that_a_process_does_not_use_is_in_the_map_too(namespace):
     pod = on_gpus(2, env={"USES": "first-gpu"})
     give_next([0, 1])
@@ -63,6 +64,7 @@ def test_gpu_that_a_process_does_not_use_is_in_the_map_too(namespace):
     assert column(expect.restored(namespace.start(pod)), "bytes") == column(donor, "bytes")
 
 
+@pytest.mark.slow
 def test_replica_gets_this_nodes_number_for_the_uvm_device(namespace):
     dev = cluster.path("/dev")
     try:
@@ -88,6 +90,7 @@ def test_empty_job_variable_asks_for_no_job_and_never_reaches_the_driver(namespa
         assert "CUDA_CHECKPOINT_JOB_FILE" not in started.get("/read?path=/proc/1/environ")
 
 
+@pytest.mark.slow
 def test_eight_processes_on_eight_gpus_are_restored_onto_a_permuted_set(namespace):
     give_next(range(8))
     donor = expect.captured(namespace.start(on_gpus(8, 8)))
@@ -120,6 +123,7 @@ def test_processes_that_share_gpu_memory_are_restored_with_a_job_file_each(
     assert [column(replica, "bytes") for replica in replicas] == [seen, seen]
 
 
+@pytest.mark.slow
 def test_job_file_of_nvidia_snapshots_launcher_is_used(namespace):
     gpus.install_driver(build.WITH_JOBS)
     annotations = {**cluster.AUTO, "warmpod.io/ready": "control-dir"}
@@ -137,6 +141,7 @@ def test_job_file_of_nvidia_snapshots_launcher_is_used(namespace):
     assert replica.get("/read?path=/snapshot-control/cuda-checkpoint-job") == "job\0"
 
 
+@pytest.mark.slow
 def test_container_with_a_gpu_is_chosen_over_the_first(namespace):
     pod = on_gpus()
     main = pod["spec"]["containers"][0]

@@ -119,6 +119,7 @@ def test_images_own_libcuda_of_another_version_skips_the_capture(namespace, shar
     assert expect.not_captured(namespace.start(pod), "GpuUnsupported", *words).get("/devices")
 
 
+@pytest.mark.slow
 def test_images_own_copy_of_the_nodes_libcuda_is_restored(namespace, shared):
     inside, folder = shared
     library = cluster.path(f"{DRIVER_ROOT}{LIBRARY_FOLDER}/libcuda.so.1")
@@ -130,13 +131,14 @@ def test_images_own_copy_of_the_nodes_libcuda_is_restored(namespace, shared):
     assert column(replica, "bytes") == column(donor, "bytes")
 
 
+@pytest.mark.slow
 def test_work_that_never_ends_on_the_gpu_skips_the_capture(namespace):
     pod = namespace.start(on_gpus(env={"USES": "busy"}))
 
     assert expect.not_captured(pod, "GpuFailed", "'worker'", "did not finish").get("/devices")
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "words"),
     [("cuMemcpyDtoH_v2", "has run into a uprobe"), ("cuMemCreate", "has a uprobe set in")],

@@ -57,6 +57,7 @@ def test_engine_is_checked_with_no_annotation_and_a_changed_byte_is_caught(
     assert states(namespace) == ["ready"]
 
 
+@pytest.mark.slow
 def test_restore_needs_room_for_the_cache_and_a_full_gpu_is_not_the_snapshots_fault(
     namespace, driver_faults, engine, shared
 ):
@@ -94,6 +95,7 @@ def test_engine_whose_front_process_has_nvml_open_sleeps_and_wakes(namespace, en
     assert pod.logs().split()[-2:] == ["checkpoint_prepare", "checkpoint_restore"]
 
 
+@pytest.mark.slow
 def test_neighbour_that_wakes_does_not_take_the_memory_of_a_paused_pod(
     namespace, driver_faults, slow_dumps
 ):
@@ -113,6 +115,7 @@ def test_neighbour_that_wakes_does_not_take_the_memory_of_a_paused_pod(
     assert expect.captured(source).restarts == sleeper.restarts == 0
 
 
+@pytest.mark.slow
 def test_restore_does_not_take_the_memory_of_a_paused_pod(namespace, driver_faults):
     pod = on_gpus(env={"MEBIBYTES": "16"})
     give_next([6])

@@ -73,6 +73,7 @@ def test_replica_has_its_own_gpus_and_no_others(namespace, source):
     assert seen_by(replica, source != "nodes") == seen_by(cold, source != "nodes")
 
 
+@pytest.mark.slow
 def test_failed_restore_behind_the_nvidia_runtime_starts_cold_with_its_gpus(
     namespace, driver_faults
 ):

@@ -21,6 +21,7 @@ def test_control_directory_is_answered_after_a_capture_a_restore_and_neither(nam
         assert pod.get("/history") == [f"released in {pod.name}"]
 
 
+@pytest.mark.slow
 def test_control_directory_is_answered_after_a_failed_capture(namespace):
     pod = namespace.start(annotated(ready="control-dir", warmup="exec false"))
 
@@ -41,6 +42,7 @@ def test_hooks_run_around_a_capture_and_after_each_restore(namespace):
         assert clone.get("/read?path=/tmp/note") == "prepared\n"
 
 
+@pytest.mark.slow
 def test_after_restore_command_runs_in_the_replica(namespace):
     _, replica = expect.cloned(
         namespace, annotated(after_restore="exec sh -c 'hostname > /tmp/note'")
@@ -84,6 +86,7 @@ def test_python_callback_that_fails_skips_the_capture(namespace, hook, words):
     assert pod.get("/history") == [f"renewed in {pod.name}"]
 
 
+@pytest.mark.slow
 def test_donor_is_told_to_go_on_when_its_capture_is_killed(namespace, slow_dumps):
     pod = namespace.start(
         annotated(before_capture="python __main__:prepare", after_restore="python __main__:renew")

@@ -79,6 +79,7 @@ class Front(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_PATCH = do_PUT = do_DELETE = do_GET
 
 
+@pytest.mark.slow
 def test_snapshot_travels_through_it_with_a_credential_helper(tmp_path, monkeypatch):
     pem, helper = tmp_path / "pem", tmp_path / "docker-credential-cloud"
     make = "req -x509 -newkey rsa:2048 -noenc -subj /CN=front -addext subjectAltName=IP:127.0.0.1"

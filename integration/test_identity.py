@@ -133,6 +133,7 @@ def test_program_that_copied_its_address_is_not_captured(namespace):
     expect.not_captured(pod, "read POD_IP at plain.py", "own-name")
 
 
+@pytest.mark.slow
 def test_member_restores_only_as_itself_and_with_its_own_oom_score(namespace):
     def member(name, memory):
         pod = template(

@@ -41,6 +41,7 @@ def test_other_model_with_the_same_inode_and_times_is_a_miss(namespace, shared, 
     assert (second, later.get("/answer")) == (first, "v2")
 
 
+@pytest.mark.slow
 def test_image_volume_is_known_by_its_digest(namespace, shared):
     inside, folder = shared
     tag = f"warmpod.test/{namespace.name}:latest"

@@ -140,6 +140,7 @@ def test_capture_on_demand_is_used_only_where_it_is_named(namespace, shared, slo
         expect.missed(namespace.start(pod(naming("tuned"))), "FilesChanged")
 
 
+@pytest.mark.slow
 def test_capture_on_demand_holds_gpu_state_and_refuses_what_it_cannot_take(
     namespace, driver_faults
 ):

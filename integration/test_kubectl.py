@@ -74,6 +74,7 @@ def test_deployment_is_seen_by_its_condition_its_snapshot_and_its_figures(namesp
     assert not namespace.snapshots()
 
 
+@pytest.mark.slow
 def test_administrator_examines_a_node_and_an_editor_cannot(namespace):
     (node,) = json.loads(plugin.run("doctor", "node/node", "-o", "json", check=False).stdout)
 

@@ -67,6 +67,7 @@ def test_loan_ends_after_its_worker_has_died(namespace):
     assert pod.get("/devices") and pod.restarts == 0
 
 
+@pytest.mark.slow
 def test_ram_that_another_pod_may_still_take_is_not_lent(namespace):
     resources = {"requests": {"memory": "1Mi"}, "limits": {"memory": "1Ti"}}
     namespace.start(cluster.template("plain", annotations={}, resources=resources)).ready()

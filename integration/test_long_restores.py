@@ -59,6 +59,7 @@ def measured(way, call="ListContainerStats", timeout=20):
     return {entry.attributes.id for entry in cri.reply(call, data).stats}
 
 
+@pytest.mark.slow
 def test_node_has_stats_while_a_restore_has_its_pods_shim_locked(namespace, orders):
     source = expect.captured(namespace.start(pod := with_sidecar()))
     pod["spec"]["containers"].reverse()
@@ -75,6 +76,7 @@ def test_node_has_stats_while_a_restore_has_its_pods_shim_locked(namespace, orde
     assert expect.restored(replica).get("/birth") == source.get("/birth")
 
 
+@pytest.mark.slow
 def test_sidecar_runs_during_a_restore_that_outlives_the_proxy(namespace, orders):
     source = expect.captured(namespace.start(with_sidecar()))
 
@@ -129,6 +131,7 @@ def test_restore_of_three_minutes_holds_up_no_call_for_stats(namespace, orders):
     assert expect.restored(replica).get("/touch") == source.get("/touch")
 
 
+@pytest.mark.slow
 def test_restore_starts_no_python(namespace):
     source = expect.captured(namespace.start(alone()))
     cluster.wait_for(cluster.resident, "the resident worker")
@@ -145,6 +148,7 @@ def test_restore_starts_no_python(namespace):
     assert ran and all("--version" in line for line in ran)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["-KILL", "-STOP"])
 def test_pod_is_restored_although_the_resident_worker_is_dead_or_stuck(namespace, how):
     source = expect.captured(namespace.start(alone()))

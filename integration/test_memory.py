@@ -74,6 +74,7 @@ def is_cached(pack):
         return page_cache.cached_share(file.fileno()) > 0.5
 
 
+@pytest.mark.slow
 def test_snapshot_is_read_ahead_while_an_init_container_runs(namespace):
     pod = template("bulk", "100")
     expect.captured(namespace.start(pod))
@@ -145,6 +146,7 @@ def test_workload_that_the_loader_fails_on_is_left_to_criu(namespace):
     assert newest(namespace)[0]["memory"]["loaded"] == 0
 
 
+@pytest.mark.slow
 def test_event_and_inspect_show_where_the_time_went(namespace, driver_faults):
     (driver_faults / "copy-milliseconds").write_text("300")
 

@@ -93,6 +93,7 @@ def test_scrapes_and_a_scan_do_not_spoil_a_capture(namespace):
     expect.captured(source)
 
 
+@pytest.mark.slow
 def test_pod_in_a_mesh_is_captured_without_an_early_request_and_is_restored(namespace):
     source = in_mesh(namespace, template("recorder", "4"))
     source.event("SnapshotMiss")

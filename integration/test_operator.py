@@ -50,6 +50,7 @@ def doctor(*before):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_restore_shows_in_status_metrics_and_the_forecast(namespace):
     before = cluster.warmpod_json("status")
 
@@ -163,6 +164,7 @@ def test_doctor_finds_a_criu_that_has_the_right_version_and_does_not_work(shared
     assert all("the dump failed" in item["detail"] and item["fix"] for item in failed)
 
 
+@pytest.mark.slow
 def test_doctor_tries_the_shared_store_and_its_key(shared):
     inside, folder = shared
     config = f'store.shared = "{inside}/store"\nsecurity.key_file = "{inside}/key"\n'

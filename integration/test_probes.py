@@ -16,6 +16,7 @@ def snapshot_of(namespace, template):
     return source
 
 
+@pytest.mark.slow
 def test_restored_pod_skips_the_delay_of_every_kind_of_probe(namespace):
     times = {"initialDelaySeconds": DELAY, "periodSeconds": 2, "failureThreshold": 1}
     pod = engine(

@@ -74,6 +74,7 @@ def test_shell_script_restores_and_passes_on_signals_and_its_exit_code(namespace
     assert cluster.warmpod_json("inspect", snapshot["id"])["audit"] == []
 
 
+@pytest.mark.slow
 def test_crashed_container_restores_again_in_the_same_pod(namespace):
     donor, replica = expect.cloned(
         namespace, template("mortal", volumes=[("/scratch", {"emptyDir": {}})])

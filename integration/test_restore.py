@@ -111,6 +111,7 @@ def test_init_container_and_sidecars_start_as_usual(namespace):
     ]
 
 
+@pytest.mark.slow
 def test_static_pod_restores(namespace):
     pod = {"apiVersion": "v1", "kind": "Pod", **template("plain")}
     manifests = cluster.path("/etc/kubernetes/manifests")
@@ -128,6 +129,7 @@ def test_static_pod_restores(namespace):
             manifest.unlink()
 
 
+@pytest.mark.slow
 def test_without_an_api_server_the_ready_annotation_is_enough(namespace, no_api_server):
     ready = {**cluster.AUTO, "warmpod.io/ready": "http://:8000/health"}
     alive = {"httpGet": {"path": "/birth", "port": 8000}, "periodSeconds": 1, "failureThreshold": 2}
@@ -145,6 +147,7 @@ def test_without_an_api_server_the_ready_annotation_is_enough(namespace, no_api_
     assert "PodUnknown" in cluster.run("warmpod", "explain", unaided).stdout
 
 
+@pytest.mark.slow
 def test_commands_list_inspect_and_remove_a_snapshot(namespace):
     donor, replica = expect.cloned(namespace, template("plain"))
 

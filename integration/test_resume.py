@@ -51,6 +51,7 @@ def test_bare_pod_resumes_on_its_node_without_a_store_and_in_place_of_its_hook(n
     expect.without_warning(second)
 
 
+@slow
 def test_job_goes_on_through_two_drains_of_two_nodes(namespace, s3):
     with sharing.second_node(namespace):
         resuming.job(

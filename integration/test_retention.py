@@ -10,6 +10,7 @@ def shared_ids(namespace):
     return [found["id"] for found in cluster.warmpod_json("ls", "--shared", "-n", namespace.name)]
 
 
+@pytest.mark.slow
 def test_deleted_namespace_leaves_the_node_and_the_shared_store_by_itself(namespace, shared):
     doomed = cluster.Namespace()
     with cluster.with_store(shared=shared[0], retention_check="1s"):

@@ -68,7 +68,7 @@ def replica_of(namespace, command, probe, **more):
     return expect.restored(namespace.start(pod))
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HTTP_SERVERS)
 def test_http_server_answers(namespace, name):
     command, port, url, words = HTTP_SERVERS[name]
@@ -142,6 +142,7 @@ def test_grpc_server_sleeps_through_its_probes_and_a_call_wakes_it(namespace):
     pod.event("Awake")
 
 
+@pytest.mark.slow
 def test_language_model_answers_as_its_donor_does(namespace):
     model.load()
     donor = expect.captured(namespace.start(model.template(cluster.AUTO)))

@@ -46,6 +46,7 @@ def test_request_wakes_it_on_a_new_connection_or_an_old_one_and_keeps_its_addres
     assert 'warmpod_wake_seconds_count{depth="ram"}' in cluster.get("127.0.0.1", "/metrics", 9478)
 
 
+@pytest.mark.slow
 def test_probes_scrapes_and_a_load_balancers_polls_neither_keep_it_awake_nor_wake_it(namespace):
     more = sleeping.with_certificate(namespace)
     probes = [
@@ -81,6 +82,7 @@ def test_probes_scrapes_and_a_load_balancers_polls_neither_keep_it_awake_nor_wak
         assert not [event for event in pod.events("kubelet") if "Liveness" in event["message"]]
 
 
+@pytest.mark.slow
 def test_reply_that_is_slow_keeps_it_awake_and_one_that_has_paused_goes_on(namespace):
     pods = [pod.ready() for pod in namespace.start_many(sleeping.template(depth="disk"), 2)]
 
@@ -97,6 +99,7 @@ def working(name="work", **more):
     return cluster.template("workers", name, annotations=sleeping.annotations("1s", "disk"), **more)
 
 
+@pytest.mark.slow
 def test_work_after_a_reply_a_stream_and_a_heartbeat_all_go_on(namespace):
     pod = asleep(namespace.start(working()).ready())
     assert re.search(r"freed [23]\d\d.* MiB of RAM", latest(pod, "Asleep")["message"])
@@ -141,6 +144,7 @@ def test_container_is_killed_if_its_pages_go_with_the_worker_and_the_proxy(names
     assert pod.ready(restarts=1).get("/digest")
 
 
+@pytest.mark.slow
 def test_server_that_crashes_below_a_shell_does_not_pass_its_probes(namespace):
     command = ["sh", "-c", "python3 /app/idle.py 1; exec sleep 1000"]
     pod = asleep(namespace.start(sleeping.template(command=command)).ready())
@@ -166,6 +170,7 @@ def test_gpu_work_keeps_it_awake_and_a_cuda_call_wakes_it_but_no_probe(namespace
     assert pod.restarts == 0
 
 
+@pytest.mark.slow
 def test_stop_takes_no_other_models_place(namespace, driver_faults):
     (driver_faults / "gpu-mebibytes").write_text("24")
     hook = {"preStop": {"exec": {"command": ["python3", "-c", FETCH.replace("health", "devices")]}}}
@@ -188,6 +193,7 @@ def test_stop_takes_no_other_models_place(namespace, driver_faults):
     assert "WakeFailed" not in {event["reason"] for event in stopped.events()}
 
 
+@pytest.mark.slow
 def test_wake_waits_for_a_cold_start_that_takes_its_memory_late(namespace, driver_faults):
     (driver_faults / "gpu-mebibytes").write_text("24")
     env, annotations = {"MEBIBYTES": "16"}, sleeping.annotations("1h")
@@ -258,6 +264,7 @@ def test_exec_and_port_forward_wake_it_and_its_pre_stop_hook_runs(namespace, sha
     cluster.wait_for(lambda: not cluster.matching("-x", "warmpod sleep"), "the workers to exit")
 
 
+@pytest.mark.slow
 def test_it_wakes_while_there_is_no_proxy(namespace):
     pod = namespace.start(sleeping.template(depth="disk")).ready()
     digests, hold = pod.get("/digest"), cluster.path("/run/services/warmpod.hold")
@@ -275,6 +282,7 @@ def test_it_wakes_while_there_is_no_proxy(namespace):
     assert pod.restarts == 0
 
 
+@pytest.mark.slow
 def test_it_stays_awake_and_says_why_if_the_disk_is_full(namespace):
     with cluster.configured("warmpod", store={"min_free": "900Ti"}):
         pod = namespace.start(sleeping.template(depth="disk"))
@@ -291,7 +299,7 @@ def test_bad_value_gives_a_pod_that_runs_and_never_sleeps(namespace, after, dept
     assert "may sleep" in cluster.run("warmpod", "sleep", pod, check=False).stderr
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", ["ram", "disk"])
 def test_five_models_take_turns_on_a_gpu_that_fits_two(namespace, driver_faults, depth):
     pods = sleeping.sharing_a_gpu(namespace, 5, depth)
@@ -303,7 +311,7 @@ def test_five_models_take_turns_on_a_gpu_that_fits_two(namespace, driver_faults,
 
     assert awake() == pods[3:]
     list(map(asleep, pods[:3]))
-    time.sleep(1)
+    stays(pods[3], "Running", 1)
     assert list(map(phase, pods)) == ["Asleep"] * 3 + ["Running"] * 2
     # A request that has only just ended counts as a use.
     assert [column(pods[index], "bytes") for index in (3, 0)] == [right[3], right[0]]
@@ -323,12 +331,19 @@ def test_model_gets_its_turn_although_the_others_are_never_idle(namespace, drive
     last, *busy = sleeping.sharing_a_gpu(namespace, 3)
     right = {pod: column(pod, "bytes") for pod in (last, *busy)}
 
+    answered = []
+
     def keep_busy(pod):
         while not waiting.done():
             assert column(pod, "bytes") == right[pod]
+            answered.append(pod)
+
+    def ask_last():
+        cluster.wait_for(lambda: min(map(answered.count, busy)) > 4, "the others to be busy")
+        return column(last, "bytes")
 
     with ThreadPoolExecutor(9) as pool:
-        waiting = pool.submit(lambda: time.sleep(1) or column(last, "bytes"))
+        waiting = pool.submit(ask_last)
         list(pool.map(keep_busy, busy * 4))
 
     assert waiting.result() == right[last]

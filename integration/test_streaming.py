@@ -53,6 +53,7 @@ def await_restores(count):
     cluster.wait_for(lambda: restoring() >= count, "the restores to begin")
 
 
+@pytest.mark.slow
 def test_pods_restore_from_one_download_while_it_goes_on(source, link):
     pods = source.namespace.start_many(source.naming, 2)
 
@@ -65,6 +66,7 @@ def test_pods_restore_from_one_download_while_it_goes_on(source, link):
     assert cluster.warmpod_json("verify", source.id)[0]["ok"]
 
 
+@pytest.mark.slow
 def test_store_that_stalls_half_way_costs_a_cold_start(source, link):
     pod = expect.fell_back(source.namespace.start(source.naming), "FetchTooSlow", "stalled")
 
@@ -73,6 +75,7 @@ def test_store_that_stalls_half_way_costs_a_cold_start(source, link):
     assert expect.restored(source.namespace.start(source.naming)).get("/touch") == source.memory
 
 
+@pytest.mark.slow
 def test_store_that_lies_half_way_costs_a_cold_start(source, link):
     # The fetch fails after CRIU's images were verified, and before CRIU reads them.
     with cluster.delayed("restore", 4) as has_begun:

@@ -18,7 +18,7 @@ def message(pod, reason):
     return pod.event(reason)["message"]
 
 
-@pytest.mark.slow_after_first
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "left_out"),
     [

@@ -81,3 +81,13 @@ def test_generated_code_matches_the_proto_file(tmp_path):
         ]
 
     assert fields(ours) == fields(fresh), "run: make proto"
+
+
+def test_ci_runs_each_test_that_the_manual_says_is_never_slow():
+    table = (TOP / "docs/dev/testing.md").read_text().partition("never slow:")[2].split("\n\n")[1]
+    listing = [sys.executable, "-m", "pytest", "--collect-only", "-m", "not slow"]
+    files = [*TOP.glob("integration/test_*.py"), TOP / "integration/faults"]
+    found = subprocess.check_output([*listing, "--verbosity=-1", *files], cwd=TOP, text=True)
+
+    named = set(re.findall(r"`(test_\w+)`", table))
+    assert named and named <= set(re.findall(r"::(test_\w+)", found))

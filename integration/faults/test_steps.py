@@ -28,6 +28,8 @@ ONCE_EACH = [
     ("cancel-call", ["wait-ready", "restore-gpu"]),
 ]
 
+QUICK = ("kill-proxy", "kill-criu", "delete-pod")
+
 
 def seeded():
     chance, left = random.Random(SEED), COUNT
@@ -54,10 +56,11 @@ def test_default_rounds_cover_every_step_and_fault():
     assert {fault for fault, _ in ONCE_EACH} == set(rigs.FAULTS)
 
 
-@pytest.mark.parametrize(
-    ("fault", "steps"),
-    ROUNDS,
-    ids=[f"{number}-{fault}" for number, (fault, _) in enumerate(ROUNDS)],
-)
+def case(number, fault, steps):
+    marks = () if fault in QUICK else pytest.mark.slow
+    return pytest.param(fault, steps, id=f"{number}-{fault}", marks=marks)
+
+
+@pytest.mark.parametrize(("fault", "steps"), [case(n, *each) for n, each in enumerate(ROUNDS)])
 def test_fault(rig, fault, steps):
     rig.strike(fault, steps)
