@@ -1,7 +1,7 @@
 """Work that goes on after the call that began it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -62,6 +62,15 @@ async def readable(fd: int) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(fd)
+
+
+async def retrying(call: Callable[[], Awaitable[T]], pauses: Sequence[float]) -> T:
+    """Try again after each pause. Raises the last try's error."""
+    for pause in pauses:
+        with suppress(Exception):
+            return await call()
+        await asyncio.sleep(pause)
+    return await call()
 
 
 def backoff(first: float, longest: float) -> Iterator[float]:

@@ -16,7 +16,7 @@ _TOP_OF_STACK = 512
 _LIBCUDA = re.compile(r"/libcuda\.so[^/]*$")
 
 
-class _Wait(NamedTuple):
+class _BlockedThread(NamedTuple):
     thread: int
     call: int
     first_argument: int
@@ -46,7 +46,7 @@ def _libcudas_code(pid: int) -> list[range]:
     ]
 
 
-def _waits(pid: int) -> set[_Wait]:
+def _waits(pid: int) -> set[_BlockedThread]:
     found = set()
     for thread in procfs.threads(pid):
         # A thread may exit at any time.
@@ -54,7 +54,7 @@ def _waits(pid: int) -> set[_Wait]:
             call = procfs.system_call(thread)
             # The driver's own threads have names that begin so.
             if call and not _name(pid, thread).startswith("cuda"):
-                found.add(_Wait(thread, call.number, call.arguments[0], call.stack))
+                found.add(_BlockedThread(thread, call.number, call.arguments[0], call.stack))
     return found
 
 

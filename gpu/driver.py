@@ -7,7 +7,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from warmpod.gpu.device_memory import raw_uuid
-from warmpod.gpu.messages import DriverCall, DriverRequest, Result
+from warmpod.gpu.messages import DriverCall, DriverRequest, DriverResult
 
 
 @functools.cache
@@ -24,14 +24,14 @@ def init(library: str) -> None:
         raise RuntimeError(f"cuInit gave error {int(status)}")
 
 
-def call(library: str, request: DriverRequest, pid: int) -> Result:
+def call(library: str, request: DriverRequest, pid: int) -> DriverResult:
     _load(library)
     function = getattr(cuda, request.call.value)
     if request.call in (DriverCall.FIND, DriverCall.STATE):
         status, value = function(pid)
-        return Result(int(status), 0 if status else int(value))
+        return DriverResult(int(status), 0 if status else int(value))
     (status,) = function(pid, _arguments(request))
-    return Result(int(status))
+    return DriverResult(int(status))
 
 
 def _arguments(request: DriverRequest) -> Any:

@@ -83,11 +83,7 @@ def parked(
     """
     before = sum(map(procfs.resident_bytes, pids))
     storage = Storage(tuple(gpu.uuid for gpu in state.gpus), files, state.pids) if files else None
-    with (
-        job_file.opened(plan.container, init) as job,
-        Driver(plan.settings, job, state.memory) as driver,
-        passes.parked(driver, pids, storage),
-    ):
+    with _driver(plan, init, state.memory) as driver, passes.parked(driver, pids, storage):
         grown = sum(map(procfs.resident_bytes, pids)) - before
         if storage:
             yield msgspec.structs.replace(state, memory=max(0, grown), has_map=True)
@@ -97,18 +93,12 @@ def parked(
 
 def leave_gpus(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> None:
     """For a sleep, during which no helper keeps the driver open."""
-    with (
-        job_file.opened(plan.container, init) as job,
-        Driver(plan.settings, job, state.memory) as driver,
-    ):
+    with _driver(plan, init, state.memory) as driver:
         passes.park(driver, pids)
 
 
 def return_to_gpus(plan: Plan, init: int, state: GpuState, pids: tuple[int, ...]) -> None:
-    with (
-        job_file.opened(plan.container, init) as job,
-        Driver(plan.settings, job, state.memory) as driver,
-    ):
+    with _driver(plan, init, state.memory) as driver:
         passes.resume(driver, pids)
 
 
@@ -119,5 +109,11 @@ def unwind(plan: Plan, init: int) -> None:
         inventory = driver.inventory()
         pids = passes.find(driver, users.speaking_our_protocol(processes.tree(init), inventory))
     most = sum(device.free + device.used for device in map(inventory.device, plan.container.gpus))
-    with job_file.opened(plan.container, init) as job, Driver(plan.settings, job, most) as driver:
+    with _driver(plan, init, most) as driver:
         passes.unwind(driver, pids)
+
+
+@contextmanager
+def _driver(plan: Plan, init: int, memory: int) -> Iterator[Driver]:
+    with job_file.opened(plan.container, init) as job, Driver(plan.settings, job, memory) as driver:
+        yield driver

@@ -23,7 +23,7 @@ from warmpod.gpu.messages import (
     DriverCall,
     DriverReply,
     DriverRequest,
-    Result,
+    DriverResult,
     Setup,
     Storage,
 )
@@ -55,9 +55,9 @@ class Session:
             return DriverReply(inventory=inventory.read(self._libraries))
         if request.call is DriverCall.UTILISATION:
             shares = inventory.utilisation(self._libraries)
-            return DriverReply({pid: Result(value=share) for pid, share in shares.items()})
+            return DriverReply({pid: DriverResult(value=share) for pid, share in shares.items()})
         if request.call is DriverCall.COLLECT:
-            results: dict[int, Result] = {}
+            results: dict[int, DriverResult] = {}
             while self._deferred:
                 results |= self._deferred.pop().result().results
             return DriverReply(results)

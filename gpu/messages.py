@@ -91,13 +91,13 @@ class DriverRequest(msgspec.Struct, frozen=True):
     timeout: float = 0
 
 
-class Result(msgspec.Struct, frozen=True):
+class DriverResult(msgspec.Struct, frozen=True):
     code: int = 0
     value: int = 0
 
 
 class DriverReply(msgspec.Struct, frozen=True):
-    results: dict[int, Result] = {}
+    results: dict[int, DriverResult] = {}
     inventory: Inventory = Inventory()
     error: str = ""
     # Given if `error` is a whole message for a person.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.gpu.client import Driver
-from warmpod.gpu.messages import DriverCall, DriverRequest, ProcessState, Result, Storage
+from warmpod.gpu.messages import DriverCall, DriverRequest, DriverResult, ProcessState, Storage
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import procfs
@@ -161,7 +161,7 @@ def _step_back(driver: Driver, pids: tuple[int, ...]) -> bool:
 
 def _states(driver: Driver, pids: tuple[int, ...]) -> dict[int, int]:
     """A process that has exited has no state, and needs none."""
-    results: dict[int, Result] = {}
+    results: dict[int, DriverResult] = {}
     for _ in range(_STATE_QUESTIONS if pids else 0):
         results = driver.ask(DriverRequest(DriverCall.STATE, pids)).results
     return {pid: result.value for pid, result in _of_the_living(DriverCall.STATE, results).items()}
@@ -181,7 +181,7 @@ def _pass(driver: Driver, request: DriverRequest) -> None:
         raise _Exited(Reason.GPU_FAILED, f"a CUDA process exited during {request.call.value}")
 
 
-def _of_the_living(call: DriverCall, results: dict[int, Result]) -> dict[int, Result]:
+def _of_the_living(call: DriverCall, results: dict[int, DriverResult]) -> dict[int, DriverResult]:
     """Raises if the call has failed for a process that is still alive."""
     living = {pid: result for pid, result in results.items() if procfs.is_alive(pid)}
     for pid, result in living.items():

@@ -39,7 +39,7 @@ def wait(
         syscalls.closing(os.open(path, os.O_RDWR | os.O_CREAT, 0o600)) as lock,
         Driver(settings) as driver,
     ):
-        owner = _Owner(settings, driver)
+        owner = _QueueOwner(settings, driver)
         while True:
             # Another worker may be the owner.
             if locks.take(lock):
@@ -66,7 +66,7 @@ def granted(state: ContainerState) -> ContainerState:
     return replace(state, gpu_claim=state.gpu_claim and replace(state.gpu_claim, is_granted=True))
 
 
-class _Owner:
+class _QueueOwner:
     def __init__(self, settings: Settings, driver: Driver) -> None:
         self._settings, self._driver = settings, driver
         # The calls that tell containers to sleep. Each ends when its container has left the GPU.

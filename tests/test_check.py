@@ -247,3 +247,10 @@ def test_parallel_job_can_resume_only_with_an_index(kind, fields, is_blocked):
 
     assert bool(status) == is_blocked
     assert ["completionMode: Indexed" in text for text in blockers.values()] == [True] * is_blocked
+
+
+@pytest.mark.parametrize("value", ['"3"', "{a: 1}"])
+def test_failure_threshold_that_is_no_number_is_named(value):
+    status, _, complaint = check(f"{DEPLOYMENT}            failureThreshold: {value}\n")
+
+    assert status and "failureThreshold" in complaint and "Traceback" not in complaint

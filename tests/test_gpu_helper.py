@@ -14,7 +14,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.settings import Settings
 from warmpod.gpu import helper
 from warmpod.gpu.client import Driver, resident_command
-from warmpod.gpu.messages import DriverCall, DriverReply, DriverRequest, Result
+from warmpod.gpu.messages import DriverCall, DriverReply, DriverRequest, DriverResult
 from warmpod.lifecycle.channel import Channel
 from warmpod.linux.parallel import Background
 
@@ -52,7 +52,7 @@ def resident(settings):
 
 
 def test_request_and_reply_arrive_whole(settings, resident, monkeypatch):
-    requests, reply = [], DriverReply({7: Result(0, 2)})
+    requests, reply = [], DriverReply({7: DriverResult(0, 2)})
     monkeypatch.setattr(helper.signal, "alarm", lambda _: None)
     monkeypatch.setattr(helper.Session, "answer", lambda _, sent: requests.append(sent) or reply)
     serving = resident(helper.serve)

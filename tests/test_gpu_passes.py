@@ -8,7 +8,7 @@ import pytest
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.gpu import passes
-from warmpod.gpu.messages import DriverCall, DriverReply, ProcessState, Result, Storage
+from warmpod.gpu.messages import DriverCall, DriverReply, DriverResult, ProcessState, Storage
 
 PIDS = (os.getpid(), os.getppid())
 RUNNING, LOCKED, CHECKPOINTED, _ = ProcessState
@@ -35,11 +35,11 @@ class Driver:
         return DriverReply({pid: self._answer(request.call, pid) for pid in request.pids})
 
     def _answer(self, call, pid):
-        result = Result(0, self.states[pid] if call is DriverCall.STATE else 0)
+        result = DriverResult(0, self.states[pid] if call is DriverCall.STATE else 0)
         if call is self._fails and pid == PIDS[1]:
-            result = Result(801)
+            result = DriverResult(801)
         elif call in MOVES and self.states[pid] != MOVES[call][0]:
-            result = Result(401)
+            result = DriverResult(401)
         elif call in MOVES:
             self.states[pid] = MOVES[call][1]
         self._answers[pid].append(result)
@@ -52,7 +52,9 @@ def park(driver):
 
 
 @pytest.mark.parametrize("state", [RUNNING, LOCKED, CHECKPOINTED])
-@pytest.mark.parametrize("stale", [[], [Result(0)], [Result(801)], [Result(0), Result(600)]])
+@pytest.mark.parametrize(
+    "stale", [[], [DriverResult(0)], [DriverResult(801)], [DriverResult(0), DriverResult(600)]]
+)
 def test_processes_run_again_whatever_answers_were_left_behind(state, stale):
     driver = Driver(state, stale=stale)
 
@@ -61,7 +63,7 @@ def test_processes_run_again_whatever_answers_were_left_behind(state, stale):
     assert set(driver.states.values()) == {RUNNING}
 
 
-@pytest.mark.parametrize("stale", [[], [Result(0)]])
+@pytest.mark.parametrize("stale", [[], [DriverResult(0)]])
 @pytest.mark.parametrize("fails", [DriverCall.INIT, DriverCall.LOCK])
 def test_failure_before_the_checkpoint_leaves_all_running(fails, stale):
     driver = Driver(fails=fails, stale=stale)
@@ -72,7 +74,7 @@ def test_failure_before_the_checkpoint_leaves_all_running(fails, stale):
     assert (raised.value.reason, set(driver.states.values())) == (Reason.GPU_FAILED, {RUNNING})
 
 
-@pytest.mark.parametrize("stale", [[], [Result(0)]])
+@pytest.mark.parametrize("stale", [[], [DriverResult(0)]])
 def test_process_whose_checkpoint_failed_is_never_let_run(stale):
     driver = Driver(fails=DriverCall.CHECKPOINT, stale=stale)
 

@@ -19,7 +19,7 @@ from warmpod.linux import cgroups, page_cache
 from warmpod.shim.memory import compression, load, pack, segments, spans
 from warmpod.shim.memory.dedup import Dedup
 from warmpod.shim.memory.reader import Reader
-from warmpod.shim.memory.spans import Area, PageImage, Pages, Span
+from warmpod.shim.memory.spans import Area, ImageSpan, PageImage, Pages
 from warmpod.snapshot import memory_map, ondisk
 from warmpod.snapshot.ondisk import Layout
 from warmpod.store.local import Store
@@ -47,7 +47,9 @@ def packed(folder, parts, compress=Compress.NEVER, others=(), shared=""):
             file.write(dump[start : start + spans.STRIPE])
     by_stage = {}
     for stage, address, data in parts:
-        by_stage.setdefault(stage, []).append((pages, Span(Area(0, 0), address, len(data), offset)))
+        by_stage.setdefault(stage, []).append(
+            (pages, ImageSpan(Area(0, 0), address, len(data), offset))
+        )
         offset += len(data)
     for stage, found in by_stage.items():
         pieces += segments.of(PageImage(stage, 1, shared, "", []), found)

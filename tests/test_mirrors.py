@@ -1,5 +1,7 @@
 """containerd's mirrors, from its config files as people write them."""
 
+import subprocess
+
 import pytest
 
 from warmpod.transfer.backends import mirrors
@@ -65,3 +67,13 @@ def test_mirrors_in_the_config_itself_are_used(config):
     config.write_text(f'version = 2\n[{table}."*"]\nendpoint = ["http://cache.example:5000/"]')
 
     assert mirrors.of(REGISTRY, str(config)) == [Mirror("http://cache.example:5000/v2")]
+
+
+def test_config_is_the_last_one_named_and_lies_in_containerds_own_folder(tmp_path):
+    command = ["sh", "-c", "echo; read line", "--config=first.toml", "-c", "config.toml"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as containerd:
+        containerd.stdout.readline()
+
+        assert mirrors.config_of(containerd.pid, "") == str(tmp_path / "config.toml")
+    assert mirrors.config_of(0, "") == "/etc/containerd/config.toml"

@@ -227,6 +227,8 @@ def test_annotated_pod_does_not_slip_past_while_containerd_starts(
 
     assert call.code() is (grpc.StatusCode.OK if is_forwarded else code)
     assert (f"{RUNTIME}RunPodSandbox" in [each[0] for each in calls.queue]) == is_forwarded
+    explain = warmpod("--config", proxy.config, "explain", "prod/llm", stdout=subprocess.PIPE)
+    assert (words in explain.communicate()[0]) == is_forwarded
 
 
 @pytest.mark.parametrize("method", [f"{RUNTIME}Status", f"{RUNTIME}Unheard"])

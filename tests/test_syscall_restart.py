@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -95,3 +95,21 @@ def test_wait_for_a_lock_that_was_never_seen_is_no_obstacle():
         stop_twice(pid)
 
         assert list(syscall_restart.look_when_frozen([pid], {}).values()) == [RESTART_SYSCALL]
+
+
+@pytest.mark.parametrize(
+    ("number", "call", "begins_anew"),
+    [
+        *((number, call, True) for number, call in SLEEPS.items()),
+        (7, "poll(None, 0, -1)", False),
+        (230, "sleep(7200)", False),
+        (230, "syscall(230, 1, 1, (ctypes.c_long * 2)(1 << 32, 0), None)", False),
+    ],
+)
+def test_periodic_saves_never_make_a_sleep_endless(number, call, begins_anew):
+    with waiting(number, call) as pid:
+        calls = syscall_restart.look([pid])
+
+        syscall_restart.require_end_between_dumps(calls, 8000)
+        with pytest.raises(SnapshotError, match="anew") if begins_anew else nullcontext():
+            syscall_restart.require_end_between_dumps(calls, 300)

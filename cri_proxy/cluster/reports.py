@@ -25,7 +25,7 @@ from warmpod.store.usage import Usage
 
 log = logging.getLogger(__name__)
 
-Content = tuple[tuple[Listed, ...], tuple[WorkloadStarts, ...]]
+ReportBody = tuple[tuple[Listed, ...], tuple[WorkloadStarts, ...]]
 
 # Seconds: between looks at the store, for a burst of changes to end, and between rereadings.
 _LOOK, _SETTLING, _REREAD = 3, 0.5, 600
@@ -36,7 +36,7 @@ _MAX_BYTES = 1 << 20
 
 def contents(
     entries: list[Entry], usage: Usage, in_use: Collection[str] = ()
-) -> dict[str, Content]:
+) -> dict[str, ReportBody]:
     """By namespace, newest first. What does not fit in one object is left out."""
     snapshots, workloads = defaultdict(list), defaultdict(list)
     for entry in sorted(entries, key=lambda entry: (-entry.listed.created, entry.listed.id)):
@@ -49,7 +49,7 @@ def contents(
     return {n: _cut((tuple(snapshots[n]), tuple(workloads[n]))) for n in {*snapshots, *workloads}}
 
 
-def _cut(content: Content) -> Content:
+def _cut(content: ReportBody) -> ReportBody:
     if len(msgspec.json.encode(content)) <= _MAX_BYTES:
         return content
     most = max(map(len, content)) * 9 // 10
@@ -60,7 +60,7 @@ class Publisher:
     def __init__(self, settings: Settings, api: Api, index: Index, changed: asyncio.Event) -> None:
         self._settings = settings
         self._api, self._index, self._changed = api, index, changed
-        self._published: dict[str, Content] = {}
+        self._published: dict[str, ReportBody] = {}
         self._owner: dict[str, str] = {}
         self._due = 0.0
         self._lock = asyncio.Lock()
@@ -121,7 +121,7 @@ class Publisher:
         self._owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid}
         self._due = time.monotonic() + _REREAD
 
-    def _write(self, namespace: str, content: Content | None) -> None:
+    def _write(self, namespace: str, content: ReportBody | None) -> None:
         path = objects.path(REPORTS, namespace, node := self._api.node_name())
         try:
             if content is None:

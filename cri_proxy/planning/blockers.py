@@ -10,7 +10,7 @@ from warmpod.api.events import Reason
 from warmpod.cri_proxy.planning import environment
 from warmpod.cri_proxy.planning.podspec import PodSpec
 
-Path = tuple[str | int, ...]
+SpecPath = tuple[str | int, ...]
 
 NO_READY_SIGNAL = "nothing tells when the container is ready"
 # The fields that put a container into a namespace that a restore cannot join, and their value.
@@ -22,11 +22,11 @@ class Blocker(NamedTuple):
     what: str
     fix: str = ""
     # The field to change, from the pod's `spec`.
-    path: Path = ()
+    path: SpecPath = ()
     reason: Reason = Reason.UNSUPPORTED
 
 
-def using(thing: str, fix: str = "", path: Path = ()) -> Blocker:
+def using(thing: str, fix: str = "", path: SpecPath = ()) -> Blocker:
     return Blocker(f"the pod uses {thing}", fix, path)
 
 

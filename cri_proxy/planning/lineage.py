@@ -8,9 +8,9 @@ from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning.create_record import JOB_INDEX, CreateRecord
-from warmpod.cri_proxy.planning.podspec import Json, PodSpec
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.kube import facts
-from warmpod.kube.api import ApiError
+from warmpod.kube.api import ApiError, Json
 from warmpod.lifecycle.plan import Lineage
 from warmpod.snapshot import fingerprint
 

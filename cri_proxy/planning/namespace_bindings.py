@@ -7,9 +7,9 @@ from contextlib import suppress
 import msgspec
 
 from warmpod.cri_proxy.planning import environment
-from warmpod.cri_proxy.planning.podspec import Json, PodSpec
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.kube import facts
-from warmpod.kube.api import ApiError
+from warmpod.kube.api import ApiError, Json
 from warmpod.lifecycle.plan import CaptureOptions, CapturePlan
 from warmpod.linux import atomicfile
 from warmpod.snapshot.manifest import Ties

@@ -415,8 +415,7 @@ class Planner:
             raise SnapshotError(Reason.RESTARTED, detail)
 
     def _earlier_outcomes(self, container: Container) -> list[Outcome]:
-        past = history.read(self.settings, str(container.pod)) if container.attempt else None
-        entries = past.entries if past and past.uid == container.pod.uid else ()
+        entries = history.of(self.settings, container.pod) if container.attempt else ()
         return [entry.outcome for entry in entries if entry.container == container.name]
 
 

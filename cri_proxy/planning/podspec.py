@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warmpod.api.annotations import PREFIX, Annotations
 from warmpod.api.errors import SnapshotError, quoted
@@ -11,10 +11,8 @@ from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol, Schedule
 from warmpod.api.spelling import nearest
 from warmpod.kube import facts
-from warmpod.kube.api import seconds_of
+from warmpod.kube.api import Json, seconds_of
 from warmpod.lifecycle.plan import LivenessProbes, Owner, Sleep
-
-Json = dict[str, Any]
 
 # The probes whose failure gets a container killed.
 _VITAL = ("livenessProbe", "startupProbe")

@@ -116,8 +116,12 @@ class Interceptor:
             # It looks at the wrapper, whose disk may hang.
             routing = asyncio.to_thread(handlers.routed, asked, status, self.settings)
             request.runtime_handler = await asyncio.wait_for(routing, _DISK_WAIT)
-        except SnapshotError as failure:
-            self.services.reporter.report(pod, "", failure.outcome(Event.MISS))
+        except Exception as error:
+            is_outage = isinstance(error, grpc.aio.AioRpcError) and containerd.is_down(error)
+            if not is_outage:
+                self.services.reporter.report(pod, "", as_snapshot_error(error).outcome(Event.MISS))
+            if not isinstance(error, SnapshotError):
+                raise
             return data
         return request.SerializeToString()
 

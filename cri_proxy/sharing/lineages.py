@@ -18,11 +18,11 @@ from warmpod.cri_proxy.planning.create_record import CreateRecord
 from warmpod.lifecycle import history, succession
 from warmpod.lifecycle.succession import LedgerEntry, Stage
 from warmpod.store.local import Store
-from warmpod.transfer.client import Operation, TransferClient, TransferReply, TransferRequest
+from warmpod.transfer.client import Operation, TransferClient, TransferRequest
 
 _POLL = 0.25
 # Seconds: that one call on a ledger may take, and that a pod puts up with a store that is down.
-_CALL_LIMIT, _OUTAGE = 15, 60
+CALL_LIMIT, _OUTAGE = 15, 60
 # Of the kubelet's time for a call: how long a successor waits in it.
 _WAITING_SHARE = 0.7
 _FORGET_AFTER = 3600
@@ -30,7 +30,7 @@ REPLACED = "another pod has taken its place"
 
 
 @dataclass
-class _Wait:
+class _SuccessorWait:
     """That of one pod, over several of the kubelet's calls."""
 
     since: float
@@ -67,16 +67,6 @@ def entry_of(settings: Settings, record: CreateRecord, holder: str, save: str) -
     )
 
 
-async def call(client: TransferClient, request: TransferRequest) -> TransferReply:
-    """Raises SnapshotError."""
-    try:
-        return await asyncio.wait_for(client.run(request), _CALL_LIMIT)
-    except asyncio.TimeoutError:
-        client.close()
-        detail = f"the store did not answer within {_CALL_LIMIT} s"
-        raise SnapshotError(Reason.STORE_UNAVAILABLE, detail) from None
-
-
 async def discard(settings: Settings, namespace: str, save: str) -> None:
     """If this fails, the save goes when it expires."""
     if save:
@@ -88,7 +78,7 @@ class Successors:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._store = settings, Store(settings.store_dir)
         self._fetches: tasks.Once[None] = tasks.Once()
-        self._waits: dict[str, _Wait] = {}
+        self._waits: dict[str, _SuccessorWait] = {}
 
     def wait_for(self, record: CreateRecord, cause: str) -> None:
         """Raises NotYet, unless the pod has waited for as long as it may."""
@@ -129,11 +119,11 @@ class Successors:
         self._waits.pop(record.pod.uid, None)
         return record
 
-    def _wait_of(self, record: CreateRecord) -> _Wait:
+    def _wait_of(self, record: CreateRecord) -> _SuccessorWait:
         # A pod that is deleted while it waits is never asked for again.
         oldest = tasks.now() - self._settings.resume.wait - _FORGET_AFTER
         self._waits = {key: wait for key, wait in self._waits.items() if wait.since > oldest}
-        return self._waits.setdefault(record.pod.uid, _Wait(tasks.now()))
+        return self._waits.setdefault(record.pod.uid, _SuccessorWait(tasks.now()))
 
     async def _await_save(
         self, client: TransferClient, record: CreateRecord, since: float, until: float
@@ -142,7 +132,7 @@ class Successors:
         pod, limit = record.pod, since + self._settings.resume.wait
         while True:
             reading = TransferRequest(Operation.READ_LEDGER, lineage=record.lineage.digest)
-            latest = (await call(client, reading)).entry
+            latest = (await client.ask(reading, CALL_LIMIT)).entry
             if succession.is_outlived(latest, record.lineage.pod_created):
                 raise SnapshotError(Reason.NO_SUCCESSOR, REPLACED)
             waits = succession.is_worth_waiting(latest, pod.uid, time.time(), tasks.now() - since)
@@ -151,8 +141,7 @@ class Successors:
             if tasks.now() > until:
                 raise NotYet("the pod that it replaces is being saved")
             await asyncio.sleep(_POLL)
-        past = history.read(self._settings, str(pod))
-        has_run_here = bool(record.attempt and past and past.uid == pod.uid)
+        has_run_here = bool(record.attempt and history.of(self._settings, pod))
         save = succession.inheritance(latest, pod.uid, time.time(), has_run_here)
         if save and self._settings.store.shared:
             try:
@@ -169,7 +158,8 @@ class Successors:
         """One that has been removed from the store is a miss, which the planner reports."""
         names = record.pod.namespace, record.name
         with TransferClient(self._settings) as client:
-            found = await call(client, TransferRequest(Operation.FIND, None, save, *names))
+            finding = TransferRequest(Operation.FIND, None, save, *names)
+            found = await client.ask(finding, CALL_LIMIT)
             if found.offer:
                 await client.run(TransferRequest(Operation.FETCH))
             elif copy := await asyncio.to_thread(self._store.with_id, *names, save):
@@ -187,6 +177,6 @@ class Successors:
         entry = replace(entry, number=latest.number + 1 if latest else 1)
         request = TransferRequest(Operation.APPEND, lineage=record.lineage.digest, entry=entry)
         try:
-            return (await call(client, request)).is_written
+            return (await client.ask(request, CALL_LIMIT)).is_written
         except SnapshotError:
-            return (await call(client, request)).is_written
+            return (await client.ask(request, CALL_LIMIT)).is_written

@@ -4,8 +4,6 @@ import asyncio
 import logging
 import time
 
-import tenacity
-
 from warmpod.api.errors import printable
 from warmpod.api.events import RECURRING, Event, Outcome
 from warmpod.api.settings import Settings
@@ -89,11 +87,10 @@ class Reporter:
         if self._unsent >= _MAX_UNSENT or self._is_too_soon(pod, outcome):
             return
         self._unsent += 1
-        waits = tenacity.wait_chain(*map(tenacity.wait_fixed, _RETRY_AFTER))
-        tries = tenacity.stop_after_attempt(len(_RETRY_AFTER) + 1)
         try:
-            retrying = tenacity.AsyncRetrying(wait=waits, stop=tries, reraise=True)
-            await retrying(self._kube.post, pod, container, outcome, time_ns)
+            await tasks.retrying(
+                lambda: self._kube.post(pod, container, outcome, time_ns), _RETRY_AFTER
+            )
         except Exception as error:  # noqa: BLE001 - an event is never worth more than a log line
             problem = printable(str(error))
             log.warning("%s: an event could not be posted: %s", printable(str(pod)), problem)

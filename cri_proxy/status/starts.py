@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
-import tenacity
 
 from warmpod.api import annotations, probes
 from warmpod.api.errors import SnapshotError, printable
@@ -18,10 +17,10 @@ from warmpod.api.settings import Settings
 from warmpod.cri_proxy import tasks
 from warmpod.cri_proxy.clients.kube import Kube
 from warmpod.cri_proxy.forward import failing_open
-from warmpod.cri_proxy.planning.podspec import Json, PodSpec
+from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.cri_proxy.status.conditions import Conditions
 from warmpod.cri_proxy.status.counters import COUNTERS
-from warmpod.kube.api import seconds_of
+from warmpod.kube.api import Json, seconds_of
 from warmpod.lifecycle import history
 from warmpod.lifecycle.plan import Pod
 from warmpod.linux import atomicfile
@@ -51,12 +50,8 @@ class Starts:
             self.touch()
         if not self._kube.is_configured:
             return
-        tries = tenacity.stop_after_attempt(4)
-        retrying = tenacity.AsyncRetrying(
-            wait=tenacity.wait_exponential(), stop=tries, reraise=True
-        )
         try:
-            found: Json = await retrying(self._kube.pod, pod)
+            found = await tasks.retrying(lambda: self._kube.pod(pod), pauses=(1, 2, 4))
         except SnapshotError as error:
             log.info("%s: no condition was set: %s", printable(str(pod)), error.detail)
             return
@@ -66,7 +61,7 @@ class Starts:
 
     async def note_not_captured(self, pod: Pod, name: str, outcome: Outcome, is_new: bool) -> None:
         """That a workload has no snapshot says less than why it gets none."""
-        start = latest_starts(self._entries(pod)).get(name)
+        start = latest_starts(history.of(self._settings, pod)).get(name)
         if not (start and start.refusal == outcome and self._kube.is_configured):
             return
         with suppress(SnapshotError):
@@ -91,12 +86,8 @@ class Starts:
                 await asyncio.to_thread(atomicfile.write_bytes, usage.path(self._settings), data)
 
     def _set_condition(self, pod: Pod, found: Json) -> None:
-        if wanted := condition(self._entries(pod), _chosen(found)):
+        if wanted := condition(history.of(self._settings, pod), _chosen(found)):
             self._conditions.set(pod, wanted)
-
-    def _entries(self, pod: Pod) -> tuple[history.HistoryEntry, ...]:
-        past = history.read(self._settings, str(pod))
-        return past.entries if past and past.uid == pod.uid else ()
 
     async def _count(
         self, pod: Pod, name: str, outcome: Outcome, began: float, found: Json

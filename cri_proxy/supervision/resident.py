@@ -94,16 +94,21 @@ class _Fork:
     """Not the proxy's child, so its exit status is not known."""
 
     def __init__(self, pid: int) -> None:
-        self.pid, self._handle = pid, os.pidfd_open(pid)
+        self.pid, self._handle = pid, -1
+        # The resident reaps its forks at once, and a quick one may be gone already.
+        with suppress(ProcessLookupError):
+            self._handle = os.pidfd_open(pid)
         self._exited = tasks.spawn("watching a worker", self._watch())
 
     async def wait(self) -> None:
         await asyncio.wait([self._exited])
 
     def kill(self) -> None:
-        if not self._exited.done():
+        if self._handle >= 0 and not self._exited.done():
             signal.pidfd_send_signal(self._handle, signal.SIGKILL)
 
     async def _watch(self) -> None:
+        if self._handle < 0:
+            return
         with closing(self._handle):
             await tasks.readable(self._handle)

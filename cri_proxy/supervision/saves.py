@@ -175,7 +175,7 @@ class SaveKeeper:
             if context.phase() is not Phase.RUNNING:
                 continue
             try:
-                outcome = await self._save(SaveOrder())
+                outcome = await self._save(SaveOrder(period=self._lineage.save_every))
                 outdated.append(context.folder.read_state().last_save)
                 await self._note(last_save=outcome.snapshot)
                 await self._write(Stage.RUNNING)
@@ -293,7 +293,7 @@ class SaveKeeper:
             with TransferClient(self._settings) as client:
                 operation = Operation.RENEW if self._has_claimed else Operation.TAKE_OVER
                 request = TransferRequest(operation, lineage=self._lineage.digest, entry=entry)
-                if not (await lineages.call(client, request)).is_written:
+                if not (await client.ask(request, lineages.CALL_LIMIT)).is_written:
                     raise SnapshotError(Reason.NO_SUCCESSOR, lineages.REPLACED)
             self._has_announced |= stage is not Stage.RUNNING
             if operation is Operation.TAKE_OVER:

@@ -24,7 +24,5 @@ async def report(settings: Settings, containerd: Containerd, reporter: Reporter)
     for sandbox in cri.ListPodSandboxResponse.FromString(reply).items:
         pod = Pod(sandbox.metadata.namespace, sandbox.metadata.name, sandbox.metadata.uid)
         is_missed = sandbox.state == _READY and not handlers.is_ours(sandbox.runtime_handler)
-        if is_missed and annotations.read(sandbox.annotations)[0]:
-            past = history.read(settings, str(pod))
-            if not (past and past.uid == pod.uid):
-                reporter.report(pod, "", _OUTCOME)
+        if is_missed and annotations.read(sandbox.annotations)[0] and not history.of(settings, pod):
+            reporter.report(pod, "", _OUTCOME)

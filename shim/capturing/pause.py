@@ -12,7 +12,7 @@ from warmpod.api.settings import allowing_for
 from warmpod.gpu import gpu_state, loan
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle import steps
-from warmpod.lifecycle.plan import Plan
+from warmpod.lifecycle.plan import CapturePlan, Plan
 from warmpod.lifecycle.state import Undo
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
@@ -75,7 +75,7 @@ class Pause:
     ) -> None:
         self._folder, self._plan, self._runc, self._init = folder, plan, runc, init
         self._spec = config or spec.injected(folder, spec.original(folder, runc.launch.bundle))
-        self._calls: syscall_restart.Calls = {}
+        self._calls: syscall_restart.CallNumbers = {}
         self._sleepers: list[ptrace.InterruptedCall] = []
         self.has_left_gpu = False
 
@@ -117,11 +117,10 @@ class Pause:
                 self.has_left_gpu = bool(cuda)
                 self.begin(Step.FREEZE)
                 self._require_none_stopped()
-                calls = syscall_restart.look(processes.tree(self._init))
+                self._calls = syscall_restart.look(processes.tree(self._init))
                 stack.callback(self._thaw)
                 self._runc.freeze()
                 self._require_none_stopped()
-                self._calls = syscall_restart.look_when_frozen(processes.tree(self._init), calls)
                 yield gpu
                 self.begin(Step.RESUME)
         except SnapshotError as failure:
@@ -178,6 +177,10 @@ class Pause:
         steps.begin(step, allowing_for(more_bytes, time_limit(self._plan, self._init)))
 
     def dump(self, images: str, lock: int, timeout: float = 0) -> None:
+        pids = processes.tree(self._init)
+        calls = syscall_restart.look_when_frozen(pids, self._calls)
+        if isinstance(self._plan, CapturePlan) and self._plan.save and self._plan.save.period:
+            syscall_restart.require_end_between_dumps(calls, self._plan.save.period)
         below = submounts.for_dump(self._init, self._plan.container.volumes)
         criu.configure_dump(self._folder, self._image_folders(), *below)
         usual = allowing_for(cgroups.memory(self._init), self._plan.settings.capture.dump_timeout)
@@ -192,8 +195,7 @@ class Pause:
             raise SnapshotError(
                 Reason.DISK_FULL if is_full else Reason.DUMP_FAILED, detail
             ) from None
-        pids = processes.tree(self._init)
-        self._sleepers = syscall_restart.rewind_in_images(images, pids, self._calls)
+        self._sleepers = syscall_restart.rewind_in_images(images, pids, calls)
 
     def _image_folders(self) -> tuple[str, ...]:
         """overlayfs cannot open a file by handle, so CRIU must search for what inotify watches."""

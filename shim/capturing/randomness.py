@@ -1,6 +1,5 @@
 """Finds cryptographic generators in the memory of processes that the agent cannot reseed."""
 
-import mmap
 import os
 import re
 import struct
@@ -25,7 +24,6 @@ _NODE_POOL = b"getBufferedUUID"
 # Small objects come from the heap or from an allocator's arenas. The bulk is weights and caches.
 _LARGEST_ARENA = 1 << 30
 _CHUNK = 4 << 20
-_PRESENT_OR_SWAPPED = re.compile(rb"[\x40-\xff]+")
 
 
 def expire_openssl(pids: Iterable[int]) -> None:
@@ -74,11 +72,11 @@ def _search(pid: int, memory: int, wanted: bytes) -> Iterator[int]:
 
 def _used(pid: int) -> Iterator[tuple[int, int]]:
     """Ranges of private memory that have pages. Reading any other would give it one."""
-    with closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)) as pagemap:
-        for start, end, rights, _, path in procfs.mappings(pid):
-            is_arena = (not path or path.startswith("[anon:")) and end - start <= _LARGEST_ARENA
-            if rights.startswith("rw") and rights.endswith("p") and (is_arena or path == "[heap]"):
-                page = mmap.PAGESIZE
-                flags = os.pread(pagemap, (end - start) // page * 8, start // page * 8)[7::8]
-                for run in _PRESENT_OR_SWAPPED.finditer(flags):
-                    yield start + run.start() * page, start + run.end() * page
+    for start, end, rights, _, path in procfs.mappings(pid):
+        is_arena = (not path or path.startswith("[anon:")) and end - start <= _LARGEST_ARENA
+        if rights.startswith("rw") and rights.endswith("p") and (is_arena or path == "[heap]"):
+            yield from procfs.page_runs(pid, start, end, _has_content)
+
+
+def _has_content(flags: int) -> bool:
+    return bool(flags & (procfs.PRESENT | procfs.SWAPPED))

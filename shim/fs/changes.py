@@ -10,6 +10,7 @@ import stat
 import tarfile
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
+from tarfile import TarInfo
 
 from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
@@ -33,8 +34,6 @@ _TYPES = {
     stat.S_IFIFO: tarfile.FIFOTYPE,
 }
 
-Entry = tarfile.TarInfo
-
 
 class Writer:
     def __init__(self, tar: tarfile.TarFile, root: int, shown_as: str, floor: Floor) -> None:
@@ -44,7 +43,7 @@ class Writer:
 
     def delete(self, path: str) -> None:
         folder, name = os.path.split(path)
-        entry = Entry(os.path.join(folder, f".wh.{name}"))
+        entry = TarInfo(os.path.join(folder, f".wh.{name}"))
         entry.pax_headers = {_DELETED: "1"}
         self._tar.addfile(entry)
 
@@ -76,11 +75,11 @@ class Writer:
                 self._tar.addfile(entry)
 
     def link(self, path: str, target: str) -> None:
-        entry = Entry(path)
+        entry = TarInfo(path)
         entry.type, entry.linkname = tarfile.LNKTYPE, target
         self._tar.addfile(entry)
 
-    def _add_content(self, entry: Entry, place: int, size: int) -> None:
+    def _add_content(self, entry: TarInfo, place: int, size: int) -> None:
         """Shared memory is often a huge file with little in it. Holes at its ends are left out."""
         with open(through(place), "rb") as file:
             start, end = _data_span(file.fileno(), size)
@@ -94,14 +93,14 @@ class Writer:
     def _shown(self, path: str) -> str:
         return quoted(os.path.normpath(os.path.join(self._shown_as, path)))
 
-    def _entry(self, path: str, place: int, status: os.stat_result) -> Entry:
+    def _entry(self, path: str, place: int, status: os.stat_result) -> TarInfo:
         self._count += 1
         if self._count > MAX_ENTRIES:
             detail = f"more than {MAX_ENTRIES} files changed, such as {self._shown(path)}"
             raise SnapshotError(Reason.FILES_NOT_SAVED, detail)
         if stat.S_IFMT(status.st_mode) not in _TYPES:
             raise SnapshotError(Reason.FILES_NOT_SAVED, f"{self._shown(path)} is a device node")
-        entry = Entry(path)
+        entry = TarInfo(path)
         entry.type = _TYPES[stat.S_IFMT(status.st_mode)]
         entry.mode = stat.S_IMODE(status.st_mode)
         entry.uid, entry.gid, entry.mtime = status.st_uid, status.st_gid, int(status.st_mtime)
@@ -146,21 +145,21 @@ def _open(archive: str, mode: str) -> tarfile.TarFile:
     )
 
 
-def listing(archive: str) -> list[Entry]:
+def listing(archive: str) -> list[TarInfo]:
     with _open(archive, "r") as tar:
         return tar.getmembers()
 
 
-def is_deletion(entry: Entry) -> bool:
+def is_deletion(entry: TarInfo) -> bool:
     return _DELETED in entry.pax_headers
 
 
-def path_of(entry: Entry) -> str:
+def path_of(entry: TarInfo) -> str:
     folder, name = os.path.split(entry.name)
     return os.path.join(folder, name.removeprefix(".wh.")) if is_deletion(entry) else entry.name
 
 
-def apply(archive: str, entries: list[Entry], root: int, empty: Container[Entry] = ()) -> None:
+def apply(archive: str, entries: list[TarInfo], root: int, empty: Container[TarInfo] = ()) -> None:
     """The files in `empty` get their size, and are left for `fill`."""
     with open(archive, "rb") as source:
         for entry in entries:
@@ -173,12 +172,12 @@ def apply(archive: str, entries: list[Entry], root: int, empty: Container[Entry]
                 _set_attributes(entry, place)
 
 
-def is_program(archive: str, entry: Entry) -> bool:
+def is_program(archive: str, entry: TarInfo) -> bool:
     with open(archive, "rb") as source:
         return os.pread(source.fileno(), 4, entry.offset_data) == b"\x7fELF"
 
 
-def fill(archive: str, entry: Entry, root: int) -> None:
+def fill(archive: str, entry: TarInfo, root: int) -> None:
     with (
         open(archive, "rb") as source,
         closing(open_beneath(root, entry.name, os.O_PATH | os.O_NOFOLLOW)) as place,
@@ -209,7 +208,7 @@ def remove(parent: int, name: str) -> None:
         pass
 
 
-def _put(entry: Entry, source: int | None, root: int, parent: int, name: str) -> None:
+def _put(entry: TarInfo, source: int | None, root: int, parent: int, name: str) -> None:
     existing = trees.status_of(parent, name)
     if entry.isdir() and existing and stat.S_ISDIR(existing.st_mode):
         return
@@ -234,7 +233,7 @@ def _put(entry: Entry, source: int | None, root: int, parent: int, name: str) ->
                 _write_content(entry, source, fd)
 
 
-def _write_content(entry: Entry, source: int, fd: int) -> None:
+def _write_content(entry: TarInfo, source: int, fd: int) -> None:
     os.lseek(fd, int(entry.pax_headers.get(_OFFSET, 0)), os.SEEK_SET)
     done = 0
     while done < entry.size:
@@ -243,11 +242,11 @@ def _write_content(entry: Entry, source: int, fd: int) -> None:
         done += count
 
 
-def size_of(entry: Entry) -> int:
+def size_of(entry: TarInfo) -> int:
     return int(entry.pax_headers.get(_SIZE, entry.size))
 
 
-def _set_attributes(entry: Entry, place: int) -> None:
+def _set_attributes(entry: TarInfo, place: int) -> None:
     path = through(place)
     # In this order: chown clears the set-id bits and file capabilities.
     os.chown(path, entry.uid, entry.gid)

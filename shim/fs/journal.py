@@ -2,6 +2,7 @@
 
 import os
 import stat
+from tarfile import TarInfo
 from typing import NamedTuple
 
 import msgspec
@@ -17,7 +18,6 @@ from warmpod.linux import atomicfile, trees
 from warmpod.linux.oci import Spec
 from warmpod.linux.syscalls import closing, is_in_ram
 from warmpod.shim.fs import changes
-from warmpod.shim.fs.changes import Entry
 from warmpod.shim.fs.overlay import Overlay
 from warmpod.shim.oci import spec
 from warmpod.shim.oci.pod_state import PodState
@@ -42,7 +42,7 @@ class Unfilled(NamedTuple):
 
     source: str
     archive: str
-    entry: Entry
+    entry: TarInfo
 
     def fill(self) -> None:
         with closing(os.open(self.source, os.O_PATH)) as root:
@@ -129,7 +129,7 @@ def _require_no_strangers(
             _refuse_unless_ignored(volume, path, "was left by the last run", ignored)
 
 
-def _require_no_mounts(volume: Volume, entries: list[Entry]) -> None:
+def _require_no_mounts(volume: Volume, entries: list[TarInfo]) -> None:
     """What is mounted below an emptyDir is not the pod's, so a restore must not change it."""
     mounts = (
         mounts_below([volume])[volume.destination] if volume.kind is VolumeKind.EMPTY_DIR else {}
@@ -143,8 +143,8 @@ def _require_no_mounts(volume: Volume, entries: list[Entry]) -> None:
 
 
 def _needed(
-    root: int, volume: Volume, entries: list[Entry], saved: VolumeInputs, plan: RestorePlan
-) -> list[Entry]:
+    root: int, volume: Volume, entries: list[TarInfo], saved: VolumeInputs, plan: RestorePlan
+) -> list[TarInfo]:
     """An entry may replace only what the source pod replaced. The rest may be a user's data."""
     outcomes = {os.fsdecode(path): checksum for path, checksum in saved.results.items()}
     replaced = {os.fsdecode(item.path) for item in saved.inputs}
@@ -175,7 +175,7 @@ def _refuse_unless_ignored(
         raise SnapshotError(Reason.FILES_CHANGED, f"{quoted(volume.inside(path))} {problem}")
 
 
-def _back_up(root: int, volume: Volume, entries: list[Entry], backup: str) -> VolumeEdit:
+def _back_up(root: int, volume: Volume, entries: list[TarInfo], backup: str) -> VolumeEdit:
     added = []
     with changes.writing(backup, root, volume.destination, Floor()) as writer:
         for entry in entries:

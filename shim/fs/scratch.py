@@ -20,10 +20,10 @@ from warmpod.snapshot.volumes import Volume, VolumeKind
 # The container waits while files that it may later overwrite are summed, smallest first.
 SUM_BUDGET = 256 << 20
 
-Listing = dict[str, os.stat_result]
+Statuses = dict[str, os.stat_result]
 
 
-def _listing(root: int, volume: Volume) -> Listing:
+def _listing(root: int, volume: Volume) -> Statuses:
     try:
         return dict(trees.walk(root, ".", changes.MAX_ENTRIES))
     except trees.TooLarge:
@@ -89,13 +89,13 @@ class Scratch:
         )
 
     def _with_folders(
-        self, known: VolumeInputs, root: int, usage: FileUse, now: Listing
+        self, known: VolumeInputs, root: int, usage: FileUse, now: Statuses
     ) -> VolumeInputs:
         """What other containers had made before this one started, which it may have tested for."""
-        before: dict[str, Listing] = {
+        before: dict[str, Statuses] = {
             path: {} for path, status in self._before.items() if stat.S_ISDIR(status.st_mode)
         }
-        entries: dict[str, Listing] = {".": {}, **before} if self._is_fresh else {}
+        entries: dict[str, Statuses] = {".": {}, **before} if self._is_fresh else {}
         later: dict[str, list[bytes]] = defaultdict(list)
         for path in self._before.keys() | now.keys() if self._is_fresh else ():
             folder, name = os.path.dirname(path) or ".", os.path.basename(path)
@@ -112,7 +112,7 @@ class Scratch:
                     links.append(item)
         return replace(known, inputs=(*known.inputs, *links), folders=tuple(listed))
 
-    def _own(self, now: Listing, usage: FileUse) -> set[str]:
+    def _own(self, now: Statuses, usage: FileUse) -> set[str]:
         """A rename or a new folder leaves no event, so it counts as this container's."""
         inherited = {status.st_ino for status in self._before.values()}
         own = set()
@@ -146,7 +146,7 @@ class Scratch:
         return Input(os.fsencode(path), Use.READ, stamp, self._sums[path])
 
     def _listings(
-        self, usage: FileUse, listed: set[str], own: set[str], now: Listing
+        self, usage: FileUse, listed: set[str], own: set[str], now: Statuses
     ) -> list[Input]:
         """What other containers had put in each folder by the time that it was listed."""
         names: dict[str, set[str]] = {f: set() for f in listed if f == "." or f in self._before}
@@ -162,7 +162,7 @@ class Scratch:
         ]
 
 
-def _is_kept(link: Input, now: Listing) -> bool:
+def _is_kept(link: Input, now: Statuses) -> bool:
     return (status := now.get(os.fsdecode(link.path))) is not None and inputs.stamp(
         status
     ) == link.stamp

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from warmpod.shim.memory.page_sink import PageSink
-from warmpod.shim.memory.spans import Area, PageImage, Pages, Span, without
+from warmpod.shim.memory.spans import Area, ImageSpan, PageImage, Pages, without
 from warmpod.shim.oci.images import FILES, HEADER_BYTES, Image, framed, frames, pages_path, pb
 
 # From CRIU's image.h and pagemap.h.
@@ -110,7 +110,7 @@ def _open_memfds(folder: str) -> dict[int, int]:
     return {file.id: plain[file.inode_id] for file in files if file.inode_id in plain}
 
 
-def take(source: PageImage, sink: PageSink) -> Iterator[tuple[Pages, Span]]:
+def take(source: PageImage, sink: PageSink) -> Iterator[tuple[Pages, ImageSpan]]:
     """Yields what is in the source's areas, and rewrites its images to hold only the rest."""
     folder, draft = os.path.dirname(source.pagemap), f"{source.pagemap}.draft"
     with open(source.pagemap, "rb") as old, open(draft, "wb") as new:
@@ -122,7 +122,7 @@ def take(source: PageImage, sink: PageSink) -> Iterator[tuple[Pages, Span]]:
         with open(pages_path(folder, head.pages_id), "xb") as rest:
             for entry, position, size, offset, area in _pieces(messages, source.areas):
                 if area:
-                    yield pages, Span(area, position, size, offset)
+                    yield pages, ImageSpan(area, position, size, offset)
                     continue
                 entry.vaddr, entry.nr_pages = position, size // mmap.PAGESIZE
                 new.write(framed(entry))

@@ -97,7 +97,9 @@ class SpareMapping:
                     self._move(call, fd, self._base + offset, start, end - start)
             call(MUNMAP, self._start, self._size)
 
-    def _move(self, call: ptrace.SystemCall, fd: int, source: int, target: int, size: int) -> None:
+    def _move(
+        self, call: ptrace.CallInProcess, fd: int, source: int, target: int, size: int
+    ) -> None:
         done = 0
         while done < size:
             try:
@@ -113,7 +115,7 @@ class SpareMapping:
                 done += max(0, struct.unpack("32xq", os.pread(memory, 40, self._start))[0])
 
     @contextmanager
-    def _calling(self) -> Iterator[ptrace.SystemCall]:
+    def _calling(self) -> Iterator[ptrace.CallInProcess]:
         with ptrace.Hold(self._pid, is_stopped=True) as hold:
             if not hold.may_call(self._pid):
                 raise OSError(errno.ENOEXEC, "the process takes no system calls from warmpod")
@@ -121,7 +123,7 @@ class SpareMapping:
                 yield call
 
     @contextmanager
-    def _userfaultfd(self, call: ptrace.SystemCall) -> Iterator[int]:
+    def _userfaultfd(self, call: ptrace.CallInProcess) -> Iterator[int]:
         """Only the process itself may move its pages."""
         fd = call(_USERFAULTFD, os.O_CLOEXEC | _USER_MODE_ONLY)
         try:
@@ -130,7 +132,7 @@ class SpareMapping:
         finally:
             call(CLOSE, fd)
 
-    def _ioctl(self, call: ptrace.SystemCall, fd: int, request: int, *fields: int) -> None:
+    def _ioctl(self, call: ptrace.CallInProcess, fd: int, request: int, *fields: int) -> None:
         with syscalls.closing(os.open(f"/proc/{self._pid}/mem", os.O_WRONLY)) as memory:
             os.pwrite(memory, struct.pack(f"{len(fields)}Q", *fields), self._start)
         call(IOCTL, fd, request, self._start)

@@ -21,7 +21,7 @@ _RUN = 4 << 20
 _ALIGNMENT = 2 << 20
 
 
-class _Pack(NamedTuple):
+class _OpenPack(NamedTuple):
     fd: int
     size: int
     is_mapped: bool
@@ -41,7 +41,7 @@ class Reader:
 
     def verified(self, steps: Sequence[Block]) -> Iterator[tuple[int, list[Range]]]:
         """The address of some bytes, which is valid until the next, and where those bytes go."""
-        packs: dict[int, _Pack] = {}
+        packs: dict[int, _OpenPack] = {}
         with ExitStack() as stack:
             for run in _runs(steps):
                 if (number := run[0].pack) not in packs:
@@ -55,17 +55,17 @@ class Reader:
                 except OSError as error:
                     raise ondisk.damaged(self._layout, f"it cannot be read: {error}") from None
 
-    def _open(self, number: int, stack: ExitStack) -> _Pack:
+    def _open(self, number: int, stack: ExitStack) -> _OpenPack:
         fd = stack.enter_context(syscalls.closing(os.open(self._layout.pack(number), os.O_RDONLY)))
         # Without the lease, a byte could change after it has been verified.
         is_steady = page_cache.keep_writers_out(fd)
         size, cached = os.fstat(fd).st_size, page_cache.cached_share(fd)
         if cached > 0.5:
-            return _Pack(fd, size, is_mapped=is_steady and cached == 1)
+            return _OpenPack(fd, size, is_mapped=is_steady and cached == 1)
         self._on_disk_read()
-        return _Pack(fd, size, False, page_cache.ALIGNMENT if page_cache.bypass(fd) else 1)
+        return _OpenPack(fd, size, False, page_cache.ALIGNMENT if page_cache.bypass(fd) else 1)
 
-    def _mapped(self, pack: _Pack, run: list[Block]) -> Iterator[tuple[int, list[Range]]]:
+    def _mapped(self, pack: _OpenPack, run: list[Block]) -> Iterator[tuple[int, list[Range]]]:
         start, end = run[0].offset - run[0].offset % _ALIGNMENT, run[-1].offset + run[-1].size
         if end > pack.size:
             raise OSError("a pack is cut short")
@@ -76,7 +76,7 @@ class Reader:
                 self._verify(step, page_cache.view_at(address + step.offset - start, step.size))
             yield address + run[0].offset - start, [part for step in run for part in step.ranges]
 
-    def _buffered(self, pack: _Pack, step: Block) -> int:
+    def _buffered(self, pack: _OpenPack, step: Block) -> int:
         lead = step.offset % pack.unit
         length = -(-(lead + step.stored) // pack.unit) * pack.unit
         count = os.preadv(pack.fd, [self.buffer[:length]], step.offset - lead)

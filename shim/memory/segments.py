@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from warmpod.shim.memory.spans import PageImage, Pages, Span
+from warmpod.shim.memory.spans import ImageSpan, PageImage, Pages
 from warmpod.snapshot.memory_map import Range
 
 SIZE = 32 << 20
@@ -15,14 +15,14 @@ _ZEROS = bytes(_PAGE)
 class Segment(NamedTuple):
     source: PageImage
     pages: Pages
-    spans: list[Span]
+    spans: list[ImageSpan]
 
     @property
     def size(self) -> int:
         return sum(span.size for span in self.spans)
 
 
-def of(source: PageImage, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segment]:
+def of(source: PageImage, spans: Iterable[tuple[Pages, ImageSpan]]) -> Iterator[Segment]:
     """Group the spans into segments. No segment ends inside a block that could be a huge page."""
     current, size = None, 0
     for pages, span in _joined(spans):
@@ -37,9 +37,9 @@ def of(source: PageImage, spans: Iterable[tuple[Pages, Span]]) -> Iterator[Segme
         yield current
 
 
-def _joined(spans: Iterable[tuple[Pages, Span]]) -> Iterator[tuple[Pages, Span]]:
+def _joined(spans: Iterable[tuple[Pages, ImageSpan]]) -> Iterator[tuple[Pages, ImageSpan]]:
     """Join adjacent spans, and cut them at each multiple of SIZE."""
-    held: tuple[Pages, Span] | None = None
+    held: tuple[Pages, ImageSpan] | None = None
     for pages, (area, address, size, offset) in spans:
         while size:
             length = min(size, SIZE - address % SIZE)
@@ -49,7 +49,7 @@ def _joined(spans: Iterable[tuple[Pages, Span]]) -> Iterator[tuple[Pages, Span]]
             else:
                 if held:
                     yield held
-                held = pages, Span(area, address, length, offset)
+                held = pages, ImageSpan(area, address, length, offset)
             address, size, offset = address + length, size - length, offset + length
     if held:
         yield held
@@ -78,7 +78,7 @@ def read(segment: Segment, buffer: memoryview, huge: int) -> tuple[list[Range], 
     return ranges, blocks
 
 
-def _dense_blocks(span: Span, runs: list[tuple[int, int]], huge: int) -> Iterator[Range]:
+def _dense_blocks(span: ImageSpan, runs: list[tuple[int, int]], huge: int) -> Iterator[Range]:
     for first in range(-span.address % huge, span.size - huge + 1, huge):
         held = sum(max(0, min(end, first + huge) - max(start, first)) for start, end in runs)
         if 2 * held > huge:

@@ -21,7 +21,7 @@ class Area(NamedTuple):
     end: int
 
 
-class Span(NamedTuple):
+class ImageSpan(NamedTuple):
     """Pages that follow each other both in the image and in one area."""
 
     area: Area

@@ -11,10 +11,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from warmpod.linux.socket_tables import IpAddress
 from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding
-
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 # The first two bytes of an HTTP/1 message, of HTTP/2's preface, and of a TLS handshake.
 OPENINGS = (b"GE", b"HE", b"PO", b"PU", b"PA", b"DE", b"HT", b"PR", b"\x16\x03")
@@ -80,7 +79,7 @@ class Heard:
 class PeerCall(NamedTuple):
     """One connection, or the datagrams between two ports. Sizes include the packets' headers."""
 
-    address: Address
+    address: IpAddress
     port: int
     own_port: int
     is_udp: bool
@@ -100,7 +99,7 @@ class Outbound(NamedTuple):
     """An open connection that the container made, and whose other end it does not hold."""
 
     holder: str
-    address: Address
+    address: IpAddress
     port: int
     own_port: int
 
@@ -115,7 +114,7 @@ def judge(calls: Iterable[PeerCall], nearby: Iterable[str]) -> PeerVerdict:
     """`nearby` are addresses in the cluster, which need not be private ones."""
     known = map(ipaddress.ip_address, nearby)
     cluster = [ipaddress.ip_network((a, _CLUSTER_PREFIX[a.version]), strict=False) for a in known]
-    by_peer: defaultdict[tuple[Address, int], list[PeerCall]] = defaultdict(list)
+    by_peer: defaultdict[tuple[IpAddress, int], list[PeerCall]] = defaultdict(list)
     for call in calls:
         if _has_data(call) and not call.is_telemetry:
             by_peer[call.address, call.port].append(call)
@@ -159,5 +158,5 @@ def _only_reads(calls: list[PeerCall], is_public: bool) -> bool:
     return is_public and is_web and not any(call.heard.writes for call in calls)
 
 
-def _named(address: Address, port: int) -> str:
+def _named(address: IpAddress, port: int) -> str:
     return f"another container's port {port}" if address.is_loopback else f"{address} port {port}"

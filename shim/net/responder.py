@@ -11,6 +11,7 @@ import re
 import socket
 import ssl
 import time
+from asyncio import StreamReader, StreamWriter
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -36,17 +37,14 @@ _RETRIES, _RETRY_SPAN = 3, 10
 _METRICS = re.compile(r"/metrics/?$")
 _SERVING, _NOT_SERVING = 1, 2
 
-Reader = asyncio.StreamReader
-Writer = asyncio.StreamWriter
 
-
-class Get(NamedTuple):
+class HttpGet(NamedTuple):
     path: str
     # In lower case.
     agent: str
 
     @classmethod
-    def parse(cls, head: bytes) -> "Get | None":
+    def parse(cls, head: bytes) -> "HttpGet | None":
         text = head.decode("latin-1")
         words, agent = text.split(" ", 2), re.search(r"\r\nuser-agent: (.*?)\r\n", text.lower())
         is_get = len(words) == 3 and words[0] == "GET"
@@ -73,7 +71,7 @@ class Responder:
         self._grpc_servers: list[Any] = []
         self._failing: set[Probe] = set()
         # By port and address: the connections that wait, and when the last empty ones were made.
-        self._waiting: dict[Reader, tuple[float, tuple[int, str]]] = {}
+        self._waiting: dict[StreamReader, tuple[float, tuple[int, str]]] = {}
         self._empty: deque[tuple[float, tuple[int, str]]] = deque(maxlen=_MAX_HELD)
 
     async def answer_for(self, port: int) -> int:
@@ -140,7 +138,9 @@ class Responder:
         covering.cancel()
         return self._covering.is_set() or sent.result() is None
 
-    async def _serve(self, port: int, reader: Reader, writer: Writer, is_tls: bool) -> None:
+    async def _serve(
+        self, port: int, reader: StreamReader, writer: StreamWriter, is_tls: bool
+    ) -> None:
         task = asyncio.current_task()
         assert task
         self._callers.add(task)
@@ -171,7 +171,7 @@ class Responder:
             self._callers.discard(task)
             writer.close()
 
-    async def _head(self, reader: Reader) -> bytes:
+    async def _head(self, reader: StreamReader) -> bytes:
         """The kubelet sends a whole request at once. Some clients wait for the server to speak."""
         head = b""
         with suppress(asyncio.TimeoutError):
@@ -182,7 +182,7 @@ class Responder:
         return head
 
     def _is_hook(self, port: int, head: bytes) -> bool:
-        if (request := Get.parse(head)) is None:
+        if (request := HttpGet.parse(head)) is None:
             return False
         if self._liveness.any_path:
             return request.agent.startswith(_HOOK_AGENT)
@@ -190,7 +190,7 @@ class Responder:
 
     async def _verdict(self, port: int, head: bytes) -> bool | None:
         """None if the caller is neither the kubelet nor a scraper."""
-        if (request := Get.parse(head)) is None:
+        if (request := HttpGet.parse(head)) is None:
             return None
         for probe in self._liveness.probes:
             if request.is_call(probe, port, _PROBE_AGENT):
@@ -202,7 +202,7 @@ class Responder:
         return False if (is_kubelet or request.is_scrape()) and not self._opened.is_set() else None
 
     async def _hold(
-        self, port: int, head: bytes, reader: Reader, writer: Writer, is_tls: bool
+        self, port: int, head: bytes, reader: StreamReader, writer: StreamWriter, is_tls: bool
     ) -> None:
         await self._opened.wait()
         # Not over loopback, which servers tend to trust.
@@ -246,7 +246,7 @@ class Responder:
         self._grpc_servers.append(server)
 
 
-async def _copy(reader: Reader, writer: Writer) -> None:
+async def _copy(reader: StreamReader, writer: StreamWriter) -> None:
     while data := await reader.read(1 << 16):
         writer.write(data)
         await writer.drain()

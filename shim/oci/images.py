@@ -12,6 +12,7 @@ from warmpod.api.errors import SnapshotError, quoted
 from warmpod.api.events import Reason
 from warmpod.gpu.devices import REQUEST_MOUNT
 from warmpod.linux import atomicfile
+from warmpod.linux.socket_tables import CLOSE, ESTABLISHED, LISTEN, Endpoint, IpAddress, address_of
 from warmpod.snapshot.manifest import Network
 
 # pycriu would choose protobuf's pure Python parser, which is many times slower.
@@ -21,14 +22,10 @@ try:
 except ImportError as error:
     raise SnapshotError(Reason.NODE_NOT_SET_UP, f"pycriu cannot be imported: {error}") from None
 
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
-Endpoint = tuple[Address, int]
-
 FILES = "files.img"
 HEADER_BYTES = 8
 _EXTERNAL = 1
 _UNUSED_MOUNT_GROUPS = 1 << 30
-_TCP_ESTABLISHED, _TCP_CLOSE, _TCP_LISTEN = 1, 7, 10
 # The kubelet keeps a volume's files in a folder named after the time, which ..data points to.
 _DATED = re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/|$)")
 
@@ -98,7 +95,7 @@ def readdress(source: str, target: str, old: tuple[str, ...], new: tuple[str, ..
     successors = {address.version: address for address in map(ipaddress.ip_address, new)}
     former = set(map(ipaddress.ip_address, old))
     for words in (words for item in image.each("isk") for words in (item.src_addr, item.dst_addr)):
-        if (address := _address(words)) in former:
+        if (address := address_of(words)) in former:
             if address.version not in successors:
                 detail = (
                     f"the source pod used an IPv{address.version} address, and this pod has none"
@@ -145,13 +142,8 @@ def second_names(folder: str) -> dict[str, str]:
     return {names[r.remap_id]: names[r.orig_id] for r in remaps if r.remap_type == pb.LINKED}
 
 
-def _address(words: Any) -> Address:
-    address = ipaddress.ip_address(struct.pack(f"{len(words)}I", *words))
-    return getattr(address, "ipv4_mapped", None) or address
-
-
 def _ends(item: Any) -> tuple[Endpoint, Endpoint]:
-    return (_address(item.src_addr), item.src_port), (_address(item.dst_addr), item.dst_port)
+    return (address_of(item.src_addr), item.src_port), (address_of(item.dst_addr), item.dst_port)
 
 
 def _close_outside_connections(folder: str, sockets: list[Any]) -> None:
@@ -162,26 +154,26 @@ def _close_outside_connections(folder: str, sockets: list[Any]) -> None:
         near, far = _ends(item)
         if (far, near) in present:
             continue
-        item.state, item.shutdown, item.src_port, item.dst_port = _TCP_CLOSE, pb.BOTH, 0, 0
+        item.state, item.shutdown, item.src_port, item.dst_port = CLOSE, pb.BOTH, 0, 0
         for words in (item.src_addr, item.dst_addr):
             words[:] = [0] * len(words)
         # It holds what was queued to be sent or read.
         atomicfile.remove(os.path.join(folder, f"tcp-stream-{item.ino:x}.img"))
 
 
-def _network(sockets: list[Any], addresses: tuple[str, ...], own: set[Address]) -> Network:
+def _network(sockets: list[Any], addresses: tuple[str, ...], own: set[IpAddress]) -> Network:
     used = {address for item in sockets for address, _ in _ends(item)}
-    for address in {_address(item.src_addr) for item in sockets} - own:
+    for address in {address_of(item.src_addr) for item in sockets} - own:
         if not (address.is_unspecified or address.is_loopback or address.is_multicast):
             detail = f"a socket is bound to {quoted(str(address))}, which is not the pod's address"
             raise SnapshotError(Reason.DUMP_FAILED, detail)
     udp = {item.src_port for item in sockets if item.proto == socket.IPPROTO_UDP}
     connected = (item for item in sockets if item.proto == socket.IPPROTO_TCP and item.dst_port)
-    closing = [item for item in connected if item.state != _TCP_ESTABLISHED]
+    closing = [item for item in connected if item.state != ESTABLISHED]
     return Network(
         addresses,
         uses_addresses=bool(used & own),
-        tcp_ports=tuple(sorted({item.src_port for item in sockets if item.state == _TCP_LISTEN})),
+        tcp_ports=tuple(sorted({item.src_port for item in sockets if item.state == LISTEN})),
         udp_ports=tuple(sorted(udp - {0})),
         closing_ports=tuple({port for item in closing for _, port in _ends(item)}),
     )

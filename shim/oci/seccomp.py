@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-Rule = dict[str, Any]
+SeccompRule = dict[str, Any]
 
 _IO_URING = ["io_uring_setup", "io_uring_enter", "io_uring_register"]
 # A call, its error, and the values of its arguments, by their index.
@@ -31,7 +31,9 @@ def for_snapshot(linux: dict[str, Any]) -> dict[str, Any]:
     return {**profile, "syscalls": _refusing(_refusing(rules, *_MPTCP), *_ZEROCOPY)}
 
 
-def _refusing(rules: list[Rule], call: str, code: int, arguments: dict[int, int]) -> list[Rule]:
+def _refusing(
+    rules: list[SeccompRule], call: str, code: int, arguments: dict[int, int]
+) -> list[SeccompRule]:
     own = [rule for rule in rules if call in rule["names"]]
     for rule in own:
         tested = [*arguments, *(condition["index"] for condition in rule.get("args") or [])]
@@ -47,13 +49,13 @@ def _refusing(rules: list[Rule], call: str, code: int, arguments: dict[int, int]
     return [*_without(rules, [call]), *narrowed, {**_refusal([call], code), "args": equal}]
 
 
-def _without(rules: list[Rule], calls: list[str]) -> Iterator[Rule]:
+def _without(rules: list[SeccompRule], calls: list[str]) -> Iterator[SeccompRule]:
     for rule in rules:
         if names := [name for name in rule["names"] if name not in calls]:
             yield {**rule, "names": names}
 
 
-def _refusal(calls: list[str], code: int) -> Rule:
+def _refusal(calls: list[str], code: int) -> SeccompRule:
     return {"names": calls, "action": "SCMP_ACT_ERRNO", "errnoRet": code}
 
 

@@ -11,18 +11,19 @@ import ctypes
 import errno
 import os
 import re
-import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
+from warmpod.api.units import format_duration
 from warmpod.linux import atomicfile, procfs, ptrace, syscalls
 
 _POLL, _NANOSLEEP, _FUTEX, _RESTART_SYSCALL, _CLOCK_NANOSLEEP = 7, 35, 202, 219, 230
 _INTERRUPTED = -errno.EINTR % 2**64
 _SYSCALL_BYTES = 2
+_TIMER_ABSTIME = 1
 # A clock's id is below this, and an address is not.
 _CLOCKS = 16
 _ENTRY_OR_SLEEP = re.compile("entry_SYSCALL|do_syscall_64|x64_sys_call|restart_syscall|nanosleep")
@@ -37,11 +38,16 @@ class Wait(NamedTuple):
     place: int
 
 
+class _LongSleep(NamedTuple):
+    # The seconds that it waits anew after each dump, if the kernel does not tell it the time left.
+    repeats: float
+
+
 # The number of the call that began each wait, or that of restart_syscall if it is not known.
-Calls = dict[Wait, int]
+CallNumbers = dict[Wait, int]
 
 
-def look(pids: list[int]) -> Calls:
+def look(pids: list[int]) -> CallNumbers:
     found = {}
     for thread in _threads(pids):
         if call := procfs.system_call(thread):
@@ -51,7 +57,7 @@ def look(pids: list[int]) -> Calls:
     return found
 
 
-def look_when_frozen(pids: list[int], before: Calls) -> Calls:
+def look_when_frozen(pids: list[int], before: CallNumbers) -> CallNumbers:
     """Raises SnapshotError if a dump might end a long sleep for good."""
     found = look(pids)
     for wait, number in found.items():
@@ -64,7 +70,20 @@ def look_when_frozen(pids: list[int], before: Calls) -> Calls:
     return found
 
 
-def rewind_in_images(folder: str, pids: list[int], calls: Calls) -> list[ptrace.InterruptedCall]:
+def require_end_between_dumps(calls: CallNumbers, period: float) -> None:
+    """Raises SnapshotError for a sleep that would begin anew again and again."""
+    for wait, number in calls.items():
+        if (sleep := _sleep_of(number, wait)) and sleep.repeats >= period:
+            detail = (
+                f"each save would make {procfs.named(wait.thread)} begin its sleep of"
+                f" {format_duration(sleep.repeats)} anew; set a longer warmpod.io/save-every"
+            )
+            raise SnapshotError(Reason.UNSUPPORTED, detail)
+
+
+def rewind_in_images(
+    folder: str, pids: list[int], calls: CallNumbers
+) -> list[ptrace.InterruptedCall]:
     """The container is still frozen. Returns the threads that it changed."""
     # pycriu is slow to import, and `ctr` does without it.
     from warmpod.shim.oci.images import Image, pb
@@ -78,7 +97,7 @@ def rewind_in_images(folder: str, pids: list[int], calls: Calls) -> list[ptrace.
         number = registers.orig_ax
         if number == _RESTART_SYSCALL:
             number = calls.get(wait, number)
-        if registers.ax == _INTERRUPTED and _is_long_sleep(number, wait):
+        if registers.ax == _INTERRUPTED and _sleep_of(number, wait):
             found.append(ptrace.InterruptedCall(thread, number, wait.place))
             registers.ax = registers.orig_ax = number
             registers.ip -= _SYSCALL_BYTES
@@ -87,7 +106,7 @@ def rewind_in_images(folder: str, pids: list[int], calls: Calls) -> list[ptrace.
 
 
 def _threads(pids: list[int]) -> Iterator[int]:
-    if os.uname().machine == "x86_64":
+    if ptrace.HAS_REGISTERS:
         for pid in filter(procfs.is_alive, pids):
             yield from procfs.threads(pid)
 
@@ -112,21 +131,30 @@ def _sleep_call(wait: Wait) -> int:
 
 
 def _may_be_long_sleep(wait: Wait) -> bool:
-    # The arguments of another call need not be addresses.
-    with suppress(OSError, OverflowError, struct.error):
-        return _is_long_sleep(_POLL, wait) or _is_long_sleep(_sleep_call(wait), wait)
-    return False
+    return bool(_sleep_of(_POLL, wait) or _sleep_of(_sleep_call(wait), wait))
 
 
-def _is_long_sleep(number: int, wait: Wait) -> bool:
+def _sleep_of(number: int, wait: Wait) -> _LongSleep | None:
+    """None for any other call, and for a sleep that needs no help."""
     if number == _POLL:
-        _, descriptors, milliseconds, _ = wait.arguments
-        return not descriptors and ctypes.c_int(milliseconds).value not in range(1000)
-    if number not in (_NANOSLEEP, _CLOCK_NANOSLEEP):
-        return False
-    wanted, left = wait.arguments[:2] if number == _NANOSLEEP else wait.arguments[2:]
+        _, descriptors, timeout, _ = wait.arguments
+        milliseconds = ctypes.c_int(timeout).value
+        if descriptors or milliseconds in range(1000):
+            return None
+        return _LongSleep(repeats=max(0, milliseconds) / 1000)
+    if number == _NANOSLEEP:
+        wanted, left, _, _ = wait.arguments
+    elif number == _CLOCK_NANOSLEEP and not wait.arguments[1] & _TIMER_ABSTIME:
+        _, _, wanted, left = wait.arguments
+    else:
+        return None
     # A caller that keeps the time left in another place goes on from there by itself.
     if left not in (0, wanted):
-        return False
-    with syscalls.closing(os.open(f"/proc/{wait.thread}/mem", os.O_RDONLY)) as memory:
-        return bool(struct.unpack("q", os.pread(memory, 8, wanted))[0])
+        return None
+    # If the call is only a guess, that need not be an address.
+    with suppress(OSError, OverflowError):
+        with syscalls.closing(os.open(f"/proc/{wait.thread}/mem", os.O_RDONLY)) as memory:
+            seconds = int.from_bytes(os.pread(memory, 8, wanted), "little")
+        if seconds:
+            return _LongSleep(repeats=0 if left else seconds)
+    return None

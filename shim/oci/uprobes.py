@@ -11,9 +11,6 @@ from warmpod.gpu.users import LIBCUDA
 from warmpod.linux import procfs
 from warmpod.linux.syscalls import closing
 
-_PAGE = mmap.PAGESIZE
-# Bits of an entry in /proc/PID/pagemap.
-_PRESENT_OR_SWAPPED, _OF_A_FILE = 3 << 62, 1 << 61
 _FIX = "turn off the tool that traces it, such as eBPF GPU monitoring, and start a new pod"
 
 
@@ -38,14 +35,16 @@ def _is_patched(pid: int, code: procfs.Mapping) -> bool:
     """Setting a breakpoint gives the process a copy of that page, so only copies are compared."""
     with (
         suppress(*procfs.GONE),
-        closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)) as pagemap,
         closing(os.open(f"/proc/{pid}/mem", os.O_RDONLY)) as memory,
         closing(os.open(code.file_in(pid), os.O_RDONLY | os.O_NONBLOCK)) as file,
     ):
-        entries = os.pread(pagemap, (code.end - code.start) // _PAGE * 8, code.start // _PAGE * 8)
-        for index, entry in enumerate(memoryview(entries).cast("Q")):
-            if entry & _PRESENT_OR_SWAPPED and not entry & _OF_A_FILE:
-                stored = os.pread(file, _PAGE, code.offset + index * _PAGE)
-                if os.pread(memory, len(stored), code.start + index * _PAGE) != stored:
+        for start, end in procfs.page_runs(pid, code.start, code.end, _is_copy):
+            for page in range(start, end, mmap.PAGESIZE):
+                stored = os.pread(file, mmap.PAGESIZE, code.offset + page - code.start)
+                if os.pread(memory, len(stored), page) != stored:
                     return True
     return False
+
+
+def _is_copy(flags: int) -> bool:
+    return bool(flags & (procfs.PRESENT | procfs.SWAPPED) and not flags & procfs.OF_A_FILE)

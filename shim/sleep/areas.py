@@ -1,18 +1,14 @@
 """Which of a process's pages can be dropped, and supplied again later."""
 
-import mmap
-import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from warmpod.linux import atomicfile, procfs, syscalls
+from warmpod.linux import atomicfile, procfs
 from warmpod.shim.memory.spans import joined
 
 # A start and an end.
 Span = tuple[int, int]
 
-_PAGE = mmap.PAGESIZE
 # A thread's stack has fewer pages than this. When a thread exits, the kernel writes there and does
 # not wait for a missing page.
 _SMALLEST = 256 << 10
@@ -25,9 +21,6 @@ _ANONYMOUS = re.compile(
     r"Anonymous: +(\d+) kB\n(?:[A-Z].*\n)*?AnonHugePages: +(\d+) kB\n(?:[A-Z].*\n)*?VmFlags:(.*)",
     re.MULTILINE,
 )
-# From the top byte of a pagemap entry: present, not a file's, and in no other process.
-_IS_OWN = bytes(byte & 0xA1 == 0x81 for byte in range(256))
-_PAGES_AT_ONCE = 1 << 18
 
 
 class Droppable(NamedTuple):
@@ -42,7 +35,7 @@ def droppable(pid: int) -> Droppable:
     for start, end, kibibytes, huge_kibibytes, flags in _ANONYMOUS.findall(smaps):
         if int(kibibytes) << 10 < _SMALLEST or _UNSAFE & set(flags.split()):
             continue
-        own = joined(list(_own_pages(pid, int(start, 16), int(end, 16))))
+        own = joined(list(procfs.page_runs(pid, int(start, 16), int(end, 16), _is_own)))
         large = [(first, last) for first, last in own if last - first >= _SMALLEST]
         found.spans.extend(large)
         found.huge.extend(large if int(huge_kibibytes) else ())
@@ -62,11 +55,8 @@ def anonymous_mappings(pid: int) -> list[Span]:
     ]
 
 
-def _own_pages(pid: int, start: int, end: int) -> Iterator[Span]:
+def _is_own(flags: int) -> bool:
     """A page that a fork still shares would come back as a copy for each process."""
-    with syscalls.closing(os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)) as pagemap:
-        for base in range(start, end, _PAGES_AT_ONCE * _PAGE):
-            count = min(_PAGES_AT_ONCE, (end - base) // _PAGE)
-            marks = os.pread(pagemap, 8 * count, base // _PAGE * 8)[7::8].translate(_IS_OWN)
-            for run in re.finditer(b"\1+", marks):
-                yield base + run.start() * _PAGE, base + run.end() * _PAGE
+    return bool(
+        flags & procfs.PRESENT and flags & procfs.EXCLUSIVE and not flags & procfs.OF_A_FILE
+    )

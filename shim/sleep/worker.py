@@ -51,7 +51,7 @@ def main(folder: StateDir) -> int:
         return 0
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with locked(folder.sleep_lock), PodNetwork(processes.namespace(init, "net")) as pod:
-        worker = _Worker(folder, init, pod)
+        worker = _SleepWorker(folder, init, pod)
         # The proxy may have died meanwhile.
         with suppress(ConnectionError):
             to_parent(messages.Proceed).send(messages.Listening())
@@ -61,7 +61,7 @@ def main(folder: StateDir) -> int:
     return 0
 
 
-class _Worker:
+class _SleepWorker:
     def __init__(self, folder: StateDir, init: int, pod: PodNetwork) -> None:
         self._folder, self._init, self._pod = folder, init, pod
         self._plan = folder.read_plan()

@@ -19,7 +19,7 @@ from warmpod.snapshot import hazards
 from warmpod.snapshot.manifest import Finding, Repairs, SocketOption, SocketOwner, ThreadSettings
 
 T = TypeVar("T")
-Result = Finding | ThreadSettings | SocketOption | SocketOwner
+Surveyed = Finding | ThreadSettings | SocketOption | SocketOwner
 # Gives the findings that are not the survey's own, and judges the connections to the outside.
 Others = Callable[[list[Outbound]], Iterable[Finding]]
 
@@ -73,7 +73,7 @@ class Survey:
             tuple(sorted(cpus)), threads, options, tuple(_only(SocketOwner, found))
         )
 
-    def _changeable(self) -> Iterator[Result]:
+    def _changeable(self) -> Iterator[Surveyed]:
         container, init = self._plan.container, self._init
         pids, now = processes.by_inner_pid(init), Surroundings.of(init)
         yield from tasks.survey(pids)

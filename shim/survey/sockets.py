@@ -19,6 +19,7 @@ from warmpod.linux.socket_tables import (
     ESTABLISHED,
     LISTEN,
     SYN_SENT,
+    Endpoint,
     IpAddress,
     SocketRow,
     plain,
@@ -32,7 +33,6 @@ from warmpod.snapshot.hazards import finding
 from warmpod.snapshot.manifest import Finding, SocketOption, SocketOwner
 from warmpod.snapshot.volumes import VolumeKind
 
-Endpoint = tuple[IpAddress, int]
 # The near and the far end of each TCP socket that the container holds.
 _Ends = set[tuple[Endpoint, Endpoint | None]]
 

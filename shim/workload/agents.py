@@ -56,7 +56,7 @@ def prepare(folder: StateDir, plan: Plan) -> None:
         os.makedirs(path, exist_ok=True)
         os.chmod(path, 0o755)
     files = {
-        **{f"python/{name}": guest_files.read(name) for name in guest_files.MODULES},
+        **{f"python/{name}": code for name, code in guest_files.modules().items()},
         MARK: b"\n",
         IDENTITY: msgspec.json.encode(_identity(plan)),
     }

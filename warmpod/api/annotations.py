@@ -22,26 +22,6 @@ PREFIX = "warmpod.io/"
 # The type of the condition that warmpod sets on a pod.
 CONDITION = f"{PREFIX}Restored"
 SLEEP_CONDITION = f"{PREFIX}Asleep"
-NAMES = (
-    "snapshot",
-    "containers",
-    "ready",
-    "warmup",
-    "before-capture",
-    "after-restore",
-    "verify",
-    "from",
-    "version",
-    "max-age",
-    "ignore-env",
-    "ignore-paths",
-    "gpu-sharing",
-    "accept",
-    "sleep-after",
-    "sleep-to",
-    "resume",
-    "save-every",
-)
 MAX_VALUE_LENGTH = 16384
 MAX_LIST_ITEMS = 128
 _MAX_PROBLEMS = 4
@@ -402,3 +382,4 @@ _READERS: dict[str, Callable[[Mapping[str, str], str], object]] = {
     "resume": lambda given, name: _resume(given[name]),
     "save-every": _save_every,
 }
+NAMES = tuple(_READERS)

@@ -182,8 +182,6 @@ class Reason(Enum):
     """warmpod has a bug. Report it, with the traceback from the proxy's log."""
 
 
-_READ_THE_LOG = "The warmpod service log on the node has the details."
-
 ADVICE = {
     Reason.NO_SNAPSHOT: "",
     Reason.CAPTURE_REQUESTED: "",
@@ -230,7 +228,7 @@ ADVICE = {
     Reason.GRACE_TOO_SHORT: "",
     Reason.NO_SUCCESSOR: "",
     Reason.INTERRUPTED: "The next pod will try again.",
-    Reason.INTERNAL_ERROR: _READ_THE_LOG,
+    Reason.INTERNAL_ERROR: "The warmpod service log on the node has the details.",
 }
 
 _OPENING = {

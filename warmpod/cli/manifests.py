@@ -16,7 +16,7 @@ MAX_VALUES = 400_000
 # In one pod template, and in all of a file's, with their aliases expanded.
 MAX_IN_POD, MAX_IN_PODS = 20_000, 200_000
 
-Path = tuple[str | int, ...]
+YamlPath = tuple[str | int, ...]
 
 _TAG = "tag:yaml.org,2002:"
 # These hold schemas and text, in which anything may look like a pod.
@@ -50,7 +50,7 @@ class Template(NamedTuple):
     name: str
     # With `metadata` and `spec`, and without nulls, which Kubernetes drops too.
     pod: dict[str, Any]
-    lines: dict[Path, int]
+    lines: dict[YamlPath, int]
     # The annotations of the object around the template, with their lines.
     outer_annotations: dict[str, int]
     # Of a Job that runs several pods at once, and gives them no index.
@@ -219,7 +219,7 @@ class _Search:
             yield from self._search(child, owner)
 
     def _template(self, node: yaml.Node, owner: yaml.Node) -> Template:
-        lines: dict[Path, int] = {(): _line(node)}
+        lines: dict[YamlPath, int] = {(): _line(node)}
         pod = {}
         self._require_spelling(node)
         for name in ("metadata", "spec"):
@@ -238,7 +238,7 @@ class _Search:
         kind = self._text(owner, "kind")
         return Template(kind, name, pod, lines, marks, is_parallel and not is_indexed)
 
-    def _value(self, node: yaml.Node, path: Path, lines: dict[Path, int]) -> Any:
+    def _value(self, node: yaml.Node, path: YamlPath, lines: dict[YamlPath, int]) -> Any:
         lines.setdefault(path, _line(node))
         if len(path) > MAX_DEPTH:
             raise _too_deep(self._file, _line(node))

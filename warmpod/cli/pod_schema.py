@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from warmpod.api.errors import printable
-from warmpod.cli.manifests import Path, misspelling
+from warmpod.cli.manifests import YamlPath, misspelling
 
 
 class _Header(Struct):
@@ -39,6 +39,7 @@ class _Action(Struct, rename="camel"):
     period_seconds: int = 0
     timeout_seconds: int = 0
     success_threshold: int = 0
+    failure_threshold: int = 0
 
 
 class _Lifecycle(Struct, rename="camel"):
@@ -104,7 +105,7 @@ class _Pod(Struct):
     metadata: _Metadata | None = None
 
 
-def problem(pod: dict[str, Any]) -> tuple[Path, str] | None:
+def problem(pod: dict[str, Any]) -> tuple[YamlPath, str] | None:
     """The first field that Kubernetes would refuse for its type or its spelling, and why."""
     try:
         return next(_misspelt(pod, msgspec.convert(pod, _Pod), ()), None)
@@ -114,7 +115,7 @@ def problem(pod: dict[str, Any]) -> tuple[Path, str] | None:
         return path, printable(f"{place.strip('.`') or 'the pod'}: {what[0].lower()}{what[1:]}")
 
 
-def _misspelt(written: Any, parsed: object, path: Path) -> Iterator[tuple[Path, str]]:
+def _misspelt(written: Any, parsed: object, path: YamlPath) -> Iterator[tuple[YamlPath, str]]:
     if isinstance(parsed, list):
         for index, item in enumerate(parsed):
             yield from _misspelt(written[index], item, (*path, index))

@@ -17,10 +17,10 @@ from warmpod.kube.objects import PromotionTarget
 from warmpod.store.local import Store
 from warmpod.transfer import promotion
 from warmpod.transfer.promotion import Source
-from warmpod.transfer.resumable import Progress
+from warmpod.transfer.resumable import OnProgress
 
 # The fields for --json, and the text without it.
-Result = tuple[Any, str]
+PromotionResult = tuple[Any, str]
 
 
 def register(commands: Commands) -> None:
@@ -58,8 +58,12 @@ def find(settings: Settings, word: str, namespace: str) -> Source:
 
 
 def accept(
-    settings: Settings, source: Source, namespace: str, target: PromotionTarget, progress: Progress
-) -> Result:
+    settings: Settings,
+    source: Source,
+    namespace: str,
+    target: PromotionTarget,
+    progress: OnProgress,
+) -> PromotionResult:
     made = promotion.accept(settings, source, namespace, target, progress)
     place = "in the shared store" if settings.store.shared else "on one node: no store is shared"
     text = f"Promoted snapshot {source.id} to namespace {namespace} as {made.id}. It is {place}."
@@ -67,8 +71,13 @@ def accept(
 
 
 def send(
-    settings: Settings, source: Source, namespace: str, to: str, recipient: str, progress: Progress
-) -> Result:
+    settings: Settings,
+    source: Source,
+    namespace: str,
+    to: str,
+    recipient: str,
+    progress: OnProgress,
+) -> PromotionResult:
     image, recipient = image_of(to), promote_flags.recipient(recipient)
     if ":" in image.version:
         raise WarmpodError("A digest is not known before a push", "Give the image a tag.")

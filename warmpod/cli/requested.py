@@ -10,7 +10,7 @@ from warmpod.api import address
 from warmpod.api.errors import WarmpodError, as_snapshot_error, quoted
 from warmpod.api.settings import Settings
 from warmpod.cli import capture, doctor, promote, snapshots, transfer
-from warmpod.cli.promote import Result
+from warmpod.cli.promote import PromotionResult
 from warmpod.kube import objects
 from warmpod.kube.api import Api, ApiError
 from warmpod.kube.objects import DONE, REQUESTS, Action, Order, PromotionTarget, Request, Status
@@ -25,7 +25,7 @@ from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.shared import SharedStore
 
 
-def carry_out(settings: Settings, namespace: str, order: Order) -> Result:
+def carry_out(settings: Settings, namespace: str, order: Order) -> PromotionResult:
     first = order.names[0] if order.names else ""
     match order.action:
         case Action.CAPTURE:
@@ -50,7 +50,7 @@ def carry_out(settings: Settings, namespace: str, order: Order) -> Result:
     raise WarmpodError(f"A node does not carry out the action {order.action.value}")
 
 
-def _inspect(settings: Settings, namespace: str, word: str) -> Result:
+def _inspect(settings: Settings, namespace: str, word: str) -> PromotionResult:
     found = Store(settings.store_dir).get(word, namespace)
     with redirect_stdout(io.StringIO()) as text:
         snapshots.show_details(found)
@@ -115,7 +115,7 @@ def _pull(settings: Settings, namespace: str, words: tuple[str, ...]) -> list[st
     return [shared.fetch(found, _unwatched, manual=True).id for found in wanted]
 
 
-def _promote(settings: Settings, namespace: str, order: Order, word: str) -> Result:
+def _promote(settings: Settings, namespace: str, order: Order, word: str) -> PromotionResult:
     is_arriving = address.is_image(word)
     for text in filter(None, (word * is_arriving, order.image)):
         image = transfer.image_of(text)

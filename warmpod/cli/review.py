@@ -11,7 +11,7 @@ from warmpod.api import annotations, probes
 from warmpod.api.annotations import PREFIX, Annotations, Mode
 from warmpod.api.errors import SnapshotError, printable, quoted
 from warmpod.api.events import Reason
-from warmpod.cli.manifests import TEMPLATE_PATHS, Path, Template
+from warmpod.cli.manifests import TEMPLATE_PATHS, Template, YamlPath
 from warmpod.cri_proxy.planning import blockers, choice, environment, head_start, lineage
 from warmpod.cri_proxy.planning.podspec import PodSpec
 
@@ -44,7 +44,7 @@ class Review(msgspec.Struct, frozen=True):
     remarks: list[Remark]
 
 
-_Found = Iterator[tuple[RemarkGrade, Path, str]]
+_Found = Iterator[tuple[RemarkGrade, YamlPath, str]]
 
 
 def of(file: str, template: Template) -> Review:
@@ -54,7 +54,7 @@ def of(file: str, template: Template) -> Review:
     pod = PodSpec({"metadata": {"annotations": texts}, "spec": template.pod["spec"]})
     request, problems = annotations.read(texts)
     ours = {key[len(PREFIX) :].lower(): key for key in texts if key.lower().startswith(PREFIX)}
-    found: list[tuple[RemarkGrade, Path, str]] = [
+    found: list[tuple[RemarkGrade, YamlPath, str]] = [
         (
             RemarkGrade.BLOCKER,
             (*_ANNOTATIONS, key),
@@ -107,7 +107,7 @@ def _chosen(pod: PodSpec, request: Annotations) -> list[str]:
 
 def _blockers(pod: PodSpec, request: Annotations, keys: dict[str, str]) -> _Found:
     for blocker in blockers.of_pod(pod, request):
-        path: Path = ("spec", *blocker.path)
+        path: YamlPath = ("spec", *blocker.path)
         if blocker.reason is Reason.BAD_ANNOTATION:
             path = (*_ANNOTATIONS, keys["containers"])
         if blocker.reason is not Reason.NO_READY_SIGNAL or request.mode in (

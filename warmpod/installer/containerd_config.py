@@ -14,9 +14,9 @@ from warmpod.api.settings import Settings
 from warmpod.cri_proxy.serving.handlers import OURS, is_ours
 from warmpod.installer import containerd_imports as imports
 from warmpod.installer import edits
-from warmpod.installer.edits import Read
+from warmpod.installer.edits import ReadFile
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 
 _OLD, _NEW = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime"
 _SHIM = "io.containerd.runc.v2"
@@ -45,12 +45,12 @@ class Wrapping(NamedTuple):
 
 
 def wrap(
-    main: str, is_modern: bool, is_generated: bool, settings: Settings, read: Read
+    main: str, is_modern: bool, is_generated: bool, settings: Settings, read: ReadFile
 ) -> Wrapping:
     """`is_modern` is for containerd 2 and later. k3s and RKE2 generate `main` at each start."""
 
     @functools.cache
-    def document(path: str) -> Table:
+    def document(path: str) -> TomlTable:
         return _parse(path, read(path), "Correct it: containerd would not start with it.")
 
     def imports_of(path: str) -> list[str]:
@@ -61,7 +61,7 @@ def wrap(
     if not is_modern:
         # containerd 1 takes a plugin's whole table from the last file that has one.
         plugins = [found for found in plugins if _OLD in found][-1:]
-    merged: Table = {}
+    merged: TomlTable = {}
     for found in plugins:
         for plugin in (_OLD, _NEW):
             _merge(merged, found.get(plugin, {}).get("containerd", {}))
@@ -96,7 +96,7 @@ def wrap(
     return Wrapping(files, tuple(copies), runtimes, notes)
 
 
-def _earlier_handlers(own: str) -> Table:
+def _earlier_handlers(own: str) -> TomlTable:
     """Running pods need a copy even after its original has gone."""
     with suppress(WarmpodError):
         tables = _runtime_tables(_parse(own, edits.read(own), ""))
@@ -122,8 +122,8 @@ def unwrap(content: bytes) -> bytes:
     return os.fsencode(cut if _meaning(cut) == _meaning(careful) else careful)
 
 
-def _meaning(text: str) -> Table | None:
-    def pruned(table: Table) -> Table:
+def _meaning(text: str) -> TomlTable | None:
+    def pruned(table: TomlTable) -> TomlTable:
         inner = {k: pruned(v) if isinstance(v, dict) else v for k, v in table.items()}
         return {key: value for key, value in inner.items() if value != {}}
 
@@ -147,9 +147,9 @@ def can_wrap(runtime_type: str, runtime: str) -> bool:
 
 
 def _wrapped_copies(
-    known: Table, version: int, settings: Settings
-) -> tuple[Table, tuple[str, ...], tuple[str, ...]]:
-    copies: Table = {}
+    known: TomlTable, version: int, settings: Settings
+) -> tuple[TomlTable, tuple[str, ...], tuple[str, ...]]:
+    copies: TomlTable = {}
     runtimes: dict[str, str] = {}
     notes = []
     for name, handler in known.items():
@@ -173,7 +173,7 @@ def _wrapped_copies(
     return copies, tuple(runtimes.values()), tuple(notes)
 
 
-def _parse(path: str, data: bytes | None, fix: str) -> Table:
+def _parse(path: str, data: bytes | None, fix: str) -> TomlTable:
     try:
         return toml.loads(edits.text(data).removeprefix("\ufeff"))
     except ValueError as error:
@@ -181,7 +181,7 @@ def _parse(path: str, data: bytes | None, fix: str) -> Table:
         raise WarmpodError(detail, fix) from None
 
 
-def _version(path: str, document: Table, is_modern: bool) -> int:
+def _version(path: str, document: TomlTable, is_modern: bool) -> int:
     if not document:
         return 3 if is_modern else 2
     if not isinstance(version := document.get("version"), int) or version < 2:
@@ -192,7 +192,7 @@ def _version(path: str, document: Table, is_modern: bool) -> int:
     return version
 
 
-def _merge(into: Table, other: Table) -> None:
+def _merge(into: TomlTable, other: TomlTable) -> None:
     for key, value in other.items():
         if isinstance(value, dict):
             _merge(into.setdefault(key, {}), value)

@@ -11,7 +11,7 @@ from warmpod.api.errors import printable
 from warmpod.linux import atomicfile
 
 # A file's content, or None where there is no such file.
-Read = Callable[[str], bytes | None]
+ReadFile = Callable[[str], bytes | None]
 
 
 class Role(Enum):

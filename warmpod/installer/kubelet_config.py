@@ -13,7 +13,7 @@ import yaml
 
 from warmpod.api.errors import WarmpodError, printable
 from warmpod.installer import edits
-from warmpod.installer.edits import Read
+from warmpod.installer.edits import ReadFile
 from warmpod.linux.command_line import CommandLine
 
 _FLAG, _KEY = "--container-runtime-endpoint", "containerRuntimeEndpoint"
@@ -40,7 +40,7 @@ def document(path: str, data: bytes | None) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def configured(command: CommandLine, read: Read = edits.read) -> dict[str, Any]:
+def configured(command: CommandLine, read: ReadFile = edits.read) -> dict[str, Any]:
     """The settings in the kubelet's files, without its flags."""
     merged: dict[str, Any] = {}
     for path in config_files(command):
@@ -72,7 +72,7 @@ def _instance_config(command: CommandLine) -> list[str]:
 
 
 def point(
-    command: CommandLine, unit_files: tuple[str, ...], socket: str, read: Read
+    command: CommandLine, unit_files: tuple[str, ...], socket: str, read: ReadFile
 ) -> dict[str, bytes]:
     """The new content of each file that must change."""
     endpoint = f"unix://{socket}"

@@ -39,10 +39,15 @@ def read(settings: Settings, pod: str) -> History | None:
     return atomicfile.read_if_sound(_path(settings, pod), History)
 
 
+def of(settings: Settings, pod: Pod) -> tuple[HistoryEntry, ...]:
+    """Without that of an earlier pod of the same name."""
+    found = read(settings, str(pod))
+    return found.entries if found and found.uid == pod.uid else ()
+
+
 def add(settings: Settings, pod: Pod, entry: HistoryEntry) -> bool:
     """False if it is there already."""
-    path, before = _path(settings, str(pod)), read(settings, str(pod))
-    earlier = before.entries if before and before.uid == pod.uid else ()
+    path, earlier = _path(settings, str(pod)), of(settings, pod)
     if any((old.time, old.container) == (entry.time, entry.container) for old in earlier):
         return False
     if (event := entry.outcome.event) in RECURRING:
@@ -51,7 +56,7 @@ def add(settings: Settings, pod: Pod, entry: HistoryEntry) -> bool:
         earlier = tuple(old for old in earlier if (old.outcome.event, old.container) != same)
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     atomicfile.write(path, History(pod.uid, (*earlier, entry)[-MAX_ENTRIES:]))
-    if before is None and len(files := list(os.scandir(os.path.dirname(path)))) > MAX_PODS:
+    if not earlier and len(files := list(os.scandir(os.path.dirname(path)))) > MAX_PODS:
         for old in sorted(files, key=lambda file: file.stat().st_mtime)[: MAX_PODS // 10]:
             with suppress(FileNotFoundError):
                 os.unlink(old)

@@ -67,6 +67,8 @@ class SaveOrder(msgspec.Struct, frozen=True, kw_only=True):
     # For a save in place of a stop: when it must have ended, on the monotonic clock.
     deadline: float | None = None
     grace: float = 0
+    # For a periodic save: the seconds until the next.
+    period: float = 0
     # The id of the container's last save.
     earlier: str = ""
 

@@ -1,7 +1,10 @@
 """Read /proc for one process. The results are empty if the process has exited."""
 
+import mmap
 import os
+import re
 import signal
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,6 +12,9 @@ from warmpod.api.errors import quoted
 from warmpod.linux import atomicfile
 
 GONE = (FileNotFoundError, ProcessLookupError)
+# A page's flags.
+PRESENT, SWAPPED, OF_A_FILE, EXCLUSIVE = 0x80, 0x40, 0x20, 0x01
+_PAGES_AT_ONCE = 1 << 18
 
 
 class Mapping(NamedTuple):
@@ -96,6 +102,19 @@ def mappings(pid: int) -> list[Mapping]:
             start, end = (int(address, 16) for address in bounds.split("-"))
             found.append(Mapping(start, end, rights, int(offset, 16), "".join(path)))
     return found
+
+
+def page_runs(
+    pid: int, start: int, end: int, is_wanted: Callable[[int], bool]
+) -> Iterator[tuple[int, int]]:
+    """Ranges of pages. `is_wanted` gets a page's flags: the top byte of its entry in pagemap."""
+    marks, page = bytes(map(is_wanted, range(256))), mmap.PAGESIZE
+    with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+        for base in range(start, end, _PAGES_AT_ONCE * page):
+            count = min(_PAGES_AT_ONCE, (end - base) // page)
+            flags = os.pread(pagemap.fileno(), 8 * count, base // page * 8)[7::8]
+            for run in re.finditer(b"\1+", flags.translate(marks)):
+                yield base + run.start() * page, base + run.end() * page
 
 
 def descriptors(pid: int) -> dict[int, str]:

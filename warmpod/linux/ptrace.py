@@ -15,7 +15,7 @@ from warmpod.linux import parallel, processes, procfs, syscalls
 
 T = TypeVar("T")
 # Takes the number of a system call and its arguments. Raises OSError.
-SystemCall = Callable[..., int]
+CallInProcess = Callable[..., int]
 
 _CONT, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 7, 12, 13, 17, 24
 _SETOPTIONS, _SEIZE, _INTERRUPT = 0x4200, 0x4206, 0x4207
@@ -87,7 +87,7 @@ class Hold:
         return start, start + size
 
     @contextmanager
-    def calling(self, pid: int) -> Iterator[SystemCall]:
+    def calling(self, pid: int) -> Iterator[CallInProcess]:
         """Have one of the process's threads make system calls."""
         caller = self._do(lambda: _Caller(self._caller(pid), _syscall_instruction(pid)))
         try:

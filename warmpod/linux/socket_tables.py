@@ -2,13 +2,14 @@
 
 import ipaddress
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from warmpod.linux import atomicfile
 
 IpAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+Endpoint = tuple[IpAddress, int]
 
 # A UDP socket without a peer is in the state CLOSE.
 ESTABLISHED, SYN_SENT, CLOSE, CLOSE_WAIT, LISTEN = 1, 2, 7, 8, 10
@@ -27,8 +28,7 @@ class SocketRow(NamedTuple):
     @property
     def far_address(self) -> IpAddress:
         words = self.far_words
-        numbers = [int(words[at : at + 8], 16) for at in range(0, len(words), 8)]
-        return plain(ipaddress.ip_address(struct.pack(f"{len(numbers)}I", *numbers)))
+        return address_of([int(words[at : at + 8], 16) for at in range(0, len(words), 8)])
 
 
 def rows(pid: int, protocol: str) -> Iterator[SocketRow]:
@@ -39,6 +39,11 @@ def rows(pid: int, protocol: str) -> Iterator[SocketRow]:
                 _, near, far, state, queues, _, _, _, _, inode, *_ = line.split()
                 ports = int(near[-4:], 16), int(far[-4:], 16)
                 yield SocketRow(*ports, int(state, 16), int(queues[-8:], 16), int(inode), far[:-5])
+
+
+def address_of(words: Sequence[int]) -> IpAddress:
+    """From the 32-bit words in which the kernel keeps it."""
+    return plain(ipaddress.ip_address(struct.pack(f"{len(words)}I", *words)))
 
 
 def plain(address: IpAddress) -> IpAddress:

@@ -12,7 +12,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from warmpod.linux import syscalls
-from warmpod.linux.ptrace import SystemCall
+from warmpod.linux.ptrace import CallInProcess
 
 DEVICE = "/dev/userfaultfd"
 
@@ -50,7 +50,7 @@ class Message(NamedTuple):
     third: int
 
 
-def create(pid: int, call: SystemCall) -> int:
+def create(pid: int, call: CallInProcess) -> int:
     """A userfaultfd for a held process, which is left with no descriptor of it.
 
     The kernel ties one to the memory of whoever makes it, and a container may not make the kind
@@ -68,7 +68,7 @@ def create(pid: int, call: SystemCall) -> int:
     return ours
 
 
-def _lend_device(pid: int, call: SystemCall, page: int, undo: ExitStack) -> int:
+def _lend_device(pid: int, call: CallInProcess, page: int, undo: ExitStack) -> int:
     """Returns the process's descriptor of the device. `page` is scratch memory in that process."""
     memory = undo.enter_context(syscalls.closing(os.open(f"/proc/{pid}/mem", os.O_RDWR)))
     call(_SOCKETPAIR, socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_CLOEXEC, 0, page)

@@ -23,7 +23,7 @@ _EMPTY: tuple[object, ...] = ({}, [], None, "")
 # These can be equal in two answers, and differ in the next.
 _DATE_OR_TIME = re.compile(r"\b\d{4}-\d\d-\d\d|(?<![\d:])\d\d:\d\d(?![\d:])")
 
-Path = tuple[str | int, ...]
+JsonPath = tuple[str | int, ...]
 
 
 class Answers(msgspec.Struct, frozen=True):
@@ -52,7 +52,7 @@ class _Absent(Enum):
 
 
 class _Field(NamedTuple):
-    path: Path
+    path: JsonPath
     first: Any
     second: Any
     later: Any
@@ -180,7 +180,7 @@ def _shown(value: Any) -> str:
     return printable(json.dumps(value, ensure_ascii=False), _MAX_SHOWN)
 
 
-def _name(path: Path) -> str:
+def _name(path: JsonPath) -> str:
     parts = (f"[{part}]" if isinstance(part, int) else f".{part[:_MAX_SHOWN]}" for part in path)
     return printable("".join(parts).removeprefix("."), 2 * _MAX_SHOWN) or "the answer"
 

@@ -153,12 +153,12 @@ class TransferClient:
             self._worker.kill()
             self._worker = None
 
-    async def ask(self, order: TransferRequest) -> TransferReply:
-        """Run a request that a pod waits for, within store.timeout. Raises SnapshotError."""
+    async def ask(self, order: TransferRequest, seconds: float = 0) -> TransferReply:
+        """Run a request within `seconds`, or else store.timeout. Raises SnapshotError."""
         limit, slow = _START_WAIT, "the transfer worker did not start"
         try:
             await asyncio.wait_for(self._start(), limit)
-            limit, slow = self._settings.store.timeout, "the store did not answer"
+            limit, slow = seconds or self._settings.store.timeout, "the store did not answer"
             return await asyncio.wait_for(self.run(order), limit)
         except asyncio.TimeoutError:
             self.close()

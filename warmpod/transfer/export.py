@@ -27,7 +27,7 @@ from warmpod.transfer import artifact, blobs, crypto, push
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends.interface import MAX_RECORD, Blob, FileRange, Readable, read_up_to
 from warmpod.transfer.crypto import EncryptionKey, EncryptionKeys
-from warmpod.transfer.resumable import Progress
+from warmpod.transfer.resumable import OnProgress
 
 MAX_ENTRIES = 100_000
 _DESCRIPTOR = "warmpod/label.json"
@@ -49,7 +49,7 @@ _OTHER_ARCHIVES = {
 
 
 def write(
-    found: Snapshot, path: str, key: EncryptionKey, encrypt: bool, progress: Progress
+    found: Snapshot, path: str, key: EncryptionKey, encrypt: bool, progress: OnProgress
 ) -> Artifact:
     """The file appears whole or not at all."""
     with push.checked(found):
@@ -94,7 +94,7 @@ def _describe(tar: tarfile.TarFile, found: Snapshot, packed: Artifact) -> None:
 
 
 def _add_blobs(
-    tar: tarfile.TarFile, found: Snapshot, packed: Artifact, progress: Progress
+    tar: tarfile.TarFile, found: Snapshot, packed: Artifact, progress: OnProgress
 ) -> list[str]:
     files, done, digests = blobs.BlobFiles.of(found.layout, packed.manifest), 0, []
 

@@ -10,11 +10,11 @@ from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
 from warmpod.transfer.backends.interface import BlobSource
 from warmpod.transfer.crypto import EncryptionKey
-from warmpod.transfer.resumable import Progress
+from warmpod.transfer.resumable import OnProgress
 
 
 def publish(
-    settings: Settings, found: Snapshot, image: ImageRef, key: EncryptionKey, progress: Progress
+    settings: Settings, found: Snapshot, image: ImageRef, key: EncryptionKey, progress: OnProgress
 ) -> Artifact:
     remote = connect.to(image.address, settings)
     return push.run(settings, remote, image.version, found, lambda a: a.protected(key), progress)

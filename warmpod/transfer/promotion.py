@@ -25,7 +25,7 @@ from warmpod.transfer import artifact, crypto, images, pull, push, signing
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends import connect
 from warmpod.transfer.backends.interface import BlobSource
-from warmpod.transfer.resumable import Progress
+from warmpod.transfer.resumable import OnProgress
 from warmpod.transfer.shared import SharedStore
 
 replace = msgspec.structs.replace
@@ -85,7 +85,11 @@ def needs(source: Source, namespace: str) -> Needs:
 
 
 def accept(
-    settings: Settings, source: Source, namespace: str, target: PromotionTarget, progress: Progress
+    settings: Settings,
+    source: Source,
+    namespace: str,
+    target: PromotionTarget,
+    progress: OnProgress,
 ) -> Snapshot:
     """Store the snapshot as one of that namespace, on this node and in the shared store."""
     manifest = _rekeyed(settings, source, namespace, target)
@@ -110,7 +114,7 @@ def send(
     namespace: str,
     image: ImageRef,
     recipient: str,
-    progress: Progress,
+    progress: OnProgress,
 ) -> Artifact:
     """Without a recipient, it is signed and not encrypted."""
     if not isinstance(found := source.place, Snapshot):

@@ -20,20 +20,20 @@ from warmpod.transfer import blobs, pieces, resumable
 from warmpod.transfer.artifact import Artifact
 from warmpod.transfer.backends.interface import FETCH_THREADS, BlobSource, RangeSource
 from warmpod.transfer.pieces import Piece
-from warmpod.transfer.resumable import INCOMING, LOG, Progress
+from warmpod.transfer.resumable import INCOMING, LOG, OnProgress
 
 # Called once a restore can begin, with where the snapshot will be and where it is meanwhile.
-Usable = Callable[[str, str], None]
+OnUsable = Callable[[str, str], None]
 
 
 def run(
     settings: Settings,
     source: BlobSource,
     artifact: Artifact,
-    progress: Progress,
+    progress: OnProgress,
     image: str = "",
     manual: bool = False,
-    usable: Usable | None = None,
+    usable: OnUsable | None = None,
 ) -> Snapshot:
     """`image` is the image reference to record, if the artifact came from one.
 
@@ -114,7 +114,7 @@ class _Fetch:
         self._awaited = [extent for name, extent in extents.items() if not ondisk.is_pack(name)]
         self._packs: list[str] | None = None
 
-    def run(self, progress: Progress) -> None:
+    def run(self, progress: OnProgress) -> None:
         artifact = self._artifact
         self._note(*self._log.lines)
         has_ranges = isinstance(self._source, RangeSource)

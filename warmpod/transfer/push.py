@@ -22,7 +22,7 @@ from warmpod.store.local import Store
 from warmpod.transfer import artifact, blobs, resumable
 from warmpod.transfer.artifact import Artifact, Descriptor
 from warmpod.transfer.backends.interface import THREADS, Blob, Remote
-from warmpod.transfer.resumable import Log, Progress
+from warmpod.transfer.resumable import Log, OnProgress
 
 # An upload with no descriptor after a day counts as abandoned, so it may resume only well before.
 ABANDONED_AFTER = 86400
@@ -55,7 +55,7 @@ def run(
     name: str,
     found: Snapshot,
     protect: Callable[[Artifact], bytes],
-    progress: Progress,
+    progress: OnProgress,
     announce: Callable[[Descriptor], None] = lambda _: None,
 ) -> Artifact:
     """`protect` gives the record that is stored. `announce` is called before any blob is sent."""

@@ -23,7 +23,7 @@ from warmpod.transfer.blobs import Advance
 T = TypeVar("T")
 
 # Called from any thread, with the bytes done and the total.
-Progress = Callable[[int, int], None]
+OnProgress = Callable[[int, int], None]
 
 # The folders of unfinished fetches and uploads. A fetch has a folder ID and a log ID.log.
 INCOMING, OUTGOING, LOG = incoming.FOLDER, "outgoing", incoming.LOG
@@ -95,7 +95,7 @@ def run(
     parts: Iterable[T],
     done: int,
     total: int,
-    progress: Progress,
+    progress: OnProgress,
     threads: int = 0,
 ) -> None:
     """Move the parts in parallel. A part that fails after its retries cancels the others."""

@@ -22,7 +22,7 @@ from warmpod.transfer import artifact, blobs, crypto, push, resumable
 from warmpod.transfer.artifact import Descriptor
 from warmpod.transfer.backends.folder import FolderStore
 from warmpod.transfer.backends.interface import Blob
-from warmpod.transfer.resumable import Progress
+from warmpod.transfer.resumable import OnProgress
 from warmpod.transfer.shared import SharedStore
 
 _POLL = 0.02
@@ -37,7 +37,7 @@ def ledgers(settings: Settings) -> SharedStore:
 
 
 def send(
-    settings: Settings, namespace: str, staged: str, earlier_id: str, progress: Progress
+    settings: Settings, namespace: str, staged: str, earlier_id: str, progress: OnProgress
 ) -> int:
     """`staged` is the directory that the capture is filling. Returns the bytes that were sent."""
     shared = SharedStore(settings)

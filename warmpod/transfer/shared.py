@@ -32,7 +32,7 @@ from warmpod.transfer.artifact import Artifact, Descriptor
 from warmpod.transfer.backends import connect
 from warmpod.transfer.backends.interface import THREADS, Remote
 from warmpod.transfer.refs import Ref
-from warmpod.transfer.resumable import Progress
+from warmpod.transfer.resumable import OnProgress
 
 T = TypeVar("T")
 
@@ -105,9 +105,9 @@ class SharedStore:
     def fetch(
         self,
         found: Artifact,
-        progress: Progress,
+        progress: OnProgress,
         manual: bool = False,
-        usable: pull.Usable | None = None,
+        usable: pull.OnUsable | None = None,
     ) -> Snapshot:
         try:
             return pull.run(
@@ -121,7 +121,7 @@ class SharedStore:
                 raise SnapshotError(Reason.NO_SNAPSHOT, detail) from None
             raise
 
-    def publish(self, found: Snapshot, progress: Progress) -> Artifact:
+    def publish(self, found: Snapshot, progress: OnProgress) -> Artifact:
         """Upload a snapshot. Blobs that it supersedes stay for a day, for nodes that read them."""
         earlier = _if_valid(self.descriptor, found.id)
         name, protect = _DESCRIPTOR + found.id, partial(Artifact.protected, key=self.keys[0])

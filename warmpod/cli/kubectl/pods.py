@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from warmpod.api.annotations import CONDITION, PREFIX
+from warmpod.api.annotations import CONDITION, PREFIX, are_present
 from warmpod.api.errors import WarmpodError, printable, quoted
 from warmpod.cli import output
 from warmpod.cli.commands import Commands, add_scope
@@ -92,7 +92,7 @@ def _selector(workload: Json) -> str:
 
 
 def _is_annotated(pod: Json) -> bool:
-    return any(key.startswith(PREFIX) for key in pod["metadata"].get("annotations", {}))
+    return are_present(pod["metadata"].get("annotations", {}))
 
 
 def explain(client: Client, arguments: argparse.Namespace) -> None:

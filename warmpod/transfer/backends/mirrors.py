@@ -1,7 +1,6 @@
 """The mirrors and the proxy through which containerd reaches a registry."""
 
 import glob
-import itertools
 import logging
 import os
 import socket
@@ -14,7 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from warmpod.api import toml
-from warmpod.linux import atomicfile
+from warmpod.linux import atomicfile, command_line
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +68,10 @@ def proxies(pid: int) -> dict[str, str]:
 
 
 def config_of(pid: int, socket_path: str) -> str:
-    words = [part for word in _words(pid, "cmdline") for part in word.split("=", 1)]
-    for flag, value in itertools.pairwise(words):
-        if flag in ("--config", "-config", "-c", "--c"):
-            return value
+    # containerd may not be running, or not be visible from here.
+    with suppress(OSError):
+        if path := command_line.of(pid).path("--config", "-config", "-c", "--c"):
+            return path
     is_rancher = socket_path.startswith(_RANCHER_SOCKETS)
     return min(glob.glob(_RANCHER_CONFIGS) if is_rancher else (), default=_USUAL_CONFIG)
 
