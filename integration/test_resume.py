@@ -160,6 +160,17 @@ def test_crash_and_failed_probe_start_afresh_in_spite_of_a_periodic_save(namespa
 
 
 @slow
+def test_periodic_save_is_skipped_if_it_would_make_a_sleep_endless(namespace):
+    template = stepper(every="2s", grace=1)
+    nap = "python3 -c 'import ctypes; ctypes.CDLL(None).poll(None, 0, 600000)'"
+    template["spec"]["containers"][0]["command"][:0] = "sh", "-c", f'{nap} & exec "$@"', "sh"
+
+    pod = bare(namespace, template).ready()
+
+    assert "set a longer warmpod.io/save-every" in pod.event("NotSaved")["message"]
+
+
+@slow
 def test_job_that_is_made_again_is_a_new_job(namespace, s3):
     resuming.job(namespace, stepper(every="2s"))
     before = (first := next_pod(namespace).ready()).get("/state")

@@ -40,6 +40,8 @@ def test_request_wakes_it_on_a_new_connection_or_an_old_one_and_keeps_its_addres
         asleep(pod)
         with Client(address) as new:
             assert new.get(f"/client?body={len(body)}", body) == new.address
+    # So much traffic closes the tap for a time.
+    asleep(pod)
 
     assert (pod.get("/birth"), pod.restarts, pod.container()["ready"]) == (birth, 0, True)
     assert "Cause: traffic on port 8000." in pod.event("Awake")["message"]
@@ -347,6 +349,26 @@ def test_model_gets_its_turn_although_the_others_are_never_idle(namespace, drive
         list(pool.map(keep_busy, busy * 4))
 
     assert waiting.result() == right[last]
+
+
+@pytest.mark.slow
+def test_model_that_fails_to_give_way_goes_on_serving(namespace, driver_faults):
+    waiter, *others = sleeping.sharing_a_gpu(namespace, 3)
+    right = [column(pod, "bytes") for pod in others]
+    (driver_faults / "lock-fails").touch()
+
+    def has_failed(pod):
+        return any(event["reason"] == "NotAsleep" for event in pod.events())
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(column, waiter, "bytes")
+        cluster.wait_for(lambda: any(map(has_failed, others)), others[0].story)
+
+        assert [column(pod, "bytes") for pod in others] == right
+        (driver_faults / "lock-fails").unlink()
+        put_to_sleep(others[0])
+        assert waiting.result()
+    assert [pod.restarts for pod in (waiter, *others)] == [0] * 3
 
 
 def test_probes_pass_during_a_slow_wake_and_a_failed_wake_restarts_it(namespace, driver_faults):

@@ -254,3 +254,12 @@ def test_failure_threshold_that_is_no_number_is_named(value):
     status, _, complaint = check(f"{DEPLOYMENT}            failureThreshold: {value}\n")
 
     assert status and "failureThreshold" in complaint and "Traceback" not in complaint
+
+
+@pytest.mark.parametrize("line", ["Parallelism: 4", "parallelism: one", "parallelism: '2'"])
+def test_parallelism_that_kubernetes_would_refuse_is_named(line):
+    job = DEPLOYMENT.replace("apps/v1", "batch/v1").replace("Deployment", "Job")
+
+    status, _, complaint = check(f"{job}  {line}\n")
+
+    assert status == 2 and "arallelism must be" in complaint

@@ -11,7 +11,7 @@ from warmpod.api.settings import Settings
 from warmpod.cri_proxy.planning import choice
 from warmpod.lifecycle.plan import ColdPlan, Container, Fingerprint, Owner, Pod, RestorePlan
 from warmpod.linux import atomicfile
-from warmpod.snapshot.manifest import Fetched, Leeway
+from warmpod.snapshot.manifest import Fetched, Tolerances
 from warmpod.snapshot.ondisk import Arrival, Snapshot
 from warmpod.store import local as stores
 
@@ -171,15 +171,15 @@ def test_image_means_the_snapshot_that_its_tag_last_led_to(store, publish):
 @pytest.mark.parametrize(
     ("leeway", "fields", "fits"),
     [
-        (Leeway(memory_limit=True), {"memory limit": "200"}, True),
-        (Leeway(memory_limit=True), {"memory limit": "null"}, True),
-        (Leeway(memory_limit=True), {"memory limit": "99"}, False),
-        (Leeway(), {"memory limit": "200"}, False),
-        (Leeway(unlisted=("/keys",)), {"file /keys/new": "x"}, True),
-        (Leeway(unlisted=("/keys",), misses="a/new"), {"file /keys/new": "x"}, False),
-        (Leeway(unlisted=("/keys",)), {"file /keys/old": "y"}, False),
-        (Leeway(unlisted=("/keys",)), {"file /keys2/new": "x"}, False),
-        (Leeway(), {"security oomScoreAdj": "1000"}, True),
+        (Tolerances(memory_limit=True), {"memory limit": "200"}, True),
+        (Tolerances(memory_limit=True), {"memory limit": "null"}, True),
+        (Tolerances(memory_limit=True), {"memory limit": "99"}, False),
+        (Tolerances(), {"memory limit": "200"}, False),
+        (Tolerances(unlisted=("/keys",)), {"file /keys/new": "x"}, True),
+        (Tolerances(unlisted=("/keys",), misses="a/new"), {"file /keys/new": "x"}, False),
+        (Tolerances(unlisted=("/keys",)), {"file /keys/old": "y"}, False),
+        (Tolerances(unlisted=("/keys",)), {"file /keys2/new": "x"}, False),
+        (Tolerances(), {"security oomScoreAdj": "1000"}, True),
     ],
 )
 def test_snapshot_fits_a_pod_that_differs_only_in_what_it_never_read(publish, leeway, fields, fits):

@@ -7,7 +7,7 @@ import pytest
 from warmpod.cri_proxy.planning import namespace_bindings
 from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.kube import facts
-from warmpod.snapshot.manifest import Ties
+from warmpod.snapshot.manifest import NamespaceBindings
 
 USES = {
     "env": {
@@ -29,7 +29,7 @@ def test_secret_that_has_changed_since_the_start_is_found(tmp_path, use, held, c
     mounted = [SimpleNamespace(destination=to, source=str(path)) for to, path in mounts.items()]
     plan = SimpleNamespace(
         container=SimpleNamespace(name="main", volumes=mounted),
-        capture=SimpleNamespace(ties=Ties(secrets={"hub/key": facts.digest(b"new")})),
+        capture=SimpleNamespace(ties=NamespaceBindings(secrets={"hub/key": facts.digest(b"new")})),
     )
 
     assert (

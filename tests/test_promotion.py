@@ -14,7 +14,7 @@ from warmpod.api import address
 from warmpod.api.errors import WarmpodError
 from warmpod.kube import facts
 from warmpod.snapshot import tolerances
-from warmpod.snapshot.manifest import Ties
+from warmpod.snapshot.manifest import NamespaceBindings
 from warmpod.store.local import Store
 from warmpod.transfer import crypto, images, promotion, signing
 from warmpod.transfer.backends import connect
@@ -34,7 +34,9 @@ class Clusters:
             nodes(top / name)[0].changed(kubernetes_kubeconfig="") for name in ("ci", "prod")
         )
         self.prod = prod.changed(security_trusted_keys=[public(self.ci)])
-        ties = Ties(secrets=self.api.digests("prod", token=b"abc"), unread=(NAMESPACE_FILE,))
+        ties = NamespaceBindings(
+            secrets=self.api.digests("prod", token=b"abc"), unread=(NAMESPACE_FILE,)
+        )
         self.original = capture(self.ci, 300, "staging", ties=ties)
 
     def send(self, recipient=None, namespace="prod"):

@@ -5,7 +5,7 @@ import pytest
 from tests.cluster_of_two import capture, nodes, unwatched
 from tests.fake_api import FakeApi
 from warmpod.kube.api import ApiError
-from warmpod.snapshot.manifest import Ties
+from warmpod.snapshot.manifest import NamespaceBindings
 from warmpod.store import local, retention
 from warmpod.store.gc import Why
 from warmpod.store.local import Store
@@ -20,7 +20,9 @@ def node(tmp_path):
 
 
 def made(node, namespace="prod", image="llm:1", cluster="cluster", **ties):
-    return capture(node, 10, namespace, image, ties=Ties(cluster, **ties) if cluster else None)
+    return capture(
+        node, 10, namespace, image, ties=NamespaceBindings(cluster, **ties) if cluster else None
+    )
 
 
 def removed(node, api):

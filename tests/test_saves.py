@@ -169,6 +169,15 @@ def lineage_of(name, kind="", owner="uid", index=None, settings=Settings()):  # 
     return lineage.of(settings, CreateRecord(pod=Pod("prod", name, "u"), name="main"), request, pod)
 
 
+@pytest.mark.parametrize(("probe", "is_refused"), [("liveness", True), ("readiness", False)])
+def test_static_pod_is_refused_if_a_probe_can_stop_it(probe, is_refused):
+    metadata = {"annotations": {"kubernetes.io/config.mirror": "u"}}
+    container = {"name": "main", f"{probe}Probe": {"tcpSocket": {"port": 80}}}
+    pod = PodSpec({"metadata": metadata, "spec": {"containers": [container]}})
+
+    assert ("static pod" in lineage.obstacle(pod, "main", "")) == is_refused
+
+
 def test_lineage_is_that_of_a_member_an_index_or_a_name_under_one_owner():
     assert lineage_of("a-x", "Job", index="0") == lineage_of("a-y", "Job", index="0")
     different = [

@@ -2,9 +2,11 @@
 
 import mmap
 import random
+import subprocess
 
 import pytest
 
+from warmpod.linux import ptrace
 from warmpod.shim.sleep import pages
 from warmpod.shim.sleep.extents import Extent, Extents
 from warmpod.snapshot.memory_map import MAX_STEP, Block
@@ -79,3 +81,15 @@ def test_groups_cover_every_byte_once_and_fit_a_block():
         MAX_STEP,
         PAGE,
     ]
+
+
+def test_call_that_fails_inside_a_held_process_is_an_error():
+    madvise, unaligned = 28, 1
+    with subprocess.Popen(["sleep", "600"]) as child:
+        try:
+            with ptrace.Hold(child.pid) as hold, hold.calling(child.pid) as call:
+                with pytest.raises(OSError, match="Invalid argument"):
+                    call(madvise, unaligned, 4096, 4)
+                assert call(39) == child.pid
+        finally:
+            child.kill()

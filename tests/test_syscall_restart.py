@@ -108,8 +108,6 @@ def test_wait_for_a_lock_that_was_never_seen_is_no_obstacle():
 )
 def test_periodic_saves_never_make_a_sleep_endless(number, call, begins_anew):
     with waiting(number, call) as pid:
-        calls = syscall_restart.look([pid])
-
-        syscall_restart.require_end_between_dumps(calls, 8000)
+        syscall_restart.require_end_within([pid], 8000)
         with pytest.raises(SnapshotError, match="anew") if begins_anew else nullcontext():
-            syscall_restart.require_end_between_dumps(calls, 300)
+            syscall_restart.require_end_within([pid], 300)

@@ -16,7 +16,17 @@ import msgspec
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Outcome, Reason
 from warmpod.api.settings import Settings
-from warmpod.kube.api import PATIENCE, STRATEGIC, TIMEOUT, Api, ApiError, Json, path_of, seconds_of
+from warmpod.kube.api import (
+    MIRROR_OF,
+    PATIENCE,
+    STRATEGIC,
+    TIMEOUT,
+    Api,
+    ApiError,
+    Json,
+    path_of,
+    seconds_of,
+)
 from warmpod.lifecycle.plan import Owner, Pod
 
 T = TypeVar("T")
@@ -153,7 +163,7 @@ class Kube:
 def _is_same(found: Json, pod: Pod) -> bool:
     """A static pod's mirror has a uid of its own."""
     metadata = found["metadata"]
-    mirrored = metadata.get("annotations", {}).get("kubernetes.io/config.mirror")
+    mirrored = metadata.get("annotations", {}).get(MIRROR_OF)
     return pod.uid in (metadata["uid"], mirrored)
 
 

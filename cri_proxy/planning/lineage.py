@@ -27,6 +27,11 @@ def obstacle(pod: PodSpec, name: str, kind: str) -> str:
             f"no pod of a {printable(kind)} takes the place of a particular other one, so"
             f" {PREFIX}resume needs a StatefulSet, a Job or a bare pod"
         )
+    if pod.is_static and any(each.field != "readinessProbe" for each in pod.schedules(name)):
+        return (
+            "the API server does not show whether a static pod is stopped for a failed probe;"
+            " remove its liveness and startup probes"
+        )
     if "httpGet" in _pre_stop(pod, name):
         return (
             "its HTTP preStop hook would begin the program's shutdown before a save could be"

@@ -12,7 +12,7 @@ from warmpod.kube import facts
 from warmpod.kube.api import ApiError, Json
 from warmpod.lifecycle.plan import CaptureOptions, CapturePlan
 from warmpod.linux import atomicfile
-from warmpod.snapshot.manifest import Ties
+from warmpod.snapshot.manifest import NamespaceBindings
 from warmpod.snapshot.volumes import is_ignored
 
 _NAMESPACE, _AUTHORITY, _RESOLVER = "metadata.namespace", "kube-root-ca.crt", "/etc/resolv.conf"
@@ -53,7 +53,7 @@ def noted(get: facts.Get, plan: CapturePlan, pod: PodSpec) -> CaptureOptions:
     return msgspec.structs.replace(
         plan.capture,
         labels=pod.labels,
-        ties=Ties(cluster, uid, secrets, namespace=tuple(variables)),
+        ties=NamespaceBindings(cluster, uid, secrets, namespace=tuple(variables)),
         namespace_files=tuple(path for path in naming if not is_ignored(path, plan.ignore_paths)),
         cluster_files=tuple(authority),
         service_env=environment.service_addresses(container.identity),

@@ -177,7 +177,7 @@ class Planner:
     ) -> PlannedCapture:
         """The save has the fingerprint that the container started with. Raises SnapshotError."""
         info, plan, _ = await self._of_running(folder, record)
-        plan = await self.inspector.pods.with_ties(describe.for_save(plan, order), info.pod)
+        plan = await self.inspector.pods.with_bindings(describe.for_save(plan, order), info.pod)
         return PlannedCapture(plan, info, Claim(plan, lambda _: None))
 
     async def on_demand(self, folder: StateDir, record: CreateRecord, name: str) -> PlannedCapture:
@@ -187,7 +187,7 @@ class Planner:
             detail = "a ConfigMap or Secret has changed since the container started; use a new pod"
             raise SnapshotError(Reason.RESTARTED, detail)
         plan = replace(plan, on_demand=name, accept=(*plan.accept, *hazards.OF_A_SERVING_POD))
-        plan = await self.inspector.pods.with_ties(plan, info.pod)
+        plan = await self.inspector.pods.with_bindings(plan, info.pod)
         if info.pod and (
             secret := namespace_bindings.changed_secret(plan, info.pod, info.variables)
         ):
@@ -397,7 +397,7 @@ class Planner:
         self._require_clean_start(info, plan.container)
         await asyncio.to_thread(self.catalog.require_capture_due, plan)
         plan = await asyncio.to_thread(self.catalog.without_failed_loader, plan)
-        plan = await self.inspector.pods.with_ties(plan, info.pod)
+        plan = await self.inspector.pods.with_bindings(plan, info.pod)
         return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=with_lease))
 
     def _require_clean_start(self, info: ContainerInfo, container: Container) -> None:

@@ -69,7 +69,7 @@ class Pods:
             raise SnapshotError(Reason.POD_UNKNOWN, "the API server did not say whose pod this is")
         return Owner()
 
-    async def with_ties(self, plan: CapturePlan, spec: PodSpec | None) -> CapturePlan:
+    async def with_bindings(self, plan: CapturePlan, spec: PodSpec | None) -> CapturePlan:
         """A snapshot without them cannot be promoted, and is otherwise as good."""
         if spec:
             with suppress(SnapshotError):

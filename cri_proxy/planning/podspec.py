@@ -11,7 +11,7 @@ from warmpod.api.events import Reason
 from warmpod.api.probes import Probe, Protocol, Schedule
 from warmpod.api.spelling import nearest
 from warmpod.kube import facts
-from warmpod.kube.api import Json, seconds_of
+from warmpod.kube.api import MIRROR_OF, Json, seconds_of
 from warmpod.lifecycle.plan import LivenessProbes, Owner, Sleep
 
 # The probes whose failure gets a container killed.
@@ -81,6 +81,10 @@ class PodSpec:
             or with_gpu
             or [default if default in self.names else min(self.names, key=_MESHES.__contains__)]
         )
+
+    @property
+    def is_static(self) -> bool:
+        return MIRROR_OF in self.annotations
 
     @property
     def controller_reference(self) -> Json:

@@ -11,7 +11,7 @@ import grpc
 from msgspec.structs import replace
 
 from warmpod.api import annotations
-from warmpod.api.errors import SnapshotError, as_snapshot_error
+from warmpod.api.errors import SnapshotError, as_snapshot_error, printable
 from warmpod.api.events import Event, Reason
 from warmpod.api.probes import Protocol
 from warmpod.api.settings import Settings
@@ -112,18 +112,28 @@ class Interceptor:
                 tasks.spawn("reading ahead", self.read_ahead.for_pod(pod, wanted))
             if planner.pulls.can_serve(wanted):
                 tasks.spawn("fetching ahead", planner.pulls.for_pod(pod, wanted))
-            status, asked = await self.services.containerd.status(), request.runtime_handler
-            # It looks at the wrapper, whose disk may hang.
-            routing = asyncio.to_thread(handlers.routed, asked, status, self.settings)
-            request.runtime_handler = await asyncio.wait_for(routing, _DISK_WAIT)
-        except Exception as error:
-            is_outage = isinstance(error, grpc.aio.AioRpcError) and containerd.is_down(error)
-            if not is_outage:
-                self.services.reporter.report(pod, "", as_snapshot_error(error).outcome(Event.MISS))
-            if not isinstance(error, SnapshotError):
-                raise
+            request.runtime_handler = await self._handler_for(request.runtime_handler)
+        except SnapshotError as failure:
+            self.services.reporter.report(pod, "", failure.outcome(Event.MISS))
             return data
         return request.SerializeToString()
+
+    async def _handler_for(self, asked: str) -> str:
+        """Raises SnapshotError, or containerd's own error if it is down."""
+        try:
+            status = await self.services.containerd.status()
+            # It looks at the wrapper, whose disk may hang.
+            routing = asyncio.to_thread(handlers.routed, asked, status, self.settings)
+            return await asyncio.wait_for(routing, _DISK_WAIT)
+        except grpc.aio.AioRpcError as error:
+            if containerd.is_down(error):
+                raise
+            detail = f"containerd did not give its status: {printable(error.details() or '')}"
+        except asyncio.TimeoutError:
+            detail = f"the disk of {self.settings.state_dir} did not answer within {_DISK_WAIT} s"
+        except OSError as error:
+            detail = f"the runtime wrapper cannot be read: {printable(str(error))}"
+        raise SnapshotError(Reason.NODE_NOT_SET_UP, detail)
 
     async def _refuse(
         self, pod: Pod, wanted: annotations.Annotations, found: list[Blocker], obstacle: str

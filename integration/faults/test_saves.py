@@ -67,11 +67,11 @@ class Mover:
 
 
 @contextmanager
-def struck(fault, workers):
+def struck(fault, workers, may_have_ended=False):
     if fault == "proxy":
         cluster.restart("warmpod", signal.SIGKILL)
     elif fault == "worker":
-        cluster.run("kill", "-KILL", *workers, check=False)
+        cluster.run("kill", "-KILL", *workers, check=not may_have_ended)
     else:
         cluster.run("mv", rig.SHARE, f"{rig.SHARE}.away")
     yield
@@ -139,7 +139,7 @@ def test_fault_at_a_seeded_moment(namespaces, seed):
     mover.delete()
     time.sleep(chance.uniform(0, 1.5))
 
-    with struck(FAULTS[seed % 3], cluster.workers(container, "capture")):
+    with struck(FAULTS[seed % 3], cluster.workers(container, "capture"), may_have_ended=True):
         pass
     mover.wait_until_gone()
     mover.replace()

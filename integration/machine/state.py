@@ -1,5 +1,7 @@
 """What an install may touch on the machine, for comparing before and after."""
 
+import re
+
 from integration import cluster
 
 PLACES = ("/etc/containerd", "/etc/systemd", "/etc/warmpod", "/etc/default", "/usr/local/sbin")
@@ -10,7 +12,8 @@ def files():
     """Each one's name, mode, owner and checksum."""
     script = 'find "$@" ! -type d -printf "%p %m %U\\n" -type f -exec md5sum {} +'
     listing = cluster.run("sh", "-c", script, "sh", *PLACES, *KUBELETS, check=False).stdout
-    assert KUBELETS[0] in listing
+    # Some of the places need not exist, so find's exit status says nothing.
+    assert re.search(rf"^[0-9a-f]{{32}}  {KUBELETS[0]}$", listing, re.MULTILINE)
     return sorted(listing.splitlines())
 
 

@@ -9,7 +9,7 @@ from warmpod.lifecycle.plan import CaptureOptions
 from warmpod.shim.fs.usage import FileUse
 from warmpod.snapshot.fingerprint import FILE
 from warmpod.snapshot.hazards import finding
-from warmpod.snapshot.manifest import Finding, Ties
+from warmpod.snapshot.manifest import Finding, NamespaceBindings
 
 _MAX_LISTED = 8
 REQUESTS = finding(
@@ -26,7 +26,9 @@ def _some(items: list[str]) -> str:
     return first_few(sorted(set(items)), _MAX_LISTED)
 
 
-def ties(capture: CaptureOptions, usages: list[FileUse] | None, variables: set[str]) -> Ties | None:
+def bindings(
+    capture: CaptureOptions, usages: list[FileUse] | None, variables: set[str]
+) -> NamespaceBindings | None:
     """`variables` are those that start-up read. Without `usages`, any file may have been read."""
     if capture.ties is None:
         return None

@@ -103,6 +103,8 @@ class Pause:
         GPU memory goes straight to the snapshot in `staged`.
         """
         uprobes.require_none(processes.tree(self._init))
+        if isinstance(self._plan, CapturePlan) and self._plan.save and self._plan.save.period:
+            syscall_restart.require_end_within(processes.tree(self._init), self._plan.save.period)
         # The survey may lock a process for a moment, which a recovery must know to undo.
         self._folder.owe(Undo.THAW)
         try:
@@ -179,8 +181,6 @@ class Pause:
     def dump(self, images: str, lock: int, timeout: float = 0) -> None:
         pids = processes.tree(self._init)
         calls = syscall_restart.look_when_frozen(pids, self._calls)
-        if isinstance(self._plan, CapturePlan) and self._plan.save and self._plan.save.period:
-            syscall_restart.require_end_between_dumps(calls, self._plan.save.period)
         below = submounts.for_dump(self._init, self._plan.container.volumes)
         criu.configure_dump(self._folder, self._image_folders(), *below)
         usual = allowing_for(cgroups.memory(self._init), self._plan.settings.capture.dump_timeout)

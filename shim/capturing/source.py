@@ -37,9 +37,9 @@ from warmpod.snapshot.manifest import (
     Fetched,
     Finding,
     GpuState,
-    Leeway,
     Manifest,
     Repairs,
+    Tolerances,
 )
 from warmpod.snapshot.ondisk import Layout, Snapshot
 
@@ -189,7 +189,9 @@ class SourceContainer:
             donor=container.pod.name,
             controller=container.controller,
             labels=capture.labels,
-            ties=audit.ties(capture, None if self._is_on_demand else self.files.usages, variables),
+            ties=audit.bindings(
+                capture, None if self._is_on_demand else self.files.usages, variables
+            ),
             image=capture.image,
             key=fingerprint.key,
             portable_key=fingerprint.portable_key,
@@ -217,7 +219,7 @@ class SourceContainer:
             oom_score=self._oom_score,
             scratch=self.files.scratch,
             repairs=repairs,
-            leeway=Leeway() if self._is_on_demand else self._leeway(),
+            leeway=Tolerances() if self._is_on_demand else self._leeway(),
             has_post_start=bool(container.post_start) and not self._hook_findings,
             audit=findings,
         )
@@ -247,10 +249,10 @@ class SourceContainer:
         is_running = procfs.is_alive(self._init) and not (state.undo or state.is_killed)
         return self.pause.has_left_gpu and is_running and not self._supervision.is_cancelled
 
-    def _leeway(self) -> Leeway:
+    def _leeway(self) -> Tolerances:
         unlisted = self.files.unlisted_config()
         misses = "/".join(sorted(self.files.misses or ())) if unlisted else ""
-        return Leeway(not self._survey.may_know_limit, unlisted, misses)
+        return Tolerances(not self._survey.may_know_limit, unlisted, misses)
 
     def _cold_start(self) -> float:
         """Waits it out, unless it is long past. 0 if it is not known."""

@@ -70,9 +70,9 @@ def look_when_frozen(pids: list[int], before: CallNumbers) -> CallNumbers:
     return found
 
 
-def require_end_between_dumps(calls: CallNumbers, period: float) -> None:
-    """Raises SnapshotError for a sleep that would begin anew again and again."""
-    for wait, number in calls.items():
+def require_end_within(pids: list[int], period: float) -> None:
+    """Raises SnapshotError for a sleep that would never end, with a dump in every `period`."""
+    for wait, number in look(pids).items():
         if (sleep := _sleep_of(number, wait)) and sleep.repeats >= period:
             detail = (
                 f"each save would make {procfs.named(wait.thread)} begin its sleep of"

@@ -33,6 +33,7 @@ TEMPLATE_PATHS = {
 }
 _BUILT_IN_GROUPS = ("", "apps", "batch")
 _TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "template", "annotations", "items")
+_JOB_FIELDS = ("parallelism", "completionMode")
 REFUSED = "Kubernetes would refuse that too."
 # JSON writes an emoji as two of these, which YAML lacks. No rule depends on such a character.
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
@@ -153,7 +154,7 @@ class _Search:
 
     def _require_spelling(self, node: yaml.Node | None) -> None:
         for name, (key, _) in self._fields(node).items():
-            if meant := misspelling(name, _TOP_FIELDS):
+            if meant := misspelling(name, _TOP_FIELDS + _JOB_FIELDS):
                 raise self._refused(key, f"{name} must be written {meant}")
 
     def _require_understood(self, node: yaml.Node) -> None:
@@ -232,11 +233,19 @@ class _Search:
             owner, "metadata", "generateName"
         )
         marks = {key: _line(pair[0]) for key, pair in outer.items()}
-        job = self._at(owner, "spec", "jobTemplate") or owner
-        is_parallel = self._text(job, "spec", "parallelism") not in ("", "~", "null", "0", "1")
-        is_indexed = self._text(job, "spec", "completionMode") == "Indexed"
         kind = self._text(owner, "kind")
-        return Template(kind, name, pod, lines, marks, is_parallel and not is_indexed)
+        is_parallel = kind in ("Job", "CronJob") and self._is_unindexed_parallel(owner)
+        return Template(kind, name, pod, lines, marks, is_parallel)
+
+    def _is_unindexed_parallel(self, owner: yaml.Node) -> bool:
+        job = self._at(owner, "spec", "jobTemplate") or owner
+        count = self._at(job, "spec", "parallelism")
+        if count is None or count.tag == f"{_TAG}null":
+            return False
+        if count.tag != f"{_TAG}int":
+            raise self._refused(count, "parallelism must be a whole number")
+        is_indexed = self._text(job, "spec", "completionMode") == "Indexed"
+        return count.value not in ("0", "1") and not is_indexed
 
     def _value(self, node: yaml.Node, path: YamlPath, lines: dict[YamlPath, int]) -> Any:
         lines.setdefault(path, _line(node))

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+# On the API server's copy of a static pod. It has the uid that the kubelet uses.
+MIRROR_OF = "kubernetes.io/config.mirror"
+
 KUBECONFIGS = (
     "/etc/kubernetes/kubelet.conf",
     "/var/lib/kubelet/kubeconfig",

@@ -11,7 +11,7 @@ from warmpod.api.events import Event, Outcome
 from warmpod.api.probes import Probe, Schedule
 from warmpod.api.settings import Settings
 from warmpod.snapshot.host import Gpu, GpuSharing, Host
-from warmpod.snapshot.manifest import Ties
+from warmpod.snapshot.manifest import NamespaceBindings
 from warmpod.snapshot.volumes import Volume
 
 FORMAT = 2
@@ -154,7 +154,7 @@ class CaptureOptions(msgspec.Struct, frozen=True, kw_only=True):
     packs_memory: bool = False
     labels: dict[str, str] = {}
     # As far as they are known before the start.
-    ties: Ties | None = None
+    ties: NamespaceBindings | None = None
     # These become ties if start-up reads them.
     namespace_files: tuple[str, ...] = ()
     cluster_files: tuple[str, ...] = ()

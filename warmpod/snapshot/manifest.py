@@ -135,7 +135,7 @@ class Repairs(msgspec.Struct, frozen=True):
     socket_owners: tuple[SocketOwner, ...] = ()
 
 
-class Leeway(msgspec.Struct, frozen=True, omit_defaults=True):
+class Tolerances(msgspec.Struct, frozen=True, omit_defaults=True):
     """What start-up never looked at, so that a restored pod may differ in it."""
 
     memory_limit: bool = False
@@ -143,11 +143,11 @@ class Leeway(msgspec.Struct, frozen=True, omit_defaults=True):
     unlisted: tuple[str, ...] = ()
     # The names that it looked for in vain, with slashes between them.
     misses: str = ""
-    # For a promoted snapshot: the fields that are in `Ties.unread`.
+    # For a promoted snapshot: the fields that are in `NamespaceBindings.unread`.
     unread: tuple[str, ...] = ()
 
 
-class Ties(msgspec.Struct, frozen=True, omit_defaults=True):
+class NamespaceBindings(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a snapshot holds of its namespace and cluster."""
 
     # The uids of the Service default/kubernetes and of the namespace. Empty if not known.
@@ -185,7 +185,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     controller: str | None = None
     labels: dict[str, str] = {}
     # None if they were not noted.
-    ties: Ties | None = None
+    ties: NamespaceBindings | None = None
     # NAMESPACE/ID of the snapshot that it is a copy of.
     promoted_from: str = ""
     image: str
@@ -226,7 +226,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # Destinations of the volumes whose changes are saved, in the order of their archives.
     scratch: tuple[str, ...] = ()
     repairs: Repairs = Repairs()
-    leeway: Leeway = Leeway()
+    leeway: Tolerances = Tolerances()
     # Whether it holds all that the postStart hook did, so that the hook is not run again.
     has_post_start: bool = False
     audit: tuple[Finding, ...] = ()

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 
 from warmpod.snapshot.fingerprint import FILE, MEMORY_LIMIT, OOM_SCORE, Key, portable_digest
-from warmpod.snapshot.manifest import Leeway, Manifest
+from warmpod.snapshot.manifest import Manifest, Tolerances
 
 
-def allows(leeway: Leeway, field: str, ours: Mapping[str, str], theirs: Mapping[str, str]) -> bool:
+def allows(
+    leeway: Tolerances, field: str, ours: Mapping[str, str], theirs: Mapping[str, str]
+) -> bool:
     """`theirs` is the snapshot's fingerprint, and `field` is one in which `ours` differs."""
     if field == OOM_SCORE:
         return field in ours and field in theirs

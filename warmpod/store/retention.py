@@ -12,7 +12,7 @@ from warmpod.api.settings import Settings
 from warmpod.kube import facts
 from warmpod.kube.api import Api, ApiError
 from warmpod.linux import atomicfile
-from warmpod.snapshot.manifest import Manifest, Save, Ties
+from warmpod.snapshot.manifest import Manifest, NamespaceBindings, Save
 from warmpod.snapshot.ondisk import Snapshot
 from warmpod.store.gc import Removal, Why
 from warmpod.store.local import Store
@@ -24,7 +24,7 @@ class Holding(msgspec.Struct, frozen=True):
     id: str
     namespace: str
     created: float = 0
-    ties: Ties = Ties()
+    ties: NamespaceBindings = NamespaceBindings()
     is_pinned: bool = False
     save: Save | None = None
 
@@ -33,7 +33,12 @@ def of(snapshot_id: str, namespace: str, manifest: Manifest | None, pinned: bool
     if manifest is None:
         return Holding(snapshot_id, namespace)
     return Holding(
-        snapshot_id, namespace, manifest.created, manifest.ties or Ties(), pinned, manifest.save
+        snapshot_id,
+        namespace,
+        manifest.created,
+        manifest.ties or NamespaceBindings(),
+        pinned,
+        manifest.save,
     )
 
 
@@ -65,7 +70,7 @@ class Judge:
                 found[holding.id] = why
         return found
 
-    def _why_unwanted(self, save: Save, ties: Ties) -> Why | None:
+    def _why_unwanted(self, save: Save, ties: NamespaceBindings) -> Why | None:
         if time.time() > save.expires:
             return Why.EXPIRED
         is_ours = ties.cluster == self.cluster

@@ -155,7 +155,7 @@ class TransferClient:
 
     async def ask(self, order: TransferRequest, seconds: float = 0) -> TransferReply:
         """Run a request within `seconds`, or else store.timeout. Raises SnapshotError."""
-        limit, slow = _START_WAIT, "the transfer worker did not start"
+        limit, slow = max(seconds, _START_WAIT), "the transfer worker did not start"
         try:
             await asyncio.wait_for(self._start(), limit)
             limit, slow = seconds or self._settings.store.timeout, "the store did not answer"

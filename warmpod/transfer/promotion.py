@@ -17,7 +17,7 @@ from warmpod.kube.api import Api, ApiError
 from warmpod.kube.objects import Needs, PromotionTarget
 from warmpod.linux import atomicfile
 from warmpod.snapshot import fingerprint, ondisk, tolerances
-from warmpod.snapshot.manifest import Manifest, Ties
+from warmpod.snapshot.manifest import Manifest, NamespaceBindings
 from warmpod.snapshot.ondisk import Arrival, Snapshot
 from warmpod.store import secret
 from warmpod.store.local import NAME, Store
@@ -135,7 +135,7 @@ def _rekeyed(
     settings: Settings, source: Source, namespace: str, target: PromotionTarget
 ) -> Manifest:
     needs(source, namespace)
-    manifest, ties = source.manifest, source.manifest.ties or Ties()
+    manifest, ties = source.manifest, source.manifest.ties or NamespaceBindings()
     for key, value in ties.secrets.items():
         if (held := target.secrets.get(key)) != facts.proof(source.id, value):
             name, _, entry = key.partition("/")

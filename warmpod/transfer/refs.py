@@ -4,7 +4,7 @@ import msgspec
 
 from warmpod.snapshot import fingerprint, tolerances
 from warmpod.snapshot.host import Host
-from warmpod.snapshot.manifest import Leeway, Manifest
+from warmpod.snapshot.manifest import Manifest, Tolerances
 
 
 class Ref(msgspec.Struct, frozen=True):
@@ -37,5 +37,5 @@ def of(manifest: Manifest) -> list[Ref]:
     if manifest.owner is None:
         return []
     about = manifest.portable_key, manifest.owner, manifest.host
-    found = [latest(*about), *([similar(*about)] if manifest.leeway != Leeway() else [])]
+    found = [latest(*about), *([similar(*about)] if manifest.leeway != Tolerances() else [])]
     return [*found, hinted(manifest.hint)] if manifest.hint else found
