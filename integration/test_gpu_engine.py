@@ -90,6 +90,8 @@ def test_engine_whose_front_process_has_nvml_open_sleeps_and_wakes(namespace, en
     before = pod.get("/logprob")
 
     sleeping.put_to_sleep(pod)
+    # /logprob goes around the engine's own entrance, so it would not wait for the cache.
+    cluster.run("warmpod", "wake", pod)
 
     assert (pod.get("/logprob"), pod.get("/has_nvml")) == (before, True)
     assert pod.logs().split()[-2:] == ["checkpoint_prepare", "checkpoint_restore"]

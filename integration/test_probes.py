@@ -100,4 +100,7 @@ def test_time_that_a_probes_period_takes_back_is_not_counted_as_saved(namespace)
 
     expect.restored(namespace.start(pod))
 
-    assert cluster.warmpod_json("status")["saved_seconds"] - before < 3.5
+    # The proxy corrects the figure once it has seen the pod turn ready.
+    cluster.wait_for(
+        lambda: cluster.warmpod_json("status")["saved_seconds"] - before < 3.5, "the correction"
+    )

@@ -162,7 +162,8 @@ def test_crash_and_failed_probe_start_afresh_in_spite_of_a_periodic_save(namespa
 @slow
 def test_periodic_save_is_skipped_if_it_would_make_a_sleep_endless(namespace):
     template = stepper(every="2s", grace=1)
-    nap = "python3 -c 'import ctypes; ctypes.CDLL(None).poll(None, 0, 600000)'"
+    # Without -S it would have the agent, whose signal ends the call.
+    nap = "python3 -S -c 'import ctypes; ctypes.CDLL(None).poll(None, 0, 600000)'"
     template["spec"]["containers"][0]["command"][:0] = "sh", "-c", f'{nap} & exec "$@"', "sh"
 
     pod = bare(namespace, template).ready()
