@@ -18,6 +18,7 @@ import subprocess
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -187,13 +188,15 @@ def long_sleep_that_was_stopped():
     """It goes on as restart_syscall. syscall() takes the number from a register, as musl does."""
     hours = (ctypes.c_long * 2)(7200, 0)
     if not (child := os.fork()):
-        libc.syscall(35 if IS_X86 else 101, hours, None)
+        # In the main thread, the agent's signal would end it.
+        in_thread(then=lambda: libc.syscall(35 if IS_X86 else 101, hours, None)).join()
         os._exit(0)
-    until(lambda: "nanosleep" in open(f"/proc/{child}/wchan").read())  # noqa: SIM115
+    threads = Path(f"/proc/{child}/task")
+    until(lambda: any("nanosleep" in place.read_text() for place in threads.glob("*/wchan")))
     os.kill(child, signal.SIGSTOP)
-    until(lambda: state(child) == "T")
+    until(lambda: {state(thread.name) for thread in threads.iterdir()} == {"T"})
     os.kill(child, signal.SIGCONT)
-    until(lambda: state(child) == "S")
+    until(lambda: {state(thread.name) for thread in threads.iterdir()} == {"S"})
     return lambda: state(child) != "Z"
 
 
