@@ -19,3 +19,7 @@ def fetch():
         build()
     for build in (engines.llama_cpp, engines.gguf_model, tools.helm, tools.promtool, tools.libcriu):
         build()
+
+
+if __name__ == "__main__":
+    fetch()
