@@ -1,5 +1,6 @@
 """Read /proc for one process. The results are empty if the process has exited."""
 
+import functools
 import mmap
 import os
 import re
@@ -108,13 +109,19 @@ def page_runs(
     pid: int, start: int, end: int, is_wanted: Callable[[int], bool]
 ) -> Iterator[tuple[int, int]]:
     """Ranges of pages. `is_wanted` gets a page's flags: the top byte of its entry in pagemap."""
-    marks, page = bytes(map(is_wanted, range(256))), mmap.PAGESIZE
+    marks, page = _marks(is_wanted), mmap.PAGESIZE
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for base in range(start, end, _PAGES_AT_ONCE * page):
             count = min(_PAGES_AT_ONCE, (end - base) // page)
             flags = os.pread(pagemap.fileno(), 8 * count, base // page * 8)[7::8]
             for run in re.finditer(b"\1+", flags.translate(marks)):
                 yield base + run.start() * page, base + run.end() * page
+
+
+@functools.cache
+def _marks(is_wanted: Callable[[int], bool]) -> bytes:
+    """Made once, because a frozen process may have thousands of mappings to go through."""
+    return bytes(map(is_wanted, range(256)))
 
 
 def descriptors(pid: int) -> dict[int, str]:
