@@ -158,8 +158,11 @@ def test_pod_in_an_ambient_mesh_sleeps_through_https_probes_and_pings(namespace,
     namespace.start(template("plain", command=command, annotations={}))
 
     sleeping.asleep(pod.ready())
+    # Long enough for failed probes to restart it.
+    sleeping.stays(pod, "Asleep", 5)
 
     assert pod.get("/count") == 1 and pod.restarts == 0
+    assert pod.get("/calls")["/health"] > 0
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 """What counts as use of a container that may sleep."""
 
 import ipaddress
+import os
+import socket
+import struct
 
 import pytest
 
@@ -9,6 +12,7 @@ from warmpod.api.probes import Probe, Protocol
 from warmpod.lifecycle.plan import Sleep
 from warmpod.shim.net.packets import SYN, Packet
 from warmpod.shim.sleep.activity import CpuMeter
+from warmpod.shim.sleep.probe_cover import probes_of
 from warmpod.shim.sleep.traffic import Sockets, Traffic
 
 POD, NODE, PEER, LOOPBACK = (
@@ -126,3 +130,21 @@ def test_timers_and_probes_are_not_computing_but_a_throttled_job_is(each_half_se
 
     assert any(found) == found[-1] == is_computing
     assert not meter.is_computing(total, len(found) / 2 + 0.5)
+
+
+@pytest.mark.parametrize(
+    ("family", "host"), [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")]
+)
+def test_probe_is_known_by_its_port_and_target_while_it_connects(family, host):
+    """The first caller fills the server's queue, so the probe's handshake does not end."""
+    with (
+        socket.create_server((host, 0), family=family, backlog=0) as server,
+        socket.create_connection(server.getsockname()[:2]),
+        socket.socket(family) as probe,
+    ):
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 1))
+        probe.setblocking(False)
+        probe.connect_ex(server.getsockname())
+        target = ipaddress.ip_address(host).packed, server.getsockname()[1]
+
+        assert list(probes_of([os.getpid()])) == [(probe.getsockname()[1], target)]

@@ -25,6 +25,9 @@ from warmpod.shim.sleep.traffic import End
 _KUBELETS = ("kubelet", "kubelite", "k3s")
 # Only the kubelet's probes close their connections this way.
 _PROBE_LINGER = struct.pack("ii", 1, 1)
+# Unlike getpeername, it also answers while the socket is still connecting.
+_SO_PEERNAME = 28
+_SOCKADDR = {socket.AF_INET: "!2xH4s8x", socket.AF_INET6: "!2xH4x16s4x"}
 _TO_CONTAINER, _TO_RESPONDER = packets.RESENT
 _AT_ONCE = 100
 # The event loop keeps no task alive.
@@ -96,7 +99,9 @@ class ProbeCover:
                 caller = packet.source, packet.source_port
                 if not (self._kubelets and all(map(procfs.is_alive, self._kubelets))):
                     self._kubelets = _kubelets()
-                if caller in _probing_from(self._kubelets):
+                # Not by its source address, which an ambient mesh has changed on the way.
+                call = packet.source_port, (packet.target, packet.target_port)
+                if call in probes_of(self._kubelets):
                     self.probers.add(caller)
                     tap.send_again(packet, _TO_RESPONDER)
                 else:
@@ -108,16 +113,17 @@ def _kubelets() -> list[int]:
     return [pid for pid, name in processes.on_node().items() if name.startswith(_KUBELETS)]
 
 
-def _probing_from(pids: Collection[int]) -> Iterator[End]:
+def probes_of(pids: Collection[int]) -> Iterator[tuple[int, End]]:
+    """The source port and the target of each probe that these processes are sending."""
     for pid in pids:
         for fd, path in procfs.descriptors(pid).items():
             # The descriptor may have been closed, or its number used again for a file.
             with suppress(OSError):
-                if path.startswith("socket:") and (end := _probes_end(pid, fd)):
-                    yield end
+                if path.startswith("socket:") and (call := _probe_at(pid, fd)):
+                    yield call
 
 
-def _probes_end(pid: int, fd: int) -> End | None:
+def _probe_at(pid: int, fd: int) -> tuple[int, End] | None:
     copy = syscalls.take_descriptor(pid, fd)
     try:
         line = socket.socket(fileno=copy)
@@ -126,7 +132,9 @@ def _probes_end(pid: int, fd: int) -> End | None:
         raise
     with line:
         is_probe = line.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, 8) == _PROBE_LINGER
-        if not is_probe or line.family not in (socket.AF_INET, socket.AF_INET6):
+        if not is_probe or line.family not in _SOCKADDR:
             return None
-        address, port = line.getsockname()[:2]
-        return ipaddress.ip_address(address).packed, port
+        layout = _SOCKADDR[line.family]
+        peer = line.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, struct.calcsize(layout))
+        port, address = struct.unpack(layout, peer)
+        return line.getsockname()[1], (address, port)
