@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import socket
+import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager
 
@@ -34,6 +35,15 @@ def free_ports(count):
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in sockets]
+
+
+def use_tls(server, pem):
+    """For an http.server on loopback. Its key and certificate are written to `pem`."""
+    make = "req -x509 -newkey rsa:2048 -noenc -subj /CN=mock -addext subjectAltName=IP:127.0.0.1"
+    make += " -addext basicConstraints=CA:FALSE"
+    subprocess.run(["openssl", *make.split(), "-keyout", pem, "-out", pem], check=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
 
 
 def docker_config(host):

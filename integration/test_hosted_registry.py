@@ -8,8 +8,6 @@ import hashlib
 import http.client
 import json
 import os
-import ssl
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
@@ -82,9 +80,6 @@ class Front(BaseHTTPRequestHandler):
 @pytest.mark.slow
 def test_snapshot_travels_through_it_with_a_credential_helper(tmp_path, monkeypatch):
     pem, helper = tmp_path / "pem", tmp_path / "docker-credential-cloud"
-    make = "req -x509 -newkey rsa:2048 -noenc -subj /CN=front -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(["openssl", *make.split(), "-keyout", pem, "-out", pem], check=True)
-    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
     answer = json.dumps({"Username": servers.USER, "Secret": servers.PASSWORD})
     helper.write_text(f"#!/bin/sh\ncat >/dev/null\necho '{answer}'\n")
     helper.chmod(0o700)
@@ -94,7 +89,7 @@ def test_snapshot_travels_through_it_with_a_credential_helper(tmp_path, monkeypa
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(pem))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     with servers.registry(tmp_path) as real, ThreadingHTTPServer(("127.0.0.1", 0), Front) as front:
-        front.socket = tls.wrap_socket(front.socket, server_side=True)
+        servers.use_tls(front, pem)
         front.tokens, front.behind, host = {}, real.address, f"127.0.0.1:{front.server_port}"
         front.tags = {}
         threading.Thread(target=front.serve_forever, daemon=True).start()
