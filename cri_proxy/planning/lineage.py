@@ -27,7 +27,7 @@ def obstacle(pod: PodSpec, name: str, kind: str) -> str:
             f"no pod of a {printable(kind)} takes the place of a particular other one, so"
             f" {PREFIX}resume needs a StatefulSet, a Job or a bare pod"
         )
-    if pod.is_static and any(each.field != "readinessProbe" for each in pod.schedules(name)):
+    if pod.is_static and any(each.can_kill for each in pod.schedules(name)):
         return (
             "the API server does not show whether a static pod is stopped for a failed probe;"
             " remove its liveness and startup probes"

@@ -140,7 +140,7 @@ class SaveKeeper:
     async def _disrupted_pod(self) -> Json | None:
         """None if the container is stopped for a failed probe. Empty if the pod cannot be read."""
         kube, pod = self._context.services.kube, self._context.record.pod
-        can_fail = any(s.field != "readinessProbe" for s in self._plan.container.schedules)
+        can_fail = any(each.can_kill for each in self._plan.container.schedules)
         try:
             found = await kube.pod_if_present(pod)
             is_plain = lineage.is_disrupted(found, None, can_fail)

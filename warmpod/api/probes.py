@@ -56,6 +56,10 @@ class Schedule(msgspec.Struct, frozen=True):
     def holds_readiness(self) -> bool:
         return self.field != "livenessProbe"
 
+    @property
+    def can_kill(self) -> bool:
+        return self.field != "readinessProbe"
+
 
 def ready_delay(schedules: tuple[Schedule, ...]) -> int:
     """The kubelet takes no container for ready sooner than this after its start."""
