@@ -1,7 +1,7 @@
 """Pod networks as clusters have them: kube-proxy's Services, a mesh's redirect, two IP families."""
 
 import subprocess
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -48,12 +48,18 @@ while True:
         call(port, b"GET /metrics HTTP/1.1\\r\\nUser-Agent: Prometheus/3\\r\\n\\r\\n")
     time.sleep(0.2)
 """
-TUNNEL = """
-import socketserver
-class Ping(socketserver.BaseRequestHandler):
-    def handle(self):
-        self.request.sendall(self.request.recv(100))
-socketserver.ThreadingTCPServer(("", 15008), Ping).serve_forever()
+# As Istio's ambient mode does in the pod, and on the node for the kubelet's probes.
+TO_ZTUNNEL = """table inet mesh { chain outbound {
+    type nat hook output priority -100
+    oif != lo meta mark & 0xfff != 0x539 meta l4proto tcp redirect to :15001
+}; }"""
+PROBE_SOURCE = """table inet ambient { chain out {
+    type nat hook postrouting priority 100
+    ip daddr 10.88.0.0/16 tcp dport 8443 snat ip to 169.254.7.127
+}; }"""
+SEND_A_TRACE = f"""
+import urllib.request
+urllib.request.urlopen("http://{pki.ADDRESS}:4318/v1/traces", b"spans")
 """
 THROUGH_THE_TUNNEL = """
 import contextlib, socket, sys, time
@@ -73,12 +79,18 @@ def in_mesh(namespace, pod):
     main["ports"] = [{"containerPort": cluster.PORT}]
     proxy = {"name": "istio-proxy", "command": ["python3", "-c", ENVOY], **IMAGE}
     pod["spec"]["containers"].insert(0, proxy)
+    return with_rules(namespace, pod, REDIRECT)
+
+
+def with_rules(namespace, pod, rules, prepare=lambda pid: None):
+    """An init container holds the pod while its network is set up."""
     wait = ["sh", "-c", "trap exit TERM; sleep 60 & wait; true"]
     pod["spec"]["initContainers"] = [{"name": "istio-init", "command": wait, **IMAGE}]
     started = namespace.start(pod)
     find = ["pgrep", "-f", "^sleep 60$"]
     pid = cluster.wait_for(lambda: cluster.run(*find, check=False).stdout.strip(), started.story)
-    cluster.run("nsenter", "--net", f"--target={pid}", "nft", "-f", "-", stdin=REDIRECT)
+    cluster.run("nsenter", "--net", f"--target={pid}", "nft", "-f", "-", stdin=rules)
+    prepare(pid)
     cluster.run("kill", pid)
     return started
 
@@ -122,47 +134,56 @@ def test_pod_in_a_mesh_sleeps_through_its_probes_and_wakes(namespace):
 
 
 @pytest.fixture
-def ambient():
-    """Calls it with a pod's address, to give the node's connections to it Istio's source."""
-    rule = "ip daddr {} meta skuid 0 tcp dport 8443 snat ip to 169.254.7.127"
-    chain = "table inet ambient { chain out { type nat hook postrouting priority 100; }; }"
-    cluster.run("nft", "-f", "-", stdin=chain)
-    yield lambda address: cluster.run("nft", f"add rule inet ambient out {rule.format(address)}")
-    cluster.run("nft", "delete", "table", "inet", "ambient")
+def ambient(namespace):
+    """Starts a pod in the mesh. It sends a trace as it starts, and a peer pings its tunnel."""
 
+    def start_ztunnel(pid):
+        command = [cluster.NODE_EXEC, "python3", "-P", "/opt/src/integration/ztunnel.py", pid]
+        proxy = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        stack.callback(cluster.run, "kill", proxy.stdout.readline().strip())
 
-def with_tunnel(pod):
-    """A second container stands in for Istio's proxy, which listens in the pod's network."""
-    command = ["python3", "-c", TUNNEL]
-    pod["spec"]["containers"].append({"name": "ztunnel", "command": command, **IMAGE})
-    return pod
+    def start(pod):
+        (main,) = pod["spec"]["containers"]
+        main["command"][:0] = ["sh", "-c", 'python3 -c "$0" && exec "$@"', SEND_A_TRACE]
+        started = with_rules(namespace, pod, TO_ZTUNNEL, start_ztunnel)
+        command = ["python3", "-c", THROUGH_THE_TUNNEL, started.addresses[0]]
+        namespace.start(template("plain", command=command, annotations={}))
+        return started
+
+    with ExitStack() as stack:
+        cluster.run("nft", "-f", "-", stdin=PROBE_SOURCE)
+        stack.callback(cluster.run, "nft", "delete", "table", "inet", "ambient")
+        yield start
 
 
 @pytest.mark.slow
-def test_encrypted_scrape_in_an_ambient_mesh_waits_for_the_capture(namespace):
-    source = namespace.start(with_tunnel(template("plain", env={"START_SECONDS": "6"})))
-    command = ["python3", "-c", THROUGH_THE_TUNNEL, source.addresses[0]]
+def test_ambient_meshs_tunnel_waits_for_a_capture_and_for_a_restore(ambient):
+    source = expect.captured(ambient(template("plain", env={"START_SECONDS": "6"})))
 
-    namespace.start(template("plain", command=command, annotations={}))
+    with cluster.delayed("restore", 5) as restoring:
+        replica = ambient(template("plain", env={"START_SECONDS": "6"}))
+        cluster.wait_for(restoring.exists, replica.story)
+        with pytest.raises(ConnectionRefusedError):
+            cluster.connect(replica.addresses[0], 15008, 1)
+        expect.restored(replica)
 
-    expect.captured(source)
+    assert cluster.get(replica.addresses[0], "/birth", 15008) == source.get("/birth")
 
 
 @pytest.mark.slow
 def test_pod_in_an_ambient_mesh_sleeps_through_https_probes_and_pings(namespace, ambient):
     probe = {"httpGet": {"path": "/health", "port": 8443, "scheme": "HTTPS"}, "periodSeconds": 1}
+    probe["initialDelaySeconds"] = 2
     more = sleeping.with_certificate(namespace)
-    pod = namespace.start(with_tunnel(sleeping.template("3s", livenessProbe=probe, **more)))
-    ambient(pod.addresses[0])
-    command = ["python3", "-c", THROUGH_THE_TUNNEL, pod.addresses[0]]
-    namespace.start(template("plain", command=command, annotations={}))
+    pod = ambient(sleeping.template("3s", livenessProbe=probe, **more))
 
     sleeping.asleep(pod.ready())
     # Long enough for failed probes to restart it.
     sleeping.stays(pod, "Asleep", 5)
 
-    assert pod.get("/count") == 1 and pod.restarts == 0
-    assert pod.get("/calls")["/health"] > 0
+    assert cluster.get(pod.addresses[0], "/count", 15008) == 1
+    assert "inside its pod on port 8000" in sleeping.latest(pod, "Awake")["message"]
+    assert pod.restarts == 0
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.lifecycle.plan import Container
 from warmpod.linux import cgroups, processes, syscalls
-from warmpod.shim.net import nft, packets, peers, prober
+from warmpod.shim.net import mesh, nft, packets, peers, prober
 from warmpod.shim.net.peers import Heard, PeerCall
 from warmpod.shim.net.pod_network import PodNetwork
 
@@ -82,6 +82,7 @@ class Calls:
             chain output {{
                 type filter hook output priority -140
                 meta mark {prober.MARK} accept
+                meta mark & 0xfff == {mesh.MARK} accept
                 meta l4proto != {{ {_TCP}, {_UDP} }} accept
                 th dport {_DNS} accept
                 {lines(own)}

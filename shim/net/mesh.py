@@ -10,4 +10,6 @@ PROBE_SOURCES = {
 # Other pods' connections arrive encrypted on this port, whichever port they are meant for. The
 # proxy passes them on over loopback.
 TUNNEL = 15008
+# The low 12 bits of the mark on the proxy's own sockets. They repeat a container's calls.
+MARK = 0x539
 PORTS = {15001, 15006, TUNNEL, 15053}

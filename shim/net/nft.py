@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from warmpod.api.errors import SnapshotError, printable
 from warmpod.api.events import Reason
 from warmpod.linux import syscalls
+from warmpod.shim.net import mesh
 from warmpod.snapshot.manifest import Network
 
 # CRIU marks the packets that it sends to restore a connection's state.
@@ -95,7 +96,7 @@ def refusing(network: str, saved: Network) -> Iterator[None]:
         table.create(f"""chain input {{
             type filter hook input priority -10
             meta iiftype loopback accept
-            tcp dport {ports(saved.tcp_ports)} reject with tcp reset
+            tcp dport {ports((*saved.tcp_ports, mesh.TUNNEL))} reject with tcp reset
             {redirected} reject with tcp reset
             udp dport {ports(saved.udp_ports)} drop
         }}""")

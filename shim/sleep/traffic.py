@@ -153,7 +153,7 @@ class Traffic:
             own = [port for port, _ in ends if sockets.has_port(port)]
             served = min((port for port, _ in ends if port in sockets.served), default=port)
             return f"traffic inside its pod on port {served}" if len(own) == 1 else ""
-        if port == mesh.TUNNEL and not sockets.has_port(port):
+        if mesh.TUNNEL in (packet.source_port, packet.target_port) and not sockets.has_port(port):
             return ""
         # A sidecar may pass a request on by a way that cannot be seen, such as a Unix socket.
         if port in sockets.served:
