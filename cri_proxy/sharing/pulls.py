@@ -207,7 +207,7 @@ class Pulls:
             raise SnapshotError(
                 Reason.NODE_NOT_SET_UP,
                 f"{PREFIX}from names the registry {quoted(host)}; list it under store.registries"
-                " in the node's config, or run `warmpod pull` there",
+                " in the node's config",
             )
 
     def _require_may_fetch(self, offer: RemoteSnapshot) -> None:
