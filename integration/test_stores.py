@@ -166,6 +166,23 @@ def test_interrupted_upload_is_invisible_and_is_resumed(pair, one_at_a_time):
     assert spy.names("upload-") == []
 
 
+def test_upload_whose_last_record_failed_sends_no_blob_again(pair):
+    class Unlisted(Spy):
+        def write(self, name, data, blobs=()):
+            if blobs:
+                raise interface.unavailable(self, "too many layers")
+            self._remote.write(name, data)
+
+    original = capture(pair[0])
+    with pytest.raises(SnapshotError, match="too many layers"):
+        SharedStore(pair[0], Unlisted(pair[0])).publish(original, unwatched)
+
+    SharedStore(pair[0], spy := Spy(pair[0])).publish(original, unwatched)
+
+    assert spy.moved == []
+    assert content(fetched(pair[1], ref_of(original))) == content(original)
+
+
 def test_abandoned_upload_is_cleaned_up_by_any_node(pair, one_at_a_time, monkeypatch):
     with pytest.raises(SnapshotError):
         SharedStore(pair[0], spy := Spy(pair[0], breaks_at=1)).publish(
@@ -307,6 +324,7 @@ def test_registry_that_cannot_delete_still_serves(tmp_path):
             SharedStore(first).publish(original := capture(first), unwatched)
 
         assert fetched(second, ref_of(original)).id == original.id
+        assert selftest.measure(first).undeletable
 
 
 def test_skopeo_copies_a_pushed_image(registry, tmp_path):
