@@ -4,6 +4,7 @@ import pytest
 
 from integration import cluster, expect
 from integration.cluster import template
+from warmpod.lifecycle.state_dir import StateDir
 from warmpod.snapshot import ondisk
 
 SEEDED = {
@@ -112,6 +113,8 @@ def test_cold_start_after_a_criu_failure_sees_none_of_the_donors_files(namespace
     assert cold.get("/read?path=/scratch/seed") == "seedgrown"
     assert cold.get("/read?path=/etc/debian_version").count("changed") == 1
     assert "started" in cold.logs()
+    state = StateDir(str(cluster.path(f"/run/warmpod/containers/{cold.container_id}")))
+    assert state.snapshot_in_use() == ""
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from warmpod.gpu import room
 from warmpod.gpu.sharing import EngineReport
 from warmpod.lifecycle import messages, steps
-from warmpod.lifecycle.plan import CapturePlan, RestorePlan
+from warmpod.lifecycle.plan import CapturePlan
 from warmpod.lifecycle.state import Phase, replace
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
@@ -48,13 +48,9 @@ _MAX_PEERS = 16
 
 def _parent(folder: StateDir, plan: CapturePlan) -> Snapshot | None:
     """The snapshot that this container came from or gave, which knows how it started."""
-    state = folder.read_state()
-    # A restore that fell back has left the name of a snapshot that it did not come from.
-    if not state.snapshot or (
-        isinstance(folder.read_plan(), RestorePlan) and not state.restored_at
-    ):
+    if not (path := folder.snapshot_in_use()):
         return None
-    found = ondisk.load(state.snapshot, plan.container.pod.namespace, plan.container.name)
+    found = ondisk.load(path, plan.container.pod.namespace, plan.container.name)
     if not found.manifest or any(f.kind == audit.UNWATCHED.kind for f in found.manifest.audit):
         return None
     with suppress(FileNotFoundError):

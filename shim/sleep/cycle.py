@@ -15,7 +15,7 @@ from warmpod.api.units import format_duration, format_size
 from warmpod.gpu import gpu_state, loan, room
 from warmpod.gpu.blocked_calls import BlockedCalls
 from warmpod.lifecycle import steps
-from warmpod.lifecycle.plan import Plan, RestorePlan
+from warmpod.lifecycle.plan import Plan
 from warmpod.lifecycle.state import ContainerState, GpuClaim, Phase, Undo, replace
 from warmpod.lifecycle.state_dir import StateDir, locked
 from warmpod.lifecycle.steps import Step
@@ -116,12 +116,10 @@ class Cycle(ExitStack):
         if not (self._wants_disk and pages.is_possible()):
             return
         steps.begin(Step.SLEEP_SAVE, allowing_for(self._gpu.memory, self._limit))
-        state = self._folder.read_state()
-        is_from_it = state.restored_at or not isinstance(self._plan, RestorePlan)
         self._folder.owe(Undo.PAGES)
         try:
             self._pages = pages.DiskPages(self._plan.settings, self._init, need_wake)
-            self._pages.save(state.snapshot if is_from_it else "", check)
+            self._pages.save(self._folder.snapshot_in_use(), check)
         except (PermissionError, TimeoutError) as error:
             detail = f"its threads could not be held: {printable(str(error))}"
             raise SnapshotError(Reason.UNSUPPORTED, detail) from None

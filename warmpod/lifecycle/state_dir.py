@@ -100,6 +100,18 @@ class StateDir:
             return ContainerState()
         return found
 
+    def snapshot_in_use(self) -> str:
+        """The path of the snapshot that the container starts from, came from or gave, if any."""
+        now = self.read_state()
+        if not now.snapshot or now.phase is Phase.STOPPED:
+            return ""
+        if now.restored_at or now.phase in (Phase.CREATED, Phase.PLANNED, Phase.RESTORING):
+            return now.snapshot
+        # A restore that fell back has left the name of a snapshot that it did not come from.
+        planned = self.read_plan()
+        has_failed = isinstance(planned, plan.RestorePlan) and planned.snapshot == now.snapshot
+        return "" if has_failed else now.snapshot
+
     def update(
         self, change: Callable[[ContainerState], ContainerState], patience: float = _LOCK_WAIT
     ) -> ContainerState:

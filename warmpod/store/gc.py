@@ -13,7 +13,6 @@ from warmpod.api.errors import SnapshotError
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
 from warmpod.api.units import format_size
-from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.snapshot.ondisk import Snapshot, SnapshotState
 from warmpod.store.local import Store
@@ -158,9 +157,7 @@ def in_use(settings: Settings) -> set[str]:
     paths: set[str] = set()
     for folder in StateDir.all(settings):
         with suppress(OSError, ValueError):
-            state = folder.read_state()
-            if state.phase is not Phase.STOPPED:
-                paths.add(state.snapshot)
+            paths.add(folder.snapshot_in_use())
     return paths
 
 
