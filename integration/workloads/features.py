@@ -341,7 +341,8 @@ def pages_shared_by_fork():
         # Present, and not mapped exclusively.
         return all(entry >> 63 and not entry >> 56 & 1 for entry in entries)
 
-    check = in_child(is_shared)
+    # A page is absent for a moment while the kernel moves it. A copy would stay a copy.
+    check = in_child(lambda: is_shared() or time.sleep(0.2) or is_shared())
     # The parent's mapping grows, so that its bounds are no longer the child's.
     assert libc.mprotect(ctypes.c_void_p(address + size), 1 << 20, 3) == 0
     return check
