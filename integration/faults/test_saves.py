@@ -26,7 +26,9 @@ def store(node):
     cluster.path(rig.SHARE).mkdir()
     with cluster.with_store(shared=rig.SHARE, lease="6s"):
         yield
-    cluster.run("rm", "-rf", rig.SHARE)
+    # The last test's pods keep their plans' store, and write to their ledgers as they stop.
+    remove = ["rm", "-rf", rig.SHARE]
+    cluster.wait_for(lambda: not cluster.run(*remove, check=False).returncode, "the store to go")
 
 
 @pytest.fixture
