@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import msgspec
@@ -108,9 +108,12 @@ class StateDir:
         if now.restored_at or now.phase in (Phase.CREATED, Phase.PLANNED, Phase.RESTORING):
             return now.snapshot
         # A restore that fell back has left the name of a snapshot that it did not come from.
-        planned = self.read_plan()
-        has_failed = isinstance(planned, plan.RestorePlan) and planned.snapshot == now.snapshot
-        return "" if has_failed else now.snapshot
+        # If the plan cannot be read, the snapshot must not be collected.
+        with suppress(OSError, ValueError):
+            planned = self.read_plan()
+            if isinstance(planned, plan.RestorePlan) and planned.snapshot == now.snapshot:
+                return ""
+        return now.snapshot
 
     def update(
         self, change: Callable[[ContainerState], ContainerState], patience: float = _LOCK_WAIT
