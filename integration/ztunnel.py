@@ -10,7 +10,7 @@ import sys
 
 TUNNEL, OUTBOUND, MARK, PEER = 15008, 15001, 0x539, "10.87.0.1"
 PING = b"encrypted"
-pooled, pings = [], []
+pings = []
 
 
 async def connect(address, port):
@@ -48,9 +48,9 @@ async def keep_alive(reader, writer):
 async def outbound(reader, writer):
     """The connection to the peer's tunnel stays open, and is pinged."""
     size = len(await reader.read(65536))
-    pooled.append(await connect(PEER, TUNNEL))
-    pooled[-1][1].write(bytes(size))
-    pings.append(asyncio.create_task(keep_alive(*pooled[-1])))
+    answers, tunnel = await connect(PEER, TUNNEL)
+    tunnel.write(bytes(size))
+    pings.append(asyncio.create_task(keep_alive(answers, tunnel)))
     writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
     await reader.read()
     writer.close()

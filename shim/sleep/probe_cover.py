@@ -17,7 +17,7 @@ from contextlib import suppress
 
 from warmpod.api.probes import Probe
 from warmpod.lifecycle.plan import LivenessProbes
-from warmpod.linux import processes, procfs, syscalls
+from warmpod.linux import processes, procfs, socket_tables, syscalls
 from warmpod.shim.net import nft, packets
 from warmpod.shim.net.responder import Responder
 from warmpod.shim.sleep.traffic import End
@@ -25,9 +25,6 @@ from warmpod.shim.sleep.traffic import End
 _KUBELETS = ("kubelet", "kubelite", "k3s")
 # Only the kubelet's probes close their connections this way.
 _PROBE_LINGER = struct.pack("ii", 1, 1)
-# Unlike getpeername, it also answers while the socket is still connecting.
-_SO_PEERNAME = 28
-_SOCKADDR = {socket.AF_INET: "!2xH4s8x", socket.AF_INET6: "!2xH4x16s4x"}
 _TO_CONTAINER, _TO_RESPONDER = packets.RESENT
 _AT_ONCE = 100
 # The event loop keeps no task alive.
@@ -132,9 +129,7 @@ def _probe_at(pid: int, fd: int) -> tuple[int, End] | None:
         raise
     with line:
         is_probe = line.getsockopt(socket.SOL_SOCKET, socket.SO_LINGER, 8) == _PROBE_LINGER
-        if not is_probe or line.family not in _SOCKADDR:
+        if not is_probe or line.family not in (socket.AF_INET, socket.AF_INET6):
             return None
-        layout = _SOCKADDR[line.family]
-        peer = line.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, struct.calcsize(layout))
-        port, address = struct.unpack(layout, peer)
-        return line.getsockname()[1], (address, port)
+        address, port = socket_tables.far_end(line)
+        return line.getsockname()[1], (address.packed, port)

@@ -22,6 +22,7 @@ from warmpod.linux.socket_tables import (
     Endpoint,
     IpAddress,
     SocketRow,
+    far_end,
     plain,
 )
 from warmpod.shim.net.peers import Outbound
@@ -36,7 +37,7 @@ from warmpod.snapshot.volumes import VolumeKind
 # The near and the far end of each TCP socket that the container holds.
 _Ends = set[tuple[Endpoint, Endpoint | None]]
 
-_SO_PEERNAME, _SO_ZEROCOPY, _UDP_CORK, _MPTCP = 28, 60, 1, 262
+_SO_ZEROCOPY, _UDP_CORK, _MPTCP = 60, 1, 262
 _PEER = struct.Struct("iii")
 _IP = (socket.AF_INET, socket.AF_INET6)
 
@@ -225,11 +226,8 @@ def _tcp(held: HeldDescriptor, line: socket.socket) -> _Tcp:
     near = plain(ipaddress.ip_address(host.partition("%")[0])), port
     if state == LISTEN:
         return _Tcp(held, state, near, None, has_input(line.fileno()))
-    far, is_v4 = None, line.family == socket.AF_INET
-    # Unlike getpeername, this answers while a connection is being made, and after it has ended.
+    far = None
     with suppress(OSError):
-        name = line.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, 16 if is_v4 else 28)
-        address = ipaddress.ip_address(name[4:8] if is_v4 else name[8:24])
-        far = plain(address), int.from_bytes(name[2:4], "big")
+        far = far_end(line)
     (unread,) = struct.unpack("i", fcntl.ioctl(line, termios.FIONREAD, bytes(4)))
     return _Tcp(held, state, near, far, unread)

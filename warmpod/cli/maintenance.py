@@ -96,7 +96,7 @@ def _collect_shared(settings: Settings, dry_run: bool) -> list[dict[str, Any]]:
     for name, found in shared.descriptors():
         if not isinstance(found, Artifact) or found.manifest.is_on_demand:
             continue
-        if life and found.manifest.created < time.time() - life:
+        if life and found.manifest.created < time.time() - life and shared.is_ours(found.manifest):
             rows.append(_row(name, found.manifest.namespace, "expired", found.size))
             if not dry_run:
                 shared.remove(name)

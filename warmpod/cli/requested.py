@@ -2,7 +2,6 @@
 
 import io
 import signal
-from collections.abc import Callable
 from contextlib import redirect_stdout
 
 import msgspec
@@ -12,7 +11,7 @@ from warmpod.api.errors import WarmpodError, as_snapshot_error, quoted
 from warmpod.api.settings import Settings
 from warmpod.cli import capture, doctor, promote, snapshots, transfer
 from warmpod.cli.promote import PromotionResult
-from warmpod.kube import facts, objects
+from warmpod.kube import objects
 from warmpod.kube.api import Api, ApiError
 from warmpod.kube.objects import DONE, REQUESTS, Action, Order, PromotionTarget, Request, Status
 from warmpod.lifecycle import sleep_calls
@@ -76,7 +75,7 @@ def _change(settings: Settings, namespace: str, order: Order) -> list[str]:
     # First, or a pod could fetch it again.
     if is_removal and order.in_shared_store and settings.store.shared:
         shared = SharedStore(settings)
-        in_store = _in_shared_store(shared, _ownership(settings, namespace), order)
+        in_store = _in_shared_store(shared, namespace, order)
         if order.action is Action.REMOVE:
             for name in in_store:
                 shared.remove(name)
@@ -89,27 +88,14 @@ def _change(settings: Settings, namespace: str, order: Order) -> list[str]:
     return [*(snapshot.id for snapshot in found), *in_store]
 
 
-def _ownership(settings: Settings, namespace: str) -> Callable[[Manifest], bool]:
-    """Clusters may share a store, and a namespace of the same name in another is someone else's."""
-    cluster = facts.cluster(Api(settings).get)
-
-    def is_own(manifest: Manifest) -> bool:
-        named = manifest.ties.cluster if manifest.ties else ""
-        return manifest.namespace == namespace and named in ("", cluster)
-
-    return is_own
-
-
-def _in_shared_store(
-    shared: SharedStore, is_own: Callable[[Manifest], bool], order: Order
-) -> list[str]:
+def _in_shared_store(shared: SharedStore, namespace: str, order: Order) -> list[str]:
     are_ids = order.names and not any("/" in name for name in order.names)
     named = ((i, shared.descriptor(i)) for i in order.names if i in shared.ids(i[:12]))
     return [
         name
         for name, entry in (named if are_ids else shared.descriptors())
-        if isinstance(entry, Artifact) and is_own(entry.manifest)
-        if _is_named(name, entry.manifest, order)
+        if isinstance(entry, Artifact) and entry.manifest.namespace == namespace
+        if _is_named(name, entry.manifest, order) and shared.is_ours(entry.manifest)
     ]
 
 
@@ -120,12 +106,13 @@ def _is_named(snapshot_id: str, manifest: Manifest | None, order: Order) -> bool
 
 
 def _pull(settings: Settings, namespace: str, words: tuple[str, ...]) -> list[str]:
-    shared, is_own, wanted = SharedStore(settings), _ownership(settings, namespace), []
+    shared, wanted = SharedStore(settings), []
     for word in words:
-        if not (found := shared.resolve(word, namespace)) or not is_own(found.manifest):
+        found = shared.resolve(word, namespace)
+        if not (found and found.manifest.namespace == namespace and shared.is_ours(found.manifest)):
             raise WarmpodError(f"The shared store has no snapshot {quoted(word)} of this namespace")
         wanted.append(found)
-    wanted = wanted or [a for a in transfer.all_of(shared, namespace) if is_own(a.manifest)]
+    wanted = wanted or transfer.all_of(shared, namespace, only_ours=True)
     return [shared.fetch(found, _unwatched, manual=True).id for found in wanted]
 
 

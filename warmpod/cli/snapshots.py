@@ -172,7 +172,12 @@ def _chosen_shared(settings: Settings, arguments: argparse.Namespace) -> list[st
     if not (arguments.namespace or arguments.selector):
         return list(dict.fromkeys(named))
     found = _labelled(_in_shared_store(settings, arguments.namespace), arguments.selector)
-    return [s.id for s in found if s.id in named or not named]
+    if named:
+        return [s.id for s in found if s.id in named]
+    ours = [s.id for s in found if s.manifest is None or shared.is_ours(s.manifest)]
+    for other in (s for s in found if s.id not in ours):
+        print(f"Kept {other.id}, which is another cluster's. To remove it, give its id.")
+    return ours
 
 
 def _note(snapshot: Snapshot) -> str:

@@ -1,6 +1,7 @@
 """The TCP and UDP sockets of a process's network namespace."""
 
 import ipaddress
+import socket
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ Endpoint = tuple[IpAddress, int]
 
 # A UDP socket without a peer is in the state CLOSE.
 ESTABLISHED, SYN_SENT, CLOSE, CLOSE_WAIT, LISTEN = 1, 2, 7, 8, 10
+_SO_PEERNAME = 28
 
 
 class SocketRow(NamedTuple):
@@ -39,6 +41,14 @@ def rows(pid: int, protocol: str) -> Iterator[SocketRow]:
                 _, near, far, state, queues, _, _, _, _, inode, *_ = line.split()
                 ports = int(near[-4:], 16), int(far[-4:], 16)
                 yield SocketRow(*ports, int(state, 16), int(queues[-8:], 16), int(inode), far[:-5])
+
+
+def far_end(line: socket.socket) -> Endpoint:
+    """Unlike getpeername, this answers while a connection is being made, and after it has ended."""
+    layout = "!2xH4s8x" if line.family == socket.AF_INET else "!2xH4x16s4x"
+    name = line.getsockopt(socket.SOL_SOCKET, _SO_PEERNAME, struct.calcsize(layout))
+    port, address = struct.unpack(layout, name)
+    return plain(ipaddress.ip_address(address)), port
 
 
 def address_of(words: Sequence[int]) -> IpAddress:

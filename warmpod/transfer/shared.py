@@ -14,14 +14,16 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import msgspec
 
-from warmpod.api.errors import SnapshotError, WarmpodError, quoted
+from warmpod.api.errors import SnapshotError, WarmpodError, printable, quoted
 from warmpod.api.events import Reason
 from warmpod.api.settings import Settings
+from warmpod.kube import facts
+from warmpod.kube.api import Api, ApiError
 from warmpod.lifecycle import steps
 from warmpod.lifecycle.steps import Step
 from warmpod.linux import parallel
@@ -101,6 +103,23 @@ class SharedStore:
                 if failure.reason is Reason.STORE_UNAVAILABLE:
                     raise
                 yield snapshot_id, failure
+
+    def is_ours(self, manifest: Manifest) -> bool:
+        """Clusters may share a store, and another's namespace of the same name is not ours."""
+        named = manifest.ties.cluster if manifest.ties else ""
+        return not named or named == self._cluster
+
+    @cached_property
+    def _cluster(self) -> str:
+        """Empty on a machine that is in none."""
+        api = Api(self._settings)
+        try:
+            return facts.cluster(api.get) if api.kubeconfig else ""
+        except ApiError as error:
+            raise WarmpodError(
+                f"The node cannot tell which snapshots are its cluster's: {printable(str(error))}",
+                "Try again when the API server answers.",
+            ) from None
 
     def fetch(
         self,
