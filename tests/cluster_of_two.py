@@ -39,10 +39,9 @@ def capture(settings, size=5 * MIB + 7, namespace="prod", image="llm:1", **field
         donor="llm-0",
         image=image,
         key=key,
-        host=HOST,
         cold_start_seconds=60,
         pause_seconds=2,
-        **facts,
+        **{"host": HOST} | facts,
     )
     store = Store(settings.store_dir)
     with store.staging() as staged:

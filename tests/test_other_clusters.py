@@ -1,10 +1,12 @@
 """What a command may touch in a store that clusters share."""
 
+import os
 import time
 
 import pytest
+from msgspec.structs import replace
 
-from tests.cluster_of_two import capture, nodes, unwatched
+from tests.cluster_of_two import HOST, capture, nodes, unwatched
 from warmpod.api.errors import WarmpodError
 from warmpod.cli import main, requested
 from warmpod.kube import facts
@@ -30,6 +32,7 @@ class Shared:
     def _publish(self, cluster, namespace, workload):
         fields = {"ties": NamespaceBindings(cluster=cluster), "controller": workload}
         fields |= {"created": time.time() - 60, "labels": {"app": workload[-3:]}}
+        fields["host"] = replace(HOST, architecture=os.uname().machine, kernel=os.uname().release)
         image = f"{cluster}:{workload[-3:]}"
         found = capture(self._source, 10, namespace, image, owner=cluster, hint=image, **fields)
         SharedStore(self._source).publish(found, unwatched)
@@ -78,6 +81,21 @@ def test_pull_of_a_namespace_fails_if_only_another_cluster_has_its_snapshots(sha
 
     with pytest.raises(WarmpodError, match="no snapshot of namespace"):
         shared.ask(Action.PULL)
+
+
+@pytest.mark.parametrize("has_joined", [True, False])
+def test_pull_on_a_node_leaves_out_other_clusters_once_it_is_in_one(shared, has_joined):
+    if not has_joined:
+        shared.node = shared.node.changed(kubernetes_kubeconfig="")
+
+    shared.run("pull -n prod")
+
+    pulled = {found.id for found in Store(shared.node.store_dir).find()}
+    assert pulled == {
+        shared.ours,
+        shared.other_workloads,
+        *[shared.other_clusters] * (not has_joined),
+    }
 
 
 @pytest.mark.parametrize("choice", ["-n prod", "-l app=llm"])

@@ -102,6 +102,17 @@ def test_only_a_later_pod_takes_a_place_and_its_holder_cannot_write_again(pair):
     assert not ledger.renew(store, LINEAGE, old, takes_over=True)
 
 
+def test_sweep_keeps_an_old_entry_for_as_long_as_its_save_is_kept(pair):
+    shared = SharedStore(pair[0])
+    ledger.append(shared, LINEAGE, entry(Stage.ENDED, number=1, save="final"))
+
+    ledger.sweep(shared, 3600, ["final"])
+    assert ledger.latest(shared, LINEAGE).save == "final"
+
+    ledger.sweep(shared, 3600, ["other"])
+    assert ledger.latest(shared, LINEAGE) is None
+
+
 def saved(settings, packs, earlier=None):
     """`packs` has the content of each by its number, or None for one of the earlier save's."""
     key = {"namespace": "prod", "container": "server"}

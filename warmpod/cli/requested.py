@@ -112,7 +112,7 @@ def _pull(settings: Settings, namespace: str, words: tuple[str, ...]) -> list[st
         if not (found and found.manifest.namespace == namespace and shared.is_ours(found.manifest)):
             raise WarmpodError(f"The shared store has no snapshot {quoted(word)} of this namespace")
         wanted.append(found)
-    wanted = wanted or transfer.all_of(shared, namespace, only_ours=True)
+    wanted = wanted or transfer.all_of(shared, namespace)
     return [shared.fetch(found, _unwatched, manual=True).id for found in wanted]
 
 

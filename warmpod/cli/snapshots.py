@@ -149,7 +149,7 @@ def remove(settings: Settings, arguments: argparse.Namespace) -> None:
             ids.append(snapshot.id)
             print(f"Removed {snapshot.id}")
     if not ids:
-        print("No snapshot matches")
+        print("No snapshot matches" + " in this cluster" * arguments.shared)
 
 
 def discard(settings: Settings, snapshot: Snapshot) -> None:
@@ -176,7 +176,7 @@ def _chosen_shared(settings: Settings, arguments: argparse.Namespace) -> list[st
         return [s.id for s in found if s.id in named]
     ours = [s.id for s in found if s.manifest is None or shared.is_ours(s.manifest)]
     for other in (s for s in found if s.id not in ours):
-        print(f"Kept {other.id}, which is another cluster's. To remove it, give its id.")
+        print(f"Kept {other.id}, of a cluster that this node is not in. To remove it, give its id.")
     return ours
 
 

@@ -107,7 +107,7 @@ def pull_command(settings: Settings, arguments: argparse.Namespace) -> None:
         _report_here(snapshot)
 
 
-def all_of(shared: SharedStore, namespace: str, only_ours: bool = False) -> list[Artifact]:
+def all_of(shared: SharedStore, namespace: str) -> list[Artifact]:
     valid = (found for _, found in shared.descriptors() if isinstance(found, Artifact))
     machine = os.uname()
     artifacts = [
@@ -116,7 +116,8 @@ def all_of(shared: SharedStore, namespace: str, only_ours: bool = False) -> list
         if found.manifest.namespace == namespace
         if (found.manifest.host.architecture, found.manifest.host.kernel)
         == (machine.machine, machine.release)
-        if not only_ours or shared.is_ours(found.manifest)
+        # A new node may pull before it has joined its cluster.
+        if shared.is_ours(found.manifest) or not shared.cluster
     ]
     if not artifacts:
         raise WarmpodError(

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Protocol
 
@@ -67,12 +68,14 @@ def renew(store: Records, lineage: str, entry: LedgerEntry, takes_over: bool = F
     raise interface.unavailable(store.remote, "others keep writing to a ledger")
 
 
-def sweep(store: Records, age: float) -> None:
-    """An entry that is older than any save can say nothing that matters."""
+def sweep(store: Records, age: float, saves: Collection[str] = ()) -> None:
+    """Delete old entries, except those of `saves`, which another cluster may keep for longer."""
     for name in filter(_NAME.fullmatch, store.remote.names("ledger-")):
         # It may need a key that this node lacks.
         with suppress(SnapshotError):
-            if (entry := _read(store, name)) and max(entry.time, entry.until) < time.time() - age:
+            entry = _read(store, name)
+            is_old = entry and max(entry.time, entry.until) < time.time() - age
+            if entry and is_old and entry.save not in saves:
                 store.remote.delete(name)
 
 

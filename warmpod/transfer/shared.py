@@ -107,10 +107,10 @@ class SharedStore:
     def is_ours(self, manifest: Manifest) -> bool:
         """Clusters may share a store, and another's namespace of the same name is not ours."""
         named = manifest.ties.cluster if manifest.ties else ""
-        return not named or named == self._cluster
+        return not named or named == self.cluster
 
     @cached_property
-    def _cluster(self) -> str:
+    def cluster(self) -> str:
         """Empty on a machine that is in none."""
         api = Api(self._settings)
         try:

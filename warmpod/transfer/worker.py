@@ -201,7 +201,7 @@ class TransferWorker:
         with suppress(ApiError):
             judge = retention.Judge(Api(settings), reads_secrets=True)
             if shared_retention.is_due(shared, f"ledgers of {judge.cluster}", _DAY):
-                ledger.sweep(shared, settings.resume.keep)
+                ledger.sweep(shared, settings.resume.keep, shared.ids())
             period = settings.store.retention_check
             if is_urgent or shared_retention.is_due(shared, judge.cluster, period):
                 lines = (

@@ -123,8 +123,8 @@ class Bucket:
                 raise self._unavailable(error) from None
 
     def _unavailable(self, error: Exception) -> SnapshotError:
-        cause, summary = _CAUSE.search(str(error)), str(error).partition("\n\nDebug source")[0]
-        said = re.sub(r"<\?xml.*?>\s*", "", cause[1]) if cause else summary
+        cause = _CAUSE.search(str(error))
+        said = re.sub(r"<\?xml.*?>\s*", "", cause[1]) if cause else str(error)
         return interface.unavailable(self, said)
 
     @contextmanager

@@ -83,9 +83,9 @@ class Remote(BlobSource, Protocol):
 
 
 def unavailable(store: object, what: str) -> SnapshotError:
-    return SnapshotError(
-        Reason.STORE_UNAVAILABLE, f"{printable(str(store))}: {printable(what, 300)}"
-    )
+    # obstore ends its errors with a dump of the request.
+    said = printable(what.partition("\n\nDebug source")[0], 300)
+    return SnapshotError(Reason.STORE_UNAVAILABLE, f"{printable(str(store))}: {said}")
 
 
 @contextmanager
