@@ -17,18 +17,17 @@ pytestmark = pytest.mark.slow
 SAVE = ["rehearse", "freeze", "dump", "save-files", "pack", "publish", "hand-over", *PUSH]
 # The last step is struck first, so that it stands still for longer than containerd waits for it.
 RESUME = [*PULL, *(step for step in reversed(RESTORE) if step != "restore-gpu")]
+SHARE = "/var/lib/share-of-saves"
 FAULTS = ["proxy", "worker", "store"]
 ROUNDS = int(os.environ.get("WARMPOD_FAULTS", "60")) // 10
 
 
 @pytest.fixture(scope="module", autouse=True)
 def store(node):
-    cluster.path(rig.SHARE).mkdir()
-    with cluster.with_store(shared=rig.SHARE, lease="6s"):
+    """The folder stays. Without it, the proxy would keep retrying the last pods' ledger entries."""
+    cluster.path(SHARE).mkdir(exist_ok=True)
+    with cluster.with_store(shared=SHARE, lease="6s"):
         yield
-    # The last test's pods keep their plans' store, and write to their ledgers as they stop.
-    remove = ["rm", "-rf", rig.SHARE]
-    cluster.wait_for(lambda: not cluster.run(*remove, check=False).returncode, "the store to go")
 
 
 @pytest.fixture
@@ -75,12 +74,12 @@ def struck(fault, workers, may_have_ended=False):
     elif fault == "worker":
         cluster.run("kill", "-KILL", *workers, check=not may_have_ended)
     else:
-        cluster.run("mv", rig.SHARE, f"{rig.SHARE}.away")
+        cluster.run("mv", SHARE, f"{SHARE}.away")
     yield
     if fault == "store":
         # Longer than a transfer goes on trying.
         time.sleep(6)
-        cluster.run("mv", f"{rig.SHARE}.away", rig.SHARE)
+        cluster.run("mv", f"{SHARE}.away", SHARE)
 
 
 def strike_at_steps(orders, fault, movers, begin):
