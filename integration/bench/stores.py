@@ -20,7 +20,7 @@ from warmpod.cri_proxy.planning.catalog import Catalog
 from warmpod.lifecycle.plan import Container, Fingerprint, Pod, RestorePlan
 from warmpod.linux import atomicfile
 from warmpod.snapshot import checksums, fingerprint, ondisk
-from warmpod.snapshot.manifest import File, Manifest
+from warmpod.snapshot.manifest import RULES, File, Manifest
 from warmpod.snapshot.ondisk import Layout, Snapshot
 from warmpod.store.local import Store
 
@@ -30,6 +30,7 @@ _FACTS = {
     "host": HOST,
     "cold_start_seconds": 1,
     "pause_seconds": 1,
+    "rules": RULES,
 }
 
 
