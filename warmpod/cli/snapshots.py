@@ -174,9 +174,12 @@ def _chosen_shared(settings: Settings, arguments: argparse.Namespace) -> list[st
     found = _labelled(_in_shared_store(settings, arguments.namespace), arguments.selector)
     if named:
         return [s.id for s in found if s.id in named]
-    ours = [s.id for s in found if s.manifest is None or shared.is_ours(s.manifest)]
-    for other in (s for s in found if s.id not in ours):
-        print(f"Kept {other.id}, of a cluster that this node is not in. To remove it, give its id.")
+    ours = []
+    for s in found:
+        if s.manifest is None or shared.is_ours(s.manifest):
+            ours.append(s.id)
+        else:
+            print(f"Kept {s.id}, of a cluster that this node is not in. To remove it, give its id.")
     return ours
 
 

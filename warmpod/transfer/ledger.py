@@ -74,8 +74,9 @@ def sweep(store: Records, age: float, saves: Collection[str] = ()) -> None:
         # It may need a key that this node lacks.
         with suppress(SnapshotError):
             entry = _read(store, name)
-            is_old = entry and max(entry.time, entry.until) < time.time() - age
-            if entry and is_old and entry.save not in saves:
+            if entry is None or entry.save in saves:
+                continue
+            if max(entry.time, entry.until) < time.time() - age:
                 store.remote.delete(name)
 
 
