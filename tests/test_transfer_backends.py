@@ -15,7 +15,7 @@ from warmpod.api.events import Reason
 from warmpod.transfer import resumable
 from warmpod.transfer.backends import connect, credentials, mirrors, registry_client
 from warmpod.transfer.backends.buckets import Bucket
-from warmpod.transfer.backends.interface import Blob
+from warmpod.transfer.backends.interface import Blob, read_up_to
 
 
 @pytest.mark.parametrize("store", ["/mnt/share", "s3://bucket", "oci://registry.example/a"])
@@ -41,6 +41,26 @@ def test_aws_profile_that_assumes_a_role_is_refused(monkeypatch, tmp_path):
 
     with pytest.raises(SnapshotError, match="has role_arn, which warmpod does not support"):
         Bucket(address.store("s3://bucket"), "")
+
+
+def test_download_that_breaks_off_is_the_stores_fault_and_shows_no_dump(monkeypatch):
+    class Cut(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "9")
+            self.end_headers()
+            self.wfile.write(b"half")
+
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), Cut) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        bucket = Bucket(address.store("s3://bucket"), f"http://127.0.0.1:{server.server_port}")
+        with bucket.open_blob(Blob("u", 0, 9)) as stream, pytest.raises(SnapshotError) as raised:
+            read_up_to(stream, 9)
+
+    assert raised.value.reason is Reason.STORE_UNAVAILABLE
+    assert "Debug source" not in raised.value.detail
 
 
 @pytest.fixture

@@ -70,11 +70,11 @@ def _timed(command, environment):
 def fetch(_, record):
     with _scratch() as top, _scratch() as data, servers.s3(data) as server:
         first, second = nodes(top)
-        found, peaks = _large(first, 2 << 30), []
+        found, peaks = _large(first, 2 << 30), {}
         environment = os.environ | servers.AWS | {"AWS_ENDPOINT_URL": f"http://{server.address}"}
         environment.pop("AWS_CA_BUNDLE", None)
 
-        def warmpod(settings, *arguments):
+        def warmpod(settings, verb):
             (top / "config.toml").write_text(
                 f'state_dir = "{settings.state_dir}"\nstore.shared = "s3://{servers.BUCKET}"\n'
                 f'store.min_free = 0\nsecurity.key_file = "{settings.security.key_file}"'
@@ -84,10 +84,11 @@ def fetch(_, record):
                 "-m",
                 "warmpod.cli",
                 f"--config={top}/config.toml",
-                *arguments,
+                verb,
+                found.id,
             ]
             seconds, peak = _timed(command, environment)
-            peaks.append(peak)
+            peaks[verb] = max(peak, peaks.get(verb, 0))
             return seconds
 
         def rclone(*options):
@@ -106,11 +107,11 @@ def fetch(_, record):
             os.sync()
             warm_memory()
 
-        warmpod(first, "push", found.id)
+        warmpod(first, "push")
         variants = {
             "rclone": rclone,
             "unchecked": lambda: rclone("--ignore-checksum"),
-            "warmpod": lambda: warmpod(second, "pull", found.id),
+            "warmpod": lambda: warmpod(second, "pull"),
         }
         medians = record(by_turns(variants, clear))
     share = medians["rclone"] / medians["warmpod"]
@@ -119,7 +120,8 @@ def fetch(_, record):
         f"{share:.0%} of rclone's rate (80%), and {bare:.0%} of it without checksums",
         share >= 0.8,
     )
-    yield f"at most {max(peaks) >> 20} MiB of memory for 2 GiB (256)", max(peaks) < 256 * MIB
+    for command, peak in peaks.items():
+        yield f"{command} takes {peak >> 20} MiB of memory for 2 GiB (256)", peak < 256 * MIB
 
 
 def _fields(namespace, version):

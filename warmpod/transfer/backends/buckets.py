@@ -16,7 +16,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from warmpod.api.address import Address, StoreKind
 from warmpod.api.errors import SnapshotError
 from warmpod.transfer.backends import credentials, interface
-from warmpod.transfer.backends.interface import Blob, Content, Readable, StoreStream, failing_as
+from warmpod.transfer.backends.interface import Blob, Content, Readable, failing_as
 
 _ERRORS = (exceptions.BaseError, OSError, ValueError)
 _KINDS = {StoreKind.S3: S3Store, StoreKind.GCS: GCSStore, StoreKind.AZURE: AzureStore}
@@ -38,7 +38,7 @@ class Bucket:
         options: Any = {"prefix": address.path or None, "client_options": client}
         options["retry_config"] = {"max_retries": 1, "retry_timeout": silence}
         kind: Any = _KINDS[address.kind]
-        with failing_as(self, *_ERRORS, configparser.Error):
+        with failing_as(self, configparser.Error), self._calling():
             config: dict[str, str] = {}
             if kind is S3Store:
                 config = _s3_config(endpoint, region)
@@ -125,7 +125,8 @@ class Bucket:
     def _unavailable(self, error: Exception) -> SnapshotError:
         cause = _CAUSE.search(str(error))
         said = re.sub(r"<\?xml.*?>\s*", "", cause[1]) if cause else str(error)
-        return interface.unavailable(self, said)
+        # What follows is a dump of the request, which may hold a token.
+        return interface.unavailable(self, said.partition("\n\nDebug source")[0])
 
     @contextmanager
     def _opened(self, blob: Blob, span: object) -> Iterator[Readable]:
@@ -136,7 +137,12 @@ class Bucket:
 
     def _stream(self, key: str, span: Any = None) -> Readable:
         reply = obstore.get(self._store, key, options={"range": span} if span else None)
-        return StoreStream(_Parts(iter(reply.stream(_READ))), self, *_ERRORS)
+
+        def parts() -> Iterator[Any]:
+            with self._calling():
+                yield from reply.stream(_READ)
+
+        return _Parts(parts())
 
     def _keys(self, folder: str) -> list[str]:
         with self._calling():

@@ -83,8 +83,7 @@ class Remote(BlobSource, Protocol):
 
 
 def unavailable(store: object, what: str) -> SnapshotError:
-    # obstore ends its errors with a dump of the request.
-    said = printable(what.partition("\n\nDebug source")[0], 300)
+    said = printable(what, 300)
     return SnapshotError(Reason.STORE_UNAVAILABLE, f"{printable(str(store))}: {said}")
 
 
