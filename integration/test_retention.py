@@ -43,6 +43,20 @@ def test_gc_removes_a_rotated_secret_and_nothing_while_the_api_server_is_silent(
 
 
 @pytest.mark.slow
+def test_nothing_is_captured_that_would_name_no_cluster(namespace):
+    uncaptured = template("plain", annotations={"warmpod.io/snapshot": "restore"})
+    serving = expect.missed(namespace.start(uncaptured))
+
+    with cluster.stopped("kube-apiserver"):
+        refused = cluster.run("warmpod", "capture", serving, check=False)
+
+    assert "cluster, namespace or Secrets cannot be read" in refused.stderr
+    assert namespace.snapshots() == []
+    cluster.run("warmpod", "capture", serving)
+    assert len(namespace.snapshots()) == 1
+
+
+@pytest.mark.slow
 def test_gc_removes_the_snapshots_of_an_earlier_namespace_of_the_same_name():
     first = cluster.Namespace()
     expect.captured(first.start(template("plain")))

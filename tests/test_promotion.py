@@ -13,6 +13,7 @@ from tests.fake_api import FakeApi
 from warmpod.api import address
 from warmpod.api.errors import WarmpodError
 from warmpod.kube import facts
+from warmpod.kube.api import ApiError
 from warmpod.snapshot import tolerances
 from warmpod.snapshot.manifest import NamespaceBindings
 from warmpod.store.local import Store
@@ -65,6 +66,14 @@ def clusters(tmp_path, monkeypatch):
     place, real = address.store(str(tmp_path / "registry")), connect.to
     monkeypatch.setattr(connect, "to", lambda _, node: real(place, node))
     return Clusters(tmp_path)
+
+
+def test_promotion_is_refused_if_the_copy_would_name_no_namespace(clusters, monkeypatch):
+    (of_node := FakeApi(prod="1")).outage = ApiError("timed out")
+    monkeypatch.setattr(promotion, "Api", lambda _: of_node)
+    clusters.send()
+
+    assert "cannot tie the copy" in clusters.refusal()
 
 
 @pytest.mark.parametrize("is_plain", [False, True])

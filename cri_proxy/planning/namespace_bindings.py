@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from http import HTTPStatus
 
 import msgspec
 
@@ -19,17 +20,17 @@ _NAMESPACE, _AUTHORITY, _RESOLVER = "metadata.namespace", "kube-root-ca.crt", "/
 
 
 def noted(get: facts.Get, plan: CapturePlan, pod: PodSpec) -> CaptureOptions:
-    """It blocks. Whatever the API server does not tell is recorded as unknown."""
+    """It blocks, and raises ApiError. What the node may not read is recorded as unknown."""
     container, namespace = plan.container, plan.container.pod.namespace
-    written, cluster, uid = pod.container(container.name), "", ""
-    with suppress(ApiError):
-        cluster = facts.cluster(get)
-        uid = facts.namespace_uid(get, namespace)
+    written = pod.container(container.name)
+    cluster, uid = facts.cluster(get), facts.namespace_uid(get, namespace)
     secrets: dict[str, str] = {}
     for name, keys in _secrets(pod, written).items():
         try:
             held = facts.secret(get, namespace, name)
-        except ApiError:
+        except ApiError as error:
+            if error.code != HTTPStatus.FORBIDDEN:
+                raise
             secrets[f"{name}/"] = ""
         else:
             secrets |= {k: v for k, v in held.items() if {"", k.partition("/")[2]} & keys}

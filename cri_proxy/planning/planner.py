@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -177,7 +178,10 @@ class Planner:
     ) -> PlannedCapture:
         """The save has the fingerprint that the container started with. Raises SnapshotError."""
         info, plan, _ = await self._of_running(folder, record)
-        plan = await self.inspector.pods.with_bindings(describe.for_save(plan, order), info.pod)
+        plan = describe.for_save(plan, order)
+        # A save cannot be made later, and it expires by itself.
+        with suppress(SnapshotError):
+            plan = await self.inspector.pods.with_bindings(plan, info.pod)
         return PlannedCapture(plan, info, Claim(plan, lambda _: None))
 
     async def on_demand(self, folder: StateDir, record: CreateRecord, name: str) -> PlannedCapture:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from contextlib import suppress
 
 import msgspec
 
@@ -70,15 +69,14 @@ class Pods:
         return Owner()
 
     async def with_bindings(self, plan: CapturePlan, spec: PodSpec | None) -> CapturePlan:
-        """A snapshot without them cannot be promoted, and is otherwise as good."""
-        if spec:
-            with suppress(SnapshotError):
-                get = self._kube.api.get
-                noted = await self._kube.read(
-                    "its Secrets", lambda: namespace_bindings.noted(get, plan, spec)
-                )
-                return msgspec.structs.replace(plan, capture=noted)
-        return plan
+        """Raises POD_UNKNOWN: without them, a snapshot could outlast its namespace or a Secret."""
+        if spec is None:
+            return plan
+        noted = await self._kube.read(
+            "the pod's cluster, namespace or Secrets",
+            lambda: namespace_bindings.noted(self._kube.api.get, plan, spec),
+        )
+        return msgspec.structs.replace(plan, capture=noted)
 
     async def is_chosen(
         self, record: CreateRecord, request: Annotations

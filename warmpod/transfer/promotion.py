@@ -4,13 +4,12 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
 from warmpod.api.address import ImageRef
-from warmpod.api.errors import WarmpodError, first_few, quoted
+from warmpod.api.errors import WarmpodError, first_few, printable, quoted
 from warmpod.api.settings import Settings
 from warmpod.kube import facts
 from warmpod.kube.api import Api, ApiError
@@ -145,10 +144,16 @@ def _rekeyed(
                 f" {'has with another value' if held else 'does not have'}",
                 "Give both namespaces the same Secret, or load it after the restore.",
             )
-    ties, get = replace(ties, cluster="", namespace_uid=""), Api(settings).get
-    with suppress(ApiError):
-        ties = replace(ties, cluster=facts.cluster(get))
-        ties = replace(ties, namespace_uid=facts.namespace_uid(get, namespace))
+    ties = replace(ties, cluster="", namespace_uid="")
+    if (api := Api(settings)).kubeconfig:
+        try:
+            cluster, uid = facts.cluster(api.get), facts.namespace_uid(api.get, namespace)
+        except ApiError as error:
+            raise WarmpodError(
+                f"The node cannot tie the copy to {quoted(namespace)}: {printable(str(error))}",
+                "Try again when the API server answers.",
+            ) from None
+        ties = replace(ties, cluster=cluster, namespace_uid=uid)
     fields = {"namespace": namespace, fingerprint.ACCOUNT: target.service_account}
     return replace(
         manifest,
