@@ -1,12 +1,15 @@
-"""Whether a running container still has the values that its Secrets have now."""
+"""What a snapshot records of its cluster, namespace and Secrets."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from tests.fake_api import FakeApi
 from warmpod.cri_proxy.planning import namespace_bindings
 from warmpod.cri_proxy.planning.podspec import PodSpec
 from warmpod.kube import facts
+from warmpod.kube.api import ApiError
+from warmpod.lifecycle.plan import CaptureOptions
 from warmpod.snapshot.manifest import NamespaceBindings
 
 USES = {
@@ -38,3 +41,26 @@ def test_secret_that_has_changed_since_the_start_is_found(tmp_path, use, held, c
         )
         == changed
     )
+
+
+def noted_during(outage, save):
+    (api := FakeApi(prod="1")).outage = outage
+    place = SimpleNamespace(namespace="prod")
+    container = SimpleNamespace(name="main", pod=place, volumes=(), identity={})
+    plan = SimpleNamespace(
+        container=container, capture=CaptureOptions(image=""), ignore_paths=(), save=save
+    )
+    spec = {"containers": [{"name": "main", **USES["env"]}]}
+    return namespace_bindings.noted(api.get, plan, PodSpec({"metadata": {}, "spec": spec})).ties
+
+
+def test_failed_call_stops_a_capture():
+    with pytest.raises(ApiError):
+        noted_during(ApiError("it broke", 500), save=None)
+
+
+@pytest.mark.parametrize(("status", "save"), [(403, None), (500, "an order")])
+def test_what_was_read_is_kept_if_a_right_is_missing_or_it_is_a_save(status, save):
+    ties = noted_during(ApiError("no", status), save)
+
+    assert ties == NamespaceBindings("cluster", secrets={"hub/": ""})

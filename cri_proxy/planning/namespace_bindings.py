@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 
 import msgspec
@@ -20,20 +20,19 @@ _NAMESPACE, _AUTHORITY, _RESOLVER = "metadata.namespace", "kube-root-ca.crt", "/
 
 
 def noted(get: facts.Get, plan: CapturePlan, pod: PodSpec) -> CaptureOptions:
-    """It blocks, and raises ApiError. What the node may not read is recorded as unknown."""
+    """It blocks, and raises ApiError."""
     container, namespace = plan.container, plan.container.pod.namespace
-    written = pod.container(container.name)
-    cluster, uid = facts.cluster(get), facts.namespace_uid(get, namespace)
+    written, cluster, uid = pod.container(container.name), "", ""
+    with _or_unknown(plan):
+        cluster = facts.cluster(get)
+        uid = facts.namespace_uid(get, namespace)
     secrets: dict[str, str] = {}
     for name, keys in _secrets(pod, written).items():
-        try:
+        used = {f"{name}/": ""}
+        with _or_unknown(plan):
             held = facts.secret(get, namespace, name)
-        except ApiError as error:
-            if error.code != HTTPStatus.FORBIDDEN:
-                raise
-            secrets[f"{name}/"] = ""
-        else:
-            secrets |= {k: v for k, v in held.items() if {"", k.partition("/")[2]} & keys}
+            used = {k: v for k, v in held.items() if {"", k.partition("/")[2]} & keys}
+        secrets |= used
     variables = (
         entry["name"]
         for entry in written.get("env", [])
@@ -59,6 +58,16 @@ def noted(get: facts.Get, plan: CapturePlan, pod: PodSpec) -> CaptureOptions:
         cluster_files=tuple(authority),
         service_env=environment.service_addresses(container.identity),
     )
+
+
+@contextmanager
+def _or_unknown(plan: CapturePlan) -> Iterator[None]:
+    """Skip what the node may never read. A save cannot be made later, so it skips any failure."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != HTTPStatus.FORBIDDEN and not plan.save:
+            raise
 
 
 def changed_secret(plan: CapturePlan, pod: PodSpec, variables: Mapping[str, str]) -> str:

@@ -179,7 +179,7 @@ class Planner:
         """The save has the fingerprint that the container started with. Raises SnapshotError."""
         info, plan, _ = await self._of_running(folder, record)
         plan = describe.for_save(plan, order)
-        # A save cannot be made later, and it expires by itself.
+        # An API server that hangs must not cost the pod its state.
         with suppress(SnapshotError):
             plan = await self.inspector.pods.with_bindings(plan, info.pod)
         return PlannedCapture(plan, info, Claim(plan, lambda _: None))
@@ -401,8 +401,14 @@ class Planner:
         self._require_clean_start(info, plan.container)
         await asyncio.to_thread(self.catalog.require_capture_due, plan)
         plan = await asyncio.to_thread(self.catalog.without_failed_loader, plan)
-        plan = await self.inspector.pods.with_bindings(plan, info.pod)
-        return PlannedCapture(plan, info, await self.claims.take(plan, with_lease=with_lease))
+        # The claim comes first, so that a pod which will wait for a rival needs no API server.
+        claim = await self.claims.take(plan, with_lease=with_lease)
+        try:
+            plan = await self.inspector.pods.with_bindings(plan, info.pod)
+        except BaseException:
+            claim.end(None)
+            raise
+        return PlannedCapture(plan, info, claim)
 
     def _require_clean_start(self, info: ContainerInfo, container: Container) -> None:
         if container.ready is None:

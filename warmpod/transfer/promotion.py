@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import NamedTuple
 
 import msgspec
@@ -144,16 +145,16 @@ def _rekeyed(
                 f" {'has with another value' if held else 'does not have'}",
                 "Give both namespaces the same Secret, or load it after the restore.",
             )
-    ties = replace(ties, cluster="", namespace_uid="")
-    if (api := Api(settings)).kubeconfig:
-        try:
-            cluster, uid = facts.cluster(api.get), facts.namespace_uid(api.get, namespace)
-        except ApiError as error:
+    ties, api = replace(ties, cluster="", namespace_uid=""), Api(settings)
+    try:
+        ties = replace(ties, cluster=facts.cluster(api.get))
+        ties = replace(ties, namespace_uid=facts.namespace_uid(api.get, namespace))
+    except ApiError as error:
+        if api.kubeconfig and error.code != HTTPStatus.FORBIDDEN:
             raise WarmpodError(
                 f"The node cannot tie the copy to {quoted(namespace)}: {printable(str(error))}",
-                "Try again when the API server answers.",
+                "Check that the API server answers the node, and try again.",
             ) from None
-        ties = replace(ties, cluster=cluster, namespace_uid=uid)
     fields = {"namespace": namespace, fingerprint.ACCOUNT: target.service_account}
     return replace(
         manifest,

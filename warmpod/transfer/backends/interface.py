@@ -83,8 +83,8 @@ class Remote(BlobSource, Protocol):
 
 
 def unavailable(store: object, what: str) -> SnapshotError:
-    said = printable(what, 300)
-    return SnapshotError(Reason.STORE_UNAVAILABLE, f"{printable(str(store))}: {said}")
+    detail = f"{printable(str(store))}: {printable(what, 300)}"
+    return SnapshotError(Reason.STORE_UNAVAILABLE, detail)
 
 
 @contextmanager
