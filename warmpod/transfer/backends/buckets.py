@@ -22,7 +22,9 @@ _ERRORS = (exceptions.BaseError, OSError, ValueError)
 _KINDS = {StoreKind.S3: S3Store, StoreKind.GCS: GCSStore, StoreKind.AZURE: AzureStore}
 _TAKEN = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
 # An upload holds one part of each blob in memory. A part has at least 5 MiB.
-_PART, _READ = 8 << 20, 1 << 20
+_PART = 8 << 20
+# Each download holds several chunks, and a fetch has 32 downloads.
+_CHUNK = 256 << 10
 # The library's errors are long, and the server's or the kernel's reason is at their end.
 _CAUSE = re.compile(r'(?:status code|message): "?(.*?)(?:",\n|\n\nDebug source)', re.DOTALL)
 
@@ -85,7 +87,7 @@ class Bucket:
 
     def put_blob(self, blob: Blob, content: Content) -> None:
         content.rewind()
-        parts = iter(lambda: content.read(_READ), b"")
+        parts = iter(lambda: content.read(_PART), b"")
         # An iterator is always sent as a multipart upload, which takes three requests.
         body = parts if blob.size > _PART else b"".join(parts)
         try:
@@ -140,7 +142,7 @@ class Bucket:
 
         def parts() -> Iterator[Any]:
             with self._calling():
-                yield from reply.stream(_READ)
+                yield from reply.stream(_CHUNK)
 
         return _Parts(parts())
 
