@@ -10,7 +10,6 @@ ledger-LINEAGE-NUMBER see ledger.py
 swept-NAME            when a cluster last looked for snapshots of deleted namespaces
 """
 
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -115,7 +114,7 @@ class SharedStore:
         """Empty on a machine that is in none."""
         api = Api(self._settings)
         try:
-            return facts.cluster(api.get) if os.path.exists(api.kubeconfig or "") else ""
+            return facts.cluster(api.get) if api.kubeconfig else ""
         except ApiError as error:
             raise WarmpodError(
                 f"The node cannot tell which snapshots are its cluster's: {printable(str(error))}",
