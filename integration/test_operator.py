@@ -152,6 +152,15 @@ def test_doctor_passes_a_sound_node_and_leaves_nothing_behind():
     assert cluster.matching("-f", "out/remembered") == []
 
 
+@pytest.mark.slow
+def test_doctor_shows_why_the_runtime_cannot_start_a_container():
+    with cluster.runc_after('case " $* " in *" run "*) echo it has no room >&2; exit 1;; esac'):
+        status, findings = doctor()
+
+    failures = {item["detail"] for item in findings if item["verdict"] == "fail"}
+    assert (status, failures) == (1, {"it has no room"})
+
+
 def test_doctor_finds_a_criu_that_has_the_right_version_and_does_not_work(shared):
     inside, folder = shared
     (folder / "criu").write_text('#!/bin/sh\n[ "$1" = --version ] && echo Version: 4.2\n')
@@ -218,7 +227,8 @@ def test_crun_captures_restores_and_falls_back(namespace, crun):
     pid = json.loads(cluster.run(*CRUN_STATE, replica.container_id).stdout)["pid"]
     groups = cluster.run("cat", f"/proc/{pid}/cgroup").stdout.splitlines()
     assert [line for line in groups if not line.endswith(replica.container_id)] == []
-    assert doctor()[0] == 0
+    status, findings = doctor()
+    assert status == 0, json.dumps(findings)
 
     (spoiler := cluster.path("/usr/local/bin/crun")).write_text(SPOILER)
     spoiler.chmod(0o755)

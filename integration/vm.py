@@ -26,7 +26,7 @@ TOOLS = [
 ]
 WORK = paths.CACHE / "vm"
 NOT_HERE = [f"--ignore=integration/{name}" for name in ("engines", "install", "reboot")]
-# A capture and a restore, a memory limit, a loan beyond it, a sleep and a resume.
+# A capture and a restore, a memory limit, a loan beyond it, a sleep, a resume and crun.
 SHORT = [
     "integration/test_restore.py::test_replica_is_an_ordinary_container_with_the_donors_memory",
     "integration/test_process.py::test_replica_sees_its_own_cgroup_and_is_held_to_its_limit",
@@ -35,6 +35,8 @@ SHORT = [
     "integration/test_sleep.py::test_disk_gives_the_ram_back_and_writes_only_what_has_changed",
     "integration/test_resume.py"
     "::test_bare_pod_resumes_on_its_node_without_a_store_and_in_place_of_its_hook",
+    # Unlike most hosts of the test node, the guest has AppArmor.
+    "integration/test_operator.py::test_crun_captures_restores_and_falls_back",
 ]
 VERDICT = "pytest exited with status"
 SERVICE = """[Unit]

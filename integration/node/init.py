@@ -94,7 +94,8 @@ def start(name, command):
         actions.append((os.POSIX_SPAWN_DUP2, listener.fileno(), 3))
         argv = ["sh", "-c", f"LISTEN_PID=$$ LISTEN_FDS=1 exec {command}"]
     pid = os.posix_spawnp(argv[0], argv, os.environ, file_actions=actions, setsid=True)
-    (RUN / f"{name}.pid").write_text(str(pid))
+    (staged := RUN / f"{name}.new").write_text(str(pid))
+    staged.replace(RUN / f"{name}.pid")
     return pid
 
 

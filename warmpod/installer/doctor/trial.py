@@ -60,6 +60,9 @@ def main(runtime: str, *switches: str) -> None:
         if _written(f"{top}/out/remembered") != token:
             sys.exit("the restored container does not remember what the first one knew")
     except RuncError as error:
+        if action == "start":
+            # The doctor shows the last line of errors, and the runtime has just written its own.
+            sys.exit(1)
         sys.exit(f"the {action} failed: {criu.explain(folder, action, error)}")
     finally:
         with suppress(RuncError):
@@ -100,7 +103,8 @@ def _bundle(folder: StateDir, cgroup: str) -> dict[str, Any]:
             "cwd": "/",
             "env": ["PATH=/usr/bin:/bin"],
             "user": {"uid": 0, "gid": 0},
-            "apparmorProfile": apparmor_profile(),
+            # crun would ask AppArmor for a profile with an empty name.
+            **({"apparmorProfile": profile} if (profile := apparmor_profile()) else {}),
         },
         "mounts": mounts,
         "linux": {
