@@ -1,12 +1,18 @@
 """What a snapshot records of its cluster, namespace and Secrets."""
 
+import asyncio
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from tests.fake_api import FakeApi
+from warmpod.api.errors import SnapshotError
+from warmpod.api.events import Reason
 from warmpod.cri_proxy.planning import namespace_bindings
+from warmpod.cri_proxy.planning.planner import Planner
 from warmpod.cri_proxy.planning.podspec import PodSpec
+from warmpod.cri_proxy.sharing.claims import Claims
 from warmpod.kube import facts
 from warmpod.kube.api import ApiError
 from warmpod.lifecycle.plan import CaptureOptions
@@ -57,6 +63,18 @@ def noted_during(outage, save):
 def test_failed_call_stops_a_capture():
     with pytest.raises(ApiError):
         noted_during(ApiError("it broke", 500), save=None)
+
+
+def test_capture_that_the_api_server_stops_gives_its_claim_and_lease_back():
+    pushes = Mock(lease=AsyncMock(return_value="the lease"))
+    planner = Mock(claims=Claims(pushes))
+    planner.inspector.pods.with_bindings.side_effect = SnapshotError(Reason.POD_UNKNOWN, "no")
+
+    with pytest.raises(SnapshotError):
+        asyncio.run(Planner._capture(planner, Mock(), Mock(), with_lease=True))
+
+    assert planner.claims.is_idle
+    pushes.finish.assert_called_once_with("the lease", None)
 
 
 @pytest.mark.parametrize(("status", "save"), [(403, None), (500, "an order")])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from warmpod.lifecycle.state_dir import StateDir
+from warmpod.shim.restoring.wrapper_link import WrapperLink
 from warmpod.shim.starting import wrapper
 
 ID = "a" * 64
@@ -114,6 +115,23 @@ def worker(folder):
     yield start
     started[0].kill()
     started[0].communicate()
+
+
+def test_worker_gets_the_containers_streams_and_the_runtime_gets_no_others(node, folder, tmp_path):
+    link, paths = WrapperLink(folder), [tmp_path / name for name in ("in", "out", "err")]
+    given = [os.open(path, os.O_RDWR | os.O_CREAT) for path in paths]
+    command = ["sh", "-c", wrapper.script(node, "runc", "false"), "runc", "create", ID]
+    with subprocess.Popen(command, stdin=given[0], stdout=given[1], stderr=given[2]):
+        _, taken = link.accept(lambda: True)
+        Path(folder.call).write_text("exec ls /proc/self/fd")
+        Path(folder.orders).write_text("run\n")
+        with open(folder.replies) as replies:
+            assert replies.readline() == "0\n"
+        link.succeed()
+
+    assert [os.readlink(f"/proc/self/fd/{fd}") for fd in taken] == list(map(str, paths))
+    # The last is the folder that ls reads.
+    assert paths[1].read_text().split() == ["0", "1", "2", "3"]
 
 
 def test_wrapper_runs_the_runtime_for_a_waiting_worker_and_starts_no_python(run, folder, worker):

@@ -19,6 +19,8 @@ from warmpod.shim.oci.runc import Launch
 # The wrapper runs the runtime with these.
 _PROGRAMS = ("sh", "setsid", "nsenter")
 _POLL = 0.5
+# The wrapper's copies. Its descriptors 0 and 1 change with each redirection that it makes.
+_STDIO = 7, 8, 9
 
 
 class WrapperLink:
@@ -46,7 +48,7 @@ class WrapperLink:
         if not is_expected() or not all(shutil.which(name, path=path) for name in _PROGRAMS):
             return None
         os.umask(int(procfs.status(pid)["Umask"], 8))
-        stdin, stdout, stderr = (syscalls.take_descriptor(pid, fd) for fd in range(3))
+        stdin, stdout, stderr = (syscalls.take_descriptor(pid, fd) for fd in _STDIO)
         threading.Thread(target=self._watch, args=(os.pidfd_open(pid),), daemon=True).start()
         self._say("begun")
         return Launch(runtime, tuple(arguments)), (stdin, stdout, stderr)

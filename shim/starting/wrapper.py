@@ -36,16 +36,17 @@ obey() {{
     while read -r order <&5; do
         heard=$order
         case $order in
-        run) {{ setsid sh "$folder/{call}" 6>&- 7<&-; echo $? >&6; }} <&7 5<&- & ;;
+        run) {{ setsid sh "$folder/{call}" 6>&- 7<&- 8>&- 9>&-; echo $? >&6; }} <&7 5<&- & ;;
         done) return ;;
         detached)
             true >"$folder/{detached}"
-            {{ read -r order <&5; [ "$order" = done ] || roll_back; }} >/dev/null 2>&1 6>&- 7<&- &
+            {{ read -r order <&5; [ "$order" = done ] || roll_back; }} \
+                >/dev/null 2>&1 6>&- 7<&- 8>&- 9>&- &
             return
             ;;
         esac
     done
-}} 4<>"$folder/{orders}" 5<"$folder/{orders}" 4>&- 6<>"$folder/{replies}" 7<&0
+}} 4<>"$folder/{orders}" 5<"$folder/{orders}" 4>&- 6<>"$folder/{replies}" 7<&0 8>&1 9>&2
 if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
     log "create, by the plan"
     PATH={tools}:$PATH

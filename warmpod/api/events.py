@@ -138,8 +138,8 @@ class Reason(Enum):
     NO_READY_SIGNAL = "NoReadySignal"
     """The container has no probe and no declared port, so there is no ready signal."""
     POD_UNKNOWN = "PodUnknown"
-    """The API server did not answer within 3 s about the pod, its service account, its namespace or
-    its Secrets. A static pod needs `warmpod.io/ready`.
+    """The API server gave an error, or took over 3 s, when asked about the pod, its service
+    account, or its namespace and Secrets. A static pod needs `warmpod.io/ready`.
     """
     NEVER_READY = "NeverReady"
     """The source container exited, or was not ready within `capture.ready_timeout`."""
