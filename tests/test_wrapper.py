@@ -14,8 +14,14 @@ ID = "a" * 64
 OPTIONS = ["--root", "/run/runc", "--log", "create", "--log-format", "json"]
 
 
+@pytest.fixture(params=["dash", "bash"])
+def shell(request):
+    """Each is /bin/sh on some nodes."""
+    return request.param
+
+
 @pytest.fixture
-def run(tmp_path, node):
+def run(tmp_path, node, shell):
     def program(name, body):
         path = tmp_path / name
         path.write_text(f"#!/bin/sh\n{body}\n")
@@ -27,8 +33,8 @@ def run(tmp_path, node):
         interpreter = program("python", f'echo "python $4" >> {tmp_path}/calls; {python}')
         (tmp_path / "calls").write_text("")
         script = wrapper.script(node, runtime, interpreter)
-        command = ["sh", "-c", script, "runc", *OPTIONS, *arguments]
-        done = subprocess.run(command, capture_output=True, text=True)
+        command = [shell, "-c", script, "runc", *OPTIONS, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
         return done.returncode, (tmp_path / "calls").read_text().splitlines(), done.stdout
 
     return run

@@ -31,7 +31,9 @@ folder={containers}/$id
 log() {{ echo "step wrapper: $1" >>"$folder/{log}"; }} 2>/dev/null
 roll_back() {{ {python} -I -m warmpod.shim rollback "$folder" </dev/null >>"$folder/{log}" 2>&1; }}
 # Follow a restore worker's orders. A pipe is opened both ways first, so that no open can block.
+# That is closed by exec, because bash keeps a copy of what a redirection closes.
 obey() {{
+    exec 4>&-
     printf '%s\\0' {runtime} "$@" >"$folder/{call}" && echo $$ >&6 || return
     while read -r order <&5; do
         heard=$order
@@ -46,7 +48,7 @@ obey() {{
             ;;
         esac
     done
-}} 4<>"$folder/{orders}" 5<"$folder/{orders}" 4>&- 6<>"$folder/{replies}" 7<&0 8>&1 9>&2
+}} 4<>"$folder/{orders}" 5<"$folder/{orders}" 6<>"$folder/{replies}" 7<&0 8>&1 9>&2
 if [ "$verb" = create ] && [ -f "$folder/{plan}" ]; then
     log "create, by the plan"
     PATH={tools}:$PATH
@@ -71,7 +73,7 @@ elif [ "$verb" = start ] && [ -e "$folder/{restored}" ]; then
     exit 0
 elif [ "$verb" = start ] && [ -e "$folder/{detached}" ]; then
     log "start, which waits for the restore"
-    {{ read -r order <&5; }} 4<>"$folder/{hold}" 5<"$folder/{hold}" 4>&- && exit 0
+    {{ exec 4>&-; read -r order <&5; }} 4<>"$folder/{hold}" 5<"$folder/{hold}" && exit 0
     [ -e "$folder/{restored}" ] && exit 0
     echo "warmpod: the restore failed; the kubelet will start the container cold" >&2
     exit 1

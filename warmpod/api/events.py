@@ -139,7 +139,7 @@ class Reason(Enum):
     """The container has no probe and no declared port, so there is no ready signal."""
     POD_UNKNOWN = "PodUnknown"
     """The API server gave an error, or took over 3 s, when asked about the pod, its service
-    account, or its namespace and Secrets. A static pod needs `warmpod.io/ready`.
+    account, or its cluster, namespace and Secrets. A static pod needs `warmpod.io/ready`.
     """
     NEVER_READY = "NeverReady"
     """The source container exited, or was not ready within `capture.ready_timeout`."""
