@@ -259,7 +259,7 @@ def test_fifty_contenders_elect_one_node(pair):
     def contend(number):
         lease = Lease(shared[number % 5], ref, LeaseHolder(f"node-{number}", "t"), 3600)
         start.wait()
-        failed = retry_if_exception(lambda e: getattr(e, "reason", 0) is Reason.STORE_UNAVAILABLE)
+        failed = retry_if_exception(resumable.is_transient)
         return Retrying(retry=failed, stop=stop_after_attempt(3), reraise=True)(lease.claim)
 
     # Ten at a time: SeaweedFS makes those who want one name wait, at times past the timeout.
