@@ -123,17 +123,22 @@ def worker(folder):
     started[0].communicate()
 
 
-def test_worker_gets_the_containers_streams_and_the_runtime_gets_no_others(node, folder, tmp_path):
+def test_worker_gets_the_containers_streams_and_the_runtime_gets_no_others(
+    node, folder, tmp_path, shell
+):
     link, paths = WrapperLink(folder), [tmp_path / name for name in ("in", "out", "err")]
     given = [os.open(path, os.O_RDWR | os.O_CREAT) for path in paths]
-    command = ["sh", "-c", wrapper.script(node, "runc", "false"), "runc", "create", ID]
-    with subprocess.Popen(command, stdin=given[0], stdout=given[1], stderr=given[2]):
-        _, taken = link.accept(lambda: True)
-        Path(folder.call).write_text("exec ls /proc/self/fd")
-        Path(folder.orders).write_text("run\n")
-        with open(folder.replies) as replies:
-            assert replies.readline() == "0\n"
-        link.succeed()
+    command = [shell, "-c", wrapper.script(node, "runc", "false"), "runc", "create", ID]
+    with subprocess.Popen(command, stdin=given[0], stdout=given[1], stderr=given[2]) as process:
+        try:
+            _, taken = link.accept(lambda: process.poll() is None)
+            Path(folder.call).write_text("exec ls /proc/self/fd")
+            Path(folder.orders).write_text("run\n")
+            with open(folder.replies) as replies:
+                assert replies.readline() == "0\n"
+        finally:
+            # The wrapper waits for this, and the end of the block waits for the wrapper.
+            link.succeed()
 
     assert [os.readlink(f"/proc/self/fd/{fd}") for fd in taken] == list(map(str, paths))
     # The last is the folder that ls reads.
