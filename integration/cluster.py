@@ -70,7 +70,7 @@ def connect(address, port, timeout=10):
         return socket.create_connection((address, port), timeout)
 
 
-def get(address, url, port=PORT, timeout=40, headers=None, document=None):
+def get(address, url, port=PORT, timeout=40 * PATIENCE, headers=None, document=None):
     client = http.client.HTTPConnection(address, port)
     client.sock = connect(address, port, timeout)
     with closing(client):

@@ -9,6 +9,7 @@ import shutil
 
 from integration import cluster
 from integration.node import paths, software
+from integration.node.lifecycle import PATIENCE
 from integration.standin import build, device_plugin
 from integration.standin.device_plugin import DRIVER_ROOT, LIBRARY_FOLDER
 
@@ -79,9 +80,8 @@ def give_next(minors, strategy="nodes"):
 def on_gpus(count=1, processes=1, limits=None, program="gpu_user", env=(), sharing=None, **more):
     """`sharing` is for warmpod.io/gpu-sharing: by default none for several processes."""
     resources = {"limits": {"nvidia.com/gpu": count, **(limits or {})}}
-    pod = cluster.template(
-        program, str(processes), resources=resources, env=QUICK_INIT | dict(env), **more
-    )
+    env = QUICK_INIT | {"PATIENCE": str(PATIENCE)} | dict(env)
+    pod = cluster.template(program, str(processes), resources=resources, env=env, **more)
     if sharing := ("none" if processes > 1 else "") if sharing is None else sharing:
         pod["metadata"]["annotations"]["warmpod.io/gpu-sharing"] = sharing
     return pod

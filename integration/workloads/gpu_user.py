@@ -22,6 +22,8 @@ USES = os.environ.get("USES", "").split()
 # A process beside the workers. Any of: forked, nvml, no-context, stopped, no-gpu, bad-job.
 HELPER = os.environ.get("HELPER", "")
 LIBCUDA = os.environ.get("LIBCUDA", "libcuda.so.1")
+# How many times slower than usual the machine is.
+PATIENCE = float(os.environ.get("PATIENCE", "1"))
 ONE_AT_A_TIME = threading.Lock()
 
 
@@ -132,7 +134,7 @@ def devices():
     with ONE_AT_A_TIME:
         for line in lines:
             line.send(True)
-        assert all(line.poll(30) for line in lines), "a CUDA call is blocked"
+        assert all(line.poll(30 * PATIENCE) for line in lines), "a CUDA call is blocked"
         return [found for line in lines for found in line.recv()]
 
 
