@@ -3,9 +3,11 @@
 import asyncio
 import fcntl
 import functools
+import gc
 import inspect
 import os
 import tempfile
+import weakref
 from collections import Counter
 from contextlib import suppress
 from unittest import mock
@@ -22,6 +24,7 @@ from warmpod.api.events import Event, Reason
 from warmpod.api.settings import Settings
 from warmpod.cri_proxy import cri_pb2 as cri
 from warmpod.cri_proxy import forward
+from warmpod.cri_proxy.supervision.registry import REMOVALS_PER_COLLECTION
 from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.lifecycle.steps import Step
@@ -430,3 +433,22 @@ async def test_deletion_does_not_wait_for_a_long_restore(node):
 
     assert await settled(node, container, False) == [("SnapshotFallback", "Interrupted")]
     assert node.scored == []
+
+
+@on_a_node
+async def test_the_supervisors_of_removed_containers_are_freed(node):
+    in_memory = weakref.WeakSet()
+    # Python's own collections come at no set time.
+    gc.disable()
+    try:
+        for _ in range(2 * REMOVALS_PER_COLLECTION):
+            container = node.create("restore")
+            await node.start(container)
+            in_memory.add(node.proxy.supervisors.by_id[container.id])
+            await node.stop(container)
+            await node.remove(container)
+            await settled(node, container, start=False)
+        # The last one was still in use during the collection.
+        assert len(in_memory) <= 1
+    finally:
+        gc.enable()

@@ -1,6 +1,7 @@
 """Serve until told to stop."""
 
 import asyncio
+import gc
 import importlib
 import logging
 import os
@@ -53,6 +54,8 @@ def serve(
             secret = of_node(settings)
         with failing_open("reading the totals"):
             COUNTERS.load(settings)
+        # A full collection holds up every call. It need not visit what has been imported.
+        gc.freeze()
         uvloop.run(_serve(settings, secret, install_wrappers, inherited, config_problem))
 
 

@@ -1,5 +1,6 @@
 """Finds the supervisor of a container, and makes one for each container that starts."""
 
+import gc
 import os
 import shutil
 
@@ -12,11 +13,16 @@ from warmpod.lifecycle.state import Phase
 from warmpod.lifecycle.state_dir import StateDir
 from warmpod.linux import atomicfile
 
+# A supervisor's parts refer to each other, and live long. Only a full garbage collection frees
+# them, and Python starts one so rarely that a thousand may be waiting.
+REMOVALS_PER_COLLECTION = 25
+
 
 class Supervisors:
     def __init__(self, settings: Settings, services: Services) -> None:
         self._settings, self._services = settings, services
         self.by_id: dict[str, Supervisor] = {}
+        self._removals = 0
 
     def adopt_all(self) -> None:
         """Before any call is served, so that a paused container's probes are answered at once."""
@@ -88,6 +94,9 @@ class Supervisors:
     def _delete(self, folder: StateDir) -> None:
         self.by_id.pop(folder.container_id, None)
         shutil.rmtree(folder.path, ignore_errors=True)
+        self._removals += 1
+        if self._removals % REMOVALS_PER_COLLECTION == 0:
+            gc.collect()
 
     def _add(self, folder: StateDir) -> Supervisor:
         record = atomicfile.read(folder.create_record, CreateRecord)
